@@ -1,0 +1,57 @@
+#!/bin/bash
+# PID 1 of one host: set up its mounts inside the fresh namespaces, then reap orphans.   boot.sh DIR HOST
+set -euo pipefail
+umask 022
+readonly dir=$1 host=$2
+
+others_can_enter() {
+    (($(stat -c '0%a' "$1") & 1))
+}
+
+# Put SOURCE at PATH where every user can reach it, without changing the machine's own directories.
+expose() {
+    local -r source=$1 path=$2
+    local ancestor='' part parts
+    IFS=/ read -ra parts <<<"${path%/*}"
+    for part in "${parts[@]:1}"; do
+        ancestor+=/$part
+        mkdir -p "$ancestor"
+        others_can_enter "$ancestor" || mount -t tmpfs -o mode=755 tmpfs "$ancestor"
+    done
+    mkdir -p "$path"
+    if others_can_enter "$source"; then
+        mount --rbind "$source" "$path"
+    else
+        # An overlay's root has the mode of its top layer.
+        mount -t overlay -o "ro,lowerdir=/run/empty:$source" overlay "$path"
+    fi
+}
+
+# /proc is still the machine's here, so it gives the pid by which this process is known outside.
+read -ra stat </proc/self/stat
+echo "${stat[0]} ${stat[21]}" >"$dir/pid/$host"
+mount -t proc proc /proc
+
+hostname "$host"
+ip link set lo up
+mount -t tmpfs -o mode=755 tmpfs /run
+mount -t tmpfs tmpfs /dev/shm
+mkdir /run/{munge,empty}
+mount --bind "$dir/munge" /run/munge
+# An overlay, because a bind mount on /etc/passwd vanishes when apt adds a user outside.
+mount -t overlay -o "ro,lowerdir=$dir/overlay:/etc" overlay /etc
+mount --bind "$dir/etc" /etc/slurm
+[[ ! -e /dev/fuse ]] || mount --bind "$dir/dev/fuse" /dev/fuse
+
+# Keep a handle on each shared directory first: the private /tmp and expose() may cover its path.
+mapfile -t shares <"$dir/shares"
+for i in "${!shares[@]}"; do
+    mount --mkdir --rbind "${shares[i]}" "/run/shares/$i"
+done
+mount --bind "$dir/hosts/$host/tmp" /tmp
+for i in "${!shares[@]}"; do
+    expose "/run/shares/$i" "${shares[i]}"
+done
+
+touch "$dir/hosts/$host/ready"
+exec tini -- sleep infinity
