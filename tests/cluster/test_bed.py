@@ -81,3 +81,32 @@ def test_a_killed_node_fails_its_job_and_comes_back(cluster: Cluster) -> None:
         cluster.revive_node("n4")
     assert cluster.wait_job(job, 60)[0] == "NODE_FAIL"
     assert cluster.run(["srun", "-w", "n4", "hostname"], check=True).stdout == "n4\n"
+
+
+@pytest.fixture
+def rootfs(cluster: Cluster) -> Path:
+    """A directory that holds a shell and its libraries."""
+    path = cluster.workdir("rootfs")
+    copy = "mkdir etc; touch etc/passwd etc/group; cp -L --parents /bin/sh $(ldd /bin/sh | grep -o '/[^ ]*') ."
+    cluster.run(["sh", "-ec", copy], cwd=path, check=True)
+    return path
+
+
+def test_alice_builds_and_runs_an_apptainer_image(cluster: Cluster, rootfs: Path) -> None:
+    cwd = cluster.workdir("apptainer")
+    (cwd / "next.def").write_text("Bootstrap: localimage\nFrom: base.sif\n%post\necho built >/note\n")
+    cluster.run(["apptainer", "build", "base.sif", rootfs], host="n1", cwd=cwd, check=True)
+    cluster.run(["apptainer", "build", "next.sif", "next.def"], host="n1", cwd=cwd, check=True)
+    argv = ["srun", "-N2", "apptainer", "exec", "next.sif", "sh", "-c", "read -r word </note; echo $word"]
+    assert cluster.run(argv, cwd=cwd, check=True).stdout == "built\nbuilt\n"
+
+
+def test_alice_runs_a_podman_container(cluster: Cluster, rootfs: Path) -> None:
+    # `system migrate` ends the pause process that rootless Podman leaves behind.
+    script = """
+        trap 'podman system migrate' EXIT
+        tar -c . | podman import --quiet - localhost/shell >/dev/null
+        podman run --rm --pull=never --network=host --ipc=host localhost/shell /bin/sh -c 'echo inside'
+    """
+    assert cluster.run(["srun", "-w", "n3", "sh", "-ec", script], cwd=rootfs, check=True).stdout == "inside\n"
+    assert cluster.processes(hosts=["n3"]) == []

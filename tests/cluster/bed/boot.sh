@@ -27,6 +27,17 @@ expose() {
     fi
 }
 
+# A copy of the machine's /dev, plus what udev and systemd would add and rootless containers need.
+make_dev() {
+    mount --mkdir -t tmpfs -o mode=755 tmpfs /run/dev
+    cp -ax /dev/. /run/dev
+    [[ ! -e /run/dev/fuse ]] || chmod 666 /run/dev/fuse
+    mount --mkdir --bind /dev/pts /run/dev/pts
+    mount --mkdir -t tmpfs tmpfs /run/dev/shm
+    mount --mkdir -t mqueue mqueue /run/dev/mqueue
+    mount --move /run/dev /dev
+}
+
 # /proc is still the machine's here, so it gives the pid by which this process is known outside.
 read -ra stat </proc/self/stat
 echo "${stat[0]} ${stat[21]}" >"$dir/pid/$host"
@@ -35,13 +46,15 @@ mount -t proc proc /proc
 hostname "$host"
 ip link set lo up
 mount -t tmpfs -o mode=755 tmpfs /run
-mount -t tmpfs tmpfs /dev/shm
-mkdir /run/{munge,empty}
+mkdir /run/{munge,empty,user}
+for home in "$dir"/home/*; do
+    install -d -m 700 -o "$(stat -c %u "$home")" "/run/user/$(stat -c %u "$home")"
+done
+make_dev
 mount --bind "$dir/munge" /run/munge
 # An overlay, because a bind mount on /etc/passwd vanishes when apt adds a user outside.
 mount -t overlay -o "ro,lowerdir=$dir/overlay:/etc" overlay /etc
 mount --bind "$dir/etc" /etc/slurm
-[[ ! -e /dev/fuse ]] || mount --bind "$dir/dev/fuse" /dev/fuse
 
 # Keep a handle on each shared directory first: the private /tmp and expose() may cover its path.
 mapfile -t shares <"$dir/shares"
@@ -52,6 +65,8 @@ mount --bind "$dir/hosts/$host/tmp" /tmp
 for i in "${!shares[@]}"; do
     expose "/run/shares/$i" "${shares[i]}"
 done
+# Podman warns otherwise. unshare has already cut these mounts off from the machine's.
+mount --make-rshared /
 
 touch "$dir/hosts/$host/ready"
 exec tini -- sleep infinity

@@ -58,14 +58,13 @@ write_etc() {
         echo "$(host::address "$host") $host" >>"$dir/overlay/hosts"
     done
     : >"$dir/overlay/resolv.conf"
+    install -D -m 644 -t "$dir/overlay/containers" "$bed/etc"/{containers,storage}.conf
 }
 
 make_devices() {
     local device
     # Copies of /dev/null.
     for device in {gpu,npu}{0..7}; do mknod -m 666 "$dir/dev/$device" c 1 3; done
-    # The mode that udev would give it; rootless containers need it.
-    mknod -m 666 "$dir/dev/fuse" c 10 229
 }
 
 configure_slurm() {
