@@ -1,0 +1,69 @@
+"""The command line. A command's module is imported only when that command runs."""
+
+import os
+import sys
+from importlib import import_module
+from typing import Any, cast
+
+import click
+
+from rlslurm import __version__
+from rlslurm.errors import InputError, nearest
+
+# Section, then command: its module and its line in --help.
+COMMANDS = {
+    "Run": {
+        "submit": ("launch", "Render a job and submit it."),
+        "resume": ("launch", "Go on from a run's last whole checkpoint."),
+        "cancel": ("launch", "Stop a run."),
+    },
+    "Watch": {
+        "status": ("monitor", "Show all runs, or one in detail."),
+        "logs": ("monitor", "Print or follow a run's log."),
+    },
+    "Configure": {
+        "sites": ("catalog", "List the sites."),
+        "jobs": ("catalog", "List the jobs."),
+        "show": ("catalog", "Show resolved settings, each with its origin."),
+        "render": ("render", "Write the standalone script, or check committed ones."),
+    },
+}
+_MODULES = {name: module for section in COMMANDS.values() for name, (module, _) in section.items()}
+
+
+class Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_MODULES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name in _MODULES:
+            return cast(click.Command, getattr(import_module(f"{__name__}.{_MODULES[cmd_name]}"), cmd_name))
+        if not ctx.resilient_parsing:
+            raise InputError(f"unknown command {cmd_name!r}", fix=f"rlslurm {nearest(cmd_name, _MODULES)}")
+        return None
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, section in COMMANDS.items():
+            with formatter.section(title):
+                formatter.write_dl([(name.ljust(8), summary) for name, (_, summary) in section.items()])
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            ctx.exit(141)
+        except (InputError, OSError) as error:
+            from rlslurm.cli.output import say
+
+            if isinstance(error, OSError) and error.filename:
+                say(f"error: {error.filename}: {error.strerror}")
+            else:
+                say(f"error: {error}")
+            ctx.exit(2)
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="rlslurm")
+def main() -> None:
+    """Render, submit and follow reinforcement-learning jobs on Slurm."""

@@ -1,0 +1,63 @@
+"""The commands sites, jobs and show."""
+
+import json
+from pathlib import Path
+
+import click
+
+from rlslurm.cli import options, output
+from rlslurm.config import layers, listing
+from rlslurm.config.lookup import JOB, SITE, Kind
+from rlslurm.errors import InputError
+from rlslurm.script.plan import make_plan
+
+
+def _description(file: Path) -> str:
+    try:
+        return str(layers.read(file).get("description", ""))
+    except (InputError, OSError):
+        return "(this file cannot be read)"
+
+
+def _list(kind: Kind, as_json: bool) -> None:
+    files = kind.available(Path.cwd())
+    if as_json:
+        output.show_json(
+            [{"name": n, "file": str(file), "description": _description(file)} for n, file in files.items()]
+        )
+    else:
+        rows = (
+            (n, _description(file), "built in" if kind.is_built_in(file) else str(file)) for n, file in files.items()
+        )
+        output.show_table((kind.noun.upper(), "DESCRIPTION", "FILE"), rows)
+
+
+@click.command()
+@options.as_json
+def sites(as_json: bool) -> None:
+    """List the sites, and the file that each comes from."""
+    _list(SITE, as_json)
+
+
+@click.command()
+@options.as_json
+def jobs(as_json: bool) -> None:
+    """List the jobs, and the file that each comes from."""
+    _list(JOB, as_json)
+
+
+@click.command()
+@options.site_and_job
+@options.as_json
+def show(asked: options.Asked, as_json: bool) -> None:
+    """Show the resolved settings of a job on a site, each with its origin."""
+    plan = make_plan(asked.request())
+    entries = listing.entries(plan.settings, plan.work.overrides)
+    if as_json:
+        output.show_json(entries)
+    else:
+        rows = (
+            (f"{entry.key} = {entry.value if isinstance(entry.value, str) else json.dumps(entry.value)}", entry.origin)
+            for entry in entries
+        )
+        output.show_table(("ORIGIN", "SETTING"), ((origin, text) for text, origin in rows))

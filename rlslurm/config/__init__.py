@@ -1,0 +1,1 @@
+"""From TOML files and the command line to resolved settings."""

@@ -1,0 +1,126 @@
+"""The keys of a site and of a job, with their types and defaults."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct, field
+
+Count = Annotated[int, Meta(ge=1, le=1_000_000_000)]
+Scalar = str | int | float | bool
+
+
+class Table(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
+    pass
+
+
+class Slurm(Table, frozen=True):
+    partition: str = ""
+    account: str = ""
+    qos: str = ""
+    constraint: str = ""
+    exclusive: bool = False
+    device_request: Literal["gpus-per-node", "gres", "none"] = "gpus-per-node"
+    gres: str = ""
+    device_type: str = ""
+    options: list[str] = []
+
+
+class Node(Table, frozen=True):
+    accelerator: str = "cpu"
+    devices: Annotated[int, Meta(ge=1, le=1024)] = 1
+    cpus: Count | None = None
+    memory: str = ""
+    interface: str = ""
+    tmp: str = "/tmp"
+
+
+class Container(Table, frozen=True):
+    runtime: str = "none"
+    mounts: list[str] = []
+    flags: list[str] = []
+    modules: list[str] = []
+    venv: str = ""
+
+
+class Storage(Table, frozen=True):
+    root: str = "."
+    check_shared: bool = True
+    cache_timeout: Count = 7200
+
+
+class Ray(Table, frozen=True):
+    cpus: Count | None = None
+    object_store_memory: str = ""
+    timeout: Count = 600
+    dashboard: bool = False
+    flags: list[str] = []
+
+
+class Environment(Table, frozen=True):
+    """The software of one workload at a site without containers."""
+
+    version: str = ""
+    activate: list[str] = []
+
+
+class Image(Environment, frozen=True):
+    """The software of one workload at a site with containers."""
+
+    reference: str = ""
+    file: str = ""
+    setup: list[str] = []
+    args: dict[str, str] = {}
+
+
+class Tuning(Table, frozen=True):
+    """What a site changes in every job of one workload."""
+
+    overrides: dict[str, Any] = {}
+    env: dict[str, Scalar] = {}
+    plugins: list[str] = []
+
+
+class Site(Table, frozen=True):
+    extends: str = ""
+    description: str = ""
+    scheduler: str = "slurm"
+    slurm: Slurm = field(default_factory=Slurm)
+    node: Node = field(default_factory=Node)
+    container: Container = field(default_factory=Container)
+    storage: Storage = field(default_factory=Storage)
+    ray: Ray = field(default_factory=Ray)
+    images: dict[str, Image] = {}
+    environments: dict[str, Environment] = {}
+    workloads: dict[str, Tuning] = {}
+    env: dict[str, Scalar] = {}
+
+
+class Data(Table, frozen=True):
+    source: str = ""
+    config: str = ""
+    revision: str = ""
+    max_train_rows: Count | None = None
+    max_test_rows: Count | None = None
+
+
+class Verl(Table, frozen=True):
+    micro_batch: Count | None = None
+
+
+class Job(Table, frozen=True):
+    extends: str = ""
+    description: str = ""
+    sites: list[str] = []
+    workload: str = "verl"
+    nodes: Annotated[int, Meta(ge=1, le=10_000)] = 1
+    time: str = "01:00:00"
+    model: str = ""
+    model_revision: str = ""
+    command: list[str] = []
+    wandb: bool = True
+    mounts: list[str] = []
+    secrets: list[str] = []
+    plugins: list[str] = []
+    data: Data = field(default_factory=Data)
+    verl: Verl = field(default_factory=Verl)
+    overrides: dict[str, Any] = {}
+    env: dict[str, Scalar] = {}

@@ -1,0 +1,157 @@
+"""Lay a site, a job and the command line over one another."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from rlslurm.config import keys, layers, overrides
+from rlslurm.config.keys import Key
+from rlslurm.config.layers import Layer
+from rlslurm.config.lookup import JOB, SITE
+from rlslurm.config.overrides import Override
+from rlslurm.config.schema import Environment, Image, Job, Site, Table, Tuning
+from rlslurm.errors import InputError
+
+T = TypeVar("T", bound=Table)
+_IMAGE_SOURCES = {"reference", "file"}
+
+
+class Request(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What the user asked for, as typed. A script's header records it."""
+
+    site: str
+    job: str
+    set: tuple[str, ...] = ()
+    overrides: tuple[str, ...] = ()
+
+    def arguments(self) -> list[str]:
+        return [
+            "--site",
+            self.site,
+            self.job,
+            *(word for text in self.set for word in ("--set", text)),
+            *self.overrides,
+        ]
+
+
+@dataclass(frozen=True)
+class Settings:
+    request: Request
+    site: Site
+    job: Job
+    overrides: dict[str, Override]
+    env: dict[str, str]
+    origins: dict[str, str]
+
+    @property
+    def site_name(self) -> str:
+        return Path(self.request.site).name.removesuffix(".toml")
+
+    @property
+    def job_name(self) -> str:
+        return Path(self.request.job).name.removesuffix(".toml")
+
+    @property
+    def devices(self) -> int:
+        return self.job.nodes * self.site.node.devices
+
+    @property
+    def tuning(self) -> Tuning:
+        return self.site.workloads.get(self.job.workload, Tuning())
+
+    @property
+    def software(self) -> Environment:
+        """The image or environment for this job. A plain Ray program can borrow another workload's image."""
+        workload, images = self.job.workload, self.site.images
+        if self.site.container.runtime == "none":
+            return self.site.environments.get(workload, Environment())
+        if image := images.get(workload) or (workload == "ray" and next(iter(images.values()), None)):
+            return image
+        raise InputError(
+            f"site {self.site_name} has no image for the workload {workload}",
+            fix=f'add to the site: [images.{workload}] reference = "…"',
+        )
+
+    def origin(self, key: str) -> str:
+        return self.origins.get(key, "the default")
+
+
+def _merge(stack: list[Layer], schema: type[T], origins: dict[str, str]) -> T:
+    flat: dict[Key, Any] = {}
+    for layer in stack:
+        for key in layer.values:
+            # An image of another kind shares no set-up or version with the one that it replaces.
+            if key[0] == "images" and key[-1] in _IMAGE_SOURCES and key not in flat:
+                flat = {old: value for old, value in flat.items() if old[:2] != key[:2]}
+        flat |= layer.values
+        origins |= {".".join(key): layer.origin for key in layer.values}
+    nested: dict[str, Any] = {}
+    for key, value in flat.items():
+        if "overrides" not in key[:3]:
+            table = nested
+            for part in key[:-1]:
+                table = table.setdefault(part, {})
+            table[key[-1]] = value
+    return msgspec.convert(nested, schema)
+
+
+def _under(stack: list[Layer], *prefixes: Key) -> list[tuple[str, Any, str]]:
+    """Each (rest of the key, value, origin) in one of these tables, lowest layer first."""
+    return [
+        (".".join(key[len(prefix) :]), value, layer.origin)
+        for layer in stack
+        for prefix in prefixes
+        for key, value in layer.values.items()
+        if key[: len(prefix)] == prefix
+    ]
+
+
+def load_site(name: str, project: Path) -> Site:
+    return _merge(layers.chain(SITE, name, project), Site, {})
+
+
+def resolve(request: Request, project: Path) -> Settings:
+    stacks = {SITE: layers.chain(SITE, request.site, project), JOB: layers.chain(JOB, request.job, project)}
+    built_in_site = stacks[SITE][-1].built_in
+    for assignment in request.set:
+        kind, layer = layers.from_assignment(assignment, SITE, JOB)
+        stacks[kind].append(layer)
+    origins: dict[str, str] = {}
+    site, job = _merge(stacks[SITE], Site, origins), _merge(stacks[JOB], Job, origins)
+    for name in job.secrets:
+        keys.check_variable(name, origins["secrets"])
+
+    # A site adapts the built-in jobs to its machine, and yields to whatever the user wrote.
+    stack = [
+        *(layer for layer in stacks[JOB] if layer.built_in),
+        *stacks[SITE],
+        *(layer for layer in stacks[JOB] if not layer.built_in),
+    ]
+    tuning = ("workloads", job.workload)
+    variables = _under(stack, ("env",), (*tuning, "env"))
+    origins |= {f"env.{name}": origin for name, _, origin in variables}
+    settings = Settings(
+        request,
+        site,
+        job,
+        overrides.merge(
+            [overrides.of(*entry) for entry in _under(stack, ("overrides",), (*tuning, "overrides"))]
+            + [overrides.parse(word, "the command line") for word in request.overrides]
+        ),
+        {name: str(value).lower() if isinstance(value, bool) else str(value) for name, value, _ in variables},
+        origins,
+    )
+    if built_in_site and job.sites and settings.site_name not in job.sites:
+        raise InputError(
+            f"job {settings.job_name} is not made for site {settings.site_name}",
+            f"it runs on: {', '.join(job.sites)}, and on sites of your own",
+            fix="another site, or --set 'sites=[]' to run it there anyway",
+        )
+    if isinstance(image := settings.software, Image) and sum(bool(getattr(image, key)) for key in _IMAGE_SOURCES) != 1:
+        raise InputError(
+            f"the image for {job.workload} at site {settings.site_name} needs exactly one of these keys: "
+            + ", ".join(sorted(_IMAGE_SOURCES))
+        )
+    return settings

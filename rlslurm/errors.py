@@ -1,0 +1,18 @@
+"""The one error that users see in place of a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(Exception):
+    """What was wrong, the details behind it, and what to try."""
+
+    def __init__(self, problem: str, *details: str, fix: str = "") -> None:
+        self.problem, self.details, self.fix = problem, details, fix
+        lines = [problem, *(f"  {detail}" for detail in details), *([f"try: {fix}"] if fix else [])]
+        super().__init__("\n".join(lines))
+
+
+def nearest(word: str, choices: Iterable[str]) -> str:
+    """The choice most like `word`, or "" if there are none."""
+    return next(iter(difflib.get_close_matches(word[:200], list(choices), n=1, cutoff=0)), "")

@@ -1,0 +1,1 @@
+"""Runs: start them, find them, and read what happened to them."""

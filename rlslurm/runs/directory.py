@@ -1,0 +1,132 @@
+"""A run's directory: every path in it, and the records that it holds."""
+
+import contextlib
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from rlslurm.errors import InputError
+from rlslurm.schedulers.base import Handle
+
+FORMAT = 1
+T = TypeVar("T")
+
+
+class Facts(msgspec.Struct, frozen=True, kw_only=True):
+    """run.json: written once, by `submit` or by the script, whichever comes first."""
+
+    format: int = FORMAT
+    site: str = ""
+    job: str = ""
+    workload: str = "ray"
+    scheduler: str = "slurm"
+    nodes: int | None = None
+    devices: int | None = None
+    total_steps: int | None = None
+    job_id: str = ""
+    created: float = 0
+
+
+class Event(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A line of events.jsonl, or the record of a submission in jobs/."""
+
+    time: float
+    job_id: str
+    event: str
+    attempt: int = 0
+    phase: str = ""
+    log: str = ""
+    dir: str = ""
+    env: dict[str, str] = {}
+    args: tuple[str, ...] = ()
+    options: tuple[str, ...] = ()
+    process: str = ""
+    nodes: tuple[str, ...] = ()
+    status: int | None = None
+    signal: str = ""
+    node: str = ""
+    message: str = ""
+    path: str = ""
+    total_steps: int | None = None
+    wandb_url: str = ""
+
+
+def _decode(data: bytes, kind: type[T]) -> T | None:
+    """A record, unless a crash or a full disk cut it short."""
+    with contextlib.suppress(ValueError):
+        return msgspec.json.decode(data.decode(errors="replace"), type=kind)
+    return None
+
+
+def _bytes(file: Path) -> bytes:
+    with contextlib.suppress(FileNotFoundError, PermissionError):
+        return file.read_bytes()
+    return b""
+
+
+def _write_once(file: Path, data: bytes) -> None:
+    if not file.exists():
+        file.parent.mkdir(parents=True, exist_ok=True)
+        draft = file.with_name(f".{file.name}.{os.getpid()}")
+        draft.write_bytes(data)
+        draft.replace(file)
+
+
+@dataclass(frozen=True)
+class Run:
+    """What a run directory holds at the moment of reading. Make a new Run to read it again."""
+
+    path: Path
+
+    @property
+    def name(self) -> str:
+        return self.path.name.removeprefix("run_")
+
+    @property
+    def script(self) -> Path:
+        return self.path / "job.sbatch"
+
+    def exists(self) -> bool:
+        return os.path.isfile(self.path / "run.json")
+
+    @cached_property
+    def facts(self) -> Facts:
+        facts = _decode(_bytes(self.path / "run.json"), Facts) or Facts()
+        if facts.format > FORMAT:
+            raise InputError(f"{self.path} was made by a newer rlslurm (format {facts.format})", fix="upgrade rlslurm")
+        return facts
+
+    @cached_property
+    def events(self) -> list[Event]:
+        lines = _bytes(self.path / "events.jsonl").splitlines()
+        return [event for line in lines if (event := _decode(line, Event))]
+
+    @cached_property
+    def jobs(self) -> list[Event]:
+        """How each of the run's jobs was started, oldest first."""
+        submitted = [job for file in self.path.glob("jobs/[!.]*.json") if (job := _decode(_bytes(file), Event))]
+        jobs = {event.job_id: event for event in reversed(self.events) if event.event == "start"}
+        return sorted((jobs | {job.job_id: job for job in submitted}).values(), key=lambda job: job.time)
+
+    @property
+    def handle(self) -> Handle:
+        """The latest job."""
+        if not self.jobs:
+            return Handle(self.facts.job_id)
+        return Handle(self.jobs[-1].job_id, self.jobs[-1].log, self.jobs[-1].process)
+
+    def metric_files(self) -> list[Path]:
+        """Oldest attempt first; within one, the console's lines before the exact JSON Lines."""
+        attempts = sorted({event.attempt for event in self.events})
+        files = (self.path / "metrics" / f"attempt-{n}.{suffix}" for n in attempts for suffix in ("log", "jsonl"))
+        return [file for file in files if os.access(file, os.R_OK)]
+
+    def record(self, facts: Facts, script: str, job: Event) -> None:
+        """Note a submission. The job may have begun already, so nothing here replaces what it wrote."""
+        _write_once(self.path / "jobs" / f"{job.job_id}.json", msgspec.json.encode(job) + b"\n")
+        _write_once(self.script, script.encode())
+        _write_once(self.path / "run.json", msgspec.json.encode(facts) + b"\n")

@@ -1,0 +1,187 @@
+"""Join what a run's directory says with what its scheduler says."""
+
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from rlslurm import schedulers, workloads
+from rlslurm.errors import InputError, nearest
+from rlslurm.runs import metrics, places
+from rlslurm.runs.directory import Event, Run
+from rlslurm.schedulers import slurm
+from rlslurm.schedulers.base import FINAL, Handle, JobState, SchedulerError
+from rlslurm.script.directives import MARK
+
+
+class Status(msgspec.Struct, frozen=True, kw_only=True):
+    """One object of `status --json`."""
+
+    run: str
+    job_id: str
+    run_dir: str | None = None
+    log: str | None = None
+    state: str
+    reason: str | None = None
+    phase: str | None = None
+    step: int | None = None
+    total_steps: int | None = None
+    reward: float | None = None
+    time_left: str | None = None
+    expected_start: str | None = None
+    wandb_url: str | None = None
+    exit_code: int | None = None
+    attempt: int = 0
+    site: str = ""
+    job: str = ""
+    checkpoints: list[int] = []
+
+    @property
+    def active(self) -> bool:
+        return self.state not in FINAL
+
+    @property
+    def directory(self) -> Run:
+        if self.run_dir is None:
+            raise InputError(f"job {self.job_id} has not started, so it has no run directory yet")
+        return Run(Path(self.run_dir))
+
+
+@dataclass(frozen=True)
+class Survey:
+    statuses: list[Status]
+    trouble: SchedulerError | None
+    """Why the scheduler gave no answer. States then come from the run directories alone."""
+
+
+def _last_attempt(run: Run) -> list[Event]:
+    events = [event for event in run.events if event.job_id == run.handle.job_id]
+    return [event for event in events if event.attempt == events[-1].attempt]
+
+
+def _recorded(run: Run) -> JobState:
+    """The state by the script's own account."""
+    end = next((event for event in _last_attempt(run) if event.event == "exit"), None)
+    if end is None:
+        return JobState(run.handle.job_id, "UNKNOWN", "the job left no record of its end")
+    state = "CANCELLED" if end.signal else "FAILED" if end.status else "COMPLETED"
+    return JobState(end.job_id, state, exit_code=end.status)
+
+
+def _listed(run: Run, queue: dict[str, JobState]) -> JobState | None:
+    job = queue.get(run.handle.job_id) if run.facts.scheduler == "slurm" else None
+    # Slurm reuses ids, and so does another cluster with the same storage.
+    same = job and (not run.jobs or os.path.realpath(job.directory) == os.path.realpath(run.jobs[-1].dir))
+    return job if same else None
+
+
+def _describe(run: Run, job: JobState) -> Status:
+    workload = workloads.get(run.facts.workload)
+    rows, checkpoints = metrics.of_run(run, tail=True), workload.checkpoints(run.path)
+    attempt = _last_attempt(run)
+    end = attempt[-1] if attempt and attempt[-1].event == "exit" else None
+    waiting = job.state == "PENDING"
+    rewards = (metrics.pick(row, workload.COLUMNS["reward"]) for row in reversed(rows.values()))
+    reward = next((value for value in rewards if value is not None), math.nan)
+    failure = f"{end.message} (on {end.node})" if end and end.message and job.state == "FAILED" else ""
+    totals = [run.facts.total_steps, *(event.total_steps for event in run.events if event.total_steps)]
+    return Status(
+        run=run.name,
+        job_id=job.job_id,
+        run_dir=str(run.path),
+        log=run.handle.log or None,
+        state=job.state,
+        reason=failure or job.reason or None,
+        phase=attempt[-1].phase if attempt and not waiting else None,
+        step=max([*rows, *checkpoints], default=None),
+        total_steps=totals[-1],
+        reward=reward if math.isfinite(reward) else None,
+        time_left=job.time_left or None if job.state not in FINAL else None,
+        expected_start=job.start or None if waiting else None,
+        wandb_url=next((event.wandb_url for event in reversed(run.events) if event.wandb_url), None),
+        exit_code=(end.status if end else job.exit_code) if job.state in FINAL else None,
+        attempt=run.events[-1].attempt if run.events else 0,
+        site=run.facts.site,
+        job=run.facts.job,
+        checkpoints=checkpoints,
+    )
+
+
+def _unstarted(job: JobState) -> Status:
+    """A job from plain sbatch that has made no directory yet."""
+    site, _, name = job.comment.removeprefix(MARK).partition("/")
+    return Status(
+        run=job.job_id,
+        job_id=job.job_id,
+        state=job.state,
+        reason=job.reason or None,
+        expected_start=job.start or None if job.state == "PENDING" else None,
+        site=site,
+        job=name,
+    )
+
+
+def _select(name: str, runs: list[Run], unstarted: list[JobState]) -> tuple[list[Run], list[JobState]]:
+    if Run(Path(name)).exists() and ("/" in name or all(run.name != name for run in runs)):
+        return [Run(Path(os.path.abspath(name)))], []
+    named = [run for run in runs if name in (run.name, run.path.name)]
+    if found := named or [run for run in runs if any(job.job_id == name for job in run.jobs)]:
+        return found[-1:], []
+    if waiting := [job for job in unstarted if job.job_id == name]:
+        return [], waiting
+    raise InputError(
+        f"there is no run {name!r} here",
+        "runs are looked for from the directory of submission; from elsewhere, give the run's directory",
+        fix=nearest(name, (run.name for run in runs)),
+    )
+
+
+def survey(name: str | None = None, project: Path | None = None) -> Survey:
+    """Every run, oldest first, or the one that `name` stands for. Slurm is asked at most twice."""
+    queue, trouble = {}, None
+    try:
+        queue = slurm.queue()
+    except SchedulerError as error:
+        trouble = error
+    ours = [job for job in queue.values() if job.comment.startswith(MARK) and job.state not in FINAL]
+    runs = places.runs_near(project or Path.cwd(), {Path(job.directory) for job in ours})
+    runs.sort(key=lambda run: run.jobs[-1].time if run.jobs else run.facts.created)
+    known = {job.job_id for run in runs for job in run.jobs}
+    unstarted = sorted((job for job in ours if job.job_id not in known), key=lambda job: job.job_id.zfill(12))
+    if name is not None:
+        runs, unstarted = _select(name, runs, unstarted)
+
+    unsettled: dict[str, list[Handle]] = {}
+    for run in runs:
+        if not _listed(run, queue) and _recorded(run).state not in ("COMPLETED", "FAILED"):
+            unsettled.setdefault(run.facts.scheduler, []).append(run.handle)
+    history = {scheduler: schedulers.get(scheduler).history(handles) for scheduler, handles in unsettled.items()}
+    statuses = []
+    for run in runs:
+        job = _listed(run, queue) or history.get(run.facts.scheduler, {}).get(run.handle.job_id)
+        if job is None and _recorded(run).state == "UNKNOWN":
+            run = Run(run.path)  # It may have ended since its events were read.
+        statuses.append(_describe(run, job or _recorded(run)))
+    return Survey(statuses + [_unstarted(job) for job in unstarted], trouble)
+
+
+def _latest(found: Survey) -> Status:
+    if not found.statuses:
+        raise found.trouble or InputError("there are no runs here", fix="rlslurm submit --site SITE JOB")
+    return found.statuses[-1]
+
+
+def last_known(name: str | None = None, project: Path | None = None) -> Status:
+    """One run, by default the latest, whether or not the scheduler answers."""
+    return _latest(survey(name, project))
+
+
+def find(name: str | None = None, project: Path | None = None) -> Status:
+    """One run, by default the latest. It is an error if the scheduler's word is needed and missing."""
+    found = survey(name, project)
+    latest = _latest(found)
+    if found.trouble and latest.state not in ("COMPLETED", "FAILED") and latest.directory.facts.scheduler == "slurm":
+        raise found.trouble
+    return latest

@@ -1,0 +1,60 @@
+"""The interface of a scheduler module."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+from rlslurm.errors import InputError
+
+# Any other state may still change, so a state that a later Slurm adds counts as active.
+FINAL = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "OUT_OF_MEMORY", "NODE_FAIL", "PREEMPTED", "BOOT_FAIL"}
+FINAL |= {"DEADLINE", "REVOKED", "UNKNOWN"}
+
+
+class SchedulerError(InputError):
+    """The scheduler refused, or did not answer."""
+
+
+@dataclass(frozen=True)
+class Launch:
+    script: str
+    directory: Path
+    log_dir: Path
+    name: str
+    env: dict[str, str] = field(default_factory=dict)
+    args: tuple[str, ...] = ()
+    options: tuple[str, ...] = ()
+    """sbatch's options, over the script's own."""
+
+
+@dataclass(frozen=True)
+class Handle:
+    """One job, as its scheduler knows it."""
+
+    job_id: str
+    log: str = ""
+    process: str = ""
+
+
+@dataclass(frozen=True)
+class JobState:
+    job_id: str
+    state: str
+    reason: str = ""
+    time_left: str = ""
+    start: str = ""
+    exit_code: int | None = None
+    comment: str = ""
+    directory: str = ""
+
+
+class Scheduler(Protocol):
+    def submit(self, launch: Launch) -> Handle: ...
+
+    def queue(self) -> dict[str, JobState]:
+        """The user's jobs that the scheduler still lists, in one call."""
+
+    def history(self, handles: list[Handle]) -> dict[str, JobState]:
+        """What else is known of these jobs, in at most one call."""
+
+    def cancel(self, handle: Handle) -> None: ...

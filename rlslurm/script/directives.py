@@ -1,0 +1,71 @@
+"""The #SBATCH lines of a script."""
+
+import re
+
+from rlslurm.config.settings import Settings
+from rlslurm.errors import InputError
+
+# A job's comment marks it as ours while it is pending and has no run directory yet.
+MARK = "rlslurm:"
+_OWN = ("nodes", "ntasks", "ntasks-per-node", "output", "error", "open-mode", "array", "wrap", "chdir", "export")
+
+
+def plain(name: str) -> str:
+    """A name that means nothing to Slurm, a shell or a file system."""
+    return re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)[:100]
+
+
+def _directive(name: str, value: object, origin: str) -> str:
+    text = str(value)
+    if not text.isprintable() or re.search(r'["\\$]', text):
+        raise InputError(
+            f"--{name}={text!r} cannot be an #SBATCH line",
+            f"it comes from {origin}",
+            "sbatch expands no variables there, and has no way to escape quotes or new lines",
+        )
+    return f'--{name}="{text}"' if re.search(r"[\s#']", text) else f"--{name}={text}"
+
+
+def _devices(settings: Settings, default_gres: str) -> dict[str, str]:
+    slurm = settings.site.slurm
+    gres = slurm.gres or default_gres
+    if not gres or slurm.device_request == "none":
+        return {}
+    amount = ":".join(filter(None, (slurm.device_type, str(settings.site.node.devices))))
+    return (
+        {"gpus-per-node": amount}
+        if (slurm.device_request, gres) == ("gpus-per-node", "gpu")
+        else {"gres": f"{gres}:{amount}"}
+    )
+
+
+def directives(settings: Settings, default_gres: str) -> list[str]:
+    site, job = settings.site, settings.job
+    options = {
+        "job-name": plain(settings.job_name),
+        "nodes": job.nodes,
+        "time": job.time,
+        "partition": site.slurm.partition,
+        "account": site.slurm.account,
+        "qos": site.slurm.qos,
+        "constraint": site.slurm.constraint,
+        "ntasks-per-node": 1,
+        **_devices(settings, default_gres),
+        "cpus-per-task": site.node.cpus,
+        "mem": site.node.memory,
+        # Not in a folder: Slurm before 23.02 fails a job, with no log, if that folder is missing.
+        "output": "%x_%j.out",
+        "open-mode": "append",
+        "comment": f"{MARK}{plain(settings.site_name)}/{plain(settings.job_name)}",
+    }
+    lines = [_directive(name, value, settings.origin(f"slurm.{name}")) for name, value in options.items() if value]
+    lines += ["--exclusive"] if site.slurm.exclusive else []
+    origin = settings.origin("slurm.options")
+    for option in site.slurm.options:
+        match = re.fullmatch(r"--([a-z][a-z-]*)(?:[= ](.+))?", option, re.DOTALL)
+        if not match:
+            raise InputError(f"{option!r} in slurm.options ({origin}) is not a long option", fix="--name=value")
+        if match[1] in _OWN:
+            raise InputError(f"rlslurm sets --{match[1]} itself; take it out of slurm.options in {origin}")
+        lines.append(_directive(match[1], match[2], origin) if match[2] else option)
+    return lines

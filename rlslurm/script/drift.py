@@ -1,0 +1,54 @@
+"""Is a committed script still what its inputs give?"""
+
+import difflib
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+
+from rlslurm import __version__
+from rlslurm.config.settings import Request
+from rlslurm.errors import InputError
+from rlslurm.script import header
+from rlslurm.script.plan import make_plan
+from rlslurm.script.render import MAX_BYTES, render
+
+
+@dataclass(frozen=True)
+class Drift:
+    reason: str
+    diff: str
+    fix: str
+
+
+def _render_again(request: Request, file: Path) -> str:
+    """Names and relative paths belong to a project: this directory, or one above the script."""
+    errors = []
+    for project in (Path.cwd(), *file.resolve().parents):
+        try:
+            return render(make_plan(request, project))
+        except InputError as error:
+            errors.append(error)
+    raise InputError(f"{file}: {errors[0].problem}", *errors[0].details, fix=errors[0].fix)
+
+
+def drift(file: Path) -> Drift | None:
+    if file.stat().st_size > 10 * MAX_BYTES:
+        raise InputError(f"{file} is too large to be a script that rlslurm made")
+    raw = file.read_bytes().decode(errors="replace")
+    text = raw.removeprefix("\ufeff").replace("\r\n", "\n")
+    made = header.read(text, str(file))
+    old, new = header.unsealed(text), header.unsealed(_render_again(made.request, file))
+    command = shlex.join(["rlslurm", "render", *made.request.arguments(), "-o", str(file)])
+    if old == new:
+        if raw == text:
+            return None
+        reason = "has Windows line endings or a byte-order mark, which sbatch refuses"
+        return Drift(reason, "", f"{command}, and add `*.sbatch text eol=lf` to .gitattributes")
+    if not made.intact:
+        reason = "was edited after it was rendered"
+    elif made.version != __version__:
+        reason = f"is stale: it was rendered by rlslurm {made.version}, and this is {__version__}"
+    else:
+        reason = "is stale: its site, its job or rlslurm's templates have changed"
+    diff = difflib.unified_diff(old.splitlines(True), new.splitlines(True), str(file), f"{file} (rendered now)")
+    return Drift(reason, "".join(diff), command)

@@ -1,0 +1,46 @@
+"""The shell files and programs that a script is made of."""
+
+import re
+from dataclasses import dataclass
+
+from rlslurm import assets
+from rlslurm.errors import InputError, nearest
+
+_FACT = re.compile(r"^#: (\w+) = (.*)\n", re.MULTILINE)
+_PROGRAMS = assets.TEMPLATES / "programs"
+
+
+@dataclass(frozen=True)
+class Part:
+    """A shell file. Lines such as `#: programs = agent.py` state facts about it, and stay out of the script."""
+
+    name: str
+    text: str
+    facts: dict[str, list[str]]
+
+
+def load(name: str) -> Part:
+    source = (assets.TEMPLATES / f"{name}.sh").read_text(encoding="utf-8")
+    return Part(name, _FACT.sub("", source).strip(), {key: words.split() for key, words in _FACT.findall(source)})
+
+
+def with_needs(names: list[str]) -> list[Part]:
+    """These parts, each once, and each after the parts in shell/ that it needs."""
+    found: dict[str, Part] = {}
+    for part in map(load, names):
+        found |= {need.name: need for need in with_needs([f"shell/{name}" for name in part.facts.get("needs", [])])}
+        found[part.name] = part
+    return list(found.values())
+
+
+def program(name: str) -> str:
+    return (_PROGRAMS / name).read_text(encoding="utf-8").strip()
+
+
+def plugin(name: str) -> dict[str, str]:
+    """The files of a module or package that the trainer imports."""
+    known = [path.stem for path in _PROGRAMS.glob("[!_]*")]
+    if name not in known:
+        raise InputError(f"unknown plug-in {name!r}", fix=nearest(name, known))
+    files = sorted((_PROGRAMS / name).glob("*.py")) or [_PROGRAMS / f"{name}.py"]
+    return {str(path): program(str(path)) for path in (file.relative_to(_PROGRAMS) for file in files)}

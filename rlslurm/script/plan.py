@@ -1,0 +1,91 @@
+"""The plan: everything that a script says, as one frozen value."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rlslurm import workloads
+from rlslurm.config.settings import Request, Settings, resolve
+from rlslurm.errors import InputError
+from rlslurm.script import parts
+from rlslurm.script.directives import directives
+from rlslurm.script.parts import Part
+from rlslurm.script.quoting import Value
+from rlslurm.script.variables import variables
+from rlslurm.workloads.base import Work
+
+RUN_FORMAT = 1
+_CORE = ("log", "lifecycle", "storage", "cache", "credentials", "modules", "step")
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: Settings
+    work: Work
+    directives: list[str]
+    variables: dict[str, Value]
+    parts: list[Part]
+    programs: dict[str, str]
+    """The text of each program, by its path in a step's directory."""
+    phases: list[tuple[str, str]]
+    facts: dict[str, Any]
+    """The part of run.json that is known before the run."""
+
+
+def _programs(settings: Settings, work: Work, used: list[Part]) -> dict[str, str]:
+    names = [name for part in used for name in part.facts.get("programs", [])]
+    names += ["word_problems.py"] if work.data == "generated" else []
+    programs = {f"programs/{name}": parts.program(name) for name in names}
+    for plugin in (*settings.tuning.plugins, *settings.job.plugins):
+        programs |= {f"plugins/{path}": text for path, text in parts.plugin(plugin).items()}
+    return programs
+
+
+def make_plan(request: Request, project: Path | None = None) -> Plan:
+    settings = resolve(request, project or Path.cwd())
+    site, job = settings.site, settings.job
+    work = workloads.get(job.workload).plan(settings)
+    scheduler, runtime, accelerator = map(
+        parts.load,
+        (f"schedulers/{site.scheduler}", f"runtimes/{site.container.runtime}", f"accelerators/{site.node.accelerator}"),
+    )
+    if site.scheduler not in runtime.facts.get("schedulers", [site.scheduler]):
+        raise InputError(f"the runtime {site.container.runtime} does not work with the scheduler {site.scheduler}")
+    if job.nodes > int(scheduler.facts.get("max_nodes", [job.nodes])[0]):
+        raise InputError(f"the scheduler {site.scheduler} has one node, and the job asks for {job.nodes}")
+
+    inputs = [name for name, source in (("data", work.data), ("model", work.model)) if source]
+    used = parts.with_needs(
+        [f"shell/{name}" for name in (*_CORE, *inputs, "nodes", "ray")]
+        + [scheduler.name, runtime.name, accelerator.name, f"workloads/{job.workload}"]
+    )
+    programs = _programs(settings, work, used)
+    facts = {
+        "format": RUN_FORMAT,
+        "site": settings.site_name,
+        "job": settings.job_name,
+        "workload": job.workload,
+        "scheduler": site.scheduler,
+        "nodes": job.nodes,
+        "devices": settings.devices,
+        "total_steps": work.total_steps,
+    }
+    words = set(re.findall(r"\w+", "\n".join(part.text for part in used)))
+    return Plan(
+        settings,
+        work,
+        directives(settings, *accelerator.facts.get("gres", [""])) if site.scheduler == "slurm" else [],
+        {name: value for name, value in variables(settings, work, programs, facts).items() if name in words},
+        used,
+        programs,
+        [
+            ("storage", "storage::check"),
+            ("image", "runtime::prepare"),
+            *((name, f"{name}::ensure") for name in inputs),
+            ("ray", "ray::start"),
+            ("train", "ray::train"),
+            ("teardown", "nodes::stop"),
+        ],
+        facts,
+    )

@@ -1,0 +1,104 @@
+"""The block of settings at the top of a script."""
+
+import hashlib
+import json
+import re
+from typing import Any
+
+import msgspec
+
+from rlslurm.config import units
+from rlslurm.config.schema import Image
+from rlslurm.config.settings import Settings
+from rlslurm.errors import InputError
+from rlslurm.script import quoting
+from rlslurm.script.quoting import ShellPath, Value
+from rlslurm.workloads.base import Work
+
+# A socket's path holds 107 bytes. Ray adds up to 68 to its directory, and a step adds 12.
+MAX_TMP_BYTES = 27
+_OTHER_FORMATS = ["onnx/*", "original/*", "runs/*", "*.onnx", "*.gguf", "*.h5", "*.msgpack"]
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, separators=(",", ":"))
+
+
+def _path(settings: Settings, key: str, text: str) -> ShellPath:
+    where = f"{key} = {text!r} comes from {settings.origin(key)}"
+    if variable := re.search(r"\$\{?[A-Za-z_]\w*\}?", quoting.USER.sub("", text)):
+        raise InputError(f"{variable[0]} is not expanded in a path; only $USER and ~ are", where, fix="write it out")
+    if re.search(r"[\x00-\x1f\x7f\\]", text):
+        raise InputError("a path cannot have a control character or a backslash in it", where)
+    return ShellPath(text)
+
+
+def _mounts(settings: Settings) -> list[ShellPath]:
+    mounts = []
+    for key, entries in (("container.mounts", settings.site.container.mounts), ("mounts", settings.job.mounts)):
+        for entry in entries:
+            match = re.fullmatch(r"([/~][^:,]*)(?::([/~][^:,]*))?(:ro)?(?::rw)?", entry)
+            if not match:
+                raise InputError(
+                    f"{entry!r} in {key} ({settings.origin(key)}) is not a mount",
+                    fix="/path, /path:ro or /source:/target, with no commas",
+                )
+            mounts.append(_path(settings, key, f"{match[1]}:{match[2] or match[1]}{match[3] or ''}"))
+    return mounts
+
+
+def _software(settings: Settings) -> dict[str, Value]:
+    software = settings.software
+    values: dict[str, Value] = {"IMAGE_ACTIVATE": software.activate}
+    if isinstance(software, Image):
+        values |= {
+            "IMAGE_REFERENCE": software.reference.removeprefix("docker://").replace("#", "/"),
+            "IMAGE_FILE": _path(settings, f"images.{settings.job.workload}.file", software.file),
+            "IMAGE_ARGS": [f"{name}={value}" for name, value in software.args.items()],
+            "IMAGE_SETUP": software.setup,
+        }
+    return values
+
+
+def variables(settings: Settings, work: Work, programs: dict[str, str], facts: dict[str, Any]) -> dict[str, Value]:
+    """Every setting that some part of a script may read; those that users change most come first."""
+    site, job = settings.site, settings.job
+    if not site.node.tmp.startswith("/") or len(site.node.tmp.encode()) > MAX_TMP_BYTES:
+        raise InputError(
+            f"node.tmp must be an absolute path of at most {MAX_TMP_BYTES} bytes, or Ray's sockets do not fit",
+            f"{site.node.tmp!r} comes from {settings.origin('node.tmp')}",
+        )
+    converter = "".join(programs.get(f"programs/{name}.py", "") for name in ("dataset", "word_problems"))
+    data = {key: value for key, value in msgspec.structs.asdict(job.data).items() if key != "source"}
+    store = units.megabytes(site.ray.object_store_memory or "0") << 20
+    return {
+        "SITE_ROOT": _path(settings, "storage.root", site.storage.root or "."),
+        "JOB_MODEL": _path(settings, "model", work.model),
+        "JOB_DATA": _path(settings, "data.source", work.data),
+        "JOB_COMMAND": work.command,
+        "JOB_OVERRIDES": [str(override) for override in work.overrides],
+        "JOB_ENV": [f"{name}={value}" for name, value in settings.env.items()],
+        **work.variables,
+        **_software(settings),
+        "JOB_NODES": job.nodes,
+        "JOB_RUN_DIR": _path(settings, "trainer.default_local_dir", work.run_dir),
+        "JOB_SECRETS": job.secrets,
+        "JOB_WANDB": job.wandb and "wandb" in "".join(map(str, work.overrides)),
+        "JOB_PROGRESS": work.progress,
+        "JOB_DATA_RECIPE": _json(data | {"program": hashlib.sha256(converter.encode()).hexdigest()[:12]}),
+        "JOB_MODEL_RECIPE": _json({"revision": job.model_revision, "skip": _OTHER_FORMATS}),
+        "SITE_DEVICES": site.node.devices,
+        "SITE_INTERFACE": site.node.interface,
+        "SITE_TMP": _path(settings, "node.tmp", site.node.tmp),
+        "SITE_MODULES": site.container.modules,
+        "SITE_VENV": _path(settings, "container.venv", site.container.venv),
+        "SITE_MOUNTS": _mounts(settings),
+        "SITE_CONTAINER_FLAGS": site.container.flags,
+        "SITE_CHECK_SHARED": site.storage.check_shared,
+        "SITE_CACHE_TIMEOUT": site.storage.cache_timeout,
+        "SITE_RAY_CPUS": site.ray.cpus or site.node.cpus or "",
+        "SITE_RAY_TIMEOUT": site.ray.timeout,
+        "SITE_RAY_FLAGS": [*([f"--object-store-memory={store}"] if store else []), *site.ray.flags],
+        "SITE_DASHBOARD": site.ray.dashboard,
+        "RUN_FACTS": _json(facts)[1:-1],
+    }

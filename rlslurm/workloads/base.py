@@ -1,0 +1,41 @@
+"""The interface of a workload module."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:
+    from rlslurm.config.overrides import Override
+    from rlslurm.config.settings import Settings
+
+# The W&B client prints this whatever the trainer.
+WANDB_LINK = r"View run .*?at:? (?P<wandb_url>https?://[!-~]{1,300})"
+# verl's console lines, which any program can print: "step:3 - reward:0.5".
+STEP_LINES = r"\bstep:(?P<step>\d{1,12}) - |Total training steps: (?P<total_steps>\d{1,12})|" + WANDB_LINK
+
+
+@dataclass(frozen=True)
+class Work:
+    """A workload's share of the plan."""
+
+    command: list[str]
+    overrides: list[Override]
+    progress: str
+    """A pattern for the trainer's output, with any of the groups step, total_steps and wandb_url."""
+    model: str = ""
+    data: str = ""
+    total_steps: int | None = None
+    run_dir: str = ""
+    variables: dict[str, str | int | list[str]] = field(default_factory=dict)
+
+
+class Workload(Protocol):
+    COLUMNS: dict[str, str]
+    """The metrics that `status` shows, "reward" among them: a heading, and a pattern for the trainer's name."""
+
+    def plan(self, settings: Settings) -> Work: ...
+
+    def checkpoints(self, run_dir: Path) -> list[int]:
+        """The steps that have a whole checkpoint, in order."""

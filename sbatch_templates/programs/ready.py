@@ -1,0 +1,14 @@
+"""Wait until Ray shows every node, each with its devices. The batch script keeps the deadline."""
+
+import sys
+import time
+
+import ray
+
+count, resource, devices = int(sys.argv[1]), sys.argv[2], int(sys.argv[3])
+ray.init(logging_level="ERROR", log_to_driver=False)
+while len(nodes := [node for node in ray.nodes() if node["Alive"]]) < count:
+    time.sleep(0.05)
+for node in nodes:
+    if (found := node["Resources"].get(resource, 0)) < devices:
+        sys.exit(f"Ray counts {found:g} of {devices} {resource}s on {node['NodeManagerHostname']}")

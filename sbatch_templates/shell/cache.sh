@@ -1,0 +1,43 @@
+# ---- The cache. An entry is built once, under a lock and a temporary name, and renamed when whole.
+cache::key() { printf '%s\0' "$@" | sha256sum | cut -c1-12; }
+
+# cache::stamp PATH: changes whenever a file at or under PATH does.
+cache::stamp() { find -L "$1" -name .git -prune -o -type f -printf '%p %s %T@\n' | LC_ALL=C sort; }
+
+# cache::ensure ENTRY COMMAND…: unless ENTRY exists, run COMMAND with a path at which to make it.
+cache::ensure() {
+  local -r entry=$1
+  local lock status=0
+  event cache "\"path\":$(json "$entry")"
+  if [[ ! -e $entry ]]; then
+    exec {lock}>>"$entry.lock" || die "cannot write to ${entry%/*}"
+    flock -n -E 200 "$lock" || status=$?
+    if ((status == 200)); then
+      log "waiting for another job to build $entry"
+      flock -w "$SITE_CACHE_TIMEOUT" "$lock" || die "another job has held $entry.lock for $SITE_CACHE_TIMEOUT s"
+    elif ((status)); then
+      log "this file system has no locks, so another job may build $entry too"
+    fi
+    ((status && status != 200)) || rm -rf "$entry".partial.*
+    # Writing to the directory also drops NFS's cached answer that the entry is missing.
+    PARTIAL=$(mktemp -d "$entry.partial.XXXXXX") || die "cannot write to ${entry%/*}"
+    touch "$PARTIAL/mine"
+    CLEANUPS+=(cache::discard)
+    [[ -e $entry ]] || { cache::build "$@"; status=built; }
+    cache::discard
+    exec {lock}>&-
+  fi
+  [[ $status == built ]] || log "using $entry"
+}
+
+cache::build() {
+  local status=0
+  log "building $1"
+  STEP_TIMEOUT=$SITE_CACHE_TIMEOUT "${@:2}" "$PARTIAL/new" || status=$?
+  ((status != 124)) || die "building $1 took more than $SITE_CACHE_TIMEOUT s (storage.cache_timeout)"
+  ((status == 0)) || die "building $1 failed with status $status"
+  # Where locks do not reach across nodes, another job may have swept this build away.
+  { [[ -e $PARTIAL/mine ]] && mv -nT "$PARTIAL/new" "$1"; } || [[ -e $1 ]] || die "the build left no $1"
+}
+
+cache::discard() { rm -rf "$PARTIAL"; }

@@ -1,0 +1,60 @@
+# ---- One attempt of a run: its directory, its record and its exit status.
+run::begin() {
+  RUN_ARGS=("$@") SUBMIT_DIR=$PWD PHASE=start NODE=${SLURMD_NODENAME:-$HOSTNAME}
+  ATTEMPT='' FAILURE='' SIGNAL='' CLEANUPS=() MOUNTS=()
+  trap run::end EXIT
+  trap 'SIGNAL=TERM; exit 143' TERM HUP
+  trap 'SIGNAL=INT; exit 130' INT
+  trap : PIPE
+  share RUN_ARGS SUBMIT_DIR PHASE ATTEMPT JOB_ID NODES MOUNTS
+  scheduler::begin
+  local name given=''
+  for name in DATA_DIR CHECKPOINT_DIR CONTAINER_DIR MODEL_DIR WANDB_DIR VERL_TAG VERL_VERSION; do
+    [[ -z ${!name:-} ]] || given+=,\"$name\":$(json "${!name}")
+  done
+  storage::locate
+  run::record "${given#,}"
+  credentials::load
+  modules::load
+}
+
+run::record() {
+  local -r log_file=$(readlink "/proc/$$/fd/2") stat=$(<"/proc/$$/stat")
+  local lock status=0 fields
+  exec {lock}>>"$RUN_DIR/.lock"
+  flock -w 10 -E 200 "$lock" 2>/dev/null || status=$?
+  ((status != 200)) || die "another job is writing to $RUN_DIR; give this one its own RUN_SUFFIX"
+  touch "$RUN_DIR/events.jsonl"
+  ATTEMPT=$(($(grep -c '"event":"start"' "$RUN_DIR/events.jsonl" || true) + 1))
+  cmp -s "$0" "$RUN_DIR/job.sbatch" || cp --backup=numbered "$0" "$RUN_DIR/job.sbatch"
+  if [[ ! -s $RUN_DIR/run.json ]]; then
+    printf '{%s,"job_id":"%s","created":%(%s)T}\n' "$RUN_FACTS" "$JOB_ID" -1 >"$RUN_DIR/.run.json"
+    mv "$RUN_DIR/.run.json" "$RUN_DIR/run.json"
+  fi
+  RUN_ID=$(cache::key "$(<"$RUN_DIR/run.json")") && share RUN_ID
+  # `rlslurm status` follows these links to runs that are stored elsewhere.
+  [[ $RUN_DIR == "$SUBMIT_DIR"/checkpoints/run_* ]] ||
+    { mkdir -p .rlslurm && ln -sfT "$RUN_DIR" ".rlslurm/$JOB_ID"; } 2>/dev/null || true
+  read -ra fields <<<"${stat##*) }"
+  event start "\"nodes\":[$(json "${NODES[@]}")],\"log\":$(json "$log_file"),\"dir\":$(json "$PWD"),\
+\"env\":{$1},\"args\":[$(json "${RUN_ARGS[@]}")],\"process\":\"$$:${fields[19]}\""
+  log "job $JOB_ID, attempt $ATTEMPT, on ${NODES[*]}, in $RUN_DIR"
+}
+
+run::end() {
+  local -r status=$? failed_phase=$PHASE
+  local cleanup
+  set +e
+  trap '' TERM HUP INT
+  if [[ -n $SIGNAL ]]; then
+    log "stopped by SIG$SIGNAL in phase $PHASE"
+  elif ((status)) && [[ -z $FAILURE ]]; then
+    FAILURE="a command failed with status $status"
+    log "error: phase $PHASE on $NODE: $FAILURE"
+  fi
+  for cleanup in "${CLEANUPS[@]}"; do "$cleanup"; done
+  PHASE=$failed_phase
+  event exit "\"status\":$status,\"signal\":\"$SIGNAL\",\"node\":\"$NODE\",\"message\":$(json "$FAILURE")"
+  if ((status)); then log "ended in phase $PHASE with status $status"; else log finished; fi
+  exit "$status"
+}

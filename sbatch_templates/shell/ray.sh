@@ -1,0 +1,67 @@
+# ---- Ray, and the trainer on it.
+#: programs = ready.py watch.py
+ray::start() {
+  local -r deadline=$((SECONDS + SITE_RAY_TIMEOUT)) head=${NODES[0]}
+  # Ray 2.52 and later let in only those who hold the token; earlier ones ignore it.
+  RAY_AUTH_TOKEN=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \n')
+  export RAY_AUTH_TOKEN RAY_AUTH_MODE=token
+  nodes::start
+  nodes::await "$deadline" hello "the node did not answer" "$head"
+  RAY_HEAD=${ANSWERS[hello $head]}
+  nodes::call all ray::start_node "$RAY_HEAD"
+  nodes::await "$deadline" ray::start_node "Ray's head did not start" "$head"
+  nodes::call head ray::count "$RAY_HEAD"
+  nodes::await "$deadline" ray::start_node "the node did not join Ray" "${NODES[@]}"
+  nodes::await "$deadline" ray::count "Ray did not show every node and device" "$head"
+  log "Ray is up at $RAY_HEAD: ${#NODES[@]} node(s) with $SITE_DEVICES device(s) each"
+}
+
+# The agent has claimed the thousand ports from NODE_PORT on.
+ray::start_node() {
+  local -r port=$NODE_PORT
+  local flags=(--address="$1")
+  # Ray rejects these on a worker.
+  ((RANK)) || flags=(--head --port=$((port + 1)) --include-dashboard="$SITE_DASHBOARD" --temp-dir="$STEP_DIR"
+    --dashboard-port=$((port + 2)) --ray-client-server-port=$((port + 3)))
+  if [[ $RAY_RESOURCE == GPU ]]; then
+    flags+=(--num-gpus="$SITE_DEVICES")
+  else
+    flags+=(--resources="{\"$RAY_RESOURCE\": $SITE_DEVICES}")
+  fi
+  ray start "${flags[@]}" --node-ip-address="$NODE_IP" --disable-usage-stats \
+    --num-cpus="${SITE_RAY_CPUS:-${SLURM_CPUS_ON_NODE:-$(nproc)}}" \
+    --node-manager-port=$((port + 4)) --object-manager-port=$((port + 5)) \
+    --dashboard-agent-listen-port=$((port + 6)) --dashboard-agent-grpc-port=$((port + 7)) \
+    --runtime-env-agent-port=$((port + 8)) --metrics-export-port=$((port + 9)) \
+    --min-worker-port=$((port + 20)) --max-worker-port=$((port + 999)) "${SITE_RAY_FLAGS[@]}" \
+    >"$STEP_DIR/ray-start.log" 2>&1 || { cat "$STEP_DIR/ray-start.log" && return 1; }
+}
+
+ray::count() { RAY_ADDRESS=$1 program ready.py "${#NODES[@]}" "$RAY_RESOURCE" "$SITE_DEVICES"; }
+
+ray::train() {
+  local -r head=${NODES[0]}
+  nodes::call head ray::drive "$RAY_HEAD"
+  until [[ -n ${ANSWERS[ray::drive $head]:-} ]]; do
+    nodes::listen 3600 || (($? > 128)) || die "the step that held Ray has ended; the lines above say why"
+  done
+  local -r status=${ANSWERS[ray::drive $head]}
+  ((status == 0)) || die "the trainer exited with status $status" "$status"
+}
+
+ray::drive() {
+  export RAY_ADDRESS=$1
+  workload::train
+}
+
+# ray::watch COMMAND…: run the trainer, and report its progress to the batch script.
+ray::watch() { program watch.py "$NODE" "$RUN_DIR/metrics/attempt-$ATTEMPT.log" "$JOB_PROGRESS" "$@"; }
+
+# Ray's logs are on the node's own disk, where nobody can read them once the job is gone.
+ray::keep_logs() {
+  local -r kept=$RUN_DIR/ray-logs/attempt-$ATTEMPT/$NODE
+  local file
+  for file in "$STEP_DIR"/{ray-start.log,session_2*/logs/{gcs_server.out,raylet.out,*agent.log,*.err}}; do
+    [[ ! -s $file ]] || { mkdir -p "$kept" && tail -c 1M "$file" >"$kept/${file##*/}"; } || true
+  done
+}

@@ -1,0 +1,57 @@
+# ---- Steps: a function of this script, run on nodes, inside the image. Functions and settings
+# travel in the environment, so that no node waits for a file to appear on shared storage.
+share() { SHARED+=("$@"); }
+
+# step::run head|all FUNCTION [ARG…]
+step::run() {
+  STEP_DIR=$SITE_TMP/rl-$(od -An -N4 -tx1 /dev/urandom | tr -d ' ') SRUN_FLAGS=()
+  runtime::flags
+  step::launch "$1" step::enter "${@:2}"
+}
+
+# step::launch head|all FUNCTION [ARG…]: the same outside the image, unless SRUN_FLAGS name one.
+step::launch() {
+  # shellcheck disable=SC2016 # The step's own shell expands this.
+  STEP_SHELL=(bash -c 'set -euo pipefail; eval "$RLSLURM_CODE"; "$@"' rlslurm)
+  RLSLURM_CODE=$(declare -p STEP_SHELL STEP_DIR "${SHARED[@]}" 2>/dev/null || true; declare -f) \
+    scheduler::launch "$1" "${STEP_SHELL[@]}" "${@:2}"
+}
+
+step::enter() {
+  scheduler::identify
+  runtime::enter step::main "$NODE" "$RANK" "$@"
+}
+
+step::main() {
+  NODE=$1 RANK=$2
+  exec 3>&1 >&2 # Descriptor 3 reaches the batch script; all else goes to the log.
+  mkdir -m 700 "$STEP_DIR" || die "cannot create $STEP_DIR; set node.tmp to a local directory"
+  trap step::clean EXIT
+  trap 'exit 143' TERM HUP INT
+  (cd "$STEP_DIR" && programs::write)
+  ulimit -Sn "$(ulimit -Hn)" -Su "$(ulimit -Hu)" || true
+  # Variables are set here, not in the batch script, where an image's own values would beat them.
+  export RLSLURM_STEP=$STEP_DIR TMPDIR=$STEP_DIR PYTHONUNBUFFERED=1 RUN_DIR
+  # Ranks that share a compiler cache over NFS corrupt it.
+  export TRITON_CACHE_DIR=$STEP_DIR/triton TORCHINDUCTOR_CACHE_DIR=$STEP_DIR/inductor
+  export VLLM_CACHE_ROOT=$STEP_DIR/vllm HF_DATASETS_CACHE=$STEP_DIR/datasets
+  set +u # Vendors' set-up scripts read unset variables.
+  accelerator::activate
+  runtime::activate
+  scheduler::activate
+  ((${#JOB_ENV[@]} == 0)) || export "${JOB_ENV[@]}"
+  [[ ! -d $STEP_DIR/plugins ]] || export PYTHONPATH=$STEP_DIR/plugins${PYTHONPATH:+:$PYTHONPATH}
+  set -u
+  "${@:3}"
+}
+
+step::clean() {
+  local environ
+  export -n RLSLURM_STEP
+  while read -r environ; do
+    kill -KILL "${environ//[^0-9]/}" 2>/dev/null || true
+  done < <(grep -lzxsF "RLSLURM_STEP=$STEP_DIR" /proc/[0-9]*/environ)
+  rm -rf "$STEP_DIR"
+}
+
+program() { python3 "$STEP_DIR/programs/$1" "${@:2}"; }

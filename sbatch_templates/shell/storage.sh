@@ -1,0 +1,40 @@
+# ---- Where things are kept, and whether every node can reach them.
+storage::locate() {
+  local name
+  : "${DATA_DIR:=$SITE_ROOT/data}" "${MODEL_DIR:=$SITE_ROOT/models}" "${CONTAINER_DIR:=$SITE_ROOT/images}"
+  : "${CHECKPOINT_DIR:=$SITE_ROOT/checkpoints}"
+  : "${RUN_DIR:=${JOB_RUN_DIR:-$CHECKPOINT_DIR/run_${RUN_SUFFIX:-$JOB_ID}}}" "${WANDB_DIR:=$RUN_DIR}"
+  STORES=(RUN_DIR WANDB_DIR DATA_DIR MODEL_DIR CONTAINER_DIR)
+  for name in "${STORES[@]}"; do
+    # Slurm, enroot or Hydra would read these as syntax.
+    [[ ${!name}$PWD != *[[:cntrl:]\\]* && ${!name}$PWD != *\$\{* ]] ||
+      die "$name or the working directory has a control character, a backslash or \${ in it"
+    printf -v "$name" %s "$(realpath -ms -- "${!name}")"
+    [[ -d ${!name} ]] || mkdir -p "${!name}" || die "cannot create $name, ${!name}"
+    MOUNTS+=("${!name}")
+  done
+  mkdir -p "$RUN_DIR/metrics" || die "cannot write to RUN_DIR, $RUN_DIR"
+  share "${STORES[@]}"
+}
+
+storage::check() {
+  local name kind
+  for name in "${STORES[@]}"; do
+    kind=$(stat -f -c %T "${!name}")
+    # Local kinds are the short list: stat has no name for several shared ones, such as Weka.
+    if [[ $SITE_CHECK_SHARED == true && $kind =~ ^(ext[234]|xfs|btrfs|zfs|f2fs|tmpfs|ramfs|overlay) ]]; then
+      die "$name, ${!name}, is on $kind, which other nodes cannot see. Put storage.root on shared \
+storage, or set storage.check_shared = false"
+    fi
+  done
+  { echo >"$RUN_DIR/.probe" && rm "$RUN_DIR/.probe"; } || die "cannot write to $RUN_DIR; is the disk full?"
+}
+
+# storage::expose PATH: let containers read a file or folder, and whatever its links point to.
+storage::expose() {
+  local target
+  MOUNTS+=("$1:ro")
+  while IFS= read -r target; do
+    MOUNTS+=("${target%/*}:ro")
+  done < <(find -H "$1" -maxdepth 1 -type l -exec realpath -q {} +)
+}

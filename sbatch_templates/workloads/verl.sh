@@ -1,0 +1,25 @@
+# ---- Workload: verl.
+#: needs = hydra
+workload::image() {
+  local i
+  [[ -z ${VERL_TAG:-} || -z $IMAGE_REFERENCE ]] || IMAGE_REFERENCE=${IMAGE_REFERENCE%:*}:$VERL_TAG
+  for i in "${!IMAGE_ARGS[@]}"; do
+    [[ -z ${VERL_VERSION:-} || ${IMAGE_ARGS[i]} != VERL_VERSION=* ]] || IMAGE_ARGS[i]=VERL_VERSION=$VERL_VERSION
+  done
+}
+
+workload::activate() {
+  wandb::activate
+  # verl empties this file whenever it starts.
+  export VERL_FILE_LOGGER_PATH=$RUN_DIR/metrics/attempt-$ATTEMPT.jsonl
+}
+
+workload::train() {
+  HYDRA=()
+  hydra::set trainer.default_local_dir "$RUN_DIR"
+  hydra::set hydra.run.dir "$RUN_DIR/hydra/attempt-$ATTEMPT"
+  [[ ! -v MODEL_PATH ]] || hydra::set actor_rollout_ref.model.path "$MODEL_PATH"
+  [[ ! -v DATA_PATH ]] || hydra::set data.train_files "$DATA_PATH/train.parquet"
+  [[ ! -v DATA_PATH ]] || hydra::set data.val_files "$DATA_PATH/test.parquet"
+  ray::watch "${JOB_COMMAND[@]}" "${HYDRA[@]}" "${JOB_OVERRIDES[@]}" "${RUN_ARGS[@]}"
+}
