@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import click
@@ -14,27 +15,31 @@ run = click.argument("run", required=False)
 follow = click.option("-f", "--follow", is_flag=True, help="Follow the log, and end with the run's result.")
 
 
+@dataclass(frozen=True)
 class Asked:
     """A site, a job and changes to them, as typed."""
 
-    def __init__(self, site: str | None, words: tuple[str, ...], assignments: tuple[str, ...]) -> None:
-        self.site, self.words, self.assignments = site, words, assignments
+    site: str | None
+    words: tuple[str, ...]
+    assignments: tuple[str, ...]
+    smoke: bool
 
     def request(self) -> Request:
         if not self.site:
             raise InputError("no site was given", fix="--site NAME, or export RLSLURM_SITE; `rlslurm sites` lists them")
         if not self.words:
             raise InputError("no job was given", fix="`rlslurm jobs` lists them")
-        return Request(self.site, self.words[0], self.assignments, self.words[1:])
+        return Request(self.site, self.words[0], self.assignments, self.words[1:], self.smoke)
 
 
 def site_and_job(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command --site, JOB, its overrides, --set, --nodes and --time, as one `asked`."""
+    """Give a command --site, JOB, its overrides, --set, --nodes, --time and --smoke, as one `asked`."""
 
     @click.option("--site", envvar="RLSLURM_SITE", metavar="SITE", help="A site's name or file. [env: RLSLURM_SITE]")
     @click.option("--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Change a key of the job or site.")
     @click.option("--nodes", metavar="N", help="Short for --set nodes=N.")
     @click.option("--time", metavar="TIME", help="Short for --set time=TIME.")
+    @click.option("--smoke", is_flag=True, help="The smallest real run of this job.")
     @click.argument("words", nargs=-1, metavar="JOB [OVERRIDE]...")
     @functools.wraps(command)
     def wrapper(
@@ -42,10 +47,11 @@ def site_and_job(command: Callable[..., None]) -> Callable[..., None]:
         assignments: tuple[str, ...],
         nodes: str | None,
         time: str | None,
+        smoke: bool,
         words: tuple[str, ...],
         **rest: Any,
     ) -> None:
         short = (f"{key}={value}" for key, value in (("nodes", nodes), ("time", time)) if value is not None)
-        command(asked=Asked(site, words, (*assignments, *short)), **rest)
+        command(asked=Asked(site, words, (*assignments, *short), smoke), **rest)
 
     return wrapper

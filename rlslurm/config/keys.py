@@ -9,12 +9,13 @@ import msgspec
 
 from rlslurm import assets
 from rlslurm.config import units
-from rlslurm.config.schema import Job, Site, Table
+from rlslurm.config.schema import Job, Site
+from rlslurm.config.table import Table
 from rlslurm.errors import InputError, nearest
 
 Key = tuple[str, ...]
 
-_UNITS = {"time": units.duration, "memory": units.size, "object_store_memory": units.size}
+_UNITS = {"time": units.duration, "memory": units.size, "device_memory": units.size, "object_store_memory": units.size}
 _AXES = {
     ("scheduler",): "schedulers",
     ("workload",): "workloads",

@@ -9,7 +9,7 @@ import msgspec
 from rlslurm.config import keys
 from rlslurm.config.keys import Key
 from rlslurm.config.lookup import Kind
-from rlslurm.config.schema import Scalar
+from rlslurm.config.table import Scalar
 from rlslurm.errors import InputError, nearest
 
 MAX_BYTES = 256 * 1024

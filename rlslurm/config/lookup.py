@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rlslurm import assets
-from rlslurm.config.schema import Job, Site, Table
+from rlslurm.config.schema import Job, Site
+from rlslurm.config.table import Table
 from rlslurm.errors import InputError, nearest
 
 

@@ -10,7 +10,7 @@ from rlslurm.errors import InputError
 
 _FORM = re.compile(r"(\+{1,2}|~)?([A-Za-z_][\w./@-]*)(?:=(.*))?", re.DOTALL | re.ASCII)
 _WORDS = {"true": True, "false": False, "null": None}
-DERIVED = "derived"
+DERIVED, TYPED, SMOKE = "derived", "the command line", "--smoke"
 
 
 @dataclass(frozen=True)

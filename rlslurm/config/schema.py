@@ -2,14 +2,11 @@
 
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct, field
+from msgspec import Meta, field
 
-Count = Annotated[int, Meta(ge=1, le=1_000_000_000)]
-Scalar = str | int | float | bool
-
-
-class Table(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
-    pass
+from rlslurm.config.rlinf import Rlinf
+from rlslurm.config.skyrl import Skyrl
+from rlslurm.config.table import Count, Scalar, Table
 
 
 class Slurm(Table, frozen=True):
@@ -31,6 +28,9 @@ class Node(Table, frozen=True):
     memory: str = ""
     interface: str = ""
     tmp: str = "/tmp"
+    architecture: str = ""
+    device_memory: str = ""
+    check_devices: bool = True
 
 
 class Container(Table, frozen=True):
@@ -39,6 +39,7 @@ class Container(Table, frozen=True):
     flags: list[str] = []
     modules: list[str] = []
     venv: str = ""
+    mirror: str = ""
 
 
 class Storage(Table, frozen=True):
@@ -55,10 +56,19 @@ class Ray(Table, frozen=True):
     flags: list[str] = []
 
 
+class Hub(Table, frozen=True):
+    models: Literal["huggingface", "modelscope"] = "huggingface"
+    endpoint: str = ""
+    reachable: bool = True
+
+
 class Environment(Table, frozen=True):
     """The software of one workload at a site without containers."""
 
     version: str = ""
+    source: str = ""
+    setup: list[str] = []
+    args: dict[str, str] = {}
     activate: list[str] = []
 
 
@@ -66,9 +76,12 @@ class Image(Environment, frozen=True):
     """The software of one workload at a site with containers."""
 
     reference: str = ""
+    tag: str = ""
     file: str = ""
-    setup: list[str] = []
-    args: dict[str, str] = {}
+    repository: str = ""
+    commit: str = ""
+    dockerfile: str = "Dockerfile"
+    context: str = "."
 
 
 class Tuning(Table, frozen=True):
@@ -88,6 +101,7 @@ class Site(Table, frozen=True):
     container: Container = field(default_factory=Container)
     storage: Storage = field(default_factory=Storage)
     ray: Ray = field(default_factory=Ray)
+    hub: Hub = field(default_factory=Hub)
     images: dict[str, Image] = {}
     environments: dict[str, Environment] = {}
     workloads: dict[str, Tuning] = {}
@@ -104,6 +118,7 @@ class Data(Table, frozen=True):
 
 class Verl(Table, frozen=True):
     micro_batch: Count | None = None
+    example: str = ""
 
 
 class Job(Table, frozen=True):
@@ -115,6 +130,7 @@ class Job(Table, frozen=True):
     time: str = "01:00:00"
     model: str = ""
     model_revision: str = ""
+    backend: Literal["fsdp", "megatron"] = "fsdp"
     command: list[str] = []
     wandb: bool = True
     mounts: list[str] = []
@@ -122,5 +138,7 @@ class Job(Table, frozen=True):
     plugins: list[str] = []
     data: Data = field(default_factory=Data)
     verl: Verl = field(default_factory=Verl)
+    skyrl: Skyrl = field(default_factory=Skyrl)
+    rlinf: Rlinf = field(default_factory=Rlinf)
     overrides: dict[str, Any] = {}
     env: dict[str, Scalar] = {}

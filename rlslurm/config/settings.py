@@ -1,21 +1,23 @@
 """Lay a site, a job and the command line over one another."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 
-from rlslurm.config import keys, layers, overrides
+from rlslurm.config import keys, layers, overrides, units
 from rlslurm.config.keys import Key
 from rlslurm.config.layers import Layer
 from rlslurm.config.lookup import JOB, SITE
 from rlslurm.config.overrides import Override
-from rlslurm.config.schema import Environment, Image, Job, Site, Table, Tuning
+from rlslurm.config.schema import Environment, Image, Job, Site, Tuning
+from rlslurm.config.table import Table
 from rlslurm.errors import InputError
 
 T = TypeVar("T", bound=Table)
-_IMAGE_SOURCES = {"reference", "file"}
+_IMAGE_SOURCES = {"reference", "file", "repository"}
+SMOKE_SECONDS = 3600
 
 
 class Request(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -25,6 +27,7 @@ class Request(msgspec.Struct, frozen=True, omit_defaults=True):
     job: str
     set: tuple[str, ...] = ()
     overrides: tuple[str, ...] = ()
+    smoke: bool = False
 
     def arguments(self) -> list[str]:
         return [
@@ -33,6 +36,7 @@ class Request(msgspec.Struct, frozen=True, omit_defaults=True):
             self.job,
             *(word for text in self.set for word in ("--set", text)),
             *self.overrides,
+            *(["--smoke"] if self.smoke else []),
         ]
 
 
@@ -73,6 +77,12 @@ class Settings:
             f"site {self.site_name} has no image for the workload {workload}",
             fix=f'add to the site: [images.{workload}] reference = "…"',
         )
+
+    def shrunk(self, values: dict[str, Any]) -> "Settings":
+        """These settings with a smoke run's overrides, which beat all but the command line's."""
+        typed = [item for item in self.overrides.values() if item.origin == overrides.TYPED]
+        small = [overrides.of(key, value, overrides.SMOKE) for key, value in values.items()]
+        return replace(self, overrides=overrides.merge([*self.overrides.values(), *small, *typed]))
 
     def origin(self, key: str) -> str:
         return self.origins.get(key, "the default")
@@ -120,6 +130,8 @@ def resolve(request: Request, project: Path) -> Settings:
         stacks[kind].append(layer)
     origins: dict[str, str] = {}
     site, job = _merge(stacks[SITE], Site, origins), _merge(stacks[JOB], Job, origins)
+    if request.smoke and origins.get("time") != "--set" and (units.seconds(job.time) or 0) > SMOKE_SECONDS:
+        job, origins["time"] = msgspec.structs.replace(job, time=units.clock(SMOKE_SECONDS)), overrides.SMOKE
     for name in job.secrets:
         keys.check_variable(name, origins["secrets"])
 
@@ -138,7 +150,7 @@ def resolve(request: Request, project: Path) -> Settings:
         job,
         overrides.merge(
             [overrides.of(*entry) for entry in _under(stack, ("overrides",), (*tuning, "overrides"))]
-            + [overrides.parse(word, "the command line") for word in request.overrides]
+            + [overrides.parse(word, overrides.TYPED) for word in request.overrides]
         ),
         {name: str(value).lower() if isinstance(value, bool) else str(value) for name, value, _ in variables},
         origins,

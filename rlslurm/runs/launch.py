@@ -61,7 +61,8 @@ def _check_path(path: Path, containers: bool) -> None:
 
 def _named_run(plan: Plan, name: str | None, checkpoints: Path, project: Path) -> Run | None:
     """The run's directory, unless it will be named after the job."""
-    if name is None and os.environ.get("RUN_DIR"):
+    prefix = plan.run_prefix if name is None else ""
+    if name is None and os.environ.get("RUN_DIR") and not prefix:
         return Run(Path(os.path.abspath(project / os.environ["RUN_DIR"])))
     if plan.work.run_dir:
         if name is not None:
@@ -71,7 +72,7 @@ def _named_run(plan: Plan, name: str | None, checkpoints: Path, project: Path) -
         return None
     if not re.fullmatch(r"\w[\w.+@ '-]{0,79}", name) or len(name.encode()) > 200:
         raise InputError(f"{name!r} cannot name a run", fix="up to 80 letters, digits, spaces and . _ - + @ '")
-    return Run(checkpoints / f"run_{name}")
+    return Run(checkpoints / f"run_{prefix}{name}")
 
 
 def submit(plan: Plan, name: str | None = None, dry_run: bool = False, project: Path | None = None) -> Submitted:
@@ -93,7 +94,7 @@ def submit(plan: Plan, name: str | None = None, dry_run: bool = False, project: 
     launch = Launch(script, project, log_dir, plain(plan.settings.job_name), env)
     handle = schedulers.get(site.scheduler).submit(launch)
     facts = msgspec.convert(plan.facts | {"job_id": handle.job_id, "created": int(time.time())}, Facts)
-    return _record(run or Run(checkpoints / f"run_{handle.job_id}"), facts, launch, handle)
+    return _record(run or Run(checkpoints / f"run_{plan.run_prefix}{handle.job_id}"), facts, launch, handle)
 
 
 def resume(status: Status, words: tuple[str, ...] = (), time_limit: str | None = None) -> Submitted:
@@ -113,7 +114,7 @@ def resume(status: Status, words: tuple[str, ...] = (), time_limit: str | None =
         options = (f"--time={units.duration(time_limit)}",) if time_limit else last.options
     except ValueError as error:
         raise InputError(f"--time {time_limit}: {error}") from None
-    added = overrides.merge([overrides.parse(word, "the command line") for word in words])
+    added = overrides.merge([overrides.parse(word, overrides.TYPED) for word in words])
     kept = [word for word in last.args if word.lstrip("+~").partition("=")[0] not in added]
     log_dir = Path(last.log).parent if last.event == "submit" else Path(last.dir, "logs")
     launch = Launch(

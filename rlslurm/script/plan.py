@@ -12,7 +12,7 @@ from rlslurm.script import parts
 from rlslurm.script.directives import directives
 from rlslurm.script.parts import Part
 from rlslurm.script.quoting import Value
-from rlslurm.script.variables import variables
+from rlslurm.script.variables import SMOKE_PREFIX, variables
 from rlslurm.workloads.base import Work
 
 RUN_FORMAT = 1
@@ -31,6 +31,10 @@ class Plan:
     phases: list[tuple[str, str]]
     facts: dict[str, Any]
     """The part of run.json that is known before the run."""
+
+    @property
+    def run_prefix(self) -> str:
+        return SMOKE_PREFIX if self.settings.request.smoke else ""
 
 
 def _programs(settings: Settings, work: Work, used: list[Part]) -> dict[str, str]:
@@ -57,7 +61,7 @@ def make_plan(request: Request, project: Path | None = None) -> Plan:
 
     inputs = [name for name, source in (("data", work.data), ("model", work.model)) if source]
     used = parts.with_needs(
-        [f"shell/{name}" for name in (*_CORE, *inputs, "nodes", "ray")]
+        [f"shell/{name}" for name in (*_CORE, *inputs, "nodes", "ray", *work.parts)]
         + [scheduler.name, runtime.name, accelerator.name, f"workloads/{job.workload}"]
     )
     programs = _programs(settings, work, used)

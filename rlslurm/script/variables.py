@@ -17,6 +17,7 @@ from rlslurm.workloads.base import Work
 
 # A socket's path holds 107 bytes. Ray adds up to 68 to its directory, and a step adds 12.
 MAX_TMP_BYTES = 27
+SMOKE_PREFIX = "smoke-"
 _OTHER_FORMATS = ["onnx/*", "original/*", "runs/*", "*.onnx", "*.gguf", "*.h5", "*.msgpack"]
 
 
@@ -49,13 +50,16 @@ def _mounts(settings: Settings) -> list[ShellPath]:
 
 def _software(settings: Settings) -> dict[str, Value]:
     software = settings.software
-    values: dict[str, Value] = {"IMAGE_ACTIVATE": software.activate}
+    values: dict[str, Value] = {
+        "IMAGE_ARGS": [f"{name}={value}" for name, value in software.args.items()],
+        "IMAGE_SETUP": software.setup,
+        "IMAGE_ACTIVATE": software.activate,
+        "IMAGE_SOURCE": _path(settings, f"images.{settings.job.workload}.source", software.source),
+    }
     if isinstance(software, Image):
         values |= {
             "IMAGE_REFERENCE": software.reference.removeprefix("docker://").replace("#", "/"),
             "IMAGE_FILE": _path(settings, f"images.{settings.job.workload}.file", software.file),
-            "IMAGE_ARGS": [f"{name}={value}" for name, value in software.args.items()],
-            "IMAGE_SETUP": software.setup,
         }
     return values
 
@@ -69,7 +73,7 @@ def variables(settings: Settings, work: Work, programs: dict[str, str], facts: d
             f"{site.node.tmp!r} comes from {settings.origin('node.tmp')}",
         )
     converter = "".join(programs.get(f"programs/{name}.py", "") for name in ("dataset", "word_problems"))
-    data = {key: value for key, value in msgspec.structs.asdict(job.data).items() if key != "source"}
+    data = {key: value for key, value in msgspec.structs.asdict(job.data).items() if key != "source"} | work.data_recipe
     store = units.megabytes(site.ray.object_store_memory or "0") << 20
     return {
         "SITE_ROOT": _path(settings, "storage.root", site.storage.root or "."),
@@ -82,6 +86,7 @@ def variables(settings: Settings, work: Work, programs: dict[str, str], facts: d
         **_software(settings),
         "JOB_NODES": job.nodes,
         "JOB_RUN_DIR": _path(settings, "trainer.default_local_dir", work.run_dir),
+        "JOB_RUN_PREFIX": SMOKE_PREFIX if settings.request.smoke else "",
         "JOB_SECRETS": job.secrets,
         "JOB_WANDB": job.wandb and "wandb" in "".join(map(str, work.overrides)),
         "JOB_PROGRESS": work.progress,

@@ -26,9 +26,14 @@ class Work:
     """A pattern for the trainer's output, with any of the groups step, total_steps and wandb_url."""
     model: str = ""
     data: str = ""
+    data_recipe: dict[str, str | int] = field(default_factory=dict)
+    """Laid over the job's [data] table, for programs/dataset.py."""
     total_steps: int | None = None
     run_dir: str = ""
     variables: dict[str, str | int | list[str]] = field(default_factory=dict)
+    """Settings for the workload's own shell file."""
+    parts: list[str] = field(default_factory=list)
+    """More files of sbatch_templates/shell/ that this job needs."""
 
 
 class Workload(Protocol):

@@ -1,4 +1,4 @@
-"""Turn questions and answers in GSM8K's form into verl's parquet files: dataset.py SOURCE RECIPE FOLDER."""
+"""Turn questions and answers in GSM8K's form into a trainer's parquet files: dataset.py SOURCE RECIPE FOLDER."""
 
 import json
 import re
@@ -60,6 +60,13 @@ def convert(row: dict[str, Any], index: int, split: str) -> dict[str, Any]:
     }
 
 
+def for_skyrl(row: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "env_class": "gsm8k",
+        "reward_spec": {"method": "rule", "ground_truth": row["reward_model"]["ground_truth"]},
+    }
+
+
 def main(source: str, recipe: dict[str, Any], folder: Path) -> None:
     datasets.disable_progress_bars()
     splits = load(source, recipe)
@@ -70,6 +77,8 @@ def main(source: str, recipe: dict[str, Any], folder: Path) -> None:
         rows = rows.select(range(min(len(rows), recipe[f"max_{split}_rows"] or len(rows))))
         if not {"prompt", "reward_model"} <= set(rows.column_names):
             rows = rows.map(convert, with_indices=True, fn_kwargs={"split": split}, remove_columns=rows.column_names)
+        if recipe.get("layout") == "skyrl":
+            rows, split = rows.map(for_skyrl, remove_columns="reward_model"), split.replace("test", "validation")
         rows.to_parquet(folder / f"{split}.parquet")
         print(f"{split}.parquet: {len(rows)} rows")
 

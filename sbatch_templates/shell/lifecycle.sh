@@ -12,7 +12,8 @@ run::begin() {
   for name in DATA_DIR CHECKPOINT_DIR CONTAINER_DIR MODEL_DIR WANDB_DIR VERL_TAG VERL_VERSION; do
     [[ -z ${!name:-} ]] || given+=,\"$name\":$(json "${!name}")
   done
-  storage::locate
+  storage::name
+  storage::create
   run::record "${given#,}"
   credentials::load
   modules::load

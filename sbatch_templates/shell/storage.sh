@@ -1,20 +1,26 @@
 # ---- Where things are kept, and whether every node can reach them.
-storage::locate() {
+storage::name() {
   local name
   : "${DATA_DIR:=$SITE_ROOT/data}" "${MODEL_DIR:=$SITE_ROOT/models}" "${CONTAINER_DIR:=$SITE_ROOT/images}"
   : "${CHECKPOINT_DIR:=$SITE_ROOT/checkpoints}"
-  : "${RUN_DIR:=${JOB_RUN_DIR:-$CHECKPOINT_DIR/run_${RUN_SUFFIX:-$JOB_ID}}}" "${WANDB_DIR:=$RUN_DIR}"
+  : "${RUN_DIR:=${JOB_RUN_DIR:-$CHECKPOINT_DIR/run_$JOB_RUN_PREFIX${RUN_SUFFIX:-$JOB_ID}}}" "${WANDB_DIR:=$RUN_DIR}"
   STORES=(RUN_DIR WANDB_DIR DATA_DIR MODEL_DIR CONTAINER_DIR)
   for name in "${STORES[@]}"; do
     # Slurm, enroot or Hydra would read these as syntax.
     [[ ${!name}$PWD != *[[:cntrl:]\\]* && ${!name}$PWD != *\$\{* ]] ||
       die "$name or the working directory has a control character, a backslash or \${ in it"
     printf -v "$name" %s "$(realpath -ms -- "${!name}")"
-    [[ -d ${!name} ]] || mkdir -p "${!name}" || die "cannot create $name, ${!name}"
     MOUNTS+=("${!name}")
   done
-  mkdir -p "$RUN_DIR/metrics" || die "cannot write to RUN_DIR, $RUN_DIR"
   share "${STORES[@]}"
+}
+
+storage::create() {
+  local name
+  for name in "${STORES[@]}"; do
+    [[ -d ${!name} ]] || mkdir -p "${!name}" || die "cannot create $name, ${!name}"
+  done
+  mkdir -p "$RUN_DIR/metrics" || die "cannot write to RUN_DIR, $RUN_DIR"
 }
 
 storage::check() {

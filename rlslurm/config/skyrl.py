@@ -1,0 +1,7 @@
+"""The [skyrl] table of a job."""
+
+from rlslurm.config.table import Table
+
+
+class Skyrl(Table, frozen=True):
+    pass

@@ -1,0 +1,12 @@
+"""What every table of a site or job is made of."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+Count = Annotated[int, Meta(ge=1, le=1_000_000_000)]
+Scalar = str | int | float | bool
+
+
+class Table(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
+    pass

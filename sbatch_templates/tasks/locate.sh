@@ -1,0 +1,11 @@
+# ---- Task: say where the image, the data and the model are, or will be. It builds and creates nothing.
+main() {
+  PHASE=locate NODE=$HOSTNAME JOB_ID=0 SUBMIT_DIR=$PWD MOUNTS=()
+  storage::name
+  log() { :; }
+  die() { printf 'error\0%s\0' "$1" && exit; }
+  cache::ensure() { printf 'entry\0%s\0' "$1"; }
+  (runtime::prepare && printf 'image\0%s\0' "${IMAGE:-}")
+  ! declare -F data::ensure >/dev/null || (data::ensure && printf 'data\0%s\0' "$DATA_PATH")
+  ! declare -F model::ensure >/dev/null || (model::ensure && printf 'model\0%s\0' "$MODEL_PATH")
+}
