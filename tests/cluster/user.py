@@ -1,0 +1,79 @@
+"""A researcher on the test cluster, with a project directory, a site and the real command line."""
+
+import json
+import os
+from pathlib import Path
+
+from tests.cluster.harness import UIDS, wait_until
+from tests.support import write
+
+# The nodes share two real cores and one local disk, whatever they claim.
+SMALL = """
+[storage]
+check_shared = false
+
+[ray]
+cpus = 2
+object_store_memory = "100M"
+"""
+
+
+class User:
+    def __init__(self, cluster, name="alice", directory="project"):
+        self.cluster, self.name, self.env = cluster, name, {}
+        self.dir = cluster.workdir(directory, name)
+        self.write("site_configs/bed.toml", SMALL)
+
+    def write(self, relative, text, mode=None):
+        path = write(self.dir / relative, text, mode)
+        for part in (path, *path.parents[: len(Path(relative).parents)]):
+            os.chown(part, UIDS[self.name], UIDS[self.name])
+        return path
+
+    def program(self, source, name="job", nodes=1, toml=""):
+        """A job whose trainer is this Python."""
+        self.write(f"{name}.py", source)
+        self.write(
+            f"jobs/{name}.toml", f'workload = "ray"\nnodes = {nodes}\ncommand = ["python3", "{name}.py"]\n{toml}'
+        )
+
+    def run(self, *argv, status=0, env=None, timeout=300, **options):
+        env = self.env | (env or {})
+        done = self.cluster.run(list(map(str, argv)), user=self.name, cwd=self.dir, env=env, timeout=timeout, **options)
+        assert status is None or done.returncode == status, done.stdout + done.stderr
+        return done
+
+    def rlslurm(self, *args, **options):
+        return self.run("rlslurm", *args, **options)
+
+    def submit(self, *args, site="bed", **options):
+        return json.loads(self.rlslurm("submit", "--json", "--site", site, *args, **options).stdout)
+
+    def status(self, job):
+        (status,) = json.loads(self.rlslurm("status", "--json", job["run_dir"]).stdout)
+        return status
+
+    def log(self, job):
+        return Path(job["log"]).read_text(errors="replace") if os.path.exists(job["log"]) else ""
+
+    def events(self, job):
+        return [json.loads(line) for line in Path(job["run_dir"], "events.jsonl").read_text().splitlines()]
+
+    def wait_for(self, job, text, times=1, timeout=300):
+        """Wait until the log has the text. If the job ends first, or time runs out, show the log."""
+        try:
+            wait_until(lambda: (log := self.log(job)).count(text) >= times or "] ended in" in log[-200:], timeout, text)
+        finally:
+            assert self.log(job).count(text) >= times, self.log(job)
+
+    def finish(self, job, state="COMPLETED", status=0, timeout=400):
+        """Wait for the job, hold it to sacct's verdict, and give its log."""
+        ended, code = self.cluster.wait_job(job["job_id"], timeout)
+        assert ended == state and status in (None, code), f"{ended} {code}\n{self.log(job)}"
+        return self.log(job)
+
+    def assert_nothing_left(self):
+        """No process, no temporary directory and no half-built cache entry."""
+        wait_until(lambda: not self.cluster.processes(self.name), 10, f"{self.cluster.processes(self.name)} to end")
+        assert not list(self.cluster.dir.glob("hosts/*/tmp/rl-*"))
+        assert not list(self.dir.glob("*/*.partial.*"))

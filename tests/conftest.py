@@ -1,0 +1,32 @@
+"""Keep each test away from the user's own settings, and in CI let no test be skipped."""
+
+import os
+
+import pytest
+from hypothesis import settings
+
+from rlslurm.runs.launch import REMEMBERED
+from tests.support import SHARED
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch):
+    """An empty project, which is the working directory."""
+    for name in (*REMEMBERED, "RUN_DIR", "RUN_SUFFIX", "RLSLURM_SITE", "WANDB_API_KEY", "HF_TOKEN"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "user"))
+    monkeypatch.setenv("XDG_CONFIG_DIRS", str(tmp_path / "system"))
+    (tmp_path / "project").mkdir()
+    monkeypatch.chdir(tmp_path / "project")
+    return tmp_path / "project"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("CI") and (SHARED.is_dir() or "../shared" not in report.longrepr[2]):
+        report.outcome, report.longrepr = "failed", f"skipped in CI: {report.longrepr[2]}"
+    return report
