@@ -14,14 +14,18 @@ from rlslurm.errors import InputError, nearest
 COMMANDS = {
     "Run": {
         "submit": ("launch", "Render a job and submit it."),
+        "check": ("check", "Find a job's mistakes before it queues."),
         "resume": ("launch", "Go on from a run's last whole checkpoint."),
         "cancel": ("launch", "Stop a run."),
     },
     "Watch": {
         "status": ("monitor", "Show all runs, or one in detail."),
         "logs": ("monitor", "Print or follow a run's log."),
+        "why": ("why", "Explain why a run failed, or why it waits."),
     },
     "Configure": {
+        "init": ("setup", "Write a site file for this cluster."),
+        "doctor": ("setup", "Probe compute nodes for what would fail a job."),
         "sites": ("catalog", "List the sites."),
         "jobs": ("catalog", "List the jobs."),
         "show": ("catalog", "Show resolved settings, each with its origin."),

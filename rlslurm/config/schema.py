@@ -29,6 +29,7 @@ class Node(Table, frozen=True):
     interface: str = ""
     tmp: str = "/tmp"
     architecture: str = ""
+    toolkit: str = ""
     device_memory: str = ""
     check_devices: bool = True
 
@@ -96,6 +97,7 @@ class Site(Table, frozen=True):
     extends: str = ""
     description: str = ""
     scheduler: str = "slurm"
+    signatures: str = ""
     slurm: Slurm = field(default_factory=Slurm)
     node: Node = field(default_factory=Node)
     container: Container = field(default_factory=Container)

@@ -27,6 +27,8 @@ class Facts(msgspec.Struct, frozen=True, kw_only=True):
     nodes: int | None = None
     devices: int | None = None
     total_steps: int | None = None
+    signatures: str = ""
+    """The site's own failure signatures, as the site names them: relative to the directory of submission."""
     job_id: str = ""
     created: float = 0
 

@@ -41,7 +41,7 @@ def _programs(settings: Settings, work: Work, used: list[Part]) -> dict[str, str
     names = [name for part in used for name in part.facts.get("programs", [])]
     names += ["word_problems.py"] if work.data == "generated" else []
     programs = {f"programs/{name}": parts.program(name) for name in names}
-    for plugin in (*settings.tuning.plugins, *settings.job.plugins):
+    for plugin in (*(name for part in used for name in part.facts.get("plugins", [])), *settings.tuning.plugins, *settings.job.plugins):
         programs |= {f"plugins/{path}": text for path, text in parts.plugin(plugin).items()}
     return programs
 
@@ -60,8 +60,9 @@ def make_plan(request: Request, project: Path | None = None) -> Plan:
         raise InputError(f"the scheduler {site.scheduler} has one node, and the job asks for {job.nodes}")
 
     inputs = [name for name, source in (("data", work.data), ("model", work.model)) if source]
+    recipe = ["dockerfile"] if getattr(settings.software, "repository", "") else []
     used = parts.with_needs(
-        [f"shell/{name}" for name in (*_CORE, *inputs, "nodes", "ray", *work.parts)]
+        [f"shell/{name}" for name in (*_CORE, *recipe, *inputs, "nodes", "ray", *work.parts)]
         + [scheduler.name, runtime.name, accelerator.name, f"workloads/{job.workload}"]
     )
     programs = _programs(settings, work, used)
@@ -74,6 +75,7 @@ def make_plan(request: Request, project: Path | None = None) -> Plan:
         "nodes": job.nodes,
         "devices": settings.devices,
         "total_steps": work.total_steps,
+        "signatures": site.signatures,
     }
     words = set(re.findall(r"\w+", "\n".join(part.text for part in used)))
     return Plan(

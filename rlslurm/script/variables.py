@@ -11,7 +11,7 @@ from rlslurm.config import units
 from rlslurm.config.schema import Image
 from rlslurm.config.settings import Settings
 from rlslurm.errors import InputError
-from rlslurm.script import quoting
+from rlslurm.script import images, quoting
 from rlslurm.script.quoting import ShellPath, Value
 from rlslurm.workloads.base import Work
 
@@ -58,10 +58,19 @@ def _software(settings: Settings) -> dict[str, Value]:
     }
     if isinstance(software, Image):
         values |= {
-            "IMAGE_REFERENCE": software.reference.removeprefix("docker://").replace("#", "/"),
+            "IMAGE_REFERENCE": images.reference(settings, software),
+            "IMAGE_RECIPE": images.recipe(settings, software),
             "IMAGE_FILE": _path(settings, f"images.{settings.job.workload}.file", software.file),
         }
     return values
+
+
+def _environment(settings: Settings) -> dict[str, str]:
+    """The job's variables, over those that follow from the site's keys. An empty one is left unset."""
+    site = settings.site
+    sockets = dict.fromkeys((f"{library}_SOCKET_IFNAME" for library in ("NCCL", "HCCL", "GLOO")), site.node.interface)
+    offline = {} if site.hub.reachable else {"WANDB_MODE": "offline"}
+    return sockets | offline | {"HF_ENDPOINT": site.hub.endpoint} | settings.env
 
 
 def variables(settings: Settings, work: Work, programs: dict[str, str], facts: dict[str, Any]) -> dict[str, Value]:
@@ -81,7 +90,7 @@ def variables(settings: Settings, work: Work, programs: dict[str, str], facts: d
         "JOB_DATA": _path(settings, "data.source", work.data),
         "JOB_COMMAND": work.command,
         "JOB_OVERRIDES": [str(override) for override in work.overrides],
-        "JOB_ENV": [f"{name}={value}" for name, value in settings.env.items()],
+        "JOB_ENV": [f"{name}={value}" for name, value in _environment(settings).items() if value],
         **work.variables,
         **_software(settings),
         "JOB_NODES": job.nodes,
@@ -91,8 +100,11 @@ def variables(settings: Settings, work: Work, programs: dict[str, str], facts: d
         "JOB_WANDB": job.wandb and "wandb" in "".join(map(str, work.overrides)),
         "JOB_PROGRESS": work.progress,
         "JOB_DATA_RECIPE": _json(data | {"program": hashlib.sha256(converter.encode()).hexdigest()[:12]}),
-        "JOB_MODEL_RECIPE": _json({"revision": job.model_revision, "skip": _OTHER_FORMATS}),
+        "JOB_MODEL_RECIPE": _json({"hub": site.hub.models, "revision": job.model_revision, "skip": _OTHER_FORMATS}),
         "SITE_DEVICES": site.node.devices,
+        "SITE_CHECK_DEVICES": site.node.check_devices,
+        "SITE_ARCHITECTURE": site.node.architecture,
+        "SITE_TOOLKIT": _path(settings, "node.toolkit", site.node.toolkit),
         "SITE_INTERFACE": site.node.interface,
         "SITE_TMP": _path(settings, "node.tmp", site.node.tmp),
         "SITE_MODULES": site.container.modules,

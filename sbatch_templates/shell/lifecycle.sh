@@ -1,7 +1,7 @@
 # ---- One attempt of a run: its directory, its record and its exit status.
 run::begin() {
   RUN_ARGS=("$@") SUBMIT_DIR=$PWD PHASE=start NODE=${SLURMD_NODENAME:-$HOSTNAME}
-  ATTEMPT='' FAILURE='' SIGNAL='' CLEANUPS=() MOUNTS=()
+  ATTEMPT='' FAILURE='' SIGNAL='' CLEANUPS=() MOUNTS=() SRUN_FLAGS=()
   trap run::end EXIT
   trap 'SIGNAL=TERM; exit 143' TERM HUP
   trap 'SIGNAL=INT; exit 130' INT

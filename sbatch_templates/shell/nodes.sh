@@ -12,10 +12,13 @@ nodes::start() {
 
 nodes::serve() {
   [[ -w $RUN_DIR ]] || die "this node cannot write to $RUN_DIR; is it on shared storage?"
-  RLSLURM_CODE+=$'\n'$(declare -p NODE RANK)
+  RLSLURM_CODE+=$'\n'$(declare -p NODE RANK IMAGE_SOURCE)
   workload::activate
   program agent.py "$NODE" "$RANK" "${NODE_INTERFACE:-$SITE_INTERFACE}" "${STEP_SHELL[@]}" || ray::keep_logs
 }
+
+# nodes::say KIND [TEXT]: from a node to the batch script.
+nodes::say() { echo "@rlslurm $NODE $*" >&3; }
 
 # nodes::call head|all FUNCTION [WORD…]
 nodes::call() { echo "$*" 2>/dev/null 1>&"$TO_NODES" || true; }

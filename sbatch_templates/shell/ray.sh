@@ -6,6 +6,7 @@ ray::start() {
   RAY_AUTH_TOKEN=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \n')
   export RAY_AUTH_TOKEN RAY_AUTH_MODE=token
   nodes::start
+  nodes::call all accelerator::check
   nodes::await "$deadline" hello "the node did not answer" "$head"
   RAY_HEAD=${ANSWERS[hello $head]}
   nodes::call all ray::start_node "$RAY_HEAD"
@@ -13,6 +14,7 @@ ray::start() {
   nodes::call head ray::count "$RAY_HEAD"
   nodes::await "$deadline" ray::start_node "the node did not join Ray" "${NODES[@]}"
   nodes::await "$deadline" ray::count "Ray did not show every node and device" "$head"
+  nodes::await "$deadline" accelerator::check "the device check did not end well" "${NODES[@]}"
   log "Ray is up at $RAY_HEAD: ${#NODES[@]} node(s) with $SITE_DEVICES device(s) each"
 }
 

@@ -4,7 +4,8 @@ share() { SHARED+=("$@"); }
 
 # step::run head|all FUNCTION [ARG…]
 step::run() {
-  STEP_DIR=$SITE_TMP/rl-$(od -An -N4 -tx1 /dev/urandom | tr -d ' ') SRUN_FLAGS=()
+  STEP_DIR=$SITE_TMP/rl-$(od -An -N4 -tx1 /dev/urandom | tr -d ' ') STEP_NODES=$1
+  local SRUN_FLAGS=()
   runtime::flags
   step::launch "$1" step::enter "${@:2}"
 }
@@ -13,7 +14,7 @@ step::run() {
 step::launch() {
   # shellcheck disable=SC2016 # The step's own shell expands this.
   STEP_SHELL=(bash -c 'set -euo pipefail; eval "$RLSLURM_CODE"; "$@"' rlslurm)
-  RLSLURM_CODE=$(declare -p STEP_SHELL STEP_DIR "${SHARED[@]}" 2>/dev/null || true; declare -f) \
+  RLSLURM_CODE=$(declare -p STEP_SHELL STEP_DIR STEP_NODES "${SHARED[@]}" 2>/dev/null || true; declare -f) \
     scheduler::launch "$1" "${STEP_SHELL[@]}" "${@:2}"
 }
 
@@ -38,6 +39,7 @@ step::main() {
   set +u # Vendors' set-up scripts read unset variables.
   accelerator::activate
   runtime::activate
+  eval "$(printf '%s\n' "${IMAGE_ACTIVATE[@]}")"
   scheduler::activate
   ((${#JOB_ENV[@]} == 0)) || export "${JOB_ENV[@]}"
   [[ ! -d $STEP_DIR/plugins ]] || export PYTHONPATH=$STEP_DIR/plugins${PYTHONPATH:+:$PYTHONPATH}

@@ -2,7 +2,7 @@
 #: needs = hydra
 workload::image() {
   local i
-  [[ -z ${VERL_TAG:-} || -z $IMAGE_REFERENCE ]] || IMAGE_REFERENCE=${IMAGE_REFERENCE%:*}:$VERL_TAG
+  [[ -z ${VERL_TAG:-} || ! $IMAGE_REFERENCE =~ ^(.*/)?[^/:@]+ ]] || IMAGE_REFERENCE=${BASH_REMATCH[0]}:$VERL_TAG
   for i in "${!IMAGE_ARGS[@]}"; do
     [[ -z ${VERL_VERSION:-} || ${IMAGE_ARGS[i]} != VERL_VERSION=* ]] || IMAGE_ARGS[i]=VERL_VERSION=$VERL_VERSION
   done

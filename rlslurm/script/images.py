@@ -1,0 +1,44 @@
+"""The name of a job's image, or the recipe for it."""
+
+import re
+
+from rlslurm.config.schema import Image
+from rlslurm.config.settings import Settings
+from rlslurm.errors import InputError
+
+_REFERENCE = re.compile(
+    r"(?:(?P<registry>[\w.-]*[.:][\w.:-]*|localhost)/)?(?P<name>[a-z0-9][\w./-]*)"
+    r"(?P<tag>:\w[\w.-]*)?(?P<digest>@sha256:[0-9a-f]+)?",
+    re.ASCII,
+)
+
+
+def reference(settings: Settings, image: Image) -> str:
+    """The reference in Docker's form, with the explicit tag and the site's mirror."""
+    if not image.reference:
+        return ""
+    text = image.reference.removeprefix("docker://").replace("#", "/")
+    match = _REFERENCE.fullmatch(text)
+    if not match or text.endswith((".sqsh", ".sif", ".tar")) or not re.fullmatch(r"[\w.-]*", image.tag, re.ASCII):
+        raise InputError(
+            f"{image.reference!r}{f' with tag {image.tag!r}' if image.tag else ''} is not an image reference",
+            f"it comes from {settings.origin(f'images.{settings.job.workload}.reference')}",
+            fix="[REGISTRY/]NAME[:TAG]; a path goes in `file`",
+        )
+    mirror = re.sub(r"^https?://|/+$", "", settings.site.container.mirror)
+    name = f"library/{match['name']}" if mirror and not match["registry"] and "/" not in match["name"] else match["name"]
+    version = f":{image.tag}" if image.tag else (match["tag"] or "") + (match["digest"] or "")
+    return "/".join(filter(None, (mirror or match["registry"], name))) + version
+
+
+def recipe(settings: Settings, image: Image) -> list[str]:
+    """The repository, the commit, the Dockerfile and its context."""
+    if not image.repository:
+        return []
+    if not re.fullmatch(r"[0-9a-f]{7,64}", image.commit):
+        raise InputError(
+            f"images.{settings.job.workload}.commit must be a commit's hash, and is {image.commit!r}",
+            "a branch or a tag can move, and the cached image would not follow it",
+            fix=f"git ls-remote {image.repository} {image.commit or 'HEAD'}",
+        )
+    return [image.repository, image.commit, image.dockerfile, image.context]

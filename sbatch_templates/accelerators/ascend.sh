@@ -1,0 +1,36 @@
+# ---- Accelerator: Huawei Ascend NPUs, with CANN.
+#: needs = devices
+#: gres = npu
+#: tool = npu-smi
+#: device_files = /dev/davinci[0-9]*
+#: site = ascend
+# accelerator::needs RUNTIME: outside the container, say what it must be given.
+accelerator::needs() {
+  DEVICE_FILES=(/dev/davinci[0-9]* /dev/davinci_manager /dev/devmm_svm /dev/hisi_hdc) DEVICE_GROUPS=(HwHiAiUser)
+  DEVICE_MOUNTS=(/usr/local/Ascend/{driver,firmware} /usr/local/{dcmi,sbin/npu-smi,bin/npu-smi}
+    /etc/{ascend_install.info,hccn.conf})
+  DEVICE_LISTS=(ASCEND_RT_VISIBLE_DEVICES)
+}
+
+accelerator::activate() {
+  local file
+  # No runtime here runs the image's entrypoint or profile, which is where CANN is usually set up.
+  for file in "${SITE_TOOLKIT:-/usr/local/Ascend}"/{ascend-toolkit,nnal/atb}/set_env.sh; do
+    # shellcheck source=/dev/null
+    if [[ -f $file ]]; then source "$file" || true; else log "warning: $NODE has no $file (node.toolkit)"; fi
+  done
+  export RAY_RESOURCE=NPU PATH=$PATH:/usr/local/sbin
+  # Slurm sets these if the site calls its NPUs "gpu", and verl refuses to see two of them.
+  unset CUDA_VISIBLE_DEVICES ROCR_VISIBLE_DEVICES HIP_VISIBLE_DEVICES
+}
+
+accelerator::check() { devices::check npu; }
+
+# One row per chip: an A3 card has two, and ids need not start at 0.
+accelerator::list() {
+  npu-smi info | awk -F' *[|] *' '
+    /Process id/ { processes = 1; name = $4 ~ /container/ ? 5 : 4 }
+    processes && $3 ~ /^[0-9]+$/ { print "process", $3, $name, $(name + 1), "MB" }
+    !processes && $3 ~ /^(OK|Warning|Alarm|Critical|UNKNOWN)$/ { split($2, card, " "); print "device", card[2]
+      if ($3 != "OK") print "health NPU", card[1], "reports", $3 }'
+}

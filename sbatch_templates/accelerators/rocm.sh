@@ -1,0 +1,36 @@
+# ---- Accelerator: AMD GPUs, with ROCm.
+#: needs = devices
+#: gres = gpu
+#: tool = rocm-smi
+#: device_files = /dev/kfd
+#: site = rocm
+# accelerator::needs RUNTIME: outside the container, say what it must be given.
+accelerator::needs() {
+  # Not Apptainer's --rocm: it would lay the host's ROCm libraries over the image's own.
+  DEVICE_FILES=(/dev/kfd /dev/dri) DEVICE_GROUPS=(video render)
+  DEVICE_LISTS=(ROCR_VISIBLE_DEVICES HIP_VISIBLE_DEVICES CUDA_VISIBLE_DEVICES)
+}
+
+accelerator::activate() {
+  # Slurm sets several lists afresh in each step. They filter one another, Ray refuses ROCR's alone,
+  # and verl refuses it beside another. Ray narrows HIP's for each actor, so that is the one to keep.
+  local -r list=${ROCR_VISIBLE_DEVICES:-${HIP_VISIBLE_DEVICES:-${CUDA_VISIBLE_DEVICES:-}}}
+  unset ROCR_VISIBLE_DEVICES HIP_VISIBLE_DEVICES CUDA_VISIBLE_DEVICES GPU_DEVICE_ORDINAL
+  [[ -z $list ]] || export HIP_VISIBLE_DEVICES=$list
+  [[ -z $SITE_ARCHITECTURE ]] || export PYTORCH_ROCM_ARCH=$SITE_ARCHITECTURE
+  export RAY_RESOURCE=GPU
+}
+
+# ROCm answers through torch's CUDA interface.
+accelerator::check() { devices::check cuda; }
+
+accelerator::list() {
+  if command -v amd-smi >/dev/null && amd-smi | tr -d '|' | awk '
+    $1 ~ /^[0-9a-f]+:[0-9a-f]+:[0-9a-f]+\./ { name = $2; for (i = 3; i < NF && $(i + 1) != "%" && $i != "N/A"; i++) name = name " " $i
+      print "device", name; found = 1 }
+    /Processes:/ { processes = 1 }
+    processes && $2 ~ /^[0-9]+$/ { print "process", $2, $3, $6, $7 }
+    END { exit !found }'; then return; fi
+  rocm-smi | awk '$1 ~ /^[0-9]+$/ && NF > 8 { sub(/,$/, "", $3); print "device AMD GPU", $3 }'
+  rocm-smi --showpids | awk '$1 ~ /^[0-9]+$/ && NF < 8 { print "process", $1, $2, $4, "bytes" }'
+}
