@@ -1,0 +1,165 @@
+"""The kinds of failure and the lines that show them: the built-in file, and those that extend it."""
+
+import os
+import re
+import sys
+from collections.abc import Iterable
+from functools import lru_cache
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta, structs
+
+from rlslurm.config.table import Table
+from rlslurm.errors import InputError
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+BUILT_IN = Path(__file__).with_name("signatures.toml")
+HOLE = re.compile(r"\{(\w*)\}")
+Line = Annotated[str, Meta(max_length=300, pattern=r"\A[^\x00-\x1f]*\Z")]
+
+
+class Kind(Table, frozen=True):
+    """One way to fail. docs/failures.md describes the keys."""
+
+    stage: str = "Site"
+    summary: str = ""
+    fix: str = ""
+    lines: tuple[Line, ...] = ()
+    hints: tuple[Line, ...] = ()
+    cleared_by: tuple[Line, ...] = ()
+    rank: Literal["cause", "symptom", "ending"] = "cause"
+    retry: Literal["no", "yes", "elsewhere"] = "no"
+    watch: str = ""
+    states: tuple[str, ...] = ()
+    prevented: str = ""
+
+
+class Marks(Table, frozen=True):
+    """Lines that name no cause but tell what the job was doing."""
+
+    harmless: tuple[Line, ...] = ()
+    progress: tuple[Line, ...] = ()
+    started: tuple[Line, ...] = ()
+    finished: tuple[Line, ...] = ()
+    fatal: tuple[Line, ...] = ()
+    cancelled: tuple[Line, ...] = ()
+    requeued: tuple[Line, ...] = ()
+    pausing: tuple[Line, ...] = ()
+    gave_up: tuple[Line, ...] = ()
+    uncaught: tuple[Line, ...] = ()
+    failed: tuple[Line, ...] = ()
+    consequence: tuple[Line, ...] = ()
+
+
+class Wait(Table, frozen=True):
+    """What a pending job's reason code means."""
+
+    reason: str
+    summary: str
+    fix: str = ""
+    cause: str | None = None
+
+
+class Signatures(Table, frozen=True):
+    kinds: dict[Annotated[str, Meta(pattern=r"\A[a-z0-9][a-z0-9-]*\Z")], Kind] = {}
+    marks: Marks = Marks()
+    waits: tuple[Wait, ...] = ()
+
+
+def anchor(line: str) -> str:
+    """The longest fixed part of a line, by which it is searched for."""
+    return max(HOLE.split(line)[::2], key=len)
+
+
+def regex(line: str, capture: bool = True) -> str:
+    """{} is any text, {N} a whole number, and {name} a word that the fix can use."""
+    parts = HOLE.split(line)
+    parts[::2] = (re.sub(r"([\\.^$*+?{}\[\]|()])", r"\\\1", text) for text in parts[::2])
+    holes = {"": ".{0,300}?", "N": r"\d{1,20}"}
+    word = r"[^\s'\x22]{1,300}"
+    parts[1::2] = (holes.get(name) or (f"(?P<{name}>{word})" if capture else word) for name in parts[1::2])
+    return "".join(parts)
+
+
+def _read(file: Path) -> Signatures:
+    try:
+        return msgspec.convert(tomllib.loads(file.read_text(encoding="utf-8-sig")), Signatures)
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"cannot read the signatures in {file}", str(error)) from None
+
+
+def _check(more: Signatures, file: Path) -> None:
+    lines = [line for kind in more.kinds.values() for line in (*kind.lines, *kind.hints, *kind.cleared_by)]
+    lines += [line for group in structs.astuple(more.marks) for line in group]
+    patterns = {line: regex(line) for line in lines} | {wait.reason: wait.reason for wait in more.waits}
+    # A watch becomes one branch of a longer expression.
+    patterns |= {kind.watch: f"x|{kind.watch}" for kind in more.kinds.values()}
+    for line in lines:
+        if len(anchor(line).strip()) < 4 or len(HOLE.findall(line)) > 4:
+            raise InputError(f"{file}: the line {line!r} needs four fixed characters in a row, and at most four {{}}")
+    for text, pattern in patterns.items():
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise InputError(f"{file}: {text!r} is not a valid pattern: {error.msg}") from None
+
+
+def _extend(base: Signatures, file: Path) -> Signatures:
+    """New kinds come first. A known kind gains the new lines, and takes any other key that is given."""
+    more = _read(file)
+    _check(more, file)
+    given = tomllib.loads(file.read_text(encoding="utf-8-sig")).get("kinds", {})
+    kinds = {}
+    for name, new in more.kinds.items():
+        old = base.kinds.get(name, Kind())
+        changes = {key: getattr(new, key) for key in given[name]}
+        changes |= {key: getattr(new, key) + getattr(old, key) for key in ("lines", "hints", "cleared_by")}
+        kind = structs.replace(old, **changes)
+        if name == "unknown" or not (kind.summary and kind.fix):
+            raise InputError(f"{file}: the new kind {name!r} needs a name of its own, a summary and a fix")
+        if "watch" not in given[name]:
+            lines = kind.lines if kind.retry != old.retry and not old.watch else new.lines
+            added = [regex(line, capture=False) for line in lines if kind.retry != "no" or old.watch]
+            kind = structs.replace(kind, watch="|".join(filter(None, (old.watch, *added))))
+        kinds[name] = kind
+    marks = {key: getattr(base.marks, key) + lines for key, lines in structs.asdict(more.marks).items()}
+    kinds = {name: kind for name, kind in kinds.items() if name not in base.kinds} | base.kinds | kinds
+    return Signatures(kinds=kinds, marks=Marks(**marks), waits=more.waits + base.waits)
+
+
+@lru_cache(maxsize=1)
+def built_in() -> Signatures:
+    return _read(BUILT_IN)
+
+
+def load(files: Iterable[str | Path] = ()) -> Signatures:
+    """The built-in signatures, extended by each file in turn."""
+    signatures = built_in()
+    for file in files:
+        signatures = _extend(signatures, Path(file))
+    return signatures
+
+
+def extensions(site_file: str | Path | None = None) -> list[Path]:
+    """The site's file, then the user's and the project's where they exist."""
+    user = Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "rlslurm")
+    own = (folder / "signatures.toml" for folder in (user, Path.cwd()))
+    return [*([Path(site_file)] if site_file else []), *filter(os.path.isfile, own)]
+
+
+def retry_patterns(site_file: str | Path | None = None) -> dict[str, str]:
+    """Regular expressions for the trainer's output. The first line that matches one decides whether to retry.
+
+    The user's and the project's files play no part: a script is the same for whoever renders it.
+    """
+    kinds = load([site_file] if site_file else []).kinds.values()
+    return {
+        verdict: "|".join(kind.watch for kind in kinds if kind.watch and kind.retry == retry) or "(?!)"
+        for verdict, retry in (("yes", "yes"), ("elsewhere", "elsewhere"), ("never", "no"))
+    }
