@@ -1,0 +1,53 @@
+# ---- Workload: RLinf's embodied trainer. Not through run_embodiment.sh, which drops overrides and the exit status.
+#: needs = hydra
+# When a worker fails, RLinf asks Ray's dashboard which others to stop.
+# shellcheck disable=SC2034
+SITE_DASHBOARD=$JOB_RLINF_DASHBOARD
+
+workload::image() { :; }
+
+# Workers get their variables from `ray start`, so every node sets these first.
+workload::activate() {
+  local -r interface=${NODE_INTERFACE:-$SITE_INTERFACE}
+  wandb::activate
+  REPO_PATH=$(realpath -ms -- "$IMAGE_SOURCE")
+  [[ -f $REPO_PATH/$JOB_RLINF_SCRIPT ]] || die "RLinf's checkout, $REPO_PATH, has no $JOB_RLINF_SCRIPT"
+  export REPO_PATH EMBODIED_PATH=$REPO_PATH/examples/embodiment PYTHONPATH=$REPO_PATH${PYTHONPATH:+:$PYTHONPATH}
+  export RLINF_NODE_RANK=$RANK HYDRA_FULL_ERROR=1 NUMBA_CACHE_DIR=$STEP_DIR/numba
+  [[ -z $interface ]] || export RLINF_COMM_NET_DEVICES=${RLINF_COMM_NET_DEVICES:-$interface}
+  [[ -f $(rlinf::config) ]] || die "there is no config $(rlinf::config) (rlinf.config)"
+  # LIBERO's first import asks a question and writes a file: answer it once, before the workers race to.
+  export LIBERO_CONFIG_PATH=${LIBERO_CONFIG_PATH:-$STEP_DIR/libero}
+  python3 -c 'import libero.libero' <<<n &>/dev/null || true
+}
+
+rlinf::config() {
+  case $JOB_RLINF_CONFIG in
+    *.yaml) realpath -ms -- "$JOB_RLINF_CONFIG" ;;
+    *) printf '%s\n' "$EMBODIED_PATH/config/$JOB_RLINF_CONFIG.yaml" ;;
+  esac
+}
+
+# Set RESUME to the last whole checkpoint. PyTorch renames .metadata into place once every rank has written.
+rlinf::find_checkpoint() {
+  local folder last=0
+  RESUME=
+  for folder in "$RUN_DIR"/*/checkpoints/global_step_*; do
+    [[ $folder =~ /global_step_([1-9][0-9]{0,11})$ && -e $folder/actor/dcp_checkpoint/.metadata ]] || continue
+    ((BASH_REMATCH[1] < last)) || last=${BASH_REMATCH[1]} RESUME=$folder
+  done
+}
+
+workload::train() {
+  local -r config=$(rlinf::config)
+  HYDRA=()
+  hydra::set runner.logger.log_path "$RUN_DIR"
+  [[ ! -v MODEL_PATH ]] || hydra::set actor.model.model_path "$MODEL_PATH"
+  [[ ! -v MODEL_PATH ]] || hydra::set rollout.model.model_path "$MODEL_PATH"
+  HYDRA+=("${JOB_OVERRIDES[@]}" "${RUN_ARGS[@]}")
+  # Last, so that the run's own progress beats a checkpoint that it was started from.
+  rlinf::find_checkpoint
+  [[ -z $RESUME ]] || { log "resuming from $RESUME" && hydra::set ++runner.resume_dir "$RESUME"; }
+  ray::watch "${JOB_COMMAND[@]}" "$REPO_PATH/$JOB_RLINF_SCRIPT" --config-path "${config%/*}" \
+    --config-name "$(basename -- "$config" .yaml)" "${HYDRA[@]}"
+}
