@@ -5,7 +5,7 @@ import os
 import pytest
 from hypothesis import settings
 
-from rlslurm.runs.launch import REMEMBERED
+from rlslurm.runs.submission import REMEMBERED
 from tests.support import SHARED
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)

@@ -15,8 +15,10 @@ COMMANDS = {
     "Run": {
         "submit": ("launch", "Render a job and submit it."),
         "check": ("check", "Find a job's mistakes before it queues."),
+        "prepare": ("launch", "Cache a job's image, data and model without accelerators."),
         "resume": ("launch", "Go on from a run's last whole checkpoint."),
         "cancel": ("launch", "Stop a run."),
+        "merge": ("launch", "Turn a checkpoint into a Hugging Face model."),
     },
     "Watch": {
         "status": ("monitor", "Show all runs, or one in detail."),

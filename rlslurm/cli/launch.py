@@ -1,27 +1,27 @@
-"""The commands submit, resume and cancel."""
+"""The commands submit, prepare, resume, merge and cancel."""
 
 import shlex
+from pathlib import Path
 
 import click
 
 from rlslurm.cli import options, output
 from rlslurm.cli.monitor import follow_to_end
-from rlslurm.runs import launch, status
-from rlslurm.runs.launch import Submitted
+from rlslurm.runs import launch, status, tasks
+from rlslurm.runs.submission import Submitted
 from rlslurm.script.plan import make_plan
-from rlslurm.script.render import render
 
 
-def _report(job: Submitted, follow: bool, as_json: bool) -> None:
+def _report(job: Submitted, follow: bool, as_json: bool, task: bool = False, **more: str) -> None:
     if as_json:
-        output.show_json(job)
+        output.show_json(vars(job) | more)
     else:
-        output.show(f"submitted run {job.run} as job {job.job_id}")
+        output.show(f"submitted {'' if task else 'run '}{job.run} as job {job.job_id}")
     output.say(f"  directory: {job.run_dir}\n  log:       {job.log}")
     if follow:
         follow_to_end(status.find(job.run_dir), None, to_stderr=as_json)
     else:
-        output.say(f"  follow it: rlslurm logs -f {shlex.quote(str(job.run))}")
+        output.say(f"  follow it: rlslurm logs -f {shlex.quote(str(job.run_dir if task else job.run))}")
 
 
 @click.command()
@@ -29,18 +29,33 @@ def _report(job: Submitted, follow: bool, as_json: bool) -> None:
 @click.option("--name", help="The run's name. [default: its first job id]")
 @options.follow
 @click.option("--dry-run", is_flag=True, help="Print the script; submit and create nothing.")
+@click.option("--no-check", is_flag=True, help="Skip the checks.")
 @options.as_json
-def submit(asked: options.Asked, name: str | None, follow: bool, dry_run: bool, as_json: bool) -> None:
-    """Render a job for a site, and submit it."""
+def submit(asked: options.Asked, name: str | None, follow: bool, dry_run: bool, no_check: bool, as_json: bool) -> None:
+    """Check a job, render it for a site, and submit it."""
     plan = make_plan(asked.request())
-    job = launch.submit(plan, name, dry_run)
+    order = launch.new_run(plan, name)
+    launch.refuse_if_taken(order)
     if not dry_run:
-        _report(job, follow, as_json)
+        _report(launch.submit(order, output.say), follow, as_json)
     elif as_json:
-        output.show_json(vars(job) | {"script": render(plan)})
+        run = order.run
+        job = Submitted(run.name, None, str(run.path), None) if run else Submitted(None, None, None, None)
+        output.show_json(vars(job) | {"script": order.launch.script})
     else:
-        click.echo(render(plan).encode(), nl=False)
+        click.echo(order.launch.script.encode(), nl=False)
         output.say("dry run: nothing was submitted")
+
+
+@click.command()
+@options.site_and_job
+@options.follow
+@options.as_json
+def prepare(asked: options.Asked, follow: bool, as_json: bool) -> None:
+    """Cache a job's image, data and model, holding no accelerator: here, or in a job, as the site says."""
+    order = launch.new_run(make_plan(asked.request()))
+    here = order.facts.prepare == "login" or order.facts.scheduler != "slurm"
+    _report(tasks.prepare(order.launch, order.facts), follow or here, as_json, task=True)
 
 
 @click.command()
@@ -50,14 +65,28 @@ def submit(asked: options.Asked, name: str | None, follow: bool, dry_run: bool, 
 @options.as_json
 def resume(words: tuple[str, ...], time: str | None, follow: bool, as_json: bool) -> None:
     """Submit a run's own script again, to go on from its last whole checkpoint."""
-    name, overrides = (words[0], words[1:]) if words and ("=" not in words[0] or "/run_" in words[0]) else (None, words)
-    found = status.find(name)
-    job = launch.resume(found, overrides, time)
+    named = words and ("=" not in words[0] or Path(words[0]).is_dir())
+    found = status.find(words[0] if named else None)
+    job = launch.submit(launch.resumption(found, words[1:] if named else words, time), output.say)
     if found.checkpoints:
         output.say(f"going on from step {found.checkpoints[-1]}")
     elif found.directory.facts.workload != "ray":
         output.say("there is no whole checkpoint, so training starts from the beginning")
     _report(job, follow, as_json)
+
+
+@click.command()
+@options.run
+@click.option("--step", type=click.IntRange(min=1), help="The checkpoint's step. [default: the last whole one]")
+@click.option("-o", "--output", "target", type=click.Path(path_type=Path), help="[default: RUN/merged/global_step_N]")
+@options.follow
+@options.as_json
+def merge(run: str | None, step: int | None, target: Path | None, follow: bool, as_json: bool) -> None:
+    """Submit a job that turns a checkpoint into a Hugging Face model."""
+    directory = status.last_known(run).directory
+    job, target = tasks.merge(directory, launch.as_before(directory), step, target)
+    output.say(f"the model will be in {target}")
+    _report(job, follow, as_json, task=True, model=str(target))
 
 
 @click.command()

@@ -39,7 +39,7 @@ def status(run: str | None, as_json: bool) -> None:
     if found.trouble:
         output.say(f"warning: states may be out of date, because {found.trouble}")
     if as_json:
-        extra = {"steps": views.steps(found.statuses[0])} if run else {}
+        extra = {"steps": views.steps(one := found.statuses[0]), "seconds": views.time_spent(one)} if run else {}
         output.show_json([msgspec.structs.asdict(status) | extra for status in found.statuses])
     elif run:
         views.one_run(found.statuses[0])

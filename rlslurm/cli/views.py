@@ -2,7 +2,8 @@
 
 from rlslurm import workloads
 from rlslurm.cli import output
-from rlslurm.runs import metrics
+from rlslurm.config import units
+from rlslurm.runs import metrics, timeline
 from rlslurm.runs.status import Status
 
 _STYLES = {"COMPLETED": "green", "RUNNING": "cyan", "PENDING": "yellow", "COMPLETING": "cyan", "CANCELLED": "dim"}
@@ -29,7 +30,7 @@ def _number(value: float | None) -> str:
 
 def _note(run: Status) -> str:
     start = f"expected at {run.expected_start}" if run.expected_start else None
-    return ", ".join(filter(None, (run.reason, start)))
+    return ", ".join(filter(None, (run.reason, start, run.warning)))
 
 
 def summary(run: Status) -> str:
@@ -63,6 +64,10 @@ def steps(run: Status) -> list[dict[str, float]]:
     return [{"step": step, **values} for step, values in rows.items()]
 
 
+def time_spent(run: Status) -> dict[str, int]:
+    return timeline.breakdown(run.directory, run.active) if run.run_dir else {}
+
+
 def one_run(run: Status) -> None:
     facts: dict[str, output.Cell | None] = {
         "run": f"{run.run}: {run.job} on {run.site}",
@@ -72,6 +77,7 @@ def one_run(run: Status) -> None:
         "phase": _phase(run),
         "step": _progress(run),
         "time left": run.time_left,
+        "time spent": ", ".join(f"{name} {units.brief(seconds)}" for name, seconds in time_spent(run).items()),
         "checkpoints": ", ".join(f"global_step_{step}" for step in run.checkpoints),
         "W&B": run.wandb_url,
         "directory": run.run_dir,

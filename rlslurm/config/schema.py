@@ -6,7 +6,7 @@ from msgspec import Meta, field
 
 from rlslurm.config.rlinf import Rlinf
 from rlslurm.config.skyrl import Skyrl
-from rlslurm.config.table import Count, Scalar, Table
+from rlslurm.config.table import Amount, Count, Scalar, Table
 
 
 class Slurm(Table, frozen=True):
@@ -46,7 +46,7 @@ class Container(Table, frozen=True):
 class Storage(Table, frozen=True):
     root: str = "."
     check_shared: bool = True
-    cache_timeout: Count = 7200
+    cache_timeout: Count = 14400
 
 
 class Ray(Table, frozen=True):
@@ -55,6 +55,11 @@ class Ray(Table, frozen=True):
     timeout: Count = 600
     dashboard: bool = False
     flags: list[str] = []
+
+
+class Prepare(Table, frozen=True):
+    where: Literal["", "job", "login", "inline"] = ""
+    options: list[str] = []
 
 
 class Hub(Table, frozen=True):
@@ -103,6 +108,7 @@ class Site(Table, frozen=True):
     container: Container = field(default_factory=Container)
     storage: Storage = field(default_factory=Storage)
     ray: Ray = field(default_factory=Ray)
+    prepare: Prepare = field(default_factory=Prepare)
     hub: Hub = field(default_factory=Hub)
     images: dict[str, Image] = {}
     environments: dict[str, Environment] = {}
@@ -116,6 +122,14 @@ class Data(Table, frozen=True):
     revision: str = ""
     max_train_rows: Count | None = None
     max_test_rows: Count | None = None
+
+
+class Recovery(Table, frozen=True):
+    requeues: Amount = 100
+    retries: Amount = 3
+    save_seconds: Count | None = None
+    first_step_timeout: Amount | None = None
+    step_timeout: Amount | None = None
 
 
 class Verl(Table, frozen=True):
@@ -139,6 +153,7 @@ class Job(Table, frozen=True):
     secrets: list[str] = []
     plugins: list[str] = []
     data: Data = field(default_factory=Data)
+    recovery: Recovery = field(default_factory=Recovery)
     verl: Verl = field(default_factory=Verl)
     skyrl: Skyrl = field(default_factory=Skyrl)
     rlinf: Rlinf = field(default_factory=Rlinf)

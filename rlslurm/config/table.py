@@ -5,6 +5,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 Count = Annotated[int, Meta(ge=1, le=1_000_000_000)]
+Amount = Annotated[int, Meta(ge=0, le=1_000_000_000)]
 Scalar = str | int | float | bool
 
 

@@ -26,6 +26,11 @@ def clock(total: int) -> str:
     return (f"{days}-" if days else "") + f"{rest // 3600:02}:{rest // 60 % 60:02}:{rest % 60:02}"
 
 
+def brief(total: int) -> str:
+    hours, minutes = divmod(total // 60, 60)
+    return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{total % 60:02}s" if minutes else f"{total}s"
+
+
 def duration(text: str) -> str:
     if not (total := seconds(text)):
         raise ValueError('expected a time above zero, such as "12:00:00", "2-00:00:00" or "90m"')

@@ -29,6 +29,8 @@ class Facts(msgspec.Struct, frozen=True, kw_only=True):
     total_steps: int | None = None
     signatures: str = ""
     """The site's own failure signatures, as the site names them: relative to the directory of submission."""
+    prepare: str = "job"
+    prepare_options: tuple[str, ...] = ()
     job_id: str = ""
     created: float = 0
 
@@ -53,8 +55,13 @@ class Event(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     node: str = ""
     message: str = ""
     path: str = ""
+    """A cache entry; or, in a submission, the directory of the job that prepares for it."""
     total_steps: int | None = None
     wandb_url: str = ""
+    queued: float | None = None
+    from_step: int | None = None
+    warning: str = ""
+    requeue: str = ""
 
 
 def _decode(data: bytes, kind: type[T]) -> T | None:
@@ -120,6 +127,11 @@ class Run:
         if not self.jobs:
             return Handle(self.facts.job_id)
         return Handle(self.jobs[-1].job_id, self.jobs[-1].log, self.jobs[-1].process)
+
+    @property
+    def preparation(self) -> "Run | None":
+        """The job that fills the cache for the latest job."""
+        return Run(Path(self.jobs[-1].path)) if self.jobs and self.jobs[-1].path else None
 
     def metric_files(self) -> list[Path]:
         """Oldest attempt first; within one, the console's lines before the exact JSON Lines."""

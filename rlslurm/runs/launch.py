@@ -1,8 +1,10 @@
 """Submit a new run, resume an old one, or cancel one."""
 
+import dataclasses
 import os
 import re
-import time
+import shlex
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,43 +13,36 @@ import msgspec
 from rlslurm import schedulers
 from rlslurm.config import overrides, units
 from rlslurm.errors import InputError
-from rlslurm.runs import places
-from rlslurm.runs.directory import Event, Facts, Run
+from rlslurm.runs import logs, places, submission, tasks
+from rlslurm.runs import status as statuses
+from rlslurm.runs.directory import Facts, Run
 from rlslurm.runs.status import Status
-from rlslurm.schedulers.base import Handle, Launch
+from rlslurm.runs.submission import Submitted
+from rlslurm.schedulers.base import Handle, Launch, SchedulerError
 from rlslurm.script.directives import plain
 from rlslurm.script.plan import Plan
 from rlslurm.script.render import render
+from rlslurm.script.tasks import locate
 
-# The variables that shape a run, and so must be the same when it resumes.
-REMEMBERED = ("DATA_DIR", "CHECKPOINT_DIR", "CONTAINER_DIR", "MODEL_DIR", "WANDB_DIR", "VERL_TAG", "VERL_VERSION")
+Tell = Callable[[str], object]
 
 
 @dataclass(frozen=True)
-class Submitted:
-    """The object of `submit --json`. A dry run has no job id or log, nor a name unless it was given one."""
+class Order:
+    """A training job that is ready to be submitted. Making one changes nothing."""
 
-    run: str | None
-    job_id: str | None
-    run_dir: str | None
-    log: str | None
+    launch: Launch
+    facts: Facts
+    prefix: str = ""
 
+    @property
+    def run(self) -> Run | None:
+        """The run, unless it will be named after the job."""
+        return Run(Path(self.launch.env["RUN_DIR"])) if self.launch.env["RUN_DIR"] else None
 
-def _record(run: Run, facts: Facts, launch: Launch, handle: Handle) -> Submitted:
-    job = Event(
-        time=time.time(),
-        job_id=handle.job_id,
-        event="submit",
-        log=handle.log,
-        process=handle.process,
-        dir=str(launch.directory),
-        env={name: launch.env[name] for name in REMEMBERED if launch.env.get(name)},
-        args=launch.args,
-        options=launch.options,
-    )
-    run.record(facts, launch.script, job)
-    places.link(run, handle.job_id, launch.directory)
-    return Submitted(run.name, handle.job_id, str(run.path), handle.log)
+    def missing(self) -> list[Path]:
+        """The entries that the cache lacks for this job."""
+        return locate(self.launch.script, self.launch.directory, self.launch.env).missing
 
 
 def _check_path(path: Path, containers: bool) -> None:
@@ -59,81 +54,121 @@ def _check_path(path: Path, containers: bool) -> None:
         )
 
 
-def _named_run(plan: Plan, name: str | None, checkpoints: Path, project: Path) -> Run | None:
-    """The run's directory, unless it will be named after the job."""
-    prefix = plan.run_prefix if name is None else ""
-    if name is None and os.environ.get("RUN_DIR") and not prefix:
-        return Run(Path(os.path.abspath(project / os.environ["RUN_DIR"])))
+def _run_dir(plan: Plan, name: str | None, checkpoints: Path, project: Path) -> Path | None:
+    if name is None and os.environ.get("RUN_DIR") and not plan.settings.request.smoke:
+        return Path(os.path.abspath(project / os.environ["RUN_DIR"]))
     if plan.work.run_dir:
         if name is not None:
             raise InputError("--name and trainer.default_local_dir both say where the run goes; give one of them")
-        return Run(places.expand(plan.work.run_dir, project))
+        return places.expand(plan.work.run_dir, project)
+    prefix = plan.run_prefix if name is None else "run_"
     if name is None and not (name := os.environ.get("RUN_SUFFIX")):
         return None
     if not re.fullmatch(r"\w[\w.+@ '-]{0,79}", name) or len(name.encode()) > 200:
         raise InputError(f"{name!r} cannot name a run", fix="up to 80 letters, digits, spaces and . _ - + @ '")
-    return Run(checkpoints / f"run_{prefix}{name}")
+    return checkpoints / f"{prefix}{name}"
 
 
-def submit(plan: Plan, name: str | None = None, dry_run: bool = False, project: Path | None = None) -> Submitted:
+def new_run(plan: Plan, name: str | None = None, project: Path | None = None) -> Order:
     project, site = project or Path.cwd(), plan.settings.site
     checkpoints = places.store("CHECKPOINT_DIR", site.storage.root, project)
-    run, script = _named_run(plan, name, checkpoints, project), render(plan)
-    for path in (project, run.path if run else checkpoints):
+    run_dir = _run_dir(plan, name, checkpoints, project)
+    for path in (project, run_dir or checkpoints):
         _check_path(path, containers=site.container.runtime != "none")
-    if run and run.exists():
-        raise InputError(f"the run {run.path} exists already", fix=f"rlslurm resume {run.name}, or another --name")
-    if dry_run:
-        return Submitted(run.name, None, str(run.path), None) if run else Submitted(None, None, None, None)
-
+    env = submission.environment(os.environ | {"CHECKPOINT_DIR": str(checkpoints)}, run_dir)
     log_dir = places.expand(site.storage.root, project) / "logs"
-    for folder in (log_dir, run.path if run else checkpoints):
-        folder.mkdir(parents=True, exist_ok=True)
-    env = {name: os.environ.get(name, "") for name in REMEMBERED}
-    env |= {"CHECKPOINT_DIR": str(checkpoints), "RUN_DIR": str(run.path) if run else "", "RUN_SUFFIX": ""}
-    launch = Launch(script, project, log_dir, plain(plan.settings.job_name), env)
-    handle = schedulers.get(site.scheduler).submit(launch)
-    facts = msgspec.convert(plan.facts | {"job_id": handle.job_id, "created": int(time.time())}, Facts)
-    return _record(run or Run(checkpoints / f"run_{plan.run_prefix}{handle.job_id}"), facts, launch, handle)
+    launch = Launch(render(plan), project, log_dir, plain(plan.settings.job_name), env)
+    return Order(launch, msgspec.convert(plan.facts, Facts), plan.run_prefix)
 
 
-def resume(status: Status, words: tuple[str, ...] = (), time_limit: str | None = None) -> Submitted:
-    """Submit the run's own script again. The trainer goes on from its last whole checkpoint."""
-    if status.active:
-        raise InputError(f"run {status.run} is still {status.state}", fix=f"rlslurm cancel {status.run}")
-    if not words and status.total_steps and status.total_steps <= max(status.checkpoints, default=0):
+def refuse_if_taken(order: Order) -> None:
+    if (run := order.run) and run.exists():
         raise InputError(
-            f"run {status.run} has done all of its {status.total_steps} steps",
-            fix=f"rlslurm resume {status.run} trainer.total_training_steps={2 * status.total_steps}",
+            f"the run {run.path} exists already", fix=f"rlslurm resume {shlex.quote(run.name)}, or another --name"
         )
-    run = status.directory
+
+
+def as_before(run: Run) -> Launch:
+    """The run's own script, started as its latest job was."""
     if not run.jobs:
         raise InputError(f"{run.path} has no record of how it was started")
     last = run.jobs[-1]
+    if not os.path.isdir(last.dir):
+        raise InputError(f"the run was submitted from {last.dir}, which is gone")
+    return Launch(
+        run.script.read_text(encoding="utf-8"),
+        Path(last.dir),
+        Path(last.log).parent if last.event == "submit" else Path(last.dir, "logs"),
+        plain(run.facts.job),
+        submission.environment({"CHECKPOINT_DIR": str(run.path.parent)} | last.env, run.path),
+        last.args,
+        last.options,
+    )
+
+
+def resumption(status: Status, words: tuple[str, ...] = (), time_limit: str | None = None) -> Order:
+    """The run's own script again. The trainer goes on from its last whole checkpoint."""
+    name = shlex.quote(status.run)
+    if status.active:
+        raise InputError(f"run {status.run} is still {status.state}", fix=f"rlslurm cancel {name}")
+    if not words and status.total_steps and status.total_steps <= max(status.checkpoints, default=0):
+        raise InputError(
+            f"run {status.run} has done all of its {status.total_steps} steps",
+            fix=f"rlslurm resume {name} KEY=VALUE, with more epochs or steps",
+        )
+    launch = as_before(status.directory)
     try:
-        options = (f"--time={units.duration(time_limit)}",) if time_limit else last.options
+        options = (f"--time={units.duration(time_limit)}",) if time_limit else launch.options
     except ValueError as error:
         raise InputError(f"--time {time_limit}: {error}") from None
     added = overrides.merge([overrides.parse(word, overrides.TYPED) for word in words])
-    kept = [word for word in last.args if word.lstrip("+~").partition("=")[0] not in added]
-    log_dir = Path(last.log).parent if last.event == "submit" else Path(last.dir, "logs")
-    launch = Launch(
-        run.script.read_text(encoding="utf-8"),
-        Path(last.dir),
-        log_dir,
-        plain(run.facts.job),
-        dict.fromkeys(REMEMBERED, "") | last.env | {"RUN_DIR": str(run.path)},
-        (*kept, *map(str, added.values())),
-        options,
-    )
-    if not launch.directory.is_dir():
-        raise InputError(f"the run was submitted from {last.dir}, which is gone")
-    log_dir.mkdir(parents=True, exist_ok=True)
-    return _record(run, run.facts, launch, schedulers.get(run.facts.scheduler).submit(launch))
+    kept = [word for word in launch.args if word.lstrip("+~").partition("=")[0] not in added]
+    args = (*kept, *map(str, added.values()))
+    return Order(dataclasses.replace(launch, args=args, options=options), status.directory.facts)
+
+
+def _prepare(order: Order, tell: Tell) -> Submitted | None:
+    """See that a cold cache is filled without accelerators. Give the job to wait for, if there is one."""
+    if order.facts.scheduler != "slurm" or order.facts.prepare == "inline" or not (missing := order.missing()):
+        return None
+    names = ", ".join(path.name for path in missing)
+    if order.facts.prepare == "login":
+        tell(f"caching {names} on this host first")
+        job = tasks.prepare(order.launch, order.facts)
+        if (end := logs.follow_as_text(statuses.find(job.run_dir), tell)).state != "COMPLETED":
+            raise InputError(f"nothing was submitted, because preparing failed: {end.reason}", f"the log is {job.log}")
+        return None
+    try:
+        job = tasks.prepare(order.launch, order.facts)
+    except SchedulerError as error:
+        if error.fix:  # It may have been queued.
+            raise
+        refusal = error.details[0] if error.details else error.problem
+        tell(f"Slurm takes no job without accelerators here ({refusal}), so the job itself will cache {names}")
+        return None
+    tell(f"job {job.job_id} caches {names} first, without accelerators")
+    return job
+
+
+def submit(order: Order, tell: Tell = lambda message: None) -> Submitted:
+    launch = order.launch
+    (order.run.path if order.run else Path(launch.env["CHECKPOINT_DIR"])).mkdir(parents=True, exist_ok=True)
+    if prepare := _prepare(order, tell):
+        launch = dataclasses.replace(launch, after=Handle(str(prepare.job_id), str(prepare.log)))
+    try:
+        job = submission.start(launch, order.facts, order.prefix, prepare)
+    except SchedulerError as error:
+        if launch.after and not error.fix:
+            schedulers.get("slurm").cancel(launch.after)
+        raise
+    places.link(Run(Path(str(job.run_dir))), str(job.job_id), launch.directory)
+    return job
 
 
 def cancel(status: Status) -> None:
     if status.run_dir is None:
         schedulers.get("slurm").cancel(Handle(status.job_id))
-    else:
-        schedulers.get(status.directory.facts.scheduler).cancel(status.directory.handle)
+        return
+    run = status.directory
+    for part in (run, *([run.preparation] if run.preparation and status.state == "PENDING" else [])):
+        schedulers.get(part.facts.scheduler).cancel(part.handle)

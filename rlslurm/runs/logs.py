@@ -74,3 +74,7 @@ def follow(
             tell(status)
     drain()
     return status
+
+
+def follow_as_text(status: Status, tell: Callable[[str], object]) -> Status:
+    return follow(status, None, lambda block: tell(block.decode(errors="replace").rstrip("\n")), lambda now: None)

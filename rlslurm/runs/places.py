@@ -1,7 +1,6 @@
 """Where runs are kept, by the same rules that the script follows."""
 
 import contextlib
-import getpass
 import os
 from pathlib import Path
 
@@ -9,15 +8,9 @@ from rlslurm.config.lookup import SITE
 from rlslurm.config.settings import load_site
 from rlslurm.errors import InputError
 from rlslurm.runs.directory import Run
-from rlslurm.script import quoting
+from rlslurm.script.quoting import expand as expand
 
 LINKS = ".rlslurm"
-
-
-def expand(text: str, project: Path) -> Path:
-    """A path from a site or a job, as the script will see it."""
-    text = quoting.USER.sub(lambda _: os.environ.get("USER") or getpass.getuser(), text)
-    return Path(os.path.abspath(project / (os.path.expanduser(text) if quoting.HOME.match(text) else text)))
 
 
 def store(variable: str, root: str, project: Path) -> Path:

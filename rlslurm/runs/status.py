@@ -37,6 +37,7 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     site: str = ""
     job: str = ""
     checkpoints: list[int] = []
+    warning: str | None = None
 
     @property
     def active(self) -> bool:
@@ -64,7 +65,7 @@ def _last_attempt(run: Run) -> list[Event]:
 def _recorded(run: Run) -> JobState:
     """The state by the script's own account."""
     end = next((event for event in _last_attempt(run) if event.event == "exit"), None)
-    if end is None:
+    if end is None or end.requeue:
         return JobState(run.handle.job_id, "UNKNOWN", "the job left no record of its end")
     state = "CANCELLED" if end.signal else "FAILED" if end.status else "COMPLETED"
     return JobState(end.job_id, state, exit_code=end.status)
@@ -106,7 +107,25 @@ def _describe(run: Run, job: JobState) -> Status:
         site=run.facts.site,
         job=run.facts.job,
         checkpoints=checkpoints,
+        warning=next((event.warning for event in attempt if event.warning), None),
     )
+
+
+def _with_preparation(status: Status, run: Run) -> Status:
+    """A job that has not started shows how its preparation fares."""
+    if not (preparation := run.preparation) or _last_attempt(run):
+        return status
+    events, before = preparation.events, _recorded(preparation)
+    phase, name = events[-1].phase if events else None, f"the prepare job {before.job_id}"
+    if before.state == "FAILED":
+        reason = f"{name} failed: {events[-1].message} (on {events[-1].node})"
+        state = status.state if status.active else "FAILED"
+        return msgspec.structs.replace(status, state=state, phase=phase, reason=reason, exit_code=before.exit_code)
+    if status.state == "PENDING" and before.state != "COMPLETED":
+        return msgspec.structs.replace(status, phase=phase, reason=f"waiting for {name}")
+    if before.state != "COMPLETED":
+        return msgspec.structs.replace(status, phase=phase, reason=f"{name} did not finish")
+    return status
 
 
 def _unstarted(job: JobState) -> Status:
@@ -163,7 +182,7 @@ def survey(name: str | None = None, project: Path | None = None) -> Survey:
         job = _listed(run, queue) or history.get(run.facts.scheduler, {}).get(run.handle.job_id)
         if job is None and _recorded(run).state == "UNKNOWN":
             run = Run(run.path)  # It may have ended since its events were read.
-        statuses.append(_describe(run, job or _recorded(run)))
+        statuses.append(_with_preparation(_describe(run, job or _recorded(run)), run))
     return Survey(statuses + [_unstarted(job) for job in unstarted], trouble)
 
 

@@ -16,6 +16,15 @@ class SchedulerError(InputError):
 
 
 @dataclass(frozen=True)
+class Handle:
+    """One job, as its scheduler knows it."""
+
+    job_id: str
+    log: str = ""
+    process: str = ""
+
+
+@dataclass(frozen=True)
 class Launch:
     script: str
     directory: Path
@@ -25,15 +34,8 @@ class Launch:
     args: tuple[str, ...] = ()
     options: tuple[str, ...] = ()
     """sbatch's options, over the script's own."""
-
-
-@dataclass(frozen=True)
-class Handle:
-    """One job, as its scheduler knows it."""
-
-    job_id: str
-    log: str = ""
-    process: str = ""
+    after: Handle | None = None
+    """A job that must succeed first, and whose log this one continues."""
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,19 @@ def call(*command: str, script: str = "", env: dict[str, str] | None = None, cwd
 
 def submit(launch: Launch) -> Handle:
     pattern = f"{str(launch.log_dir).replace('%', '%%')}/{launch.name}_%j.out"
-    options = ("--parsable", "--export=ALL", f"--chdir={launch.directory}", f"--output={pattern}", *launch.options)
+    chain = []
+    if launch.after:
+        pattern = launch.after.log.replace("%", "%%")
+        # By default, Slurm leaves a job pending for ever once the job before it has failed.
+        chain = [f"--dependency=afterok:{launch.after.job_id}", "--kill-on-invalid-dep=yes"]
+    options = (
+        "--parsable",
+        "--export=ALL",
+        f"--chdir={launch.directory}",
+        f"--output={pattern}",
+        *chain,
+        *launch.options,
+    )
     try:
         # The script goes on stdin, as /dev/stdin, because only a named script can take arguments.
         answer = call("sbatch", *options, "/dev/stdin", *launch.args, script=launch.script, env=launch.env)
@@ -59,7 +71,7 @@ def submit(launch: Launch) -> Handle:
     ids = re.findall(r"^(?:Submitted batch job )?(\d+)(?:;\S+)?\s*$", answer, re.MULTILINE)
     if not ids:
         raise SchedulerError("sbatch gave no job id", *answer.splitlines()[-10:])
-    return Handle(ids[-1], f"{launch.log_dir}/{launch.name}_{ids[-1]}.out")
+    return Handle(ids[-1], launch.after.log if launch.after else f"{launch.log_dir}/{launch.name}_{ids[-1]}.out")
 
 
 def parse_queue(text: str) -> dict[str, JobState]:

@@ -59,6 +59,7 @@ def directives(settings: Settings, default_gres: str) -> list[str]:
         "comment": f"{MARK}{plain(settings.site_name)}/{plain(settings.job_name)}",
     }
     lines = [_directive(name, value, settings.origin(f"slurm.{name}")) for name, value in options.items() if value]
+    lines += ["--requeue"] if job.recovery.requeues or job.recovery.retries else []
     lines += ["--exclusive"] if site.slurm.exclusive else []
     origin = settings.origin("slurm.options")
     for option in site.slurm.options:

@@ -26,7 +26,9 @@ def reference(settings: Settings, image: Image) -> str:
             fix="[REGISTRY/]NAME[:TAG]; a path goes in `file`",
         )
     mirror = re.sub(r"^https?://|/+$", "", settings.site.container.mirror)
-    name = f"library/{match['name']}" if mirror and not match["registry"] and "/" not in match["name"] else match["name"]
+    name = (
+        f"library/{match['name']}" if mirror and not match["registry"] and "/" not in match["name"] else match["name"]
+    )
     version = f":{image.tag}" if image.tag else (match["tag"] or "") + (match["digest"] or "")
     return "/".join(filter(None, (mirror or match["registry"], name))) + version
 

@@ -7,12 +7,13 @@ from typing import Any
 
 from rlslurm import workloads
 from rlslurm.config.settings import Request, Settings, resolve
+from rlslurm.diagnosis.signatures import retry_patterns
 from rlslurm.errors import InputError
 from rlslurm.script import parts
 from rlslurm.script.directives import directives
 from rlslurm.script.parts import Part
-from rlslurm.script.quoting import Value
-from rlslurm.script.variables import SMOKE_PREFIX, variables
+from rlslurm.script.quoting import Value, expand
+from rlslurm.script.variables import run_prefix, variables
 from rlslurm.workloads.base import Work
 
 RUN_FORMAT = 1
@@ -34,20 +35,36 @@ class Plan:
 
     @property
     def run_prefix(self) -> str:
-        return SMOKE_PREFIX if self.settings.request.smoke else ""
+        return run_prefix(self.settings)
 
 
 def _programs(settings: Settings, work: Work, used: list[Part]) -> dict[str, str]:
     names = [name for part in used for name in part.facts.get("programs", [])]
     names += ["word_problems.py"] if work.data == "generated" else []
     programs = {f"programs/{name}": parts.program(name) for name in names}
-    for plugin in (*(name for part in used for name in part.facts.get("plugins", [])), *settings.tuning.plugins, *settings.job.plugins):
+    for plugin in (
+        *(name for part in used for name in part.facts.get("plugins", [])),
+        *settings.tuning.plugins,
+        *settings.job.plugins,
+    ):
         programs |= {f"plugins/{path}": text for path, text in parts.plugin(plugin).items()}
     return programs
 
 
+def _where_to_prepare(settings: Settings, runtime: Part) -> str:
+    site = settings.site
+    where = site.prepare.where or ("job" if site.hub.reachable else "login")
+    if where == "login" and "local" not in runtime.facts.get("schedulers", ["local"]):
+        raise InputError(
+            f"the runtime {site.container.runtime} works only inside a job, so it cannot prepare on the login node",
+            fix='[prepare] where = "job", with options = ["--partition=NAME"] for nodes that reach the hubs',
+        )
+    return where
+
+
 def make_plan(request: Request, project: Path | None = None) -> Plan:
-    settings = resolve(request, project or Path.cwd())
+    project = project or Path.cwd()
+    settings = resolve(request, project)
     site, job = settings.site, settings.job
     work = workloads.get(job.workload).plan(settings)
     scheduler, runtime, accelerator = map(
@@ -62,7 +79,7 @@ def make_plan(request: Request, project: Path | None = None) -> Plan:
     inputs = [name for name, source in (("data", work.data), ("model", work.model)) if source]
     recipe = ["dockerfile"] if getattr(settings.software, "repository", "") else []
     used = parts.with_needs(
-        [f"shell/{name}" for name in (*_CORE, *recipe, *inputs, "nodes", "ray", *work.parts)]
+        [f"shell/{name}" for name in (*_CORE, *recipe, *inputs, "nodes", "ray", "train", *work.parts)]
         + [scheduler.name, runtime.name, accelerator.name, f"workloads/{job.workload}"]
     )
     programs = _programs(settings, work, used)
@@ -76,21 +93,26 @@ def make_plan(request: Request, project: Path | None = None) -> Plan:
         "devices": settings.devices,
         "total_steps": work.total_steps,
         "signatures": site.signatures,
+        "prepare": _where_to_prepare(settings, runtime),
+        "prepare_options": site.prepare.options,
     }
-    words = set(re.findall(r"\w+", "\n".join(part.text for part in used)))
+    shell = "\n".join(part.text for part in used)
+    words = set(re.findall(r"\w+", shell))
+    faults = retry_patterns(expand(site.signatures, project) if site.signatures else None)
     return Plan(
         settings,
         work,
         directives(settings, *accelerator.facts.get("gres", [""])) if site.scheduler == "slurm" else [],
-        {name: value for name, value in variables(settings, work, programs, facts).items() if name in words},
+        {name: value for name, value in variables(settings, work, programs, facts, faults).items() if name in words},
         used,
         programs,
         [
             ("storage", "storage::check"),
             ("image", "runtime::prepare"),
+            *([("check", "step::run head workload::check")] if "workload::check()" in shell else []),
             *((name, f"{name}::ensure") for name in inputs),
             ("ray", "ray::start"),
-            ("train", "ray::train"),
+            ("train", "train::run"),
             ("teardown", "nodes::stop"),
         ],
         facts,

@@ -1,8 +1,11 @@
 """Write values as bash, so that text stays text."""
 
+import getpass
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from rlslurm.errors import InputError
 
@@ -38,6 +41,12 @@ def _path(text: str) -> str:
     pieces = re.split(f"({USER.pattern}|{HOME.pattern})", text)
     expansions = ('"$HOME"' if piece == "~" else '"${USER:-$(id -un)}"' for piece in pieces[1::2])
     return "".join((word(piece) if piece else "") + next(expansions, "") for piece in pieces[::2]) or "''"
+
+
+def expand(text: str, project: Path) -> Path:
+    """A path from a site or a job, as the script will see it."""
+    text = USER.sub(lambda _: os.environ.get("USER") or getpass.getuser(), text)
+    return Path(os.path.abspath(project / (os.path.expanduser(text) if HOME.match(text) else text)))
 
 
 def bash(value: Value) -> str:

@@ -1,14 +1,17 @@
 """Other work in a job's image and storage: the job's own script, with another `main`."""
 
 import os
+import re
 import subprocess
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from rlslurm.errors import InputError
-from rlslurm.script import header, parts
+from rlslurm.script import header, parts, quoting
 
 _ENTRY = '\nmain "$@"\n'
+_DIRECTIVE = re.compile(r"^#SBATCH (--([\w-]+).*)\n", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -24,13 +27,27 @@ class Inputs:
     """Why the script would fail before it built anything."""
 
 
-def with_task(script: str, task: str) -> str:
-    """The script with `main` replaced by that of a file in sbatch_templates/tasks/."""
-    body, entry, _ = header.unsealed(script).rpartition(_ENTRY)
+def directives(script: str) -> list[tuple[str, str]]:
+    """Each #SBATCH line's option name, and the whole option."""
+    return [(name, line) for line, name in _DIRECTIVE.findall(script)]
+
+
+def with_task(
+    script: str,
+    task: str,
+    directives: Sequence[str] = (),
+    variables: dict[str, quoting.Value] | None = None,
+    scheduler: str = "",
+) -> str:
+    """The script with other #SBATCH lines, and with `main` replaced by that of a file in sbatch_templates/tasks/."""
+    body, entry, _ = _DIRECTIVE.sub("", header.unsealed(script)).rpartition(_ENTRY)
     if not entry:
         raise InputError("the script's last line has been changed, so its settings cannot be used for other work")
-    part = parts.load(f"tasks/{task}")
-    return f"{body}\n{part.text}\n{entry}"
+    shebang, _, body = body.partition("\n")
+    pieces = [shebang, *(f"#SBATCH {line}" for line in directives), body]
+    pieces += [f"{name}={quoting.bash(value)}" for name, value in (variables or {}).items()]
+    pieces += [parts.load(name).text for name in ([f"schedulers/{scheduler}"] if scheduler else []) + [f"tasks/{task}"]]
+    return "\n".join(pieces) + "\n" + entry
 
 
 def locate(script: str, project: Path, env: dict[str, str] | None = None) -> Inputs:

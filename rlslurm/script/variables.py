@@ -17,8 +17,12 @@ from rlslurm.workloads.base import Work
 
 # A socket's path holds 107 bytes. Ray adds up to 68 to its directory, and a step adds 12.
 MAX_TMP_BYTES = 27
-SMOKE_PREFIX = "smoke-"
+FIRST_STEP_SECONDS = 5400
 _OTHER_FORMATS = ["onnx/*", "original/*", "runs/*", "*.onnx", "*.gguf", "*.h5", "*.msgpack"]
+
+
+def run_prefix(settings: Settings) -> str:
+    return "run_smoke-" if settings.request.smoke else "run_"
 
 
 def _json(value: Any) -> str:
@@ -73,7 +77,23 @@ def _environment(settings: Settings) -> dict[str, str]:
     return sockets | offline | {"HF_ENDPOINT": site.hub.endpoint} | settings.env
 
 
-def variables(settings: Settings, work: Work, programs: dict[str, str], facts: dict[str, Any]) -> dict[str, Value]:
+def _recovery(settings: Settings, work: Work, faults: dict[str, str]) -> dict[str, Value]:
+    recovery, default = settings.job.recovery, "" if work.reports_steps else 0
+    first = FIRST_STEP_SECONDS if work.reports_steps else 0
+    return {
+        "JOB_REQUEUES": recovery.requeues,
+        "JOB_RETRIES": recovery.retries,
+        "JOB_SAVE_SECONDS": recovery.save_seconds or "",
+        "JOB_FIRST_STEP_TIMEOUT": first if recovery.first_step_timeout is None else recovery.first_step_timeout,
+        "JOB_STEP_TIMEOUT": default if recovery.step_timeout is None else recovery.step_timeout,
+        "JOB_REPORTS_STEPS": work.reports_steps,
+        "JOB_FAULTS": _json(faults),
+    }
+
+
+def variables(
+    settings: Settings, work: Work, programs: dict[str, str], facts: dict[str, Any], faults: dict[str, str]
+) -> dict[str, Value]:
     """Every setting that some part of a script may read; those that users change most come first."""
     site, job = settings.site, settings.job
     if not site.node.tmp.startswith("/") or len(site.node.tmp.encode()) > MAX_TMP_BYTES:
@@ -95,9 +115,11 @@ def variables(settings: Settings, work: Work, programs: dict[str, str], facts: d
         **_software(settings),
         "JOB_NODES": job.nodes,
         "JOB_RUN_DIR": _path(settings, "trainer.default_local_dir", work.run_dir),
-        "JOB_RUN_PREFIX": SMOKE_PREFIX if settings.request.smoke else "",
+        "JOB_RUN_PREFIX": run_prefix(settings),
         "JOB_SECRETS": job.secrets,
         "JOB_WANDB": job.wandb and "wandb" in "".join(map(str, work.overrides)),
+        "JOB_OFFLINE": bool(work.model) and work.offline,
+        **_recovery(settings, work, faults),
         "JOB_PROGRESS": work.progress,
         "JOB_DATA_RECIPE": _json(data | {"program": hashlib.sha256(converter.encode()).hexdigest()[:12]}),
         "JOB_MODEL_RECIPE": _json({"hub": site.hub.models, "revision": job.model_revision, "skip": _OTHER_FORMATS}),

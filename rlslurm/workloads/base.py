@@ -13,7 +13,10 @@ if TYPE_CHECKING:
 # The W&B client prints this whatever the trainer.
 WANDB_LINK = r"View run .*?at:? (?P<wandb_url>https?://[!-~]{1,300})"
 # verl's console lines, which any program can print: "step:3 - reward:0.5".
-STEP_LINES = r"\bstep:(?P<step>\d{1,12}) - |Total training steps: (?P<total_steps>\d{1,12})|" + WANDB_LINK
+STEP_LINES = (
+    r"\bstep:(?P<step>\d{1,12}) - |Total training steps: (?P<total_steps>\d{1,12})|(?P<saving>Force saving checkpoint)|"
+    + WANDB_LINK
+)
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,10 @@ class Work:
     data_recipe: dict[str, str | int] = field(default_factory=dict)
     """Laid over the job's [data] table, for programs/dataset.py."""
     total_steps: int | None = None
+    reports_steps: bool = True
+    """If not, the watchdog is off by default, and the exit status alone says whether the work is done."""
+    offline: bool = True
+    """Whether the trainer can do without the hubs once its model and data are cached."""
     run_dir: str = ""
     variables: dict[str, str | int | list[str]] = field(default_factory=dict)
     """Settings for the workload's own shell file."""

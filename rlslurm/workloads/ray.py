@@ -13,7 +13,9 @@ def plan(settings: Settings) -> Work:
     job = settings.job
     if not job.command:
         raise InputError(f"job {settings.job_name} has no command", fix='command = ["python", "train.py"]')
-    return Work(job.command, list(settings.overrides.values()), STEP_LINES, job.model, job.data.source)
+    return Work(
+        job.command, list(settings.overrides.values()), STEP_LINES, job.model, job.data.source, reports_steps=False
+    )
 
 
 def checkpoints(run_dir: Path) -> list[int]:

@@ -5,6 +5,7 @@
 #: device_files = /dev/davinci[0-9]*
 #: site = ascend
 # accelerator::needs RUNTIME: outside the container, say what it must be given.
+# shellcheck disable=SC2034 # Each runtime reads those that it has a use for.
 accelerator::needs() {
   DEVICE_FILES=(/dev/davinci[0-9]* /dev/davinci_manager /dev/devmm_svm /dev/hisi_hdc) DEVICE_GROUPS=(HwHiAiUser)
   DEVICE_MOUNTS=(/usr/local/Ascend/{driver,firmware} /usr/local/{dcmi,sbin/npu-smi,bin/npu-smi}

@@ -5,6 +5,7 @@
 #: device_files = /dev/nvidia[0-9]*
 #: site = sunk
 # accelerator::needs RUNTIME: outside the container, say what it must be given.
+# shellcheck disable=SC2034 # Each runtime reads those that it has a use for.
 accelerator::needs() {
   DEVICE_LISTS=(CUDA_VISIBLE_DEVICES)
   case $1 in

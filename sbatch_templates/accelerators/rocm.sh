@@ -5,6 +5,7 @@
 #: device_files = /dev/kfd
 #: site = rocm
 # accelerator::needs RUNTIME: outside the container, say what it must be given.
+# shellcheck disable=SC2034 # Each runtime reads those that it has a use for.
 accelerator::needs() {
   # Not Apptainer's --rocm: it would lay the host's ROCm libraries over the image's own.
   DEVICE_FILES=(/dev/kfd /dev/dri) DEVICE_GROUPS=(video render)

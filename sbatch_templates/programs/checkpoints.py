@@ -11,7 +11,9 @@ TRACKER = "latest_checkpointed_iteration.txt"
 
 def has_all_files(folder: Path) -> bool:
     """verl writes data.pt after the shards. FSDP's shards say in their names how many there must be."""
-    shards = [shard.name.partition("_rank_")[0] + shard.parent.name for shard in folder.glob("*/*_world_size_*_rank_*.pt")]
+    shards = [
+        shard.name.partition("_rank_")[0] + shard.parent.name for shard in folder.glob("*/*_world_size_*_rank_*.pt")
+    ]
     complete = all(re.search(rf"_world_size_{shards.count(kind)}\D", kind) for kind in set(shards))
     return complete and any(folder.glob("actor/*")) and (folder / "data.pt").is_file()
 
@@ -44,7 +46,11 @@ def main(run: Path, overrides: list[str]) -> None:
         (run / TRACKER).write_text(str(step)) if step else (run / TRACKER).unlink()
     # verl's retention forgets earlier attempts, so their checkpoints would pile up.
     for role in ("actor", "critic"):
-        keep = [word.partition("=")[2] for word in overrides if word.lstrip("+").startswith(f"trainer.max_{role}_ckpt_to_keep=")]
+        keep = [
+            word.partition("=")[2]
+            for word in overrides
+            if word.lstrip("+").startswith(f"trainer.max_{role}_ckpt_to_keep=")
+        ]
         for old in steps[: -int(keep[-1])] if keep and keep[-1].isdecimal() else []:
             shutil.rmtree(run / f"global_step_{old}" / role, ignore_errors=True)
     print(step)

@@ -10,7 +10,9 @@ from pathlib import Path
 model, recipe, folder = sys.argv[1], json.loads(sys.argv[2]), sys.argv[3]
 if recipe["hub"] == "modelscope" and not importlib.util.find_spec("modelscope"):
     sys.path.append(tempfile.mkdtemp())
-    subprocess.run([sys.executable, "-m", "pip", "install", "--quiet", "--target", sys.path[-1], "modelscope"], check=True)
+    subprocess.run(
+        [sys.executable, "-m", "pip", "install", "--quiet", "--target", sys.path[-1], "modelscope"], check=True
+    )
 # The two clients take the same arguments.
 client = importlib.import_module("modelscope" if recipe["hub"] == "modelscope" else "huggingface_hub")
 client.snapshot_download(model, revision=recipe["revision"] or None, local_dir=folder, ignore_patterns=recipe["skip"])

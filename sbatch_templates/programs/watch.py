@@ -1,4 +1,4 @@
-"""Run the trainer, pass its output on, keep its step lines, and tell the batch script how far it is."""
+"""Run the trainer, pass its output on, keep its step lines, and tell the batch script how it fares."""
 
 import contextlib
 import json
@@ -7,20 +7,45 @@ import re
 import select
 import subprocess
 import sys
+import time
 
-NODE, STEP_LINES, PATTERN, *COMMAND = sys.argv[1:]
+NODE, STEP_LINES, PROGRESS, FAULTS, *COMMAND = sys.argv[1:]
+faults: dict[str, str] = json.loads(FAULTS)
+nan_steps, aborted = 0, False
 
 
-def report(line: bytes) -> None:
-    """Each named group of the pattern that matches is a fact about the run."""
-    for match in re.finditer(PATTERN, re.sub(r"\x1b\[[0-9;]*[A-Za-z]", "", line.decode(errors="replace"))):
+def say(kind: str, value: object) -> None:
+    os.write(3, f"@rlslurm {NODE} {kind} {value}\n".encode())
+
+
+def keep(path: str, text: str) -> None:
+    with contextlib.suppress(OSError), open(path, "a", encoding="utf-8") as file:
+        print(text, file=file)
+
+
+def read(line: str) -> None:
+    """Each named group of the progress pattern is a fact about the run."""
+    global nan_steps, aborted
+    for match in re.finditer(PROGRESS, line):
         facts = {key: int(text) if text.isdecimal() else text for key, text in match.groupdict().items() if text}
+        for kind, value in facts.items():
+            say(kind, json.dumps(value))
         if "step" in facts:
-            with contextlib.suppress(OSError), open(STEP_LINES, "a", encoding="utf-8") as kept:
-                print(match.string[match.start() :], file=kept)
-            os.write(3, f"@rlslurm {NODE} step {facts['step']}\n".encode())
-        elif facts:
-            os.write(3, f"@rlslurm {NODE} note {json.dumps(facts)[1:-1]}\n".encode())
+            keep(STEP_LINES, f"{time.time():.1f} {line[match.start() :]}")
+            if norm := re.search(r"grad_norm[:=](?:\w[\w.]*\()?(-?\w+)", line):
+                nan_steps = nan_steps + 1 if norm[1] in ("nan", "inf") else 0
+                if nan_steps == 3:
+                    print(warning := "warning: nan-gradients: the gradient norm was not finite three steps running")
+                    say("warning", json.dumps(warning.partition(": ")[2]))
+    # The first fault decides whether to retry: what follows it is its consequence. A step shows that it passed.
+    if kind := next((kind for kind, pattern in faults.items() if re.search(pattern, line)), ""):
+        say("fault", f"{kind} {(re.findall(r'ip=([0-9.]+)', line) or [''])[0]}")
+        faults.clear()
+    elif not faults and re.search(r"\bstep:\d", line):
+        faults.update(json.loads(FAULTS))
+        say("fault", "")
+    if aborted := aborted or "Fatal Python error" in line:
+        keep(f"{os.environ['RLSLURM_STEP']}/trainer-output", line)
 
 
 try:
@@ -41,5 +66,5 @@ while rounds_left:
             sys.stdout.flush()
         *lines, pending = (pending[-65536:] + chunk).split(b"\n")
         for line in lines:
-            report(line)
+            read(re.sub(r"\x1b\[[0-9;]*[A-Za-z]", "", line.decode(errors="replace")))
 sys.exit(status if (status := trainer.wait()) >= 0 else 128 - status)

@@ -1,10 +1,12 @@
 # ---- Scheduler: none. The job runs on this host.
 #: max_nodes = 1
 scheduler::begin() {
-  JOB_ID=${RLSLURM_JOB_ID:-$(date +%Y%m%d_%H%M%S)_$$} NODE=$HOSTNAME NODES=("$HOSTNAME")
+  JOB_ID=${RLSLURM_JOB_ID:-$(date +%Y%m%d_%H%M%S)_$$} NODE=$HOSTNAME NODES=("$HOSTNAME") END_TIME=
 }
 
 scheduler::launch() { timeout --foreground "${STEP_TIMEOUT:-0}" "${@:2}"; }
+
+scheduler::requeue() { log "not retrying: there is no queue here; rlslurm resume goes on" && return 1; }
 
 scheduler::identify() { NODE=${NODES[0]} RANK=0; }
 

@@ -5,6 +5,10 @@ scheduler::begin() {
   mapfile -t NODES < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
   ((${#NODES[@]} == JOB_NODES)) ||
     die "this script was made for $JOB_NODES node(s) and got ${#NODES[@]}; render it again with --nodes"
+  # SLURM_JOB_END_TIME is too new to rely on. A job without a limit has a word in place of its end.
+  read -r SUBMIT_TIME END_TIME < <(SLURM_TIME_FORMAT=%s timeout 60 squeue -h -j "$JOB_ID" -o '%V %e') || true
+  [[ ${SUBMIT_TIME:-} =~ ^[0-9]+$ ]] || SUBMIT_TIME=
+  [[ ${END_TIME:-} =~ ^[0-9]+$ ]] || END_TIME=${SLURM_JOB_END_TIME:-}
 }
 
 # scheduler::launch head|all COMMAND…
@@ -20,3 +24,17 @@ scheduler::launch() {
 scheduler::identify() { NODE=$SLURMD_NODENAME RANK=$SLURM_PROCID; }
 
 scheduler::activate() { :; }
+
+# scheduler::requeue [NODE…]: start this job again, on none of these nodes.
+scheduler::requeue() {
+  local excluded=''
+  if (($#)); then
+    excluded=$(squeue -h -j "$JOB_ID" -o %x) && excluded=${excluded:+$excluded,}$(IFS=, && echo "$*")
+    # Slurm would keep a job that can never fit in the queue for ever.
+    (($(sinfo -h -N -p "$SLURM_JOB_PARTITION" -o %N | sort -u | grep -cvxFf <(scontrol show hostnames "$excluded")) >= JOB_NODES)) ||
+      { log "not retrying: without $excluded the partition has too few nodes" && return 1; }
+  fi
+  scontrol requeue "$JOB_ID" || { log "not retrying: Slurm refused to requeue the job" && return 1; }
+  # Only a pending job can be changed, which it now is.
+  [[ -z $excluded ]] || scontrol update JobId="$JOB_ID" ExcNodeList="$excluded" || log "could not exclude $excluded"
+}

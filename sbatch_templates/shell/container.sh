@@ -18,6 +18,7 @@ container::ensure() {
 }
 
 # container::needs RUNTIME: set BINDS (SOURCE:TARGET[:ro]), and what the accelerator asks of the runtime.
+# shellcheck disable=SC2034 # Each runtime reads those that it has a use for.
 container::needs() {
   local mount path
   local -A seen=()

@@ -8,6 +8,6 @@ devices::check() {
   listing=$(accelerator::list 2>/dev/null) || true
   verdict=$(timeout 180 python3 "$STEP_DIR/programs/devices.py" "$NODE" "$1" "$SITE_DEVICES" "$SITE_ARCHITECTURE" \
     <<<"$listing") || status=$?
-  ((status == 0)) || nodes::say lost "the device check failed: ${verdict:-it hung or crashed, with status $status}"
+  ((status == 0)) || nodes::say unfit "the device check failed: ${verdict:-it hung or crashed, with status $status}"
   return "$status"
 }

@@ -1,17 +1,18 @@
 # ---- One attempt of a run: its directory, its record and its exit status.
 run::begin() {
   RUN_ARGS=("$@") SUBMIT_DIR=$PWD PHASE=start NODE=${SLURMD_NODENAME:-$HOSTNAME}
-  ATTEMPT='' FAILURE='' SIGNAL='' CLEANUPS=() MOUNTS=() SRUN_FLAGS=()
+  ATTEMPT='' FAILURE='' SIGNAL='' FAULT='' REQUEUE='' CLEANUPS=() MOUNTS=() SRUN_FLAGS=()
   trap run::end EXIT
   trap 'SIGNAL=TERM; exit 143' TERM HUP
   trap 'SIGNAL=INT; exit 130' INT
   trap : PIPE
-  share RUN_ARGS SUBMIT_DIR PHASE ATTEMPT JOB_ID NODES MOUNTS
+  share RUN_ARGS SUBMIT_DIR PHASE ATTEMPT JOB_ID NODE NODES MOUNTS END_TIME
   scheduler::begin
   local name given=''
   for name in DATA_DIR CHECKPOINT_DIR CONTAINER_DIR MODEL_DIR WANDB_DIR VERL_TAG VERL_VERSION; do
     [[ -z ${!name:-} ]] || given+=,\"$name\":$(json "${!name}")
   done
+  RUN_IS_NAMED=${RUN_DIR:-}${RUN_SUFFIX:-}$JOB_RUN_DIR
   storage::name
   storage::create
   run::record "${given#,}"
@@ -26,6 +27,9 @@ run::record() {
   flock -w 10 -E 200 "$lock" 2>/dev/null || status=$?
   ((status != 200)) || die "another job is writing to $RUN_DIR; give this one its own RUN_SUFFIX"
   touch "$RUN_DIR/events.jsonl"
+  # A new job that is named by its id must not take over the run of an older job with the same id.
+  [[ ! -s $RUN_DIR/events.jsonl || -n $RUN_IS_NAMED ]] || ((${SLURM_RESTART_COUNT:-0})) ||
+    die "$RUN_DIR is an earlier job's with the same id; give this one a RUN_SUFFIX or a --name"
   ATTEMPT=$(($(grep -c '"event":"start"' "$RUN_DIR/events.jsonl" || true) + 1))
   cmp -s "$0" "$RUN_DIR/job.sbatch" || cp --backup=numbered "$0" "$RUN_DIR/job.sbatch"
   if [[ ! -s $RUN_DIR/run.json ]]; then
@@ -34,17 +38,16 @@ run::record() {
   fi
   RUN_ID=$(cache::key "$(<"$RUN_DIR/run.json")") && share RUN_ID
   # `rlslurm status` follows these links to runs that are stored elsewhere.
-  [[ $RUN_DIR == "$SUBMIT_DIR"/checkpoints/run_* ]] ||
+  [[ $RUN_DIR == "$SUBMIT_DIR"/checkpoints/run_* || $JOB_RUN_PREFIX == tasks/* ]] ||
     { mkdir -p .rlslurm && ln -sfT "$RUN_DIR" ".rlslurm/$JOB_ID"; } 2>/dev/null || true
   read -ra fields <<<"${stat##*) }"
   event start "\"nodes\":[$(json "${NODES[@]}")],\"log\":$(json "$log_file"),\"dir\":$(json "$PWD"),\
-\"env\":{$1},\"args\":[$(json "${RUN_ARGS[@]}")],\"process\":\"$$:${fields[19]}\""
+\"env\":{$1},\"args\":[$(json "${RUN_ARGS[@]}")],\"process\":\"$$:${fields[19]}\",\"queued\":${SUBMIT_TIME:-null}"
   log "job $JOB_ID, attempt $ATTEMPT, on ${NODES[*]}, in $RUN_DIR"
 }
 
 run::end() {
-  local -r status=$? failed_phase=$PHASE
-  local cleanup
+  local status=$? cleanup
   set +e
   trap '' TERM HUP INT
   if [[ -n $SIGNAL ]]; then
@@ -54,8 +57,12 @@ run::end() {
     log "error: phase $PHASE on $NODE: $FAILURE"
   fi
   for cleanup in "${CLEANUPS[@]}"; do "$cleanup"; done
-  PHASE=$failed_phase
-  event exit "\"status\":$status,\"signal\":\"$SIGNAL\",\"node\":\"$NODE\",\"message\":$(json "$FAILURE")"
-  if ((status)); then log "ended in phase $PHASE with status $status"; else log finished; fi
+  [[ -z $FAULT || -n $SIGNAL ]] || retry::after_fault
+  [[ -z $REQUEUE ]] || retry::requeue || status=$((status ? status : 1))
+  event exit "\"status\":$status,\"signal\":\"$SIGNAL\",\"node\":\"$NODE\",\"message\":$(json "$FAILURE"),\
+\"requeue\":\"$REQUEUE\""
+  if [[ -n $REQUEUE ]]; then log "requeued after attempt $ATTEMPT"
+  elif ((status)); then log "ended in phase $PHASE with status $status"
+  else log finished; fi
   exit "$status"
 }

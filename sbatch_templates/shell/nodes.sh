@@ -4,15 +4,16 @@
 nodes::start() {
   declare -gA ANSWERS=()
   coproc AGENTS { step::run all nodes::serve; }
-  # shellcheck disable=SC2153 # coproc sets it.
-  exec {FROM_NODES}<&"${AGENTS[0]}" {TO_NODES}>&"${AGENTS[1]}" && NODES_PID=$AGENTS_PID
+  exec {FROM_NODES}<&"${AGENTS[0]}" {TO_NODES}>&"${AGENTS[1]}"
   eval "exec ${AGENTS[1]}>&-"
-  CLEANUPS+=(nodes::close)
+  CLEANUPS+=(nodes::close) HEARD='' LATE=()
 }
 
 nodes::serve() {
   [[ -w $RUN_DIR ]] || die "this node cannot write to $RUN_DIR; is it on shared storage?"
   RLSLURM_CODE+=$'\n'$(declare -p NODE RANK IMAGE_SOURCE)
+  [[ $JOB_OFFLINE == false ]] || export HF_HUB_OFFLINE=${HF_HUB_OFFLINE:-1}
+  export RLSLURM_STOP_FILE=$STEP_DIR/stop
   workload::activate
   program agent.py "$NODE" "$RANK" "${NODE_INTERFACE:-$SITE_INTERFACE}" "${STEP_SHELL[@]}" || ray::keep_logs
 }
@@ -20,38 +21,37 @@ nodes::serve() {
 # nodes::say KIND [TEXT]: from a node to the batch script.
 nodes::say() { echo "@rlslurm $NODE $*" >&3; }
 
-# nodes::call head|all FUNCTION [WORD…]
+# nodes::call head|all FUNCTION [WORD…]: each node answers with the function's name and status.
 nodes::call() { echo "$*" 2>/dev/null 1>&"$TO_NODES" || true; }
 
-# nodes::await DEADLINE ANSWER COMPLAINT NODE…: listen until each node has given ANSWER.
-nodes::await() {
-  local node other late=()
-  for node in "${@:4}"; do
-    until [[ -n ${ANSWERS[$2 $node]:-} ]]; do
-      nodes::listen $(($1 - SECONDS)) && continue
-      for other in "${@:4}"; do [[ -n ${ANSWERS[$2 $other]:-} ]] || late+=("$other"); done
-      NODE=${late[*]} && die "$3 $SILENCE"
-    done
-    [[ $2 != *::* || ${ANSWERS[$2 $node]} == 0 ]] || { NODE=$node && die "$3 (status ${ANSWERS[$2 $node]})"; }
-  done
-}
-
-# nodes::listen SECONDS: take one answer. Without one, fail and say why in SILENCE.
+# nodes::listen SECONDS: take one answer. The status is 1 once the step has ended, and above 128 if none came.
 nodes::listen() {
   local line status=0 node kind value
-  SILENCE="within $SITE_RAY_TIMEOUT s (ray.timeout)"
-  (($1 > 0)) || return 1
+  (($1 > 0)) || return 142
   IFS= read -r -t "$1" -u "$FROM_NODES" line || status=$?
-  ((status != 1)) || SILENCE="before its step ended; the lines above say why"
+  HEARD+=$line
   ((status == 0)) || return "$status"
+  line=$HEARD HEARD=
   [[ $line == *'@rlslurm '* ]] || { printf '%s\n' "$line" >&2 && return; }
   read -r node kind value <<<"${line#*@rlslurm }"
   ANSWERS[$kind $node]=$value
   case $kind in
     stopped) SIGNAL=TERM && exit 143 ;;
+    unfit) NODE=$node FAULT=elsewhere && die "$value" ;;
     lost) NODE=$node && die "$value" ;;
-    note) event note "$value" ;;
+    total_steps | from_step | wandb_url | warning) event note "\"$kind\":$value" ;;
   esac
+}
+
+# nodes::gather DEADLINE ANSWER NODE…: listen until each node has given ANSWER, or fail with the rest in LATE.
+nodes::gather() {
+  local node status=0
+  LATE=()
+  for node in "${@:3}"; do
+    while [[ -z ${ANSWERS[$2 $node]:-} ]] && ((status == 0)); do nodes::listen $(($1 - SECONDS)) || status=$?; done
+    [[ -n ${ANSWERS[$2 $node]:-} ]] || LATE+=("$node")
+  done
+  return "$status"
 }
 
 nodes::stop() {
@@ -60,8 +60,10 @@ nodes::stop() {
 }
 
 nodes::close() {
-  [[ -n $NODES_PID ]] || return 0
+  local status=0
+  [[ -n $TO_NODES ]] || return 0
   exec {TO_NODES}>&-
-  timeout 20 grep -v '@rlslurm ' <&"$FROM_NODES" >&2 || (($? == 1)) || log "a node is slow to stop; leaving it to the scheduler"
-  NODES_PID=
+  TO_NODES=
+  timeout "$((${#LATE[@]} ? 5 : 20))" sed '/@rlslurm /d' <&"$FROM_NODES" >&2 || status=$?
+  ((status == 0)) || log "a node is slow to stop; the scheduler will end it"
 }

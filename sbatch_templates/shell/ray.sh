@@ -1,21 +1,33 @@
-# ---- Ray, and the trainer on it.
-#: programs = ready.py watch.py
+# ---- Ray.
+#: programs = ready.py
 ray::start() {
   local -r deadline=$((SECONDS + SITE_RAY_TIMEOUT)) head=${NODES[0]}
   # Ray 2.52 and later let in only those who hold the token; earlier ones ignore it.
   RAY_AUTH_TOKEN=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \n')
   export RAY_AUTH_TOKEN RAY_AUTH_MODE=token
+  retry::prepare
   nodes::start
   nodes::call all accelerator::check
-  nodes::await "$deadline" hello "the node did not answer" "$head"
+  ray::await hello "the node did not answer" "$head"
   RAY_HEAD=${ANSWERS[hello $head]}
   nodes::call all ray::start_node "$RAY_HEAD"
-  nodes::await "$deadline" ray::start_node "Ray's head did not start" "$head"
+  ray::await ray::start_node "Ray's head did not start" "$head"
   nodes::call head ray::count "$RAY_HEAD"
-  nodes::await "$deadline" ray::start_node "the node did not join Ray" "${NODES[@]}"
-  nodes::await "$deadline" ray::count "Ray did not show every node and device" "$head"
-  nodes::await "$deadline" accelerator::check "the device check did not end well" "${NODES[@]}"
+  ray::await ray::start_node "the node did not join Ray" "${NODES[@]}"
+  ray::await accelerator::check "the device check did not end" "${NODES[@]}"
+  ray::await ray::count "Ray did not show every node and device" "$head"
   log "Ray is up at $RAY_HEAD: ${#NODES[@]} node(s) with $SITE_DEVICES device(s) each"
+}
+
+# ray::await ANSWER COMPLAINT NODE…
+ray::await() {
+  local node status=0
+  nodes::gather "$deadline" "$1" "${@:3}" || status=$?
+  ((status != 1)) || { NODE=${LATE[*]} && die "$2 before its step ended; the lines above say why"; }
+  ((status == 0)) || { NODE=${LATE[*]} && die "$2 within $SITE_RAY_TIMEOUT s (ray.timeout)"; }
+  for node in "${@:3}"; do
+    [[ $1 == hello || ${ANSWERS[$1 $node]} == 0 ]] || { NODE=$node && die "$2 (status ${ANSWERS[$1 $node]})"; }
+  done
 }
 
 # The agent has claimed the thousand ports from NODE_PORT on.
@@ -30,34 +42,20 @@ ray::start_node() {
   else
     flags+=(--resources="{\"$RAY_RESOURCE\": $SITE_DEVICES}")
   fi
-  ray start "${flags[@]}" --node-ip-address="$NODE_IP" --disable-usage-stats \
+  # Ray reports even that its usage statistics are off, unless the address is no URL.
+  RAY_USAGE_STATS_REPORT_URL=disabled ray start "${flags[@]}" --node-ip-address="$NODE_IP" --disable-usage-stats \
     --num-cpus="${SITE_RAY_CPUS:-${SLURM_CPUS_ON_NODE:-$(nproc)}}" \
     --node-manager-port=$((port + 4)) --object-manager-port=$((port + 5)) \
     --dashboard-agent-listen-port=$((port + 6)) --dashboard-agent-grpc-port=$((port + 7)) \
     --runtime-env-agent-port=$((port + 8)) --metrics-export-port=$((port + 9)) \
     --min-worker-port=$((port + 20)) --max-worker-port=$((port + 999)) "${SITE_RAY_FLAGS[@]}" \
-    >"$STEP_DIR/ray-start.log" 2>&1 || { cat "$STEP_DIR/ray-start.log" && return 1; }
+    >"$STEP_DIR/ray-start.log" 2>&1 && return
+  cat "$STEP_DIR/ray-start.log"
+  nodes::say lost "ray start failed; the lines above say why"
+  return 1
 }
 
 ray::count() { RAY_ADDRESS=$1 program ready.py "${#NODES[@]}" "$RAY_RESOURCE" "$SITE_DEVICES"; }
-
-ray::train() {
-  local -r head=${NODES[0]}
-  nodes::call head ray::drive "$RAY_HEAD"
-  until [[ -n ${ANSWERS[ray::drive $head]:-} ]]; do
-    nodes::listen 3600 || (($? > 128)) || die "the step that held Ray has ended; the lines above say why"
-  done
-  local -r status=${ANSWERS[ray::drive $head]}
-  ((status == 0)) || die "the trainer exited with status $status" "$status"
-}
-
-ray::drive() {
-  export RAY_ADDRESS=$1
-  workload::train
-}
-
-# ray::watch COMMAND…: run the trainer, and report its progress to the batch script.
-ray::watch() { program watch.py "$NODE" "$RUN_DIR/metrics/attempt-$ATTEMPT.log" "$JOB_PROGRESS" "$@"; }
 
 # Ray's logs are on the node's own disk, where nobody can read them once the job is gone.
 ray::keep_logs() {

@@ -1,5 +1,7 @@
 # ---- Workload: verl.
 #: needs = hydra
+#: programs = checkpoints.py
+#: plugins = verl_deadline
 workload::image() {
   local i
   [[ -z ${VERL_TAG:-} || ! $IMAGE_REFERENCE =~ ^(.*/)?[^/:@]+ ]] || IMAGE_REFERENCE=${BASH_REMATCH[0]}:$VERL_TAG
@@ -12,10 +14,19 @@ workload::activate() {
   wandb::activate
   # verl empties this file whenever it starts.
   export VERL_FILE_LOGGER_PATH=$RUN_DIR/metrics/attempt-$ATTEMPT.jsonl
+  # Near this time, the trainers before V1 save after every step.
+  [[ -z $END_TIME ]] || export MLP_CURRENT_CAPACITY_BLOCK_EXPIRATION_TIMESTAMP=$END_TIME
 }
 
 workload::train() {
+  local -r step=$(program checkpoints.py "$RUN_DIR" "${JOB_OVERRIDES[@]}" "${RUN_ARGS[@]}")
+  [[ -n $step ]] || die "could not tell which checkpoint is whole"
+  nodes::say from_step "$step"
   HYDRA=()
+  if [[ -n $END_TIME ]]; then
+    hydra::set ++trainer.checkpoint_callback_class verl_deadline.SaveThenLeave
+    HYDRA+=(++trainer.esi_redundant_time="$SAVE_SECONDS")
+  fi
   hydra::set trainer.default_local_dir "$RUN_DIR"
   hydra::set hydra.run.dir "$RUN_DIR/hydra/attempt-$ATTEMPT"
   [[ ! -v MODEL_PATH ]] || hydra::set actor_rollout_ref.model.path "$MODEL_PATH"

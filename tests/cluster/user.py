@@ -15,6 +15,10 @@ check_shared = false
 [ray]
 cpus = 2
 object_store_memory = "100M"
+
+[env]
+RAY_enable_worker_prestart = "0"
+RAY_prestart_worker_first_driver = "0"
 """
 
 

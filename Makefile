@@ -1,0 +1,51 @@
+# `make demo` and `make test` each do all their own set-up.
+
+# The test cluster's users must be able to read the interpreter, which rules out one under /root.
+PYTHON ?= $(shell for python in /usr/bin/python3 python3; do \
+  $$python -c 'import ensurepip, sys; sys.exit(sys.version_info < (3, 10))' 2>/dev/null && echo $$python && break; done)
+BIN := $(CURDIR)/.venv/bin
+export PATH := $(BIN):$(PATH)
+export DATA
+IS_ROOT := $(filter 0,$(shell id -u))
+ON_CLUSTER := $(if $(IS_ROOT),tests/cluster/bed/with-cluster)
+WORKERS ?= 3
+
+.PHONY: demo test test-long lint system golden
+
+demo: .venv/local
+	@mkdir -p demo
+	@data=$${DATA:-generated}; [ ! -e "$$data" ] || data=$$(realpath "$$data"); cd demo; set -x; \
+	  rlslurm submit --site local grpo-smollm2-135m --set "data.source=$$data" --follow && \
+	  rlslurm status "$$(ls -td checkpoints/run_* | head -n 1)"
+
+test: system lint
+	@$(if $(IS_ROOT),true,echo "Not root: the Slurm cluster cannot start, so tests/cluster is left out.")
+	$(ON_CLUSTER) $(BIN)/pytest -n $(WORKERS) -m 'not long' $(ARGS)
+
+test-long: system .venv/dev
+	$(ON_CLUSTER) $(BIN)/pytest -m long $(ARGS)
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	@# A part's settings are set and read by other parts. The tests check whole scripts, with nothing left out.
+	$(BIN)/shellcheck --shell=bash --exclude=SC2034,SC2153,SC2154 $$(find sbatch_templates -name '*.sh')
+	$(BIN)/shellcheck -x .ci/run tests/cluster/bed/with-cluster $$(find scripts tests -name '*.sh')
+
+golden: .venv/dev
+	$(BIN)/python -m tests.script.golden
+
+system:
+	$(if $(IS_ROOT),tests/cluster/bed/install.sh)
+
+.venv/local: pyproject.toml setup.cfg
+	@test -n "$(PYTHON)" || { echo "Needs Python 3.10 or later, with its venv module."; exit 1; }
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	scripts/install-torch.sh $(BIN)/pip
+	$(BIN)/pip install --quiet -e '.[local]'
+	@touch $@
+
+.venv/dev: .venv/local
+	$(BIN)/pip install --quiet -e '.[dev,doctor]'
+	@touch $@

@@ -1,0 +1,53 @@
+"""Hand a script to its scheduler, and note that in the run's directory."""
+
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from rlslurm import schedulers
+from rlslurm.runs.directory import Event, Facts, Run
+from rlslurm.schedulers.base import Launch
+
+# The variables that shape a run, and so must be the same when it resumes.
+REMEMBERED = ("DATA_DIR", "CHECKPOINT_DIR", "CONTAINER_DIR", "MODEL_DIR", "WANDB_DIR", "VERL_TAG", "VERL_VERSION")
+
+
+@dataclass(frozen=True)
+class Submitted:
+    """The object of `submit --json`. A dry run has no job id or log, nor a name unless it was given one."""
+
+    run: str | None
+    job_id: str | None
+    run_dir: str | None
+    log: str | None
+    prepare_job_id: str | None = None
+
+
+def environment(remembered: dict[str, str], run_dir: Path | None = None) -> dict[str, str]:
+    """Exactly these values for the script's variables, whatever else the user's shell holds."""
+    return {name: remembered.get(name, "") for name in REMEMBERED} | {"RUN_DIR": str(run_dir or ""), "RUN_SUFFIX": ""}
+
+
+def start(launch: Launch, facts: Facts, prefix: str, prepare: Submitted | None = None) -> Submitted:
+    """Unless the launch names a RUN_DIR, the script will use CHECKPOINT_DIR/<prefix><job id>."""
+    launch.log_dir.mkdir(parents=True, exist_ok=True)
+    submitted = time.time()
+    handle = schedulers.get(facts.scheduler).submit(launch)
+    run = Run(Path(launch.env["RUN_DIR"] or os.path.join(launch.env["CHECKPOINT_DIR"], prefix + handle.job_id)))
+    job = Event(
+        time=submitted,
+        job_id=handle.job_id,
+        event="submit",
+        log=handle.log,
+        process=handle.process,
+        dir=str(launch.directory),
+        env={name: launch.env[name] for name in REMEMBERED if launch.env.get(name)},
+        args=launch.args,
+        options=launch.options,
+        path=prepare.run_dir or "" if prepare else "",
+    )
+    run.record(msgspec.structs.replace(facts, job_id=handle.job_id, created=int(submitted)), launch.script, job)
+    return Submitted(run.name, handle.job_id, str(run.path), handle.log, prepare.job_id if prepare else None)

@@ -1,0 +1,97 @@
+"""Jobs beside training, in its image and storage: prepare and merge. Each has a directory like a run's."""
+
+import dataclasses
+import os
+import re
+from pathlib import Path
+
+import msgspec
+
+from rlslurm import workloads
+from rlslurm.config import units
+from rlslurm.errors import InputError, nearest
+from rlslurm.runs import submission
+from rlslurm.runs.directory import Facts, Run
+from rlslurm.runs.submission import Submitted
+from rlslurm.schedulers.base import Launch
+from rlslurm.script import tasks
+
+PREPARE_CPUS, PREPARE_MEGABYTES, PREPARE_SECONDS = 8, 64 << 10, 4 * 3600
+_WHO_PAYS = ("partition", "account", "qos")
+_OUTPUT = ("output", "open-mode")
+
+
+def _start(task: str, launch: Launch, facts: Facts, directives: list[str]) -> Submitted:
+    prefix, name = f"tasks/{task}-", f"{task}-{launch.name}"
+    facts = msgspec.structs.replace(facts, workload="ray", nodes=1, devices=0, total_steps=None)
+    known = {key: value for key, value in msgspec.to_builtins(facts).items() if key not in ("job_id", "created")}
+    script = tasks.with_task(
+        launch.script,
+        task,
+        directives=[f"--job-name={name}", "--nodes=1", "--ntasks-per-node=1", *directives],
+        variables={
+            "JOB_NODES": 1,
+            "JOB_RUN_DIR": "",
+            "JOB_RUN_PREFIX": prefix,
+            "RUN_FACTS": msgspec.json.encode(known).decode()[1:-1],
+        },
+        scheduler=facts.scheduler,
+    )
+    env = launch.env | {"RUN_DIR": "", "WANDB_DIR": ""}
+    return submission.start(dataclasses.replace(launch, script=script, env=env), facts, prefix)
+
+
+def _kept(script: str, names: tuple[str, ...]) -> list[str]:
+    return [line for name, line in tasks.directives(script) if name in names]
+
+
+def prepare(launch: Launch, facts: Facts) -> Submitted:
+    """Fill the cache for a launch: on this host, or in a job that asks for no accelerator."""
+    given = {name: line.partition("=")[2] for name, line in tasks.directives(launch.script)}
+    cpus = min(int(given.get("cpus-per-task", PREPARE_CPUS)), PREPARE_CPUS)
+    memory = min(units.megabytes(given["mem"]) or PREPARE_MEGABYTES, PREPARE_MEGABYTES) if "mem" in given else 0
+    # With --time-min, a partition whose limit is shorter takes the job all the same.
+    least = min(units.seconds(given.get("time", "")) or PREPARE_SECONDS, PREPARE_SECONDS)
+    directives = [
+        *_kept(launch.script, _WHO_PAYS + _OUTPUT),
+        f"--time={units.clock(PREPARE_SECONDS)}",
+        f"--time-min={units.clock(least)}",
+        *([f"--cpus-per-task={cpus}"] if "cpus-per-task" in given else []),
+        *([f"--mem={memory}M"] if memory else []),
+    ]
+    if facts.prepare == "login":
+        facts = msgspec.structs.replace(facts, scheduler="local")
+    return _start("prepare", dataclasses.replace(launch, args=(), options=facts.prepare_options), facts, directives)
+
+
+def merge(run: Run, launch: Launch, step: int | None, target: Path | None) -> tuple[Submitted, Path]:
+    """Turn a checkpoint into a Hugging Face model. Give the job, and where the model will be."""
+    if run.facts.workload != "verl":
+        raise InputError(f"run {run.name} is a {run.facts.workload} run, and merge reads only verl's checkpoints")
+    steps = workloads.get("verl").checkpoints(run.path)
+    if not steps:
+        raise InputError(f"run {run.name} has no whole checkpoint")
+    if step is not None and step not in steps:
+        raise InputError(
+            f"run {run.name} has no whole checkpoint at step {step}",
+            f"it has: {', '.join(map(str, steps))}",
+            fix=f"--step {nearest(str(step), map(str, steps))}",
+        )
+    checkpoint = run.path / f"global_step_{step or steps[-1]}"
+    target = Path(os.path.abspath(target)) if target else run.path / "merged" / checkpoint.name
+    if any(re.fullmatch(r"global_step_\d+", part) for part in target.parent.parts):
+        raise InputError(f"{target} is inside a checkpoint, where verl's retention can delete it")
+    if os.path.lexists(target):
+        raise InputError(f"{target} exists already", fix="delete it, or name another folder with -o")
+    # FSDP's shards are joined on the CPU. Megatron's merger opens a device, unless there is nothing to merge.
+    actor = checkpoint / "actor"
+    fsdp = any(actor.glob("model_world_size_*.pt"))
+    on_device = not fsdp and not any(actor.glob("**/huggingface/*.safetensors"))
+    devices = ("gpus-per-node", "gres", "constraint") if on_device else ()
+    directives = _kept(launch.script, (*_WHO_PAYS, *_OUTPUT, "time", "cpus-per-task", "mem", *devices))
+    launch = dataclasses.replace(
+        launch,
+        args=(str(actor), str(target), "megatron" if on_device else "fsdp"),
+        options=() if on_device else run.facts.prepare_options,
+    )
+    return _start("merge", launch, run.facts, directives), target
