@@ -1,13 +1,21 @@
-"""verl: the overrides that follow from the allocation, and its checkpoints."""
+"""verl: the trainer's command, and the overrides that follow from the allocation, the backend and the version."""
 
-import re
-from pathlib import Path
+import contextlib
+import hashlib
+from dataclasses import replace
 from typing import Any
 
+import msgspec
+
 from rlslurm.config import overrides
+from rlslurm.config.overrides import Override
 from rlslurm.config.settings import Settings
 from rlslurm.errors import InputError
+from rlslurm.workloads import verl_config, verl_smoke
+from rlslurm.workloads import verl_layout as layout
 from rlslurm.workloads.base import STEP_LINES, Work
+from rlslurm.workloads.verl_checkpoints import checkpoints as checkpoints
+from rlslurm.workloads.verl_config import ACTOR, MODEL, REF, Config, Unknown
 
 COLUMNS = {
     "reward": "critic/score/mean",
@@ -16,79 +24,142 @@ COLUMNS = {
     "length": "response_length/mean",
     "seconds": "timing_s/step",
 }
-ACTOR, ROLLOUT, REF = (f"actor_rollout_ref.{role}" for role in ("actor", "rollout", "ref"))
+TRAINER = ["python3", "-m", "verl.trainer.main_ppo"]
+MEGATRON_CONFIG = "--config-name=ppo_megatron_trainer"
+# From this version on, Megatron is a config group, and its own config file is deprecated.
+_ENGINE_GROUP = (0, 8)
+_EXAMPLE = ["bash", "-c", 'set -euo pipefail; eval "$RLSLURM_CODE"; example::run "$@"', "rlslurm"]
 
 
 def version(settings: Settings) -> tuple[int, ...]:
     """The site's verl version, or () where the site does not say."""
-    return tuple(int(number) for number in re.findall(r"\d{1,9}", settings.software.version)[:3])
+    return verl_config.number(settings.software.version)
 
 
-def _value(settings: Settings, key: str, default: Any = None) -> Any:
-    return settings.overrides[key].value if key in settings.overrides else default
+def backend(settings: Settings) -> str:
+    """The job's, unless verl's own way to choose one was used."""
+    engine = settings.overrides.get("model_engine")
+    if engine and engine.value in ("dp", "megatron"):
+        return "megatron" if engine.value == "megatron" else "fsdp"
+    return "megatron" if "ppo_megatron_trainer" in " ".join(settings.job.command) else settings.job.backend
 
 
-def _micro_batches(settings: Settings) -> dict[str, int]:
+def keys_name(settings: Settings) -> str:
+    """How the name of the file with an image's or environment's recorded keys ends."""
+    container = settings.site.container
+    identity = msgspec.json.encode([settings.software, container.venv, container.modules])
+    return f"verl-keys-{hashlib.sha256(identity).hexdigest()[:12]}.json"
+
+
+def _config(settings: Settings, derived: dict[str, Any]) -> Config:
+    release = verl_config.closest(settings.software.version)
+    given = {key: overrides.of(key, value) for key, value in derived.items()} | settings.overrides
+    return Config(verl_config.number(release.version), release.defaults(backend(settings)), given)
+
+
+def _applies(override: Override, release: str, chosen: str) -> bool:
+    """Built-in files give a worker's settings for each backend and version, and a run takes those that it has."""
+    if not override.origin.endswith("(built in)") or not override.key.startswith(("actor_rollout_ref.", "critic.")):
+        return True
+    if override.key.endswith(".strategy"):
+        return (override.text == "megatron") == (chosen == "megatron")
+    every = [verl_config.names(name, kind) for name in verl_config.shipped() for kind in ("fsdp", "megatron")]
+    known = next(name for name in verl_config.ancestry(override.key) if any(name in names for names in every))
+    return known in verl_config.names(release, chosen)
+
+
+def _followers(config: Config) -> dict[str, Any]:
+    """Settings that have to be the actor's, where verl's default is something else."""
+    derived: dict[str, Any] = {}
+    with contextlib.suppress(Unknown):
+        critic = [layout.CRITIC] if layout.uses_critic(config) else []
+        if critic:
+            derived["critic.model.path"] = f"${{{MODEL}.path}}"
+        for role in (REF, *critic) if layout.is_megatron(config) else ():
+            for own, actors in zip(layout.group_keys(config, role), layout.group_keys(config), strict=True):
+                if config.count(own) != config.count(actors):
+                    derived[own] = config.count(actors)
+    return derived
+
+
+def _micro_batches(config: Config, limit: int | None) -> dict[str, int]:
     """The largest micro-batches, up to the job's limit, that divide each device's share of a batch."""
+    derived = {}
+    for role, key in layout.MICRO.items() if limit else ():
+        with contextlib.suppress(Unknown):
+            # verl refuses the older key together with its successor.
+            if config[key] is not None or (role == layout.CRITIC and not layout.uses_critic(config)):
+                continue
+            # Before 0.8, Megatron's workers need these even where batches are dynamic.
+            if not layout.is_dynamic(config, role) or layout.is_megatron(config):
+                derived[f"{key}_per_gpu"] = 1  # For a layout that has no share, which the checks then explain.
+                derived[f"{key}_per_gpu"] = layout.largest_divisor(layout.share(config, role), limit or 1)
+    return derived
 
-    def count(key: str, default: int) -> int:
-        value = _value(settings, key)
-        return value if type(value) is int and value > 0 else default
 
-    limit = settings.job.verl.micro_batch
-    if limit is None or _value(settings, f"{ACTOR}.use_dynamic_bsz") is True:
-        return {}
-    devices = count("trainer.nnodes", settings.job.nodes) * count("trainer.n_gpus_per_node", settings.site.node.devices)
-    ranks = max(devices // count(f"{ACTOR}.ulysses_sequence_parallel_size", 1), 1)
-    samples = count(f"{ROLLOUT}.n", 1)
-    mini = count(f"{ACTOR}.ppo_mini_batch_size", 256) * samples // ranks
-    whole = count("data.train_batch_size", 1024) * samples // ranks
-    shares = {
-        f"{ACTOR}.ppo_micro_batch_size": mini,
-        f"{ROLLOUT}.log_prob_micro_batch_size": whole,
-        f"{REF}.log_prob_micro_batch_size": whole,
-    }
-    return {
-        f"{key}_per_gpu": max((size for size in range(1, min(limit, share, 65536) + 1) if share % size == 0), default=1)
-        for key, share in shares.items()
-        if _value(settings, key) is None  # verl refuses this older key together with its successor.
-    }
+def _launch(settings: Settings) -> tuple[list[str], dict[str, str]]:
+    """The command, and the override that chooses the backend if one does."""
+    job = settings.job
+    if job.verl.example.split():
+        if job.command:
+            raise InputError(f"job {settings.job_name} has both a command and verl.example", fix="keep one of them")
+        if not settings.software.source:
+            table = "environments" if settings.site.container.runtime == "none" else "images"
+            raise InputError(
+                f"verl.example needs a checkout of verl, and site {settings.site_name} names none",
+                "verl's wheels have no examples",
+                fix=f"--set {table}.verl.source=/path/to/verl",
+            )
+        return _EXAMPLE, {}
+    command = job.command or TRAINER
+    chosen = "model_engine" in settings.overrides or any(word.startswith(("--config-name", "-cn")) for word in command)
+    if job.backend == "fsdp" or chosen:
+        return command, {}
+    if version(settings) >= _ENGINE_GROUP:
+        return command, {"model_engine": "megatron"}
+    return [*command, MEGATRON_CONFIG], {}
 
 
 def plan(settings: Settings) -> Work:
-    job, given = settings.job, settings.overrides
-    loggers = ["console", *(["wandb"] if job.wandb else []), *(["file"] if version(settings) >= (0, 6) else [])]
-    derived = {
-        "trainer.nnodes": job.nodes,
-        "trainer.n_gpus_per_node": settings.site.node.devices,
-        "trainer.logger": loggers,
-        **_micro_batches(settings),
-    }
-    own_model, own_data = "actor_rollout_ref.model.path" in given, {"data.train_files", "data.val_files"} <= set(given)
+    job, smoke, example = settings.job, settings.request.smoke, settings.job.verl.example.split()
+    release, chosen = verl_config.closest(settings.software.version).version, backend(settings)
+    kept = {key: item for key, item in settings.overrides.items() if _applies(item, release, chosen)}
+    settings = replace(settings, overrides=kept)
+    own_model, own_data = f"{MODEL}.path" in kept, {"data.train_files", "data.val_files"} <= set(kept)
     if not (job.model or own_model):
         raise InputError(f"job {settings.job_name} names no model", fix='model = "Qwen/Qwen3-0.6B"')
     if not (job.data.source or own_data):
         raise InputError(f"job {settings.job_name} names no data", fix='[data] source = "openai/gsm8k"')
-    # Checkpoints are found in the run directory, so naming one names the other.
-    run_dir = _value(settings, "trainer.default_local_dir") or ""
-    total = _value(settings, "trainer.total_training_steps")
+
+    command, engine = _launch(settings)
+    loggers = ["console", *(["wandb"] if job.wandb else []), *(["file"] if version(settings) >= (0, 6) else [])]
+    derived: dict[str, Any] = engine | {
+        "trainer.nnodes": job.nodes,
+        "trainer.n_gpus_per_node": settings.site.node.devices,
+        "trainer.logger": loggers,
+    }
+    if not example:
+        derived |= _followers(_config(settings, derived))
+    if smoke:
+        settings = settings.shrunk(verl_smoke.values(_config(settings, derived), bool(example)))
+    if not example or f"{ACTOR}.ppo_mini_batch_size" in kept:
+        derived |= _micro_batches(_config(settings, derived), job.verl.micro_batch)
+    config = _config(settings, derived)
+
+    # Checkpoints are found in the run directory, so naming one names the other. A smoke run keeps out of the job's.
+    named = config.given.get("trainer.default_local_dir")
+    run_dir = named.value if named and (not smoke or named.origin == overrides.TYPED) else ""
+    total = config.given.get("trainer.total_training_steps")
+    record = settings.software.version not in verl_config.shipped() and not job.command
     return Work(
-        command=job.command or ["python3", "-m", "verl.trainer.main_ppo"],
-        overrides=[overrides.of(key, value) for key, value in derived.items() if key not in given]
-        + [override for key, override in given.items() if key != "trainer.default_local_dir"],
+        command=command,
+        overrides=[item for item in config.given.values() if item is not named],
         progress=STEP_LINES,
         model="" if own_model else job.model,
         data="" if own_data else job.data.source,
-        total_steps=total if type(total) is int else None,
-        run_dir=str(run_dir),
+        data_recipe=verl_smoke.rows(config, job.data.max_train_rows, job.data.max_test_rows) if smoke else {},
+        total_steps=total.value if total and type(total.value) is int else None,
+        run_dir=str(run_dir or ""),
+        variables={"VERL_EXAMPLE": example, "VERL_KEYS": keys_name(settings)},
+        parts=[*(["verl_keys"] if record else []), *(["verl_example"] if example else [])],
     )
-
-
-def checkpoints(run_dir: Path) -> list[int]:
-    """verl writes its tracker last, so a later folder may be half written. Retention leaves folders without actor/."""
-    try:
-        latest = int((run_dir / "latest_checkpointed_iteration.txt").read_text())
-    except (OSError, ValueError):
-        return []
-    names = (actor.parent.name.removeprefix("global_step_") for actor in run_dir.glob("global_step_*/actor"))
-    return sorted(int(name) for name in names if name.isdecimal() and int(name) <= latest)
