@@ -2,7 +2,6 @@
 
 import os
 import re
-import sys
 from collections.abc import Iterable
 from functools import lru_cache
 from pathlib import Path
@@ -11,13 +10,9 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta, structs
 
+from rlslurm.config import layers
 from rlslurm.config.table import Table
 from rlslurm.errors import InputError
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
 
 BUILT_IN = Path(__file__).with_name("signatures.toml")
 HOLE = re.compile(r"\{(\w*)\}")
@@ -38,6 +33,7 @@ class Kind(Table, frozen=True):
     watch: str = ""
     states: tuple[str, ...] = ()
     prevented: str = ""
+    retried: str = ""
 
 
 class Marks(Table, frozen=True):
@@ -49,6 +45,7 @@ class Marks(Table, frozen=True):
     finished: tuple[Line, ...] = ()
     fatal: tuple[Line, ...] = ()
     cancelled: tuple[Line, ...] = ()
+    killing: tuple[Line, ...] = ()
     requeued: tuple[Line, ...] = ()
     pausing: tuple[Line, ...] = ()
     gave_up: tuple[Line, ...] = ()
@@ -89,8 +86,8 @@ def regex(line: str, capture: bool = True) -> str:
 
 def _read(file: Path) -> Signatures:
     try:
-        return msgspec.convert(tomllib.loads(file.read_text(encoding="utf-8-sig")), Signatures)
-    except (OSError, ValueError, RecursionError) as error:
+        return msgspec.convert(layers.read(file), Signatures)
+    except (OSError, msgspec.ValidationError) as error:
         raise InputError(f"cannot read the signatures in {file}", str(error)) from None
 
 
@@ -114,7 +111,7 @@ def _extend(base: Signatures, file: Path) -> Signatures:
     """New kinds come first. A known kind gains the new lines, and takes any other key that is given."""
     more = _read(file)
     _check(more, file)
-    given = tomllib.loads(file.read_text(encoding="utf-8-sig")).get("kinds", {})
+    given = layers.read(file).get("kinds", {})
     kinds = {}
     for name, new in more.kinds.items():
         old = base.kinds.get(name, Kind())

@@ -1,0 +1,55 @@
+"""What Slurm knows of one job's end, beyond its state."""
+
+import contextlib
+import os
+import re
+from dataclasses import dataclass
+
+from rlslurm.runs.status import Status
+from rlslurm.schedulers import slurm
+from rlslurm.schedulers.base import SchedulerError
+
+
+@dataclass(frozen=True)
+class Record:
+    """A line of sacct: the job's own, or a step's."""
+
+    name: str
+    state: str
+    exit_code: str
+    nodes: str
+    directory: str
+
+    def __str__(self) -> str:
+        return f"sacct: {self.name} {self.state}, exit code {self.exit_code}, on {self.nodes}"
+
+
+def records(job_id: str, directory: str = "") -> list[Record]:
+    """The job, then its steps. None where there is no accounting, or the id is now that of a job from elsewhere."""
+    if not job_id.isdecimal():
+        return []
+    try:
+        answer = slurm.call("sacct", "-P", "-n", "-o", "JobIDRaw,State,ExitCode,NodeList,WorkDir", "-j", job_id)
+    except SchedulerError:
+        return []
+    rows = (line.split("|", 4) for line in answer.split("\n"))
+    found = [Record(*row) for row in rows if len(row) == 5 and row[0].partition(".")[0] == job_id and row[1].strip()]
+    same = not (directory and found) or os.path.realpath(found[0].directory) == os.path.realpath(directory)
+    return found if same else []
+
+
+def foreign(job_id: str) -> Status | None:
+    """A job that has no run directory: someone's own script, or one of ours that never began."""
+    if not job_id.isdecimal():
+        return None
+    with contextlib.suppress(SchedulerError):
+        shown = slurm.call("scontrol", "show", "job", job_id)
+        if state := re.search(r"^ +JobState=(\w+) Reason=(\S+)", shown, re.M):
+            log = re.search(r"^ +StdErr=(.+)", shown, re.M) or re.search(r"^ +StdOut=(.+)", shown, re.M)
+            reason = None if state[2] == "None" else state[2]
+            return Status(run=job_id, job_id=job_id, state=state[1], reason=reason, log=log[1] if log else None)
+    for record in records(job_id)[:1]:
+        log_file = os.path.join(record.directory, f"slurm-{job_id}.out")
+        found = log_file if os.path.isfile(log_file) else None
+        return Status(run=job_id, job_id=job_id, state=record.state.split()[0], log=found)
+    return None

@@ -1,0 +1,188 @@
+"""Explain a run, from its scheduler's word, its events and its log."""
+
+import contextlib
+import os
+import pwd
+import re
+import shlex
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from rlslurm.diagnosis import accounting, logfile, report, signatures, trainer_settings
+from rlslurm.diagnosis.accounting import Record
+from rlslurm.diagnosis.hits import Hit
+from rlslurm.diagnosis.logfile import Log
+from rlslurm.diagnosis.report import Diagnosis, Subject
+from rlslurm.diagnosis.signatures import Signatures
+from rlslurm.diagnosis.verdict import UNKNOWN, Verdict, judge
+from rlslurm.errors import InputError
+from rlslurm.runs import places
+from rlslurm.runs import status as statuses
+from rlslurm.runs.directory import Run
+from rlslurm.runs.status import Status
+
+# Slurm ends a job whose log it cannot open with this made-up signal.
+_NO_LOG_SIGNAL = 53
+
+
+def find(name: str | None) -> Status:
+    """A run, or failing that any Slurm job with this id."""
+    try:
+        return statuses.last_known(name)
+    except InputError:
+        if job := accounting.foreign(name or ""):
+            return job
+        raise
+
+
+def _run(status: Status) -> Run | None:
+    return status.directory if status.run_dir else None
+
+
+def _signatures(run: Run | None, site_file: Path | None = None) -> Signatures:
+    if site_file is None and run and run.facts.signatures:
+        recorded = places.expand(run.facts.signatures, Path(run.jobs[-1].dir if run.jobs else ""))
+        site_file = recorded if os.path.isfile(recorded) else None  # An old run outlives its site's files.
+    return signatures.load(signatures.extensions(site_file))
+
+
+def _said(text: str, **words: str) -> Hit:
+    """Evidence from outside the log."""
+    return Hit(0, logfile.plain(text.encode(errors="replace")).replace("\n", " "), words=words)
+
+
+def _settle(verdict: Verdict, status: Status, records: list[Record], known: Signatures, log: Log | None) -> Verdict:
+    """Weigh the log's verdict against how the job is known to have ended."""
+    if status.state == "COMPLETED" or verdict.cause and not verdict.weak:
+        return verdict
+    if status.active:
+        return verdict if verdict.cause != UNKNOWN or any("died" in h.marks for h in verdict.evidence) else Verdict()
+    states = {status.state: _said(f"Slurm: job {status.job_id} {status.state}")}
+    # A step's own line tells of memory or a node when the job as a whole only FAILED.
+    for record in reversed(records):
+        if record.state in (status.state, "OUT_OF_MEMORY", "NODE_FAIL"):
+            single = re.fullmatch(r"[\w.-]+", record.nodes)
+            states[record.state] = _said(str(record), **({"node": record.nodes} if single else {}))
+    for name, kind in known.kinds.items():
+        for state in set(kind.states) & set(states):
+            if kind.rank == "cause" or verdict.cause is None or verdict.cause == UNKNOWN and not _crashed(verdict):
+                return Verdict(name, [states[state], *verdict.evidence])
+    if verdict.cause:
+        return verdict
+    if status.state in ("CANCELLED", "UNKNOWN"):
+        return Verdict(evidence=verdict.evidence, ending=verdict.ending or "cancelled" * (status.state == "CANCELLED"))
+    signal = status.exit_code == 128 + _NO_LOG_SIGNAL or any(r.exit_code == f"0:{_NO_LOG_SIGNAL}" for r in records)
+    if log is None and (signal or re.match("JobLaunchFailure|RaisedSignal:53", status.reason or "")):
+        return Verdict("log-dir-unwritable", [states[status.state], _said(f"there is no log at {status.log}")])
+    last = [_said(line) for line in log.last_lines(3)] if log else []
+    ended = f"the job ended as {status.state}" + (f": {status.reason}" if status.reason else "")
+    return Verdict(UNKNOWN, [_said(ended), *last, states[status.state]])
+
+
+def _crashed(verdict: Verdict) -> bool:
+    return any(hit.marks & {"exception", "died"} for hit in verdict.evidence)
+
+
+def _pending(status: Status, known: Signatures) -> Diagnosis:
+    reason = _said(status.reason or "").text
+    wait = next((wait for wait in known.waits if re.match(wait.reason, reason)), None)
+    evidence = [f"squeue: job {status.job_id} PENDING, reason {reason or 'None'}"]
+    if wait is None:
+        return Diagnosis(summary=f"pending, for the reason {reason}", evidence=evidence, fix="See `man squeue`.")
+    start = f" (expected start: {status.expected_start})" if status.expected_start and not wait.cause else ""
+    fix = wait.fix or (known.kinds[wait.cause].fix if wait.cause in known.kinds else None)
+    fix = fix and fix.replace("{job}", status.job_id)
+    return Diagnosis(cause=wait.cause, summary=f"pending: {wait.summary}{start}", evidence=evidence, fix=fix)
+
+
+def _subject(status: Status, run: Run | None) -> Subject:
+    if run is None:
+        return Subject(words={"stacks": "the run's stacks/ folder"})
+    # A name finds the run only from where it was submitted.
+    near = run.jobs and os.path.realpath(run.jobs[-1].dir) == os.path.realpath(os.curdir)
+    return Subject(
+        resume="" if status.active else run.name if near else str(run.path),
+        settings=trainer_settings.of_run(run),
+        words={"stacks": str(run.path / "stacks" / f"attempt-{status.attempt}")},
+        verl=run.facts.workload == "verl",
+    )
+
+
+def _without_failure(diagnosis: Diagnosis, status: Status, records: list[Record], subject: Subject) -> Diagnosis:
+    if status.state == "CANCELLED":
+        by = re.search(r"by (\d{1,9})", records[0].state) if records else None
+        who = by[1] if by else ""
+        with contextlib.suppress(KeyError, ValueError):
+            who = pwd.getpwuid(int(who)).pw_name
+        command = shlex.join(["rlslurm", "resume", subject.resume]) if subject.resume else None
+        summary = "no failure: the job was cancelled" + (f" by {who}" if who else "")
+        evidence = [*diagnosis.evidence, *map(str, records[:1])]
+        return replace(diagnosis, summary=summary, evidence=evidence, command=command, fix=command)
+    if status.state == "UNKNOWN":
+        return replace(diagnosis, summary=f"{diagnosis.summary}, and there is no record of how the job ended")
+    if status.active:
+        where = "".join(
+            f", {name} {value}" for name, value in (("phase", status.phase), ("step", status.step)) if value
+        )
+        return replace(diagnosis, summary=f"no failure so far: {status.state}{where}")
+    return replace(diagnosis, summary="no failure: the job finished")
+
+
+def _failed_preparation(run: Run | None) -> bool:
+    """Whether the job that was to fill the cache has failed. It writes to the same log."""
+    preparation = run.preparation if run else None
+    return preparation is not None and any(event.status for event in preparation.events[-1:])
+
+
+def _open(stack: contextlib.ExitStack, status: Status) -> Log | None:
+    if status.log and os.path.isfile(status.log):
+        with contextlib.suppress(OSError, InputError):
+            return stack.enter_context(logfile.opened(status.log))
+    return None
+
+
+def of_run(status: Status, site_file: Path | None = None) -> Diagnosis:
+    """The whole diagnosis. It asks sacct once, and only about a job that ended badly."""
+    run = _run(status)
+    known, subject = _signatures(run, site_file), _subject(status, run)
+    ask = not status.active and status.state != "COMPLETED" and (run is None or run.facts.scheduler == "slurm")
+    records = accounting.records(status.job_id, run.jobs[-1].dir if run and run.jobs else "") if ask else []
+    with contextlib.ExitStack() as stack:
+        whole = _open(stack, status)
+        found = report.attempts(whole) if whole else []
+        log = found[-1][1] if found else None
+        if status.state == "PENDING" and not _failed_preparation(run):
+            diagnosis, before = _pending(status, known), [attempt for attempt in found if attempt[0]]
+        else:
+            verdict = judge(log, known, status.state == "COMPLETED") if log else Verdict()
+            settled = _settle(verdict, status, records, known, log)
+            in_log = log if settled is verdict else None
+            diagnosis, before = report.describe(settled, in_log, known, subject), found[:-1]
+            if diagnosis.cause is None:
+                diagnosis = _without_failure(diagnosis, status, records, subject)
+        earlier = report.earlier(before, known)
+    return replace(
+        diagnosis,
+        phase=diagnosis.phase or status.phase,
+        run=status.run,
+        job_id=status.job_id,
+        state=status.state,
+        log=status.log,
+        earlier_attempts=earlier,
+    )
+
+
+def one_line(status: Status) -> str | None:
+    """A failed run's cause, for `status`. It reads the last 256 KB of the log, and never asks the scheduler."""
+    if status.active or status.state == "COMPLETED":
+        return None
+    try:
+        known = _signatures(_run(status))
+    except InputError:
+        known = signatures.built_in()  # `why` reports the broken file.
+    with contextlib.ExitStack() as stack:
+        log = _open(stack, status)
+        verdict = _settle(report.glance(log, known) if log else Verdict(), status, [], known, log)
+    text = report.summary(verdict, known)
+    return None if verdict.cause is None else text if verdict.cause == UNKNOWN else f"{verdict.cause}: {text}"

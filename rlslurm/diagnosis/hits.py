@@ -1,0 +1,92 @@
+"""Turn one attempt's log into the few lines that mean something."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from msgspec import structs
+
+from rlslurm.diagnosis.logfile import BLOCK, Log
+from rlslurm.diagnosis.signatures import HOLE, Signatures, anchor, regex
+
+# What `log` and `die` write, in sbatch_templates/shell/log.sh.
+DIED = re.compile(r"\d\] error: phase (?P<phase>\S+) on (?P<node>[^:]{1,300}): (?P<message>.*)")
+_OWN = {"died": DIED, "done": re.compile(r"^\[[\d :-]{19}\] finished\s*$")}
+_OWN["stopped"] = re.compile(r"\d\] stopped by SIG\w+ in phase")
+_EXCEPTION = re.compile(r"(?:^|[)\]:] +)(?:\w{1,60}\.){0,8}(?:[A-Z]\w{0,60})?(?:Error|Exception)(?:: |\s*$)")
+_NEEDLES = (
+    "] error: phase ",
+    "] finished",
+    "] stopped by SIG",
+    "Error:",
+    "Exception:",
+    "AssertionError",
+    "MemoryError",
+)
+
+
+@dataclass(frozen=True)
+class Hit:
+    """A line, the kinds that it shows (the best match first), and its marks."""
+
+    place: int
+    text: str
+    kinds: list[str] = field(default_factory=list)
+    marks: set[str] = field(default_factory=set)
+    words: dict[str, str] = field(default_factory=dict)
+    """What the named holes of its signatures held."""
+    focus: int = 0
+    """Where in the line the best match begins."""
+
+
+def _rules(signatures: Signatures) -> Iterator[tuple[str, str, str]]:
+    for name, kind in signatures.kinds.items():
+        for role, lines in (("line", kind.lines), ("hint", kind.hints), ("clears", kind.cleared_by)):
+            yield from ((line, role, name) for line in lines)
+    for name, lines in structs.asdict(signatures.marks).items():
+        yield from ((line, "mark", name) for line in lines)
+
+
+def _classify(place: int, text: str, rules: list[tuple[str, str, str, str]], signatures: Signatures) -> Hit:
+    marks = {name for name, pattern in _OWN.items() if pattern.search(text)}
+    shown, words = [], {}
+    for needle, line, role, name in rules:
+        if needle in text and (match := re.search(regex(line), text)):
+            if role in ("mark", "clears"):
+                marks.add(name if role == "mark" else f"clears {name}")
+            else:
+                # A site knows best; then a sure sign beats a hint, and a longer match a shorter one.
+                order = (signatures.kinds[name].stage != "Site", role == "hint", -len(HOLE.sub("", line)))
+                shown.append((order, name, match.start()))
+                words.update(match.groupdict())
+    # A line of `set -x` quotes a command, and says nothing of how it went.
+    if "harmless" in marks and "died" not in marks or re.match(r"\++ ", text):
+        return Hit(place, text)
+    if "consequence" not in marks and _EXCEPTION.search(text):
+        marks.add("exception")
+    shown.sort()
+    if shown and shown[0][0][1]:
+        marks.add("hint")
+    return Hit(place, text, [name for _, name, _ in shown], marks, words, shown[0][2] if shown else 0)
+
+
+def last_steps(log: Log, signatures: Signatures, count: int) -> list[int]:
+    """Where the last lines that show progress are."""
+    found = (log.last(anchor(line).encode(), regex(line).encode(), count) for line in signatures.marks.progress)
+    return sorted(place for places in found for place in places)[-count:]
+
+
+def find(log: Log, signatures: Signatures, steps: list[int]) -> list[Hit]:
+    """The lines that mean something, from shortly before the last step on. The job got over all earlier ones."""
+    rules = [(anchor(line), line, role, name) for line, role, name in _rules(signatures)]
+    needles = {needle.encode() for needle in (*_NEEDLES, *(rule[0] for rule in rules))}
+    lines, split = {}, log.start
+    if steps:
+        # In two parts, so that old noise cannot crowd out the first lines after the last step.
+        head = log.part(steps[-1] - BLOCK // 2, steps[-1])
+        data = head.read()
+        split = head.start + max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+        lines = head.part(head.start, split).lines_with(needles)
+    lines |= log.part(split, log.end).lines_with(needles)
+    hits = (_classify(place, text, rules, signatures) for place, text in lines.items())
+    return [hit for hit in hits if hit.kinds or hit.marks]

@@ -1,0 +1,131 @@
+"""Find things in a log of any size and any bytes, in bounded memory."""
+
+import contextlib
+import os
+import re
+import shutil
+import stat
+import subprocess
+import tempfile
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from rlslurm.diagnosis.signatures import regex
+from rlslurm.errors import InputError
+
+BLOCK = 1 << 20
+LONGEST_LINE = 8192
+_SCREENED = 16 * BLOCK
+# Of a line that repeats, the first ones name the cause and the last ones tell how it ended.
+_FIRST, _LAST = 30, 10
+_ESCAPE = re.compile(r"\x1b\[[0-9;?]{0,40}[A-Za-z]")
+_CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+
+
+def plain(data: bytes) -> str:
+    """Text without colours or control characters. A carriage return ends a line."""
+    text = _ESCAPE.sub("", data.decode(errors="replace")).replace("\r\n", "\n").replace("\r", "\n")
+    return _CONTROL.sub(" ", text)
+
+
+def _grep(data: bytes, needles: set[bytes]) -> set[bytes]:
+    """The needles that may be in the data. grep looks for them all in the time that Python takes for ten."""
+    pattern = "|".join(regex(needle.decode()) for needle in needles).encode()
+    with contextlib.suppress(OSError), tempfile.TemporaryFile() as found:
+        command = [b"grep", b"-aoE", b"-e", pattern]
+        env = {"PATH": os.environ.get("PATH", os.defpath), "LC_ALL": "C"}
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=found, stderr=found, env=env) as grep:
+            assert grep.stdin
+            grep.stdin.write(data)
+        if grep.returncode in (0, 1):
+            found.seek(0)
+            return {line[:-1] for line in set(found)}
+    return needles
+
+
+@dataclass(frozen=True)
+class Log:
+    """The part of a file from `start` to `end`."""
+
+    descriptor: int
+    start: int
+    end: int
+
+    def part(self, start: int, end: int) -> "Log":
+        return Log(self.descriptor, max(start, self.start), min(end, self.end))
+
+    def read(self) -> bytes:
+        return os.pread(self.descriptor, max(self.end - self.start, 0), self.start)
+
+    def text(self, start: int, end: int) -> str:
+        return plain(self.part(start, end).read())
+
+    def last(self, needle: bytes, pattern: bytes, count: int) -> list[int]:
+        """Where the last `count` matches of a short pattern begin. Each of them holds `needle`."""
+        found: list[int] = []
+        for end in range(self.end, self.start, -BLOCK):
+            block = self.part(end - BLOCK, end + 400)
+            if needle in (data := block.read()):
+                starts = (block.start + match.start() for match in re.finditer(pattern, data))
+                found = [start for start in starts if start < end] + found
+                if len(found) >= count:
+                    break
+        return found[-count:]
+
+    def _lines(self, data: bytes, needles: set[bytes], found: dict[int, str]) -> set[bytes]:
+        """Add the lines that hold a needle to `found`, and give the needles that are in very many."""
+        frequent = set()
+        for needle in needles:
+            places: list[int] = []
+            at = data.find(needle)
+            while at >= 0 and len(places) < _FIRST:
+                places.append(at)
+                at = data.find(needle, at + len(needle))
+            if at >= 0:
+                frequent.add(needle)
+                at = len(data)
+                places += [at := data.rfind(needle, 0, at) for _ in range(_LAST)]
+            for at in places:
+                low, high = max(at - LONGEST_LINE, 0), min(at + LONGEST_LINE, len(data))
+                start = max(data.rfind(b"\n", low, at), data.rfind(b"\r", low, at), low - 1) + 1
+                if self.start + start not in found:
+                    found[self.start + start] = plain(data[start:high].partition(b"\n")[0].partition(b"\r")[0])
+        return frequent
+
+    def lines_with(self, needles: set[bytes]) -> dict[int, str]:
+        """Lines that hold any of the needles, by their place. Of very many with one needle, only some."""
+        found: dict[int, str] = {}
+        tail = self.part(self.end - 2 * BLOCK, self.end)
+        rare = set(needles)
+        for start in range(self.start, tail.start, _SCREENED):
+            block = self.part(start, min(start + _SCREENED, tail.start) + LONGEST_LINE)
+            data = block.read()
+            rare -= block._lines(data, _grep(data, rare) if rare else rare, found)
+        tail._lines(tail.read(), needles, found)
+        return dict(sorted(found.items()))
+
+    def last_lines(self, count: int) -> list[str]:
+        return list(deque(filter(str.strip, self.text(self.end - LONGEST_LINE, self.end).split("\n")), count))
+
+
+@contextlib.contextmanager
+def opened(path: str | Path) -> Iterator[Log]:
+    """A log as it is now. A pipe is first copied to a file, since a log is read from its end."""
+    with contextlib.ExitStack() as stack:
+        stream = stack.enter_context(open(path, "rb"))
+        mode = os.fstat(stream.fileno()).st_mode
+        if stat.S_ISFIFO(mode):
+            copy = stack.enter_context(tempfile.TemporaryFile())
+            shutil.copyfileobj(stream, copy)
+            copy.flush()
+            descriptor = copy.fileno()
+        elif stat.S_ISREG(mode):
+            descriptor = stream.fileno()
+        else:
+            raise InputError(f"{path} is neither a file nor a pipe")
+        magic = os.pread(descriptor, 4, 0)
+        if magic.startswith((b"\x1f\x8b\x08", b"\x28\xb5\x2f\xfd", b"\xfd7zX", b"PK\x03\x04")):
+            raise InputError(f"{path} is compressed", fix="unpack it, or pipe it to `rlslurm why --log -`")
+        yield Log(descriptor, 0, os.fstat(descriptor).st_size)

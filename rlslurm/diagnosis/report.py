@@ -1,0 +1,189 @@
+"""Put a verdict into words: the object of `why --json`."""
+
+import os
+import re
+import shlex
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+
+from rlslurm.diagnosis import advice, logfile, trainer_settings
+from rlslurm.diagnosis.hits import DIED
+from rlslurm.diagnosis.logfile import BLOCK, LONGEST_LINE, Log
+from rlslurm.diagnosis.signatures import HOLE, Signatures, built_in
+from rlslurm.diagnosis.verdict import UNKNOWN, Verdict, judge
+
+_ATTEMPT = rb", attempt \d{1,9}, on "
+_WIDTH = 400
+_SECRET = re.compile(r"\bhf_\w{20,}|(?<=KEY=)\S{16,}|(?<=TOKEN=)\S{16,}|(?<=://)[^\s/:@]{1,100}:[^\s/@]{1,200}(?=@)")
+_NODE = re.compile(r"\bip=([\w.:]+)|\(IP: ([\d.]+)|slurmstepd-([\w.-]+):|([\w.-]{1,80}):\d+:\d+ \[\d+\]| ON ([\w.-]+) ")
+_TASK = re.compile(r"srun: error: ([\w.-]+): task")
+_ENDINGS = {
+    "finished": "no failure: the job finished",
+    "cancelled": "no failure: the job was cancelled",
+    "requeued": "no failure: the job stopped in order to be requeued",
+    "": "the log shows no failure",
+}
+
+
+class Attempt(msgspec.Struct, frozen=True):
+    attempt: int
+    cause: str | None
+    summary: str
+
+
+class Diagnosis(msgspec.Struct, frozen=True, kw_only=True):
+    cause: str | None = None
+    summary: str
+    evidence: list[str] = []
+    fix: str | None = None
+    """What to do, with `command` or `overrides` on its last line."""
+    overrides: list[str] = []
+    command: str | None = None
+    node: str | None = None
+    phase: str | None = None
+    run: str | None = None
+    job_id: str | None = None
+    state: str | None = None
+    log: str | None = None
+    earlier_attempts: list[Attempt] = []
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What is known of the job apart from its log."""
+
+    resume: str = ""
+    """The word by which `rlslurm resume` finds the run, if it can be resumed."""
+    settings: dict[str, str] = field(default_factory=dict)
+    words: dict[str, str] = field(default_factory=dict)
+    verl: bool = True
+
+
+def excerpt(text: str, focus: int = 0) -> str:
+    start = focus - 100 if len(text) > _WIDTH and focus > _WIDTH - 150 else 0
+    shown = _SECRET.sub("***", text[start : start + _WIDTH]).strip()
+    return ("…" if start else "") + shown + ("…" if len(text.rstrip()) > start + _WIDTH else "")
+
+
+def attempts(log: Log, count: int = 10) -> list[tuple[int, Log]]:
+    """The last attempts in a log, each with its number. A log that has no such lines is one attempt."""
+    starts = log.last(b", attempt ", _ATTEMPT, count)
+    headers = (re.search(r"\] job [^\s,]+, attempt (\d+), on ", log.text(at - 60, at + 26)) for at in starts)
+    found = [(int(header[1]), at) for header, at in zip(headers, starts, strict=True) if header]
+    ends = [*(at for _, at in found[1:]), log.end]
+    return [(number, log.part(at, end)) for (number, at), end in zip(found, ends, strict=False)] or [(0, log)]
+
+
+def summary(verdict: Verdict, signatures: Signatures) -> str:
+    if verdict.cause is None:
+        return _ENDINGS[verdict.ending]
+    if verdict.cause != UNKNOWN:
+        return signatures.kinds[verdict.cause].summary
+    if not verdict.evidence:
+        return "the job failed, and its log does not say why"
+    first = verdict.evidence[0].text
+    died = DIED.search(first)
+    return excerpt(died["message"] if died else re.sub(r"^\([^()]*pid=[^()]*\) +", "", first))
+
+
+def _died(verdict: Verdict) -> re.Match[str] | None:
+    return next(filter(None, (DIED.search(hit.text) for hit in verdict.evidence)), None)
+
+
+def _node(verdict: Verdict, log: Log) -> str | None:
+    first, died = verdict.evidence[0], _died(verdict)
+    if named := next((hit.words["node"] for hit in verdict.evidence if "node" in hit.words), None):
+        return named
+    if verdict.cause in ("node-failure", "preempted", "time-limit"):
+        return None  # Slurm's line names the batch host.
+    # Ray names the node at the top of a remote traceback, which another actor may be the one to print.
+    printer = first.text.partition(")")[0] if "pid=" in first.text else ""
+    calls = [line for line in log.text(first.place - LONGEST_LINE, first.place).split("\n") if "ray::" in line]
+    remote = [line.rpartition("ray::")[2] for line in calls[-1:] if line.startswith(printer)]
+    for text in (*remote, first.text, *(hit.text for hit in verdict.evidence if hit.kinds[:1] == [verdict.cause])):
+        if match := _NODE.search(text):
+            return match[match.lastindex or 0]
+    task = _TASK.search(log.text(first.place, first.place + 2 * LONGEST_LINE))
+    return died["node"] if died else task[1] if task else None
+
+
+def _named(node: str, verdict: Verdict, log: Log) -> str:
+    """The name for one of Ray's addresses, where our own script's lines give it away."""
+    head = log.text(log.start, log.start + BLOCK // 4)
+    nodes, address = re.match(r", attempt \d+, on ([^,]+),", head), re.search(r"\] Ray is up at ([\d.]+):", head)
+    if not (nodes and address and re.fullmatch(r"[\d.]+", node)):
+        return node
+    first, *others = nodes[1].split(" ")
+    if node == address[1] or len(others) == 1:
+        return first if node == address[1] else others[0]
+    return died["node"] if (died := _died(verdict)) and died["node"] in others else node
+
+
+def _fix(cause: str, case: advice.Case, signatures: Signatures, subject: Subject) -> tuple[str, list[str], str | None]:
+    if cause == UNKNOWN:
+        return "No rule knows this failure. Start from the lines above, and the log before them.", [], None
+    kind = signatures.kinds[cause]
+    worked_out = advice.ADVISERS[cause](case) if cause in advice.ADVISERS and subject.verl else None
+    # A site that has reworded a fix knows better.
+    if worked_out is None or kind.fix != built_in().kinds[cause].fix:
+        worked_out = advice.Advice(HOLE.sub(lambda hole: case.words.get(hole[1]) or f"the {hole[1]}", kind.fix))
+    overrides = [f"{key}={value}" for key, value in worked_out.overrides.items()]
+    if subject.resume and (overrides or kind.retry != "no"):
+        command = shlex.join(["rlslurm", "resume", subject.resume, *overrides])
+        return f"{worked_out.text}\n{command}", overrides, command
+    return "\n".join(filter(None, (worked_out.text, shlex.join(overrides)))), overrides, None
+
+
+def describe(verdict: Verdict, log: Log | None, signatures: Signatures, subject: Subject) -> Diagnosis:
+    evidence = list(dict.fromkeys(excerpt(hit.text, hit.focus) for hit in verdict.evidence))
+    if verdict.cause is None:
+        return Diagnosis(summary=summary(verdict, signatures), evidence=evidence)
+    words, settings, context = dict(subject.words), subject.settings, ""
+    for hit in reversed(verdict.evidence):
+        words |= hit.words
+    if log and verdict.evidence:
+        first = verdict.evidence[0]
+        words["node"] = _named(_node(verdict, log) or "", verdict, log)
+        context = log.text(first.place - 2 * LONGEST_LINE, first.place) + first.text
+        settings = (
+            trainer_settings.of_log(log, first.place) | settings if verdict.cause in advice.ADVISERS else settings
+        )
+    cause = verdict.cause
+    # If the other ranks' shards are there, this one went to some node's own disk.
+    if cause == "checkpoint-world-size" and words.get("size") in advice.saved_sizes(words):
+        cause = "checkpoint-not-shared"
+    fix, overrides, command = _fix(cause, advice.Case(settings, words, context), signatures, subject)
+    died = _died(verdict)
+    return Diagnosis(
+        cause=cause,
+        summary=summary(Verdict(cause, verdict.evidence), signatures),
+        evidence=evidence,
+        fix=fix,
+        overrides=overrides,
+        command=command,
+        node=words.get("node") or None,
+        phase=died["phase"] if died else None,
+    )
+
+
+def glance(log: Log, signatures: Signatures, completed: bool = False) -> Verdict:
+    """A verdict from the end of a log alone."""
+    return judge(attempts(log.part(log.end - BLOCK // 4, log.end), 1)[-1][1], signatures, completed)
+
+
+def earlier(found: list[tuple[int, Log]], signatures: Signatures) -> list[Attempt]:
+    verdicts = ((number, glance(log, signatures)) for number, log in found)
+    return [Attempt(number, verdict.cause, summary(verdict, signatures)) for number, verdict in verdicts]
+
+
+def of_log(path: str | Path, signatures: Signatures) -> Diagnosis:
+    """Any log, ours or not."""
+    with logfile.opened(path) as whole:
+        found = attempts(whole)
+        log = found[-1][1]
+        subject = Subject(words={"stacks": "the run's stacks/ folder"})
+        diagnosis = describe(judge(log, signatures), log, signatures, subject)
+        name = logfile.plain(os.fsencode(path))
+        return msgspec.structs.replace(diagnosis, log=name, earlier_attempts=earlier(found[:-1], signatures))

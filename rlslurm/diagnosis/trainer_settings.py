@@ -1,0 +1,51 @@
+"""Recover the trainer's settings from a run's script, or from what verl prints."""
+
+import contextlib
+import re
+import shlex
+from collections.abc import Iterable
+
+from rlslurm.diagnosis.logfile import BLOCK, Log
+from rlslurm.runs.directory import Run
+
+_OVERRIDE = re.compile(r"(?<![\w.])((?:actor_rollout_ref|critic|data|trainer)\.[\w.]{1,200})=([^\s',]{1,300})")
+_PRINTED = re.compile(r"(?:\([^()]{0,200}pid=[^()]{0,80}\) )?( *\{?'\w+': .*)")
+_TOKEN = re.compile(r"'(\w+)': (?:(\{)|'?([^\s',{}]*))|\}")
+
+
+def _printed(lines: Iterable[str]) -> dict[str, str]:
+    """pprint's output. Indentation gives the nesting, so lines that are missing or foreign do no harm."""
+    found: dict[str, str] = {}
+    parents: list[tuple[int, str]] = []
+    for line in lines:
+        if not (printed := _PRINTED.match(line)):
+            continue
+        for index, token in enumerate(_TOKEN.finditer(printed[1][:1000])):
+            if index == 0:
+                parents = [parent for parent in parents if parent[0] < token.start()]
+            if token[2]:
+                parents.append((token.start(), token[1]))
+            elif token[1]:
+                found[".".join([*(name for _, name in parents), token[1]])] = token[3]
+            else:
+                del parents[-1:]
+    return found
+
+
+def of_log(log: Log, near: int) -> dict[str, str]:
+    """From the configuration that verl prints as it starts, and the overrides that Hydra lists as it fails."""
+    head = log.text(log.start, log.start + BLOCK)
+    listed = head + "\n" + log.text(max(near - BLOCK // 8, log.start + BLOCK), near + BLOCK // 8)
+    commands = (line for line in listed.split("\n") if "with overrides: [" in line or "verl.trainer." in line)
+    return {key: value for line in commands for key, value in _OVERRIDE.findall(line)} | _printed(head.split("\n"))
+
+
+def of_run(run: Run) -> dict[str, str]:
+    words: list[str] = []
+    with contextlib.suppress(OSError):
+        block = re.search(r"^JOB_OVERRIDES=\((.*?)\)$", run.script.read_text(errors="replace"), re.M | re.S)
+        for line in block[1].splitlines() if block else []:
+            with contextlib.suppress(ValueError):  # Only text needs bash's $'…', and no advice turns on text.
+                words += shlex.split(line)
+    words += run.jobs[-1].args if run.jobs else ()
+    return {key.lstrip("+"): value for key, _, value in (word.partition("=") for word in words)}

@@ -1,0 +1,89 @@
+"""A log may be any bytes, of any size."""
+
+import gzip
+import re
+import subprocess
+import sys
+import tracemalloc
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from rlslurm.diagnosis import logfile, report, signatures
+from tests.diagnosis.logs import ACTOR_DIED, OOM, of_lines, step, why
+from tests.diagnosis.test_verdict import CASES
+from tests.diagnosis.wordings import WORDINGS
+from tests.support import cli
+
+MB = 1 << 20
+LINES = sorted({line for lines in (*WORDINGS.values(), *(case[0] for case in CASES.values())) for line in lines})
+DRIVES_A_TERMINAL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e]")
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.lists(st.sampled_from(LINES).map(str.encode) | st.binary(max_size=20) | st.just(b"\n"), max_size=30))
+def test_any_log_gets_an_answer_that_is_plain_text(pieces):
+    Path("job.log").write_bytes(b" " + b"\n".join(pieces))
+    found = why("--log", "job.log")
+    assert not DRIVES_A_TERMINAL.search(" ".join([found["summary"], *found["evidence"], found["node"] or ""]))
+
+
+def test_a_log_cannot_drive_the_terminal():
+    Path("job.log").write_text(f"\x1b]0;title\x07\x9b2J\u202e[bold]{OOM}\x1b[2J\x08\x00\n")
+    shown = cli("why", "--log", "job.log", status=1).stdout
+    assert shown.startswith("gpu-oom: A device ran out of memory\n") and f"[bold]{OOM}" in shown
+    assert not DRIVES_A_TERMINAL.search(shown)
+
+
+def test_secrets_in_a_line_are_not_repeated():
+    (line,) = of_lines(f"{OOM} HF_TOKEN=hf_{'a' * 30} https://me:hunter2@proxy.example")["evidence"]
+    assert line == f"{OOM} HF_TOKEN=*** https://***@proxy.example"
+
+
+@pytest.mark.parametrize("filler", [b"x", b"\0", b"50%|###\r", b"ValueError: bad answer\n", b"INFO all is well\n"])
+def test_a_cause_is_found_deep_in_a_large_log_in_little_memory(filler):
+    half = filler * (20 * MB // len(filler))
+    Path("job.log").write_bytes(b"".join((step(1).encode(), b"\n", half, OOM.encode(), half, ACTOR_DIED.encode())))
+    tracemalloc.start()
+    try:
+        found = report.of_log("job.log", signatures.built_in())
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert found.cause == "gpu-oom" and OOM in found.evidence[0] and len(found.evidence[0]) < 500
+    assert peak < 38 * MB
+
+
+@pytest.mark.parametrize("path", ["/usr/bin:/bin", "/no/grep/here"])
+def test_a_cause_is_found_across_the_edge_of_a_block(monkeypatch, path):
+    monkeypatch.setenv("PATH", path)
+    Path("job.log").write_bytes(b"\n" * 100 + OOM.encode() + b"\n" * (2 * MB - 40))
+    assert why("--log", "job.log")["evidence"][0] == OOM
+
+
+def test_what_precedes_the_last_steps_is_not_searched(monkeypatch):
+    monkeypatch.setattr(logfile, "_grep", None)
+    assert of_lines(*[step(1)] * 100_000, OOM)["cause"] == "gpu-oom"
+
+
+def test_a_log_can_be_piped():
+    done = subprocess.run([sys.executable, "-m", "rlslurm", "why", "--log", "-"], input=OOM.encode(), stdout=-1)
+    assert (done.returncode, done.stdout[:8]) == (1, b"gpu-oom:")
+
+
+@pytest.mark.parametrize(
+    ("args", "complaint"),
+    [
+        (["--log", "absent"], "No such file"),
+        (["--log", "."], "Is a directory"),
+        (["--log", "/dev/zero"], "neither a file nor a pipe"),
+        (["--log", "job.log.gz"], "is compressed"),
+        (["run", "--log", "job.log.gz"], "not both"),
+        (["job.log.gz"], "rlslurm why --log job.log.gz"),
+    ],
+)
+def test_bad_input_is_refused(args, complaint):
+    Path("job.log.gz").write_bytes(gzip.compress(OOM.encode()))
+    assert complaint in cli("why", *args, status=2).stderr

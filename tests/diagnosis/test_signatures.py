@@ -1,0 +1,138 @@
+"""The signatures know the real wordings, can be extended, and agree with the script's patterns and the manual."""
+
+import csv
+import re
+
+import pytest
+
+from rlslurm.diagnosis import manual, signatures
+from rlslurm.diagnosis.signatures import built_in, retry_patterns
+from tests.diagnosis.logs import OOM, of_lines, why
+from tests.diagnosis.wordings import WORDINGS
+from tests.support import ROOT, cli, shared, write
+
+LUSTRE = """
+[kinds.lustre-evicted]
+summary = "Lustre evicted the node"
+fix = "Tell the storage team about {target}."
+lines = ["LustreError: {} was evicted by {target};"]
+retry = "elsewhere"
+"""
+EVICTED = "LustreError: 167-0: This client was evicted by OST0004; in progress operations will fail"
+
+
+def retry_verdict(line, site_file=None):
+    return next((name for name, pattern in retry_patterns(site_file).items() if re.search(pattern, line)), None)
+
+
+@pytest.mark.parametrize("cause", WORDINGS)
+def test_each_wording_is_named(cause):
+    for line in WORDINGS[cause]:
+        for written in (line, f"\x1b[36m(WorkerDict pid=7, ip=10.0.0.2)\x1b[0m {line}\r"):
+            found = of_lines(written)
+            assert found["cause"] == cause, line
+            assert line.strip() in found["evidence"][0]
+            assert not re.search(r"\{\w*\}", found["fix"])
+
+
+def test_the_kinds_are_the_sixty_of_the_contract():
+    listed = re.findall(r"^\|([a-z]+(?:-[a-z]+)*)\|", shared("failures.md").read_text(), re.M)
+    assert list(built_in().kinds) == [name for name in listed if name != "id"]
+    assert len(built_in().kinds) == 60
+
+
+def test_the_sample_logs_get_their_labels():
+    folder = shared("samples/failures")
+    labels = {row["file"]: row["id"] for row in csv.DictReader((folder / "index.tsv").open(), delimiter="\t")}
+    assert len(labels) == 22
+    assert {file: why("--log", folder / file)["cause"] or "none" for file in labels} == labels
+
+
+def test_real_healthy_logs_have_no_cause_wherever_they_are_cut():
+    logs = [*shared("samples/verl").glob("*.log"), *shared("samples/verl-gpu").glob("*.log")]
+    assert len(logs) == 7
+    for log in logs:
+        lines = log.read_text().split("\n")
+        for end in (*range(30, len(lines), 200), len(lines)):
+            assert of_lines(*lines[:end])["cause"] is None, (log, end)
+
+
+def test_the_script_retries_only_what_the_table_says():
+    for cause, lines in WORDINGS.items():
+        kind = built_in().kinds[cause]
+        verdicts = {retry_verdict(line) for line in lines}
+        assert verdicts <= {None, kind.retry.replace("no", "never")}, cause
+        assert not kind.watch or verdicts != {None}, cause
+    assert {retry_verdict(line) for line in WORDINGS["gpu-fault"]} == {"elsewhere"}
+    assert max(map(len, retry_patterns().values())) < 400
+
+
+def test_nothing_in_a_real_healthy_log_decides_a_retry():
+    pattern = re.compile("|".join(retry_patterns().values()))
+    for log in shared("samples/verl").glob("*.log"):
+        assert not pattern.search(log.read_text())
+
+
+@pytest.mark.parametrize("place", ["signatures.toml", "../user/rlslurm/signatures.toml"])
+def test_a_project_or_user_adds_a_kind_without_changing_scripts(place):
+    assert of_lines(EVICTED)["cause"] == "unknown"
+    write(place, LUSTRE)
+    found = of_lines(EVICTED)
+    assert (found["cause"], found["fix"]) == ("lustre-evicted", "Tell the storage team about OST0004.")
+    assert retry_verdict(EVICTED) is None
+
+
+def test_a_site_adds_a_kind_and_its_retry():
+    file = write("more.toml", LUSTRE)
+    write("site_configs/mine.toml", 'signatures = "more.toml"')
+    write("job.log", EVICTED)
+    assert why("--log", "job.log", "--site", "mine")["cause"] == "lustre-evicted"
+    assert retry_verdict(EVICTED, file) == "elsewhere"
+
+
+def test_a_known_kind_gains_lines_and_takes_a_fix():
+    file = write("signatures.toml", '[kinds.gpu-oom]\nlines = ["XPU is full"]\nfix = "Ask for an H200."')
+    for line in ("XPU is full", OOM):
+        found = of_lines(line)
+        assert (found["cause"], found["fix"], retry_verdict(line, file)) == ("gpu-oom", "Ask for an H200.", "never")
+
+
+def test_a_site_turns_a_retry_on_or_off():
+    file = write("more.toml", '[kinds.compile-cache-race]\nretry = "yes"\n[kinds.nccl-timeout]\nretry = "no"')
+    assert retry_verdict(WORDINGS["compile-cache-race"][0], file) == "yes"
+    assert retry_verdict(WORDINGS["nccl-timeout"][0], file) == "never"
+
+
+def test_a_site_calls_a_line_harmless():
+    write("signatures.toml", '[marks]\nharmless = ["probe: {}out of memory"]')
+    assert of_lines(f"probe: {OOM}")["cause"] is None
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ("[kinds", "not valid TOML"),
+        ('[kinds.x]\nline = ["abcd"]', "unknown field `line`"),
+        ('[kinds.x]\nlines = ["abcd"]', "a summary and a fix"),
+        ('[kinds.gpu-oom]\nlines = ["{}"]', "four fixed characters"),
+        ('[kinds.gpu-oom]\nlines = ["abcd {a} {a}"]', "not a valid pattern"),
+        ('[kinds.gpu-oom]\nwatch = "("', "not a valid pattern"),
+        ('[kinds.gpu-oom]\nretry = "maybe"', "maybe"),
+    ],
+)
+def test_a_bad_file_is_named_with_its_fault(text, complaint):
+    write("signatures.toml", text)
+    error = cli("why", "--log", write("job.log", OOM), status=2).stderr
+    assert "signatures.toml" in error and complaint in error
+
+
+def test_the_built_in_file_meets_the_rules_for_a_sites():
+    assert list(signatures.load([signatures.BUILT_IN]).kinds) == list(built_in().kinds)
+
+
+def test_the_manual_is_what_the_signatures_give():
+    text = (ROOT / "docs/failures.md").read_text()
+    assert text == manual.render(built_in()), "run: python -m rlslurm.diagnosis.manual > docs/failures.md"
+    assert len(re.findall(r"^\| `[a-z-]+` \|.*\| (?:prevented|retried|explained)", text, re.M)) == 60
+    write("signatures.toml", re.search(r"```toml\n(.*?)```", text, re.S)[1])
+    assert of_lines(EVICTED)["cause"] == "lustre-evicted"
