@@ -1,0 +1,73 @@
+"""Probe a site's nodes with the allocation that its jobs ask for."""
+
+import getpass
+import os
+import re
+import shlex
+from pathlib import Path
+
+from rlslurm.config.schema import Job, Site
+from rlslurm.config.settings import Request, Settings, load_site
+from rlslurm.discovery import axes, claims, findings, survey
+from rlslurm.discovery.findings import Finding
+from rlslurm.discovery.survey import Question, Report
+from rlslurm.errors import InputError
+from rlslurm.script import quoting
+from rlslurm.script.directives import directives
+
+# Docker's client is there for all; only its daemon knows whether this user may use it.
+_VERSION = {"docker": ["version", "--format", "{{.Server.Version}}"], "enroot": ["version"]}
+_FOR_RUNS = ("--output", "--open-mode", "--comment", "--signal", "--requeue", "--time-min")
+# srun refuses several of sbatch's options, so it gets only those that choose the nodes.
+_FOR_SRUN = re.compile(
+    r"--(job-name|nodes|time|partition|account|qos|constraint|ntasks-per-node|gpus-per-node|gres|cpus-per-task|mem"
+    r"|exclusive|reservation|nodelist|exclude|wckey|propagate)(=|$)"
+)
+
+
+def _path(text: str, project: Path) -> Path:
+    return project / os.path.expanduser(quoting.USER.sub(lambda _: getpass.getuser(), text))
+
+
+def _question(site: Site, project: Path, markers: dict[str, str]) -> Question:
+    vendor, container = axes.accelerators()[site.node.accelerator], site.container
+    tool = axes.runtimes().get(container.runtime)
+    python = f"{_path(container.venv, project)}/bin/python3" if container.venv else "python3"
+    return Question(
+        modules=container.modules,
+        commands={"runtime": [tool, *_VERSION.get(tool, ["--version"])] if tool else survey.has_ray(python)},
+        devices={vendor.device_files: vendor.tool} if vendor.device_files else {},
+        folders={**markers, "tmp": str(_path(site.node.tmp, project)), "shm": "/dev/shm"},
+        urls=[(url, "") for url in (axes.hub_url(site), *(axes.image_urls(site) if tool else []))],
+        env={name: str(value) for name, value in site.env.items() if value and name.lower().endswith("_proxy")},
+    )
+
+
+def _options(name: str, site: Site, nodes: int) -> list[str]:
+    settings = Settings(Request(name, "rlslurm-doctor"), site, Job(nodes=nodes, time="00:05:00"), {}, {}, {})
+    lines = directives(settings, axes.accelerators()[site.node.accelerator].gres)
+    words = (word for line in lines for word in shlex.split(line))
+    return [word for word in words if word.partition("=")[0] not in _FOR_RUNS]
+
+
+def examine(name: str, nodes: int, wait: int, project: Path) -> tuple[list[Report], list[Finding]]:
+    site = load_site(name, project)
+    root, extra = _path(site.storage.root, project), []
+    if site.scheduler != "slurm" and nodes > 1:
+        raise InputError(f"the scheduler {site.scheduler} has one node, and --nodes asks for {nodes}")
+    with survey.marker(root) as root_marker, survey.marker(project) as project_marker:
+        question = _question(site, project, {"root": root_marker, "project": project_marker})
+        if site.scheduler != "slurm":
+            reports = survey.here(question)
+        else:
+            options, folder = _options(name, site, nodes), project_marker or root_marker
+            if not (folder and (reports := survey.by_submitit(question, options, folder, wait))):
+                # submitit needs this folder and this Python on the nodes. What is missing is just what to find out.
+                reports = survey.by_srun(
+                    question, list(filter(_FOR_SRUN.match, options)), min(wait, survey.MAX_SRUN_WAIT)
+                )
+                extra = [Finding("runtime", "warning", "submitit's job gave no result, so the probe ran through srun")]
+    if site.container.runtime == "pyxis" and not claims.has_pyxis():
+        problem = "srun has no --container-image, so Pyxis is not installed"
+        extra.append(Finding("runtime", "error", problem, "container.runtime", "another runtime"))
+    return reports, findings.of(site, root, reports, extra)

@@ -1,0 +1,163 @@
+"""Run the probe on nodes, and bring back its reports."""
+
+import contextlib
+import os
+import re
+import shlex
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from rlslurm.discovery import probe
+from rlslurm.errors import InputError
+from rlslurm.schedulers import slurm
+from rlslurm.schedulers.base import FINAL, Handle, SchedulerError
+
+# srun must give up, and the probe finish, before slurm.call would kill it.
+MAX_SRUN_WAIT = 60
+# As in shell/storage.sh.
+LOCAL_KINDS = "^(ext[234]|xfs|btrfs|zfs|f2fs|tmpfs|ramfs|overlay)"
+
+
+class Question(msgspec.Struct, frozen=True, kw_only=True):
+    modules: list[str] = []
+    tools: list[str] = []
+    commands: dict[str, list[str]] = {}
+    devices: dict[str, str] = {}
+    """A pattern of device files, and the vendor's tool."""
+    folders: dict[str, str] = {}
+    urls: list[tuple[str, str]] = []
+    """An address to try, and the pattern of the devices that make it matter; "" for any node."""
+    env: dict[str, str] = {}
+
+
+class Folder(msgspec.Struct, frozen=True):
+    seen: bool = False
+    writable: bool = False
+    kind: str = ""
+    free: int = 0
+
+    @property
+    def looks_local(self) -> bool:
+        return bool(re.match(LOCAL_KINDS, self.kind))
+
+
+class Report(msgspec.Struct, frozen=True, kw_only=True):
+    node: str
+    host: str
+    cpus: int
+    megabytes: int
+    module_error: str
+    tools: list[str]
+    commands: dict[str, tuple[bool, str]]
+    devices: dict[str, dict[str, bool]]
+    """For each pattern its files, and whether the user may open them."""
+    folders: dict[str, Folder]
+    interfaces: dict[str, str]
+    address: str
+    """What the node's name resolves to, there."""
+    fabric: list[str]
+    limits: dict[str, tuple[int, int]]
+    """Soft and hard; below zero for none."""
+    urls: dict[str, str]
+    """Why each could not be reached, or ""."""
+
+    @property
+    def interface(self) -> str:
+        """The one that the node's name stands for, or else the first that may lead to other nodes."""
+        virtual = r"lo$|docker|podman|cni|veth|virbr|br-|usb|idrac"
+        names = [name for name in self.interfaces if not re.match(virtual, name)]
+        return next((name for name in names if self.interfaces[name] == self.address), next(iter(names), ""))
+
+
+def has_ray(python: str) -> list[str]:
+    """A command that succeeds if that Python could import Ray."""
+    return [python, "-c", "import importlib.metadata as m; print('Ray', m.version('ray'))"]
+
+
+@contextlib.contextmanager
+def marker(path: Path) -> Iterator[str]:
+    """A new folder as near to `path` as exists, or "" if none can be made. A node that sees it shares that storage."""
+    try:
+        parent = next(filter(os.path.lexists, (path, *path.parents)))
+        made = tempfile.TemporaryDirectory(prefix=".rlslurm-probe-", dir=parent, ignore_cleanup_errors=True)
+    except OSError:
+        yield ""
+        return
+    with made as name:
+        yield name
+
+
+def _command(question: Question) -> list[str]:
+    # This Python may be on a disk that the node lacks. Bash, because dash drops the exported `module` function.
+    launcher = 'exec "$(command -v "$0" || echo python3)" -I -c "$@"'
+    source = Path(probe.__file__).read_text(encoding="utf-8")
+    return ["/bin/bash", "-c", launcher, sys.executable, source, msgspec.json.encode(question).decode()]
+
+
+def _reports(output: str) -> list[Report]:
+    answers = (line.partition(probe.MARK)[2] for line in output.split("\n"))
+    with contextlib.suppress(ValueError):
+        if reports := [msgspec.json.decode(answer, type=Report) for answer in answers if answer]:
+            return sorted(reports, key=lambda report: report.node)
+    raise SchedulerError("the probe gave no answer", *output.splitlines()[-10:])
+
+
+def here(question: Question) -> list[Report]:
+    done = subprocess.run(_command(question), capture_output=True, encoding="utf-8", errors="replace")
+    return _reports(done.stdout + done.stderr)
+
+
+def by_srun(question: Question, options: list[str], wait: int = MAX_SRUN_WAIT) -> list[Report]:
+    """This way needs no shared storage, and no package on either side."""
+    return _reports(slurm.call("srun", *options, f"--immediate={wait}", "--chdir=/", "--mpi=none", *_command(question)))
+
+
+def by_submitit(question: Question, options: list[str], folder: str, wait: int) -> list[Report]:
+    """As a batch job, like a real run. Gives nothing if it ends without a result from every node."""
+    try:
+        import submitit
+    except ImportError:
+        raise InputError("doctor needs submitit", fix="pip install 'rlslurm[doctor]'") from None
+
+    pairs = (option.removeprefix("--").partition("=") for option in options)
+    parameters = {name: value if equals else True for name, equals, value in pairs}
+    try:
+        executor = submitit.SlurmExecutor(folder, max_num_timeout=0, python=shlex.quote(sys.executable))
+        executor.update_parameters(
+            nodes=int(parameters.pop("nodes")),
+            job_name=parameters.pop("job-name"),
+            wckey=parameters.pop("wckey", None),
+            additional_parameters=parameters,
+            srun_args=["--mpi=none"],
+        )
+        with submitit.helpers.clean_env():
+            job = executor.submit(probe.look, msgspec.to_builtins(question))
+    except RuntimeError as error:
+        lines = [line for line in str(error).splitlines() if line.strip()]
+        raise SchedulerError("Slurm refused the probe, and would refuse a job of this site", *lines[-10:]) from None
+    try:
+        deadline, pause = time.monotonic() + wait, 0.25
+        # Not submitit's own wait: it needs sacct, and has no deadline.
+        while (state := slurm.queue().get(job.job_id)) and state.state not in FINAL:
+            if state.state == "PENDING" and time.monotonic() > deadline:
+                raise SchedulerError(
+                    f"the probe did not start within {wait} s", f"Slurm's reason: {state.reason}", fix="a longer --wait"
+                )
+            time.sleep(pause := min(pause * 1.3, 10))
+    except BaseException:
+        with contextlib.suppress(SchedulerError):
+            slurm.cancel(Handle(job.job_id))
+        raise
+    # Writing to the folder drops NFS's cached answer that the results are missing.
+    Path(folder, "ended").touch()
+    tasks = [job.task(number) for number in range(job.num_tasks)]
+    with contextlib.suppress(RuntimeError):
+        if all(task.paths.result_pickle.exists() for task in tasks):
+            return sorted((msgspec.convert(task.result(), Report) for task in tasks), key=lambda report: report.node)
+    return []
