@@ -82,7 +82,9 @@ class Config:
     def _lookup(self, key: str) -> tuple[Any, str]:
         """The value and the key that it is written under, following OmegaConf's plain references."""
         for _ in range(10):
-            if any(table in self.given for table in ancestry(key)[1:]):
+            # A table that is given whole merges with the defaults, so it hides only the keys that it names.
+            tables = (self.given[table].text.strip() for table in ancestry(key)[1:] if table in self.given)
+            if any(not text.startswith("{") or key.rpartition(".")[2] in text for text in tables):
                 break
             value = self.given[key].value if key in self.given else self.defaults.get(key)
             if not (isinstance(value, str) and "${" in value):

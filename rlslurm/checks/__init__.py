@@ -1,0 +1,45 @@
+"""Everything that can be known to go wrong before the queue. No check needs torch, a device or the network."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from rlslurm import workloads
+from rlslurm.checks import credentials, slurm, storage, verl
+from rlslurm.checks.finding import LEVELS, Finding
+from rlslurm.checks.resume import world_size
+from rlslurm.errors import InputError
+from rlslurm.script.plan import Plan
+from rlslurm.script.render import render
+from rlslurm.script.tasks import Inputs, locate
+
+__all__ = ["Finding", "refusal", "run", "world_size"]
+_TRAINERS = {"verl": verl.check}
+
+
+def refusal(error: InputError, check: str = "settings") -> Finding:
+    return Finding("error", check, error.problem, tuple(error.details), error.fix)
+
+
+def _workloads_own(plan: Plan, inputs: Inputs) -> Iterator[Finding]:
+    name = plan.settings.job.workload
+    try:
+        for found in getattr(workloads.get(name), "check", lambda *_: None)(plan, inputs) or ():
+            yield found if isinstance(found, Finding) else refusal(found, name)
+    except InputError as error:
+        yield refusal(error, name)
+
+
+def run(plan: Plan, project: Path, run_dir: Path | None = None) -> list[Finding]:
+    """All findings, the gravest first. `run_dir` is the run's directory, where that is known already."""
+    script = render(plan)
+    inputs = locate(script, project)
+    run_dir = run_dir or storage.named_run(plan, project)
+    trainer = _TRAINERS.get(plan.settings.job.workload)
+    found = [
+        *storage.check(plan, project, inputs, run_dir),
+        *(trainer(plan, project, inputs, run_dir) if trainer else ()),
+        *_workloads_own(plan, inputs),
+        *credentials.check(plan, inputs),
+        *slurm.check(plan, project, script),
+    ]
+    return sorted(dict.fromkeys(found), key=lambda finding: LEVELS.index(finding.level))

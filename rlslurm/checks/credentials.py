@@ -1,0 +1,62 @@
+"""Whether the logins that a job needs are there. No value is ever shown or sent."""
+
+import netrc
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from rlslurm.checks.finding import Finding
+from rlslurm.script.plan import Plan
+from rlslurm.script.tasks import Inputs
+
+# Families on the Hugging Face hub that ask each user to accept a licence.
+_GATED = ("meta-llama/", "google/gemma")
+
+
+def _has_wandb_key() -> bool:
+    host = os.environ.get("WANDB_BASE_URL", "api.wandb.ai").rpartition("://")[2].partition("/")[0]
+    try:
+        saved = host in netrc.netrc(os.environ.get("NETRC") or os.path.expanduser("~/.netrc")).hosts
+    except (OSError, ValueError, netrc.NetrcParseError):
+        saved = False
+    return saved or bool(os.environ.get("WANDB_API_KEY"))
+
+
+def hub_home() -> Path:
+    return Path(os.environ.get("HF_HOME") or os.path.expanduser("~/.cache/huggingface"))
+
+
+def _has_hub_token() -> bool:
+    return bool(os.environ.get("HF_TOKEN")) or os.path.isfile(os.environ.get("HF_TOKEN_PATH") or hub_home() / "token")
+
+
+def _wandb(plan: Plan) -> Iterator[Finding]:
+    mode = plan.settings.env.get("WANDB_MODE") or os.environ.get("WANDB_MODE")
+    if mode not in (None, "", "online"):
+        return
+    if not _has_wandb_key():
+        problem = (
+            "WANDB_MODE is online, and there is no W&B key" if mode else "there is no W&B key, so W&B logs offline"
+        )
+        fix = "`wandb login`, or export WANDB_API_KEY, or --set wandb=false"
+        yield Finding("error" if mode else "warning", "credentials", problem, fix=fix, cause="wandb-no-key")
+    elif mode and not plan.settings.site.hub.reachable:
+        problem = "WANDB_MODE is online, and this site's nodes have no route out (hub.reachable)"
+        yield Finding("warning", "credentials", problem, fix="WANDB_MODE=offline", cause="wandb-unreachable")
+
+
+def check(plan: Plan, inputs: Inputs) -> Iterator[Finding]:
+    settings = plan.settings
+    if plan.variables.get("JOB_WANDB"):
+        yield from _wandb(plan)
+    for name in settings.job.secrets:
+        if not (
+            os.environ.get(name) or {"HF_TOKEN": _has_hub_token, "WANDB_API_KEY": _has_wandb_key}.get(name, bool)()
+        ):
+            where = f"`secrets` in {settings.origin('secrets')} names it"
+            yield Finding("warning", "credentials", f"{name} is not set", (where,), f"export {name} before you submit")
+    download = inputs.model in inputs.missing and settings.site.hub.models == "huggingface"
+    if download and plan.work.model.startswith(_GATED) and not _has_hub_token():
+        problem = f"{plan.work.model} is of a gated family, and there is no Hugging Face token"
+        fix = "accept its licence on the hub, then `hf auth login` or export HF_TOKEN"
+        yield Finding("warning", "credentials", problem, fix=fix, cause="hub-gated")

@@ -1,0 +1,27 @@
+"""One thing that a check has to say."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Level = Literal["error", "warning", "unknown", "note"]
+LEVELS: tuple[Level, ...] = ("error", "warning", "unknown", "note")
+
+
+@dataclass(frozen=True)
+class Finding:
+    level: Level
+    """Only an error stops a job. "unknown" is for what could not be checked."""
+    check: str
+    problem: str
+    details: tuple[str, ...] = ()
+    fix: str = ""
+    cause: str | None = None
+    """The kind of failure that this prevents, by the id that `why` uses."""
+
+    def __str__(self) -> str:
+        lines = [f"{self.level}: {self.problem}", *(f"  {detail}" for detail in self.details)]
+        return "\n".join([*lines, *([f"try: {self.fix}"] if self.fix else [])])
+
+
+def gigabytes(size: float) -> str:
+    return f"{size / (1 << 30):,.1f} GB"

@@ -1,0 +1,31 @@
+"""Whether a checkpoint can be loaded on the devices that a job has."""
+
+import re
+from pathlib import Path
+
+from rlslurm.checks.finding import Finding
+from rlslurm.workloads import verl
+
+
+def shards(step: Path, devices: int) -> list[Finding]:
+    """FSDP writes a file for each rank, and loads them only on as many. Megatron's checkpoints have no such names."""
+    names = " ".join(file.name for file in step.glob("actor/model_world_size_*"))
+    sizes = sorted({int(size) for size in re.findall(r"world_size_(\d{1,9})_rank_", names)})
+    if not sizes or devices in sizes:
+        return []
+    return [
+        Finding(
+            "error",
+            "resume",
+            f"{step.name} was saved on {sizes[0]} devices, and this job has {devices}",
+            (f"its shards are {step}/actor/model_world_size_{sizes[0]}_rank_*.pt",),
+            f"{sizes[0]} devices again; or `rlslurm merge`, and a new run from that model",
+            "checkpoint-world-size",
+        )
+    ]
+
+
+def world_size(run_dir: Path, devices: int) -> list[Finding]:
+    """For the checkpoint that a run would go on from."""
+    steps = verl.checkpoints(run_dir)
+    return shards(run_dir / f"global_step_{steps[-1]}", devices) if steps else []

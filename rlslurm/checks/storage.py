@@ -1,0 +1,87 @@
+"""Whether a job's directories are shared, writable and not full, and whether its inputs exist."""
+
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+
+from rlslurm.checks.finding import Finding, gigabytes
+from rlslurm.checks.slurm import is_elsewhere
+from rlslurm.runs import places
+from rlslurm.script.plan import Plan
+from rlslurm.script.tasks import Inputs
+
+CACHES = ("DATA_DIR", "MODEL_DIR", "CONTAINER_DIR")
+# The kinds that shell/storage.sh refuses.
+LOCAL_KINDS = "ext[234]|xfs|btrfs|zfs|f2fs|tmpfs|ramfs|overlay"
+NEARLY_FULL = 1 << 30
+
+
+def named_run(plan: Plan, project: Path) -> Path | None:
+    """The run's directory, where the environment or an override names it."""
+    text = (not plan.settings.request.smoke and os.environ.get("RUN_DIR")) or plan.work.run_dir
+    return places.expand(text, project) if text else None
+
+
+def stores(plan: Plan, project: Path, run_dir: Path | None) -> dict[str, Path]:
+    """Where checkpoints go, then the caches."""
+    found = {name: places.store(name, plan.settings.site.storage.root, project) for name in ("CHECKPOINT_DIR", *CACHES)}
+    return found | ({"CHECKPOINT_DIR": run_dir} if run_dir else {})
+
+
+def _existing(path: Path) -> Path:
+    return next(folder for folder in (path, *path.parents) if os.path.exists(folder))
+
+
+def free_bytes(path: Path) -> int | None:
+    """Some network file systems report no size at all."""
+    try:
+        usage = shutil.disk_usage(_existing(path))
+    except OSError:
+        return None
+    return usage.free if usage.total else None
+
+
+def _folder(plan: Plan, name: str, folder: Path, written: bool) -> Iterator[Finding]:
+    """`folder` is the nearest that exists, so stores under one root give one finding between them."""
+    settings = plan.settings
+    where = (
+        f"it comes from ${name}"
+        if os.environ.get(name)
+        else f"storage.root comes from {settings.origin('storage.root')}"
+    )
+    fix = f"another {name}" if os.environ.get(name) else "--set storage.root=DIRECTORY"
+    if not folder.is_dir() or (written and not os.access(folder, os.W_OK | os.X_OK)):
+        yield Finding(
+            "error", "storage", f"you cannot make a directory in {folder}", (where,), fix, "log-dir-unwritable"
+        )
+        return
+    if written and (free := free_bytes(folder)) is not None and free < NEARLY_FULL:
+        problem = f"{folder} has only {gigabytes(free)} free"
+        yield Finding("warning" if free else "error", "storage", problem, (where,), fix, "disk-full")
+    if settings.site.storage.check_shared and name != "logs":
+        kind = subprocess.run(["stat", "-f", "-c", "%T", folder], capture_output=True, text=True).stdout.strip()
+        if re.match(LOCAL_KINDS, kind):
+            # No error: a login node may be the file server, and so see as local what the nodes mount.
+            yield Finding(
+                "warning",
+                "storage",
+                f"{folder} is on {kind}, and the job stops unless its nodes see that as a shared file system",
+                (where,),
+                f"{fix}, on shared storage; or --set storage.check_shared=false",
+                "checkpoint-not-shared",
+            )
+
+
+def check(plan: Plan, project: Path, inputs: Inputs, run_dir: Path | None) -> Iterator[Finding]:
+    for error in inputs.errors:
+        yield Finding("error", "inputs", error, cause="model-path-missing" if error.startswith("the model") else None)
+    if is_elsewhere(plan):
+        return
+    logs = places.expand(plan.settings.site.storage.root, project) / "logs"
+    for name, path in (stores(plan, project, run_dir) | {"logs": logs}).items():
+        # A cache that has everything may well be another user's.
+        written = name not in CACHES or not os.path.isdir(path) or any(path in e.parents for e in inputs.missing)
+        yield from _folder(plan, name, _existing(path), written)

@@ -1,0 +1,98 @@
+"""Work out how much is known of the verl that a job will run, and apply the checks that this allows."""
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from rlslurm.checks import verl_advice, verl_data, verl_keys, verl_model, verl_paths, verl_rules
+from rlslurm.checks.finding import Finding
+from rlslurm.checks.verl_case import Case
+from rlslurm.config.settings import Settings
+from rlslurm.runs import places
+from rlslurm.script.plan import Plan
+from rlslurm.script.tasks import Inputs
+from rlslurm.workloads import verl, verl_config
+from rlslurm.workloads.verl_config import Config, Release
+
+_STOCK = rf"(\S*/)?python[\d.]* (-u )?-m verl\.trainer\.main_ppo( {verl.MEGATRON_CONFIG}(\.yaml)?)?"
+
+
+def _swapped(settings: Settings) -> str:
+    """The variable, if any, that makes the script use another verl than the site's."""
+    software = settings.software
+    own = {
+        "VERL_TAG": getattr(software, "tag", "") or getattr(software, "reference", "").rpartition(":")[2],
+        "VERL_VERSION": software.args.get("VERL_VERSION"),
+    }
+    return next((name for name, value in own.items() if value and os.environ.get(name, "") not in ("", value)), "")
+
+
+def _recorded(settings: Settings, project: Path, inputs: Inputs) -> Release | None:
+    """The keys that an earlier job recorded, unless the image or the installed verl has changed since."""
+    name = (f"{inputs.image.name}." if inputs.image else "") + verl.keys_name(settings)
+    file = places.store("CONTAINER_DIR", settings.site.storage.root, project) / name
+    try:
+        release = msgspec.json.decode(file.read_bytes(), type=Release)
+        if settings.site.container.runtime == "none":
+            return release if int(os.stat(release.stamp["file"]).st_mtime) == release.stamp["changed"] else None
+        return release if inputs.image and inputs.image.stat().st_mtime <= file.stat().st_mtime else None
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def _agreed(backend: str) -> dict[str, Any]:
+    """The defaults that are the same in every shipped release."""
+    first, *others = (release.defaults(backend) for release in verl_config.shipped().values())
+    return {key: value for key, value in first.items() if all(key in o and o[key] == value for o in others)}
+
+
+def _unchecked(plan: Plan, version: tuple[int, ...]) -> str:
+    """Why verl's config is not the one whose keys are known."""
+    if plan.settings.job.verl.example.split():
+        return "the example script has settings of its own"
+    if not re.fullmatch(_STOCK, " ".join(plan.work.command)):
+        return "the job's command is not plain verl.trainer.main_ppo"
+    groups = [item for item in plan.work.overrides if verl_keys.chooses_group(item, version)]
+    return f"{groups[0]} chooses another of verl's config files" if groups else ""
+
+
+def check(plan: Plan, project: Path, inputs: Inputs, run_dir: Path | None) -> Iterator[Finding]:
+    settings, backend = plan.settings, verl.backend(plan.settings)
+    swapped = _swapped(settings)
+    shipped = None if swapped else verl_config.shipped().get(settings.software.version)
+    release = shipped or _recorded(settings, project, inputs)
+    version = verl_config.number(release.version) if release else ()
+    if reason := _unchecked(plan, version):
+        yield Finding("unknown", "verl", f"verl's settings were not checked: {reason}")
+        return
+    given = {item.key: item for item in plan.work.overrides}
+    config = Config(version, release.defaults(backend) if release else _agreed(backend), given)
+    sure = _is_certain(settings, shipped, release)
+    if release:
+        yield from _soften(verl_keys.check(plan, config, release), sure)
+    else:
+        reason = f"${swapped} is set" if swapped else "those of the site's verl are not known"
+        known = f"rlslurm has the keys of {', '.join(verl_config.shipped())}, and records any other's in its first job"
+        yield Finding("unknown", "keys", f"override keys were not checked: {reason}", () if swapped else (known,))
+    case = Case(plan, project, config, release, verl_model.read(plan, project, inputs, config))
+    yield from _soften(verl_rules.check(case), sure)
+    yield from _soften(verl_data.check(case, inputs), sure)
+    yield from verl_paths.check(case, run_dir)
+    yield from verl_model.check(case, run_dir)
+    yield from verl_advice.check(case)
+
+
+def _is_certain(settings: Settings, shipped: Release | None, release: Release | None) -> bool:
+    """Keys that were recorded from whichever verl was on PATH may not be those of the next job's."""
+    container = settings.site.container
+    return bool(shipped or (release and (container.runtime != "none" or container.venv)))
+
+
+def _soften(findings: Iterator[Finding], sure: bool) -> Iterator[Finding]:
+    for finding in findings:
+        yield finding if sure or finding.level != "error" else replace(finding, level="warning")

@@ -1,0 +1,183 @@
+"""Hold each override against verl's keys as Hydra would, and against their types and values, as Hydra would not."""
+
+import contextlib
+import difflib
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+from rlslurm.checks.finding import Finding, Level
+from rlslurm.config.overrides import Override
+from rlslurm.errors import nearest
+from rlslurm.script.plan import Plan
+from rlslurm.workloads import verl, verl_config
+from rlslurm.workloads.verl_config import ACTOR, MODEL, ROLLOUT, Config, Release, Unknown, ancestry
+
+_GROUPS = ("actor", "ref", "rollout", "model", "critic", "data", "reward", "reward_model", "algorithm", "model_engine")
+# Sizes that verl divides by, counts to or slices with.
+_SIZES = re.compile(
+    r"(trainer\.(nnodes|n_gpus_per_node|total_epochs|total_training_steps)|data\.(train_batch_size|max_\w+_length)"
+    r"|(actor_rollout_ref\.(actor|rollout|ref)|critic)\.(megatron\.)?"
+    r"(n|\w+_m(ini|icro)_batch_size(_per_gpu)?|(tensor_model|pipeline_model|context|ulysses_sequence)_parallel_size))"
+)
+# Tables that verl hands on whole, so that any key may be meant.
+_OPEN = re.compile(r"override_|kwargs|env_vars")
+# Code that verl is told to import can add to these.
+_REGISTRIES = ("adv_estimator", "loss_mode", "rollout.name", "strategy")
+
+
+def chooses_group(item: Override, version: tuple[int, ...]) -> bool:
+    """Whether the override swaps a whole file of the config for one whose keys are not known."""
+    if item.key == "model_engine":
+        return item.value not in ("dp", "megatron") and version >= (0, 7)
+    group = item.key in _GROUPS and not item.text.lstrip().startswith("{") and "+" in item.prefix
+    return not item.key.startswith("hydra") and (group or "@" in item.key or "/" in item.key)
+
+
+def _finding(item: Override, problem: str, fix: str, level: Level = "error", cause: str | None = None) -> Finding:
+    return Finding(level, "keys", problem, (f"{item} comes from {item.origin}",), fix, cause)
+
+
+def _syntax(item: Override) -> Finding | None:
+    """Only what is plainly outside Hydra's grammar."""
+    if re.search(r"[\\(]|\$\{", item.text):
+        return None
+    bare = re.sub(r"""'[^']*'|"[^"]*\"""", "q", item.text)
+    while (outer := re.sub(r"\[[^][{}]*\]|\{[^][{}]*\}", "b", bare)) != bare:
+        bare = outer
+    if bad := re.search(r"[^\w/:+.$%*@?|\s-]", bare, re.ASCII):
+        quoted = f"{item.prefix}{item.key}='{item.text}'" if not re.search("['\"]", item.text) else "closing the quote"
+        fix = f'{item.prefix}{item.key}=[{item.text}] for a list, or "{quoted}"' if bad[0] == "," else f'"{quoted}"'
+        return _finding(item, f"Hydra cannot read the {bad[0]!r} in the value of {item.key}", fix)
+    return None
+
+
+def _sibling(key: str, before: Config, likeness: float) -> str:
+    """The key of the same table that has the most similar name, or ""."""
+    table, _, name = key.rpartition(".")
+    siblings = {other.rpartition(".")[2]: other for other in before.defaults if other.rpartition(".")[0] == table}
+    return next((siblings[word] for word in difflib.get_close_matches(name[:200], siblings, 1, likeness)), "")
+
+
+def _suggestion(item: Override, before: Config) -> str:
+    """A key that lacks only its start; else one with a typo; else one that is in another table."""
+    longer = [key for key in before.defaults if key.endswith(f".{item.key}")]
+    close = [*filter(None, [_sibling(item.key, before, 0.8)])]
+    moved = [key for key in before.defaults if key.endswith(f".{item.key.rpartition('.')[2]}")]
+    return f"{nearest(item.key, longer or close or moved or before.defaults)}={item.text}"
+
+
+def _is_set(key: str, before: Config, tables: set[str]) -> bool:
+    """Whether Hydra finds a value at the key, also in a table that stands for another."""
+    for table in ancestry(key)[1:]:
+        alias = re.fullmatch(r"\$\{oc\.select:([\w.]+),\{\}\}", str(before.defaults.get(table)))
+        if alias and table not in tables:
+            return _is_set(alias[1] + key.removeprefix(table), before, tables)
+    return key in tables or before.get(key) not in (None, "???")
+
+
+def _presence(item: Override, before: Config, tables: set[str], release: Release, backend: str) -> Finding | None:
+    key, known = item.key, before.has(item.key) or item.key in tables
+    outer = ancestry(key)[1:]
+    if any(table in before.given or isinstance(before.defaults.get(table), list) for table in outer):
+        return None
+    if item.prefix == "+" and not item.text.lstrip().startswith(("[", "{")) and _is_set(key, before, tables):
+        return _finding(item, f"{key} has a value already, so Hydra refuses to add it", f"++{key}={item.text}")
+    if item.prefix == "~" and not _is_set(key, before, tables):
+        return _finding(item, f"{key} has no value, so Hydra refuses to delete it", "leaving it out")
+    if known or item.prefix == "~":
+        return None
+    if item.prefix:
+        meant = "" if _OPEN.search(key) else _sibling(key, before, 0.9)
+        problem = f"{key} is new to verl {release.version}, and very like one of its keys"
+        return _finding(item, problem, f"{meant}={item.text}", "warning") if meant else None
+    other = "fsdp" if backend == "megatron" else "megatron"
+    if key in release.defaults(other):
+        problem, fix = (
+            f"{key} is a key of the {other} backend, and this job runs on {backend}",
+            f"--set backend={other}",
+        )
+    else:
+        releases = [name for name in verl_config.shipped() if key in verl_config.names(name, backend)]
+        problem = f"verl {release.version} has no key {key}" + (f"; {', '.join(releases)} do" if releases else "")
+        fix = f"+{key}={item.text}" if _OPEN.search(key.rpartition(".")[0]) else _suggestion(item, before)
+    return _finding(item, problem, fix, cause="hydra-unknown-key")
+
+
+def _type(item: Override, before: Config) -> Finding | None:
+    value, default = item.value, None
+    if value is None or re.search(r"[$(]|^[-+]?(inf|nan)$|_\d", item.text.strip(), re.IGNORECASE):
+        return None
+    with contextlib.suppress(Unknown):
+        default = before.get(item.key)
+    if _SIZES.fullmatch(item.key) and not (type(value) is int and value > 0):
+        # A limit of 0 is no error to verl: it is reached at once.
+        level: Level = "warning" if value == 0 and "total_" in item.key else "error"
+        return _finding(item, f"{item.key} takes a whole number above zero", f"{item.key}={default or 1}", level)
+    if type(default) in (int, float) and isinstance(value, str):
+        return _finding(item, f"{item.key} takes a number", f"{item.key}={default}")
+    if type(default) is bool and isinstance(value, str) and value:
+        problem = f"{item.key} takes true or false, and verl reads any text as true"
+        return _finding(
+            item, problem, f"{item.key}={str(value.lower() not in ('false', 'no', 'off')).lower()}", "warning"
+        )
+    return None
+
+
+def _choices(plan: Plan, config: Config, release: Release, backend: str) -> dict[str, list[str]]:
+    if not release.choices:
+        return {}
+    strategies = (
+        ["megatron"] if backend == "megatron" else ["fsdp", "fsdp2", *(["fsdp_turbo"] * (config.version > (0, 9, 0)))]
+    )
+    choices = release.choices | {
+        f"{ACTOR}.strategy": strategies,
+        f"{ROLLOUT}.name": ["vllm", "sglang", "hf" if config.version < (0, 6) else "trtllm"],
+        "data.truncation": ["error", "left", "middle", "right"],
+        "trainer.resume_mode": ["auto", "disable", "resume_path"],
+    }
+    settings = plan.settings
+    library = config.given.get(f"{MODEL}.external_lib")
+    imported = f"{settings.env.get('VERL_USE_EXTERNAL_MODULES', '')},{library.text if library else ''}"
+    modules = set(re.findall(r"(\w+)[\w.]*", imported))
+    # rlslurm's own plug-ins add a rollout, and no algorithm.
+    foreign = modules - {*settings.tuning.plugins, *settings.job.plugins}
+    extended = _REGISTRIES if foreign else ("rollout.name",) if modules else ()
+    return {key: values for key, values in choices.items() if not key.endswith(extended)}
+
+
+def _value(item: Override, choices: list[str], version: str) -> Finding | None:
+    if "$" in item.text or item.value is None:
+        return None
+    words = re.findall(r"[^][,'\"\s]+", item.text) if item.key == "trainer.logger" else [str(item.value)]
+    for word in words:
+        if word not in choices:
+            fix = f"{item.key}={item.text.replace(word, nearest(word, choices))}"
+            if item.key.endswith(".strategy") and word in ("fsdp", "fsdp2", "megatron"):
+                fix = f"--set backend={word.removesuffix('2')}"
+            return _finding(item, f"{item.key} cannot be {word!r}; here verl {version} has {', '.join(choices)}", fix)
+    return None
+
+
+def check(plan: Plan, config: Config, release: Release) -> Iterator[Finding]:
+    backend = verl.backend(plan.settings)
+    choices = _choices(plan, config, release, backend)
+    tables = {table for key in config.defaults for table in ancestry(key)[1:]}
+    # Hydra applies overrides in order, so each meets the config as those before it have left it.
+    before = replace(config, given={})
+    for item in plan.work.overrides:
+        found = _syntax(item)
+        if item.key == "model_engine":
+            if config.version < ((0, 8) if item.value == "megatron" else (0, 7)):
+                found = _finding(item, f"verl {release.version} has no such engine", "--set backend=megatron")
+        elif not found and not item.key.startswith("hydra"):
+            with contextlib.suppress(Unknown):
+                found = _presence(item, before, tables, release, backend)
+            found = found or _type(item, replace(config, given={}))
+            found = found or (_value(item, choices[item.key], release.version) if item.key in choices else None)
+        if found:
+            yield found
+        before.given[item.key] = item
+        tables |= set(ancestry(item.key)[1:]) if "+" in item.prefix else set()
+    if config.defaults.get(f"{ROLLOUT}.name") == "???" and not {f"{ROLLOUT}.name", ROLLOUT} & set(config.given):
+        yield Finding("error", "keys", f"verl {release.version} needs {ROLLOUT}.name", fix=f"{ROLLOUT}.name=vllm")

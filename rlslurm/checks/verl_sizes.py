@@ -1,0 +1,302 @@
+"""The arithmetic behind each of verl's rules on sizes."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from rlslurm.checks.finding import Level
+from rlslurm.checks.verl_case import Case, short
+from rlslurm.workloads import verl_layout as layout
+from rlslurm.workloads.verl_config import ACTOR, MODEL, REF, ROLLOUT, Config
+from rlslurm.workloads.verl_layout import BATCH, CRITIC, MICRO, SAMPLES, WORKERS
+
+DEVICES = ("trainer.nnodes", "trainer.n_gpus_per_node")
+LENGTHS = ("data.max_prompt_length", "data.max_response_length")
+ROLLOUT_TP, MODEL_LEN = f"{ROLLOUT}.tensor_model_parallel_size", f"{ROLLOUT}.max_model_len"
+
+
+@dataclass(frozen=True)
+class Breach:
+    problem: str
+    sum: str
+    keys: tuple[str, ...]
+    """The settings whose origins are shown."""
+    knobs: tuple[str, ...] = ()
+    """Those to try other values of, where there is no `fix`."""
+    fix: str = ""
+    level: Level = "error"
+
+
+def _product(config: Config, *keys: str) -> str:
+    return " × ".join(f"{config.count(key)} ({key.rpartition('.')[2]})" for key in keys)
+
+
+def _length(config: Config) -> tuple[int, str]:
+    prompt, response = (config.count(key) for key in LENGTHS)
+    return prompt + response, f"{prompt} (max_prompt_length) + {response} (max_response_length) = {prompt + response}"
+
+
+def _is_validated(config: Config) -> bool:
+    """From 0.6 on, verl skips its first two tests where batches are dynamic."""
+    return () < config.version < (0, 6) or not layout.is_dynamic(config)
+
+
+def _whole_groups(config: Config, keys: list[str], what: str) -> Iterator[Breach]:
+    devices, group = layout.devices(config), math.prod(map(config.count, keys))
+    if devices % group:
+        problem = f"{devices} devices do not make whole {what} groups of {group}"
+        yield Breach(problem, f"{_product(config, *keys)} = {group}", (*keys, *DEVICES), tuple(keys))
+
+
+def megatron_devices(case: Case) -> Iterator[Breach]:
+    if layout.is_megatron(case.config) and _is_validated(case.config):
+        yield from _whole_groups(case.config, layout.group_keys(case.config), "Megatron")
+
+
+def group_devices(case: Case) -> Iterator[Breach]:
+    if not (layout.is_megatron(case.config) and _is_validated(case.config)):
+        yield from _whole_groups(case.config, layout.group_keys(case.config), "parallel")
+
+
+def rollout_devices(case: Case) -> Iterator[Breach]:
+    keys = [ROLLOUT_TP, f"{ROLLOUT}.data_parallel_size", f"{ROLLOUT}.pipeline_model_parallel_size"]
+    yield from _whole_groups(case.config, [key for key in keys if case.config.has(key)], "rollout")
+
+
+def batch_devices(case: Case) -> Iterator[Breach]:
+    config, micro = case.config, f"{MICRO[ACTOR]}_per_gpu"
+    if not _is_validated(config):
+        return
+    unit, parts, knobs = layout.devices(config), "the number of devices", [BATCH]
+    if layout.is_megatron(config):
+        if config[micro] is None:
+            fix = f"{micro}=1" + (f" {MICRO[ACTOR]}=null" if config[MICRO[ACTOR]] else "")
+            yield Breach(f"with Megatron, verl needs {short(micro)}", "", (micro,), fix=fix)
+        unit, knobs = layout.ranks(config) * config.count(micro), [micro, BATCH]
+        parts = f"{layout.ranks(config)} data-parallel ranks × the micro-batch of {config.count(micro)}"
+    samples = config.count(BATCH) * config.count(SAMPLES)
+    if samples % unit:
+        problem = f"a step's {samples} samples are not a multiple of {unit}, {parts}"
+        arithmetic = f"{_product(config, BATCH, SAMPLES)} = {samples}"
+        yield Breach(problem, arithmetic, (*knobs, SAMPLES, *DEVICES), tuple(knobs))
+
+
+def one_micro_batch(case: Case) -> Iterator[Breach]:
+    config = case.config
+    roles = [] if layout.is_dynamic(config) else [ACTOR, ROLLOUT, *([REF] if layout.uses_reference(config) else [])]
+    roles += [CRITIC] if layout.uses_critic(config) and not layout.is_dynamic(config, CRITIC) else []
+    for role in roles:
+        old, new = MICRO[role], f"{MICRO[role]}_per_gpu"
+        if config[old] is None and config[new] is None:
+            fix = "--set verl.micro_batch=N, which derives each micro-batch, up to N"
+            yield Breach(f"{short(new)} is not set, and batches are not dynamic", "", (new,), fix=f"{new}=1, or {fix}")
+        elif config[old] is not None and config[new] is not None:
+            yield Breach(
+                f"verl refuses {short(old)} together with its _per_gpu form", "", (old, new), fix=f"{old}=null"
+            )
+
+
+def mini_within_batch(case: Case) -> Iterator[Breach]:
+    config = case.config
+    for role in layout.trained(config):
+        mini = f"{role}.ppo_mini_batch_size"
+        if not layout.is_dynamic(config, role) and config.count(BATCH) < config.count(mini):
+            problem = f"the batch ({config[BATCH]}) is smaller than {short(mini)} ({config[mini]})"
+            yield Breach(problem, "", (BATCH, mini), (mini, BATCH))
+
+
+def global_micro_batch(case: Case) -> Iterator[Breach]:
+    config = case.config
+    for role in layout.trained(config):
+        micro, mini = MICRO[role], f"{role}.ppo_mini_batch_size"
+        if layout.is_dynamic(config, role) or config[micro] is None:
+            continue
+        if config.count(mini) % config.count(micro):
+            problem = f"{short(mini)} ({config[mini]}) is not a multiple of {short(micro)} ({config[micro]})"
+            yield Breach(problem, "", (mini, micro), (micro, mini))
+        parallel, devices = config.count(f"{role}.ulysses_sequence_parallel_size", 1), layout.devices(config)
+        exempt = role == CRITIC and layout.is_megatron(config) and not () < config.version < (0, 6)
+        if config.count(micro) * parallel < devices and not exempt:
+            arithmetic = f"{_product(config, micro)} × {parallel} (sequence parallel) < {devices}"
+            yield Breach(f"{short(micro)} leaves a device with no sample", arithmetic, (micro, *DEVICES), (micro,))
+
+
+def sequence_padding(case: Case) -> Iterator[Breach]:
+    config, version = case.config, case.config.version
+    models = {ACTOR: MODEL} | ({REF: MODEL} if () < version < (0, 6) else {})
+    models |= {CRITIC: "critic.model"} if () < version < (0, 8) and layout.uses_critic(config) else {}
+    if layout.is_megatron(config):
+        return
+    for role, model in models.items():
+        size, switch = f"{role}.ulysses_sequence_parallel_size", f"{model}.use_remove_padding"
+        if config.count(size) > 1 and not config.flag(switch):
+            yield Breach(f"sequence parallelism needs {short(switch)}", "", (size, switch), fix=f"{switch}=true")
+
+
+def validation_temperature(case: Case) -> Iterator[Breach]:
+    sample, heat = f"{ROLLOUT}.val_kwargs.do_sample", f"{ROLLOUT}.temperature"
+    if case.config.flag(sample) and isinstance(case.config[heat], int | float) and case.config[heat] <= 0:
+        yield Breach("sampled validation needs a temperature above zero", "", (sample, heat), fix=f"{heat}=1.0")
+
+
+def devices_allocated(case: Case) -> Iterator[Breach]:
+    settings, (nodes, each) = case.plan.settings, map(case.config.count, DEVICES)
+    has = f"the job has {settings.job.nodes} node(s) of {settings.site.node.devices}"
+    fix = f"trainer.nnodes={settings.job.nodes} trainer.n_gpus_per_node={settings.site.node.devices}"
+    fix += "; --nodes and node.devices change the allocation, and these two follow"
+    if nodes > settings.job.nodes * (settings.site.node.devices // each):
+        yield Breach(f"verl is told to use {nodes} × {each} devices, and {has}", "", DEVICES, fix=fix)
+    elif nodes * each < settings.devices and not any(
+        key.endswith(".nnodes") for key in {*case.config.given} - {*DEVICES}
+    ):
+        problem = f"{settings.devices - nodes * each} devices would be idle: verl uses {nodes} × {each}, and {has}"
+        yield Breach(problem, "", DEVICES, fix=fix, level="warning")
+
+
+def cpus_per_device(case: Case) -> Iterator[Breach]:
+    site, each = case.plan.settings.site, case.config.count(DEVICES[1])
+    key, cpus = ("ray.cpus", site.ray.cpus) if site.ray.cpus else ("node.cpus", site.node.cpus)
+    if cpus and cpus < 3 * min(each, site.node.devices):
+        problem = f"verl would wait for ever for {3 * each} CPUs on a node, and Ray is given {cpus}"
+        arithmetic = f"it reserves 3 for each of {each} devices; {key} comes from {case.plan.settings.origin(key)}"
+        yield Breach(problem, arithmetic, (), fix=f"--set ray.cpus={3 * each + 4}")
+
+
+def _per_device(config: Config, role: str) -> tuple[str, tuple[str, ...]]:
+    """The sum that gives a device's share of a mini-batch, and the settings in it."""
+    mini, ranks = f"{role}.ppo_mini_batch_size", layout.ranks(config, role)
+    among = "devices" if layout.group(config, role) == 1 else "data-parallel ranks"
+    arithmetic = f"{_product(config, mini, SAMPLES)} ÷ {ranks} {among} = {layout.mini_batch(config, role) / ranks:g}"
+    return arithmetic, (mini, SAMPLES, *(key for key in layout.group_keys(config, role) if config.count(key) > 1))
+
+
+def mini_per_device(case: Case) -> Iterator[Breach]:
+    config = case.config
+    if not (layout.uses_engines(config) or layout.is_megatron(config)) and not layout.share(config, ACTOR):
+        arithmetic, keys = _per_device(config, ACTOR)
+        yield Breach("a mini-batch has fewer samples than there are devices", arithmetic, keys, keys[:2])
+
+
+def micro_divides_mini(case: Case) -> Iterator[Breach]:
+    config, engines = case.config, layout.uses_engines(case.config)
+    for role in layout.trained(config):
+        old, key = MICRO[role], f"{MICRO[role]}_per_gpu"
+        if layout.is_dynamic(config, role) and (engines or not config.version):
+            continue
+        if layout.is_megatron(config) and not engines:
+            continue
+        if config[old] is not None and not engines:
+            key, micro = old, config.count(old) // layout.ranks(config, role)
+        else:
+            micro = 0 if config[key] is None else config.count(key)
+        share = layout.mini_batch(config, role) // layout.ranks(config, role)
+        if micro and share % micro:
+            arithmetic, keys = _per_device(config, role)
+            problem = (
+                f"the {short(role)}'s per-device mini-batch ({share}) is not a multiple of its micro-batch ({micro})"
+            )
+            yield Breach(problem, arithmetic, (key, *keys), (key, keys[0]))
+
+
+def engine_batches(case: Case) -> Iterator[Breach]:
+    config = case.config
+    if not layout.uses_engines(config):
+        return
+    for role in layout.trained(config):
+        if layout.mini_batch(config, role) % layout.ranks(config, role):
+            arithmetic, keys = _per_device(config, role)
+            yield Breach(
+                f"the {short(role)}'s mini-batch does not divide evenly among the devices", arithmetic, keys, keys[:2]
+            )
+    lora = config.get(f"{MODEL}.lora_rank") or config.get(f"{MODEL}.lora.rank")  # Then the actor is its own reference.
+    for role in [ACTOR, ROLLOUT, *([REF] if layout.uses_reference(config) and not lora else [])]:
+        old, key = MICRO[role], f"{MICRO[role]}_per_gpu"
+        if layout.is_dynamic(config, role):
+            continue
+        if config[key] is None and config[old] is not None:
+            yield Breach(f"these workers ignore {short(old)}", "", (old,), fix=f"{old}=null {key}=1")
+        elif role != ACTOR and config[key] is not None and layout.share(config, role) % config.count(key):
+            share = layout.share(config, role)
+            problem = f"a device's {share} samples are not a multiple of {short(key)} ({config[key]})"
+            arithmetic = f"{layout.step_batch(config)} samples a step ÷ {layout.ranks(config, role)} ranks = {share}"
+            yield Breach(problem, arithmetic, (key, BATCH, SAMPLES), (key, BATCH))
+
+
+def mini_divides_batch(case: Case) -> Iterator[Breach]:
+    config = case.config
+    for role in layout.trained(config) if layout.uses_engines(config) and not layout.is_v1(config) else ():
+        mini = f"{role}.ppo_mini_batch_size"
+        if config.count(BATCH) % config.count(mini):
+            problem = f"the batch ({config[BATCH]}) is not a multiple of {short(mini)} ({config[mini]})"
+            yield Breach(problem, "", (BATCH, mini), (BATCH, mini))
+
+
+def agent_workers(case: Case) -> Iterator[Breach]:
+    config, workers = case.config, layout.agent_workers(case.config)
+    padded = case.plan.settings.env.get("VERL_AUTO_PADDING", "").upper() in ("TRUE", "1")
+    samples = config.count(BATCH) * config.count(SAMPLES)
+    if samples % workers and not padded and config.get(f"{ROLLOUT}.agent.agent_loop_manager_class") is None:
+        problem = f"a step's {samples} samples do not divide evenly among {workers} agent workers"
+        arithmetic = f"{_product(config, BATCH, SAMPLES)} = {samples}"
+        yield Breach(problem, arithmetic, (BATCH, SAMPLES, WORKERS), (WORKERS, BATCH))
+
+
+def prefill_tokens(case: Case) -> Iterator[Breach]:
+    config, budget, chunked = case.config, f"{ROLLOUT}.max_num_batched_tokens", f"{ROLLOUT}.enable_chunked_prefill"
+    length, arithmetic = (config.count(MODEL_LEN), "") if config[MODEL_LEN] else _length(config)
+    if config[f"{ROLLOUT}.name"] == "vllm" and config.flag(chunked) and config.count(budget) < length:
+        problem = f"with chunked prefill, {short(budget)} ({config[budget]}) must hold a whole sequence ({length})"
+        yield Breach(problem, arithmetic, (budget, chunked, MODEL_LEN, *LENGTHS), fix=f"{budget}={length}")
+
+
+def dynamic_tokens(case: Case) -> Iterator[Breach]:
+    config, (length, arithmetic) = case.config, _length(case.config)
+    seen = set()
+    for role in [*layout.trained(config), ROLLOUT, *([REF] if layout.uses_reference(config) else [])]:
+        key = f"{role}.{'ppo' if role in (ACTOR, CRITIC) else 'log_prob'}_max_token_len_per_gpu"
+        parallel = config.count(layout.group_keys(config, role)[-1])
+        follows = key not in config.given and config[key] in seen
+        if layout.is_dynamic(config, role) and config.count(key) * parallel < length and not follows:
+            seen.add(config[key])
+            problem = (
+                f"{short(key)} ({config[key]}) × {parallel} (sequence parallel) is less than a sequence of {length}"
+            )
+            # The newer workers drop the padding first, so they fail only once a sequence is that long.
+            level: Level = "warning" if layout.uses_engines(config) else "error"
+            yield Breach(problem, arithmetic, (key, *LENGTHS), fix=f"{key}={-(-length // parallel)}", level=level)
+
+
+def context_length(case: Case) -> Iterator[Breach]:
+    config, positions = case.config, case.size("max_position_embeddings")
+    (length, arithmetic), old = _length(config), () < config.version < (0, 6)
+    vllm, scaling = config[f"{ROLLOUT}.name"] == "vllm", case.model.get("rope_scaling")
+    factor = scaling.get("factor") if isinstance(scaling, dict) else None
+    limit = int(positions * factor) if isinstance(factor, int | float) and 1 < factor < 1e6 else positions
+    if length > limit:
+        room = limit - config.count(LENGTHS[0])
+        fix = f"{LENGTHS[1]}={room}" if room > 0 else f"{LENGTHS[0]}={limit // 2} {LENGTHS[1]}={limit // 2}"
+        problem = f"a sequence of {length} tokens is longer than the model's context of {limit}"
+        yield Breach(problem, arithmetic, LENGTHS, fix=fix, level="error" if old and vllm else "warning")
+    if vllm and config.version >= (0, 7) and config[MODEL_LEN] and config.count(MODEL_LEN) > positions:
+        problem = f"{short(MODEL_LEN)} is more than the model's max_position_embeddings ({positions})"
+        yield Breach(problem, "", (MODEL_LEN,), fix=f"{MODEL_LEN}={positions}")
+
+
+def heads(case: Case) -> Iterator[Breach]:
+    config, count = case.config, case.size("num_attention_heads")
+    shared = case.size("num_key_value_heads", count)
+    keys = [ROLLOUT_TP] if config[f"{ROLLOUT}.name"] in ("vllm", "sglang") else []
+    for key in (*keys, layout.group_keys(config)[0]):
+        size = config.count(key)
+        if count % size or (shared % size and size % shared):
+            problem = f"{short(key)} ({size}) does not fit the model's {count} attention heads and {shared} KV heads"
+            yield Breach(
+                problem, "it must divide the first, and divide the second or be a multiple of it", (key,), (key,)
+            )
+    # A layout of the user's own may give the first and last stages other numbers of layers.
+    if layout.is_megatron(config) and not any("pipeline" in key for key in config.given if "override_" in key):
+        key, layers = layout.group_keys(config)[1], case.size("num_hidden_layers")
+        if layers % config.count(key):
+            yield Breach(
+                f"{short(key)} ({config[key]}) does not divide the model's {layers} layers", "", (key,), (key,)
+            )

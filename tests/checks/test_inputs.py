@@ -1,0 +1,240 @@
+"""Data, model, paths, storage, checkpoints, logins and Slurm's verdict."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import click
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from rlslurm import assets, checks
+from rlslurm.checks import Finding, storage
+from rlslurm.checks.storage import free_bytes
+from rlslurm.cli.check import gate
+from rlslurm.errors import InputError
+from rlslurm.workloads import ray
+from tests.support import ROOT, cli, shared, write
+
+ROW = {
+    "data_source": "openai/gsm8k",
+    "prompt": [{"role": "user", "content": "?"}],
+    "reward_model": {"ground_truth": "1"},
+}
+OWN = "data.train_files=[a.parquet,'b.parquet'] data.val_files=b.parquet"
+
+
+def parquet(name, rows, **columns):
+    row = {key: value for key, value in (ROW | columns).items() if value}
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row] * rows), name)
+
+
+def only(findings, level="error"):
+    (finding,) = findings
+    assert finding["level"] == level
+    return finding
+
+
+def test_the_rows_of_all_files_must_fill_a_batch(check):
+    parquet("a.parquet", 1000)
+    parquet("b.parquet", 24)
+    assert check(OWN) == []
+    parquet("b.parquet", 23)
+    assert only(check(OWN))["problem"] == "the training data has at most 1023 rows, and one batch takes 1024"
+
+
+@pytest.mark.parametrize(
+    ("words", "rows"), [("data.train_batch_size=8192", 7473), ("--set data.max_train_rows=99", 99)]
+)
+def test_rows_are_known_before_the_data_is_cached(check, words, rows):
+    assert f"at most {rows} rows" in only(check(words))["problem"]
+
+
+def test_a_missing_column_is_named(check):
+    parquet("a.parquet", 1024, prompt=None, prompts="?")
+    parquet("b.parquet", 1)
+    assert only(check(OWN))["fix"] == "data.prompt_key=prompts"
+    parquet("b.parquet", 1, prompts="?")
+    assert check(OWN, "data.prompt_key=prompts") == []
+
+
+def test_a_data_source_needs_a_reward_function(check):
+    parquet("a.parquet", 1024, data_source="math")
+    parquet("b.parquet", 1, data_source="aime24")
+    assert only(check(OWN))["cause"] == "reward-not-implemented"
+    assert check(OWN, version="0.7.1") == check(OWN, f"custom_reward_function.path={write('reward.py', '')}") == []
+
+
+def test_a_file_that_is_absent_or_no_parquet_is_an_error(check, project):
+    write("a.parquet", "version https://git-lfs.github.com/spec/v1")
+    assert {found["problem"] for found in check(OWN)} == {
+        f"{project}/a.parquet cannot be read as parquet",
+        f"{project}/b.parquet does not exist",
+    }
+
+
+def test_without_pyarrow_parquet_is_unknown(check, monkeypatch):
+    parquet("a.parquet", 1)
+    parquet("b.parquet", 1)
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    assert only(check(OWN, levels=["error", "unknown"]), "unknown")["fix"] == "pip install 'rlslurm[data]'"
+
+
+def test_a_source_is_checked_before_it_is_converted(check):
+    write("mine/train.jsonl", '{"question": "?", "answer": "#### 1"}\n' * 1024)
+    assert check("--set data.source=./mine") == []
+    write("mine/test.csv", "problem,solution\n1,2\n")
+    assert only(check("--set data.source=./mine"))["details"] == ["it has: problem, solution"]
+    assert "does not exist" in only(check("--set data.source=./yours"))["problem"]
+
+
+def test_real_gsm8k_passes_up_to_its_last_row(check):
+    words = f"--set data.source={shared('data/gsm8k')} A.actor.use_dynamic_bsz=true data.train_batch_size="
+    assert check(words + "7472") == []
+    assert "at most 7473 rows" in only(check(words + "7480"))["problem"]
+
+
+def test_a_path_outside_the_container_needs_a_mount(check, tmp_path):
+    shutil.copytree("model", tmp_path / "weights/Qwen")
+    words = f"--set node.tmp=/local A.model.path={tmp_path}/weights/Qwen"
+    error = only(check(words))
+    assert (error["cause"], error["fix"]) == ("model-path-missing", f"--set 'mounts=[\"{tmp_path}/weights/Qwen:ro\"]'")
+    assert check(words, error["fix"].replace("'", "")) == check(words, "--set container.runtime=none") == []
+    mounted = f'--set mounts=["{tmp_path}/weights:/w:ro"] A.model.path=/w'
+    assert only(check(mounted))["fix"] == "actor_rollout_ref.model.path=/w/Qwen"
+    assert check(f"{mounted}/Qwen") == check("A.model.path=/only/in/the/image") == []
+    assert only(check("--set model=./absent"))["cause"] == "model-path-missing"
+
+
+def test_the_users_hub_cache_tells_of_a_model_that_is_not_cached_yet(check, tmp_path):
+    words = "--set model=Qwen/Seven A.rollout.tensor_model_parallel_size=8"
+    assert check(words) == []
+    cached = tmp_path / "home/.cache/huggingface/hub/models--Qwen--Seven"
+    shutil.copytree("model", cached / "snapshots/abc")
+    write(cached / "refs/main", "abc")
+    assert only(check(words))["cause"] == "tp-not-divisible"
+
+
+@pytest.mark.parametrize("text", ["", "[]", "{}", '{"num_attention_heads": "many", "hidden_size": -1}'])
+def test_an_odd_config_json_raises_no_alarm(check, text):
+    write("model/config.json", text)
+    assert check() == []
+
+
+@pytest.mark.parametrize(("free", "levels"), [(50, ["error"]), (200, ["warning"]), (300, [])])
+def test_free_space_is_held_against_the_checkpoints(check, monkeypatch, free, levels):
+    monkeypatch.setattr(storage, "free_bytes", lambda path: free << 30)
+    findings = check()
+    assert [(found["level"], found["cause"]) for found in findings] == [(level, "disk-full") for level in levels]
+    # Qwen2.5-7B has 7.6 billion parameters.
+    assert all(found["details"][0].startswith("one is 7,615,283,200 parameters") for found in findings)
+
+
+def test_free_space_is_that_of_the_nearest_folder_that_exists():
+    assert 0 < free_bytes(Path.cwd() / "not/yet") <= shutil.disk_usage(".").total
+
+
+def test_device_memory_is_an_estimate_and_never_an_error(check):
+    findings = check("--set node.device_memory=12G")
+    assert [(found["level"], found["cause"]) for found in findings] == [
+        ("warning", "gpu-oom"),
+        ("warning", "kv-cache-too-small"),
+    ]
+    assert all(found["problem"].startswith("a rough estimate") for found in findings)
+
+
+def test_a_checkpoint_of_another_world_size_is_refused(check, project):
+    for step, size in ((2, 16), (4, 8)):
+        for name in ("model", "optim", "extra_state"):
+            for rank in range(size):
+                write(f"run/global_step_{step}/actor/{name}_world_size_{size}_rank_{rank}.pt", "PK")
+        write(f"run/global_step_{step}/data.pt", "PK")
+    write("run/latest_checkpointed_iteration.txt", "4")
+    assert checks.world_size(project / "run", 8) == checks.world_size(project / "none", 8) == []
+    assert (
+        checks.world_size(project / "run", 16)[0].problem == "global_step_4 was saved on 8 devices, and this job has 16"
+    )
+    assert only(check("--nodes 2", env={"RUN_DIR": "run"}))["cause"] == "checkpoint-world-size"
+    words = "trainer.resume_mode=resume_path trainer.resume_from_path=run/global_step_2"
+    assert only(check(words))["cause"] == "checkpoint-world-size"
+    assert check(words, "--nodes 2") == []
+
+
+def test_storage_is_checked_for_any_workload(check):
+    write("jobs/job.toml", 'workload = "ray"\ncommand = ["true"]')
+    assert check() == []
+    assert only(check(f"--set storage.root={write('file', '')}/rl"))["cause"] == "log-dir-unwritable"
+    assert subprocess.check_output(["stat", "-f", "-c", "%T", "/dev/shm"], text=True) == "tmpfs\n"
+    local = check("--set storage.check_shared=true --set storage.root=/dev/shm/rl")
+    assert only(local, "warning")["problem"].startswith("/dev/shm is on tmpfs")
+    assert f"^({storage.LOCAL_KINDS})" in (assets.TEMPLATES / "shell/storage.sh").read_text()
+    assert not Path("/dev/shm/rl").exists()
+
+
+def test_a_workloads_own_check_is_called(check, monkeypatch):
+    write("jobs/job.toml", 'workload = "ray"\ncommand = ["true"]')
+    monkeypatch.setattr(ray, "check", lambda plan, inputs: [InputError("no", "why", fix="yes")], raising=False)
+    assert check() == [
+        {"level": "error", "check": "ray", "problem": "no", "details": ["why"], "fix": "yes", "cause": None}
+    ]
+
+
+def test_bad_settings_are_a_finding_in_json(check):
+    assert only(check("--set modell=a/b"))["fix"] == "model"
+
+
+def test_logins_are_looked_for_and_never_shown(check, tmp_path):
+    words = '--set wandb=true --set model=meta-llama/Llama-3.1-8B --set secrets=["JUDGE_API_KEY"]'
+    assert [found["cause"] for found in check(words)] == ["wandb-no-key", None, "hub-gated"]
+    assert only(check("--set wandb=true", env={"WANDB_MODE": "online"}))["cause"] == "wandb-no-key"
+    assert check("--set wandb=true", env={"WANDB_MODE": "offline"}) == []
+    write(tmp_path / "home/.netrc", "machine api.wandb.ai login user password hunter2")
+    env = {"HF_TOKEN": "hunter2", "JUDGE_API_KEY": "hunter2"}
+    findings = check(words, env=env, levels=["error", "warning", "unknown", "note"])
+    assert {found["level"] for found in findings} == {"unknown", "note"} and "hunter2" not in json.dumps(findings)
+
+
+@pytest.mark.parametrize(
+    ("said", "level", "cause"),
+    [
+        ("allocation failure: Invalid account or account/partition combination specified", "error", "invalid-account"),
+        ("sbatch: error: Invalid generic resource (gres) specification", "error", "invalid-gres"),
+        ("sbatch: error: QOSMaxWallDurationPerJobLimit", "error", "pending-on-limit"),
+        ("sbatch: error: a site's own filter says no", "error", None),
+        ("allocation failure: Required node not available (down, drained or reserved)", "warning", None),
+        ("allocation failure: Socket timed out on send/recv operation", "unknown", "slurm-rpc-timeout"),
+    ],
+)
+def test_slurms_refusal_is_passed_on(check, sbatch, said, level, cause):
+    sbatch(said, status=1)
+    finding = only([found for found in check(levels=[level]) if found["check"] == "slurm"], level)
+    assert (finding["cause"], finding["details"][0]) == (cause, said)
+
+
+def test_without_slurm_the_sites_storage_is_not_judged(check, monkeypatch):
+    monkeypatch.setattr(shutil, "which", lambda name: None)
+    said = cli("check", "--site", "sunk", "job", "--set", f"storage.root={write('file', '')}/rl").stdout
+    assert "unknown: there is no sbatch here" in said and said.endswith("no error(s), no warning(s)\n")
+
+
+def test_a_submission_hears_only_the_expected_start_when_all_is_well(check, capsys):
+    findings = [Finding(**found) for found in check(levels=["unknown", "note"])]
+    gate(findings)
+    assert capsys.readouterr() == (
+        "",
+        "Slurm accepts this job and expects it to start at 2026-12-26 19:22:41 in partition gpu\n",
+    )
+    with pytest.raises(click.exceptions.Exit) as stopped:
+        gate([Finding("error", "keys", "\x1b[2J"), *findings])
+    assert stopped.value.exit_code == 2 and capsys.readouterr().err.startswith("error: \\x1b[2J\nnothing was submitted")
+
+
+def test_every_cause_is_a_known_kind_of_failure():
+    kinds = set(re.findall(r"^\|([a-z-]+)\|", shared("failures.md").read_text(), re.MULTILINE))
+    source = "".join(file.read_text() for file in (ROOT / "rlslurm/checks").glob("*.py"))
+    words = set(re.findall(r'"([a-z]+(?:-[a-z]+)+)"', source)) - set(re.findall(r'Rule\("([a-z-]+)"', source))
+    assert len(words) > 20 and words <= kinds

@@ -1,0 +1,148 @@
+"""Override keys, types and values; and what is said where the version of verl is not known."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from rlslurm.config.settings import Request
+from rlslurm.script.plan import make_plan
+from rlslurm.script.render import render
+from rlslurm.workloads.verl_config import FOLDER, shipped
+from scripts import verl_keys
+from tests import verl_versions
+from tests.support import ROOT, cli, write
+from tests.workloads.test_verl import OFFERED
+
+BROKEN = "trainer.nnode=2 --nodes 2 A.actor.ppo_micro_batch_size_per_gpu=32"
+
+
+@pytest.mark.parametrize("version", verl_versions.VERSIONS)
+def test_the_shipped_keys_are_those_of_the_real_config(version):
+    assert (FOLDER / f"{version}.json").read_text() == verl_keys.text(version), "run `python -m scripts.verl_keys`"
+    assert tuple(shipped()) == verl_versions.VERSIONS
+
+
+@pytest.mark.parametrize(("site", "job"), OFFERED)
+@pytest.mark.parametrize("smoke", [[], ["--smoke"]])
+def test_a_built_in_job_raises_no_alarm(site, job, smoke):
+    quiet = ["--set", "storage.check_shared=false", "--set", "wandb=false"]
+    said = cli("check", "--site", site, job, *quiet, *smoke).stdout
+    assert said.endswith("no error(s), no warning(s)\n") and "were not checked: " not in said
+
+
+@pytest.mark.parametrize(
+    ("word", "version", "level", "fix"),
+    [
+        ("trainer.nnode=2", "0.5.0", "error", "trainer.nnodes=2"),
+        ("rollout.n=8", "0.9.1", "error", "actor_rollout_ref.rollout.n=8"),
+        ("A.actor.lr=1e-5", "0.7.1", "error", "actor_rollout_ref.actor.optim.lr=1e-5"),
+        ("A.actor.megatron.seed=1", "0.9.0", "error", "--set backend=megatron"),
+        ("A.actor.strategy=megatron", "0.9.0", "error", "--set backend=megatron"),
+        ("model_engine=megatron", "0.7.1", "error", "--set backend=megatron"),
+        ("A.model.override_config.x=1", "0.5.0", "error", "+actor_rollout_ref.model.override_config.x=1"),
+        ("+trainer.balance_batch=false", "0.5.0", "error", "++trainer.balance_batch=false"),
+        ("+trainer.save_frq=2", "0.5.0", "warning", "trainer.save_freq=2"),
+        ("trainer.nnodes=two", "0.9.1", "error", "trainer.nnodes=1"),
+        ("data.train_batch_size=0", "0.9.1", "error", "data.train_batch_size=1024"),
+        ("A.actor.optim.lr=high", "0.5.0", "error", "actor_rollout_ref.actor.optim.lr=1e-06"),
+        ("trainer.val_before_train=no", "0.5.0", "warning", "trainer.val_before_train=false"),
+        ("algorithm.adv_estimator=gpro", "0.9.1", "error", "algorithm.adv_estimator=grpo"),
+        ("A.rollout.name=vlm", "0.7.1", "error", "actor_rollout_ref.rollout.name=vllm"),
+        ("trainer.logger=[console,tensorbord]", "0.5.0", "error", "trainer.logger=[console,tensorboard]"),
+    ],
+)
+def test_a_bad_override_gets_the_nearest_good_one(check, word, version, level, fix):
+    assert [(found["level"], found["fix"]) for found in check(word, version=version)][:1] == [(level, fix)]
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "+trainer.resume_from_path=x ++trainer.test_freq=1 +mine.key=1 hydra.verbose=true ~trainer.experiment_name",
+        "+A.rollout.engine_kwargs.vllm.swap_spaces=1 A.actor.entropy_coeff=0.01 A.actor.clip_ratio_c=inf",
+        "data.train_batch_size=${A.actor.ppo_mini_batch_size} A.rollout.n=${oc.env:N} A.actor.kl_loss_type=k3+",
+        "A.model.external_lib=mine algorithm.adv_estimator=grpo2",
+        "model_engine=megatron A.actor.megatron.seed=1",
+    ],
+)
+def test_an_unusual_but_good_override_passes(check, words):
+    assert check(words, version="0.9.1") == []
+
+
+@pytest.mark.parametrize(
+    ("words", "env", "said"),
+    [
+        ('--set command=["python3","stand_in.py"]', {}, "the job's command is not plain"),
+        ("--set verl.example=8b --set images.verl.source=/verl", {}, "the example script has settings"),
+        ("model_engine=veomni --set images.verl.version=0.9.1", {}, "chooses another of verl's config files"),
+        ("", {"VERL_TAG": "newer"}, "$VERL_TAG is set"),
+        ("", {"VERL_VERSION": "main"}, "$VERL_VERSION is set"),
+        ("--set images.verl.version=0.6.1", {}, "those of the site's verl are not known"),
+    ],
+)
+def test_what_cannot_be_known_is_said_and_does_not_fail(check, words, env, said):
+    findings = check(BROKEN, words, env=env, levels=["error", "unknown"])
+    assert {found["level"] for found in findings} == {"unknown"}
+    assert any(said in found["problem"] for found in findings)
+
+
+def test_a_rule_of_every_release_is_a_warning_for_an_unknown_one(check):
+    assert [(found["level"], found["check"]) for found in check(BROKEN, version="1.0")] == [
+        ("warning", "micro-divides-mini")
+    ]
+
+
+def record(site, *assignments, image=""):
+    """Run workload::check from the site's script, as a step would, where verl 0.7.1's files are installed."""
+    for part in ("trainer/config", "version"):
+        shutil.copytree(verl_versions.package("0.7.1") / part, f"lib/verl/{part}", dirs_exist_ok=True)
+    write("lib/verl/__init__.py", "raise SystemExit('verl must not be imported')")
+    step = f"""STEP_DIR=$PWD CONTAINER_DIR=$PWD/images IMAGE={image}; export PYTHONPATH=$PWD/lib
+        mkdir -p images && programs::write && workload::check"""
+    script = render(make_plan(Request(site, "job", assignments))).removesuffix('main "$@"\n') + step
+    done = subprocess.run(["bash", write("step.sh", script)], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_an_images_keys_are_recorded_once_and_then_checked(check, project):
+    image = write("mine.sqsh", "")
+    write(
+        "site_configs/here.toml",
+        (project / "site_configs/here.toml").read_text() + '\n[images.verl]\nfile = "mine.sqsh"',
+    )
+    assert check("trainer.nnode=2", version="") == []
+    record("here", "images.verl.version=", image=image)
+    (file,) = (project / "images").iterdir()
+    inode = file.stat().st_ino
+    assert check("trainer.nnode=2", version="")[0]["problem"] == "verl 0.7.1 has no key trainer.nnode"
+    subprocess.run(["bash", "step.sh"], check=True)
+    assert file.stat().st_ino == inode
+    os.utime(image, (file.stat().st_mtime + 5,) * 2)
+    assert check("trainer.nnode=2", version="") == []
+
+
+def test_a_venvs_keys_count_until_its_verl_changes(check, project):
+    write("site_configs/venv.toml", f'scheduler = "local"\n[container]\nvenv = "{sys.prefix}"\n[node]\ndevices = 8')
+    record("venv")
+    assert "try: trainer.nnodes=2" in cli("check", "--site", "venv", "job", "trainer.nnode=2", status=2).stdout
+    os.utime("lib/verl/trainer/config/ppo_trainer.yaml", (0, 0))
+    assert "keys were not checked" in cli("check", "--site", "venv", "job", "trainer.nnode=2").stdout
+
+
+def test_a_shipped_versions_script_records_nothing():
+    assert "verl_keys" not in cli("render", "--site", "sunk", "grpo-qwen3-8b").stdout
+
+
+def test_checking_imports_nothing_heavy():
+    program = """if 1:
+        import sys
+        from rlslurm.cli import main
+        main(["check", "--site", "sunk", "grpo-qwen3-8b"], standalone_mode=False)
+        sys.exit(sorted({"torch", "hydra", "omegaconf", "verl", "ray", "pyarrow"} & set(sys.modules)) or None)"""
+    done = subprocess.run(
+        [sys.executable, "-c", program], env=os.environ | {"PYTHONPATH": str(ROOT)}, capture_output=True
+    )
+    assert done.returncode == 0, done.stderr
