@@ -79,7 +79,8 @@ def last_steps(log: Log, signatures: Signatures, count: int) -> list[int]:
 def find(log: Log, signatures: Signatures, steps: list[int]) -> list[Hit]:
     """The lines that mean something, from shortly before the last step on. The job got over all earlier ones."""
     rules = [(anchor(line), line, role, name) for line, role, name in _rules(signatures)]
-    needles = {needle.encode() for needle in (*_NEEDLES, *(rule[0] for rule in rules))}
+    sought = (needle for needle, _, role, name in rules if (role, name) != ("mark", "harmless"))
+    needles = {needle.encode() for needle in (*_NEEDLES, *sought)}
     lines, split = {}, log.start
     if steps:
         # In two parts, so that old noise cannot crowd out the first lines after the last step.

@@ -17,7 +17,7 @@ from rlslurm.errors import InputError
 
 BLOCK = 1 << 20
 LONGEST_LINE = 8192
-_SCREENED = 16 * BLOCK
+_SCREENED = 32 * BLOCK
 # Of a line that repeats, the first ones name the cause and the last ones tell how it ended.
 _FIRST, _LAST = 30, 10
 _ESCAPE = re.compile(r"\x1b\[[0-9;?]{0,40}[A-Za-z]")
@@ -94,6 +94,10 @@ class Log:
                     found[self.start + start] = plain(data[start:high].partition(b"\n")[0].partition(b"\r")[0])
         return frequent
 
+    def _screened(self, needles: set[bytes], found: dict[int, str]) -> set[bytes]:
+        data = self.read()
+        return self._lines(data, _grep(data, needles), found)
+
     def lines_with(self, needles: set[bytes]) -> dict[int, str]:
         """Lines that hold any of the needles, by their place. Of very many with one needle, only some."""
         found: dict[int, str] = {}
@@ -101,8 +105,7 @@ class Log:
         rare = set(needles)
         for start in range(self.start, tail.start, _SCREENED):
             block = self.part(start, min(start + _SCREENED, tail.start) + LONGEST_LINE)
-            data = block.read()
-            rare -= block._lines(data, _grep(data, rare) if rare else rare, found)
+            rare -= block._screened(rare, found)
         tail._lines(tail.read(), needles, found)
         return dict(sorted(found.items()))
 

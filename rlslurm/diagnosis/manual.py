@@ -39,8 +39,8 @@ GPUs, NPUs and fabrics are tested as text only, not on such hardware.
 ## The kinds
 
 Every kind is explained. For a **retried** kind the job is requeued and resumes; the script does so a bounded number of
-times, and only while attempts make progress.
-"Prevented" holds for rlslurm's own scripts; what `check` does needs `submit`.
+times, and only while attempts make progress. **Prevented** means that rlslurm keeps it from happening, or finds it
+before training starts; plain `sbatch` runs neither `check` nor `prepare`.
 """
 
 _TAIL = """

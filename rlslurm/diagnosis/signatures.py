@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterable
-from functools import lru_cache
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -70,10 +70,11 @@ class Signatures(Table, frozen=True):
 
 
 def anchor(line: str) -> str:
-    """The longest fixed part of a line, by which it is searched for."""
-    return max(HOLE.split(line)[::2], key=len)
+    """The longest fixed part of a line, by which it is searched for. A leading space would slow grep down."""
+    return max((part.strip(" ") for part in HOLE.split(line)[::2]), key=len)
 
 
+@cache
 def regex(line: str, capture: bool = True) -> str:
     """{} is any text, {N} a whole number, and {name} a word that the fix can use."""
     parts = HOLE.split(line)
@@ -98,7 +99,7 @@ def _check(more: Signatures, file: Path) -> None:
     # A watch becomes one branch of a longer expression.
     patterns |= {kind.watch: f"x|{kind.watch}" for kind in more.kinds.values()}
     for line in lines:
-        if len(anchor(line).strip()) < 4 or len(HOLE.findall(line)) > 4:
+        if len(anchor(line)) < 4 or len(HOLE.findall(line)) > 4:
             raise InputError(f"{file}: the line {line!r} needs four fixed characters in a row, and at most four {{}}")
     for text, pattern in patterns.items():
         try:
@@ -130,7 +131,7 @@ def _extend(base: Signatures, file: Path) -> Signatures:
     return Signatures(kinds=kinds, marks=Marks(**marks), waits=more.waits + base.waits)
 
 
-@lru_cache(maxsize=1)
+@cache
 def built_in() -> Signatures:
     return _read(BUILT_IN)
 

@@ -53,7 +53,7 @@ def test_a_cause_is_found_deep_in_a_large_log_in_little_memory(filler):
     finally:
         tracemalloc.stop()
     assert found.cause == "gpu-oom" and OOM in found.evidence[0] and len(found.evidence[0]) < 500
-    assert peak < 38 * MB
+    assert peak < 40 * MB < Path("job.log").stat().st_size
 
 
 @pytest.mark.parametrize("path", ["/usr/bin:/bin", "/no/grep/here"])

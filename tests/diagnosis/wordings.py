@@ -1,4 +1,4 @@
-"""One-line messages by kind, from the programs' source and from public bug reports. Some are cut or filled in."""
+"""Messages by kind, from the programs' source and from public bug reports. Some are cut short or filled in."""
 
 WORDINGS = {
     "invalid-account": [
@@ -32,7 +32,7 @@ WORDINGS = {
     "image-import-filesystem": [
         "enroot-aufs2ovlfs: failed to create opaque ovlfs whiteout: /lustre/tmp/1/etc/: Operation not supported",
         "Error: writing blob: processing tar file(lsetxattr /: operation not supported): exit status 1",
-        "Error: 'overlay' is not supported over nfs at \"/s\": backing file system is unsupported for this graph driver",
+        "'overlay' is not supported over nfs at \"/s\": backing file system is unsupported for this graph driver",
     ],
     "container-gpu-hook": [
         "[ERROR] /etc/enroot/hooks.d/98-nvidia.sh exited with return code 1",
@@ -41,7 +41,7 @@ WORDINGS = {
     ],
     "driver-too-old": [
         "RuntimeError: CUDA error: the provided PTX was compiled with an unsupported toolchain.",
-        "RuntimeError: The NVIDIA driver on your system is too old (found version 11040). Please update your GPU driver",
+        "RuntimeError: The NVIDIA driver on your system is too old (found version 11040).",
         "RuntimeError: HIP error: invalid device function",
     ],
     "python-env-broken": [
@@ -135,7 +135,7 @@ WORDINGS = {
     ],
     "gpu-oom": [
         "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB.",
-        "torch.OutOfMemoryError: HIP out of memory. Tried to allocate 1.12 GiB. GPU 6 has a total capacity of 63.98 GiB",
+        "torch.OutOfMemoryError: HIP out of memory. Tried to allocate 1.12 GiB. GPU 6 has a total capacity",
         "RuntimeError: NPU out of memory. Tried to allocate 5.03 GiB (NPU 3; 60.96 GiB total capacity;",
         "ERROR [core.py:708] EL0004: [PID: 3132] 2025-10-15-16:32:16.417.528 Failed to allocate memory.",
         "RuntimeError: CUDA Error: out of memory at /workspace/csrc/cumem_allocator.cpp:62",
@@ -144,7 +144,7 @@ WORDINGS = {
     "host-oom": [
         "ray.exceptions.OutOfMemoryError: Task was killed due to the node running low on memory.",
         "ray.exceptions.OutOfMemoryError: 2 worker(s) were killed due to the node running low on memory.",
-        "slurmstepd: error: Detected 1 oom-kill event(s) in StepId=7.batch. Some of your processes may have been killed",
+        "slurmstepd: error: Detected 1 oom-kill event(s) in StepId=7.batch.",
         "error: Detected 2 oom_kill events in StepId=7.0. Some of the step tasks have been OOM Killed.",
         "srun: error: c66-1: task 0: Out Of Memory",
     ],
@@ -176,6 +176,7 @@ WORDINGS = {
     ],
     "disk-full": [
         "RuntimeError: [enforce fail at inline_container.cc:857] . PytorchStreamWriter failed writing file data/228:",
+        "RuntimeError: basic_ios::clear: iostream error",
         "OSError: [Errno 122] Disk quota exceeded",
     ],
     "checkpoint-corrupt": ["RuntimeError: PytorchStreamReader failed reading zip archive: failed finding central"],
