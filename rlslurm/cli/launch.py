@@ -5,7 +5,9 @@ from pathlib import Path
 
 import click
 
+from rlslurm import checks
 from rlslurm.cli import options, output
+from rlslurm.cli.check import gate
 from rlslurm.cli.monitor import follow_to_end
 from rlslurm.runs import launch, status, tasks
 from rlslurm.runs.submission import Submitted
@@ -36,6 +38,8 @@ def submit(asked: options.Asked, name: str | None, follow: bool, dry_run: bool, 
     plan = make_plan(asked.request())
     order = launch.new_run(plan, name)
     launch.refuse_if_taken(order)
+    if not no_check:
+        gate(checks.run(plan, order.launch.directory, order.run.path if order.run else None))
     if not dry_run:
         _report(launch.submit(order, output.say), follow, as_json)
     elif as_json:

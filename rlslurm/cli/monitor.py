@@ -8,6 +8,8 @@ import click
 import msgspec
 
 from rlslurm.cli import options, output, views
+from rlslurm.cli.why import print_diagnosis
+from rlslurm.diagnosis import explain
 from rlslurm.errors import InputError
 from rlslurm.runs import logs as run_logs
 from rlslurm.runs import status as statuses
@@ -27,6 +29,9 @@ def follow_to_end(run: Status, lines: int | None, to_stderr: bool = False) -> No
         output.say(f"\nthe run goes on; to stop it: rlslurm cancel {shlex.quote(run.run)}")
         sys.exit(130)
     output.say(views.summary(final))
+    if final.state != "COMPLETED" or final.warning:
+        if (diagnosis := explain.of_run(final)).cause:
+            print_diagnosis(diagnosis, to_stderr=True)
     sys.exit(0 if final.state == "COMPLETED" else 1)
 
 
@@ -38,13 +43,14 @@ def status(run: str | None, as_json: bool) -> None:
     found = statuses.survey(run)
     if found.trouble:
         output.say(f"warning: states may be out of date, because {found.trouble}")
+    runs = [msgspec.structs.replace(status, cause=explain.one_line(status)) for status in found.statuses]
     if as_json:
-        extra = {"steps": views.steps(one := found.statuses[0]), "seconds": views.time_spent(one)} if run else {}
-        output.show_json([msgspec.structs.asdict(status) | extra for status in found.statuses])
+        extra = {"steps": views.steps(runs[0]), "seconds": views.time_spent(runs[0])} if run else {}
+        output.show_json([msgspec.structs.asdict(status) | extra for status in runs])
     elif run:
-        views.one_run(found.statuses[0])
-    elif found.statuses:
-        views.all_runs(found.statuses)
+        views.one_run(runs[0])
+    elif runs:
+        views.all_runs(runs)
     else:
         output.say("there are no runs here")
 

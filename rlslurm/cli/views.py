@@ -30,7 +30,7 @@ def _number(value: float | None) -> str:
 
 def _note(run: Status) -> str:
     start = f"expected at {run.expected_start}" if run.expected_start else None
-    return ", ".join(filter(None, (run.reason, start, run.warning)))
+    return ", ".join(filter(None, (run.cause or run.reason, start, run.warning)))
 
 
 def summary(run: Status) -> str:

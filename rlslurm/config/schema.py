@@ -102,6 +102,7 @@ class Site(Table, frozen=True):
     extends: str = ""
     description: str = ""
     scheduler: str = "slurm"
+    host: str = ""
     signatures: str = ""
     slurm: Slurm = field(default_factory=Slurm)
     node: Node = field(default_factory=Node)

@@ -137,7 +137,10 @@ class Run:
         """Oldest attempt first; within one, the console's lines before the exact JSON Lines."""
         attempts = sorted({event.attempt for event in self.events})
         files = (self.path / "metrics" / f"attempt-{n}.{suffix}" for n in attempts for suffix in ("log", "jsonl"))
-        return [file for file in files if os.access(file, os.R_OK)]
+        # RLinf appends to its one file in every attempt.
+        return [
+            file for file in (*files, self.path / "metrics.log") if os.path.isfile(file) and os.access(file, os.R_OK)
+        ]
 
     def record(self, facts: Facts, script: str, job: Event) -> None:
         """Note a submission. The job may have begun already, so nothing here replaces what it wrote."""

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -84,6 +83,4 @@ def _lines(file: Path, tail: bool) -> Iterator[str]:
 
 def of_run(run: Run, tail: bool = False) -> Rows:
     """All rows, or with `tail` only the last few of each attempt."""
-    tables = run.path / "metrics.log"  # RLinf appends to this one file in every attempt.
-    files = [*run.metric_files(), *([tables] if os.path.isfile(tables) and os.access(tables, os.R_OK) else [])]
-    return merge(*(_lines(file, tail) for file in files))
+    return merge(*(_lines(file, tail) for file in run.metric_files()))

@@ -38,6 +38,8 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     job: str = ""
     checkpoints: list[int] = []
     warning: str | None = None
+    cause: str | None = None
+    """Why it failed, in a line. It takes the log to tell, so only the command `status` fills it in."""
 
     @property
     def active(self) -> bool:

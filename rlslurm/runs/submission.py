@@ -12,7 +12,16 @@ from rlslurm.runs.directory import Event, Facts, Run
 from rlslurm.schedulers.base import Launch
 
 # The variables that shape a run, and so must be the same when it resumes.
-REMEMBERED = ("DATA_DIR", "CHECKPOINT_DIR", "CONTAINER_DIR", "MODEL_DIR", "WANDB_DIR", "VERL_TAG", "VERL_VERSION")
+REMEMBERED: tuple[str, ...] = (
+    "DATA_DIR",
+    "CHECKPOINT_DIR",
+    "CONTAINER_DIR",
+    "MODEL_DIR",
+    "WANDB_DIR",
+    "VERL_TAG",
+    "VERL_VERSION",
+)
+REMEMBERED += ("CODE_DIR",)
 
 
 @dataclass(frozen=True)

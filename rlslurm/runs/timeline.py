@@ -48,7 +48,8 @@ def breakdown(run: Run, active: bool) -> dict[str, int]:
     for index, events in enumerate(attempts):
         start, later = events[0], attempts[index + 1 :]
         steps = _steps(run, start.attempt)
-        queued = max(submitted.get(start.job_id) or start.queued or start.time, start.queued or 0, ended)
+        requeued = index and attempts[index - 1][0].job_id == start.job_id
+        queued = ended if requeued else submitted.get(start.job_id) or start.queued or start.time
         total["queue"] += round(max(start.time - queued, 0))
         running = active and not later and events[-1].event != "exit" and start.job_id == run.handle.job_id
         # An attempt whose node died left no record of its end.

@@ -117,6 +117,7 @@ def plan(settings: Settings) -> Work:
         command=["true"] if smoke and skyrl.client == "none" else job.command + flags,
         overrides=_backend_config(settings),
         progress=PROGRESS,
+        reports_steps=skyrl.client in EXAMPLES,
         model=job.model,
         data=job.data.source,
         data_recipe={"layout": "skyrl", **(SMOKE_ROWS if smoke else {})},

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -120,6 +121,17 @@ def _launch(settings: Settings) -> tuple[list[str], dict[str, str]]:
     return [*command, MEGATRON_CONFIG], {}
 
 
+def _reports_steps(config: Config) -> bool:
+    only = config.given.get("trainer.val_only")
+    return "console" in config.given["trainer.logger"].text and not (only and only.value is True)
+
+
+def _names_a_hub_model(override: Override) -> bool:
+    """Such as a critic or a reward model, which the script does not cache."""
+    names_model = re.search(r"(model[._]path|tokenizer(_path)?|config_path|adapter_path)$", override.key)
+    return bool(names_model and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", str(override.value or "")))
+
+
 def plan(settings: Settings) -> Work:
     job, smoke, example = settings.job, settings.request.smoke, settings.job.verl.example.split()
     release, chosen = verl_config.closest(settings.software.version).version, backend(settings)
@@ -159,6 +171,8 @@ def plan(settings: Settings) -> Work:
         data="" if own_data else job.data.source,
         data_recipe=verl_smoke.rows(config, job.data.max_train_rows, job.data.max_test_rows) if smoke else {},
         total_steps=total.value if total and type(total.value) is int else None,
+        reports_steps=_reports_steps(config),
+        offline=not any(map(_names_a_hub_model, config.given.values())),
         run_dir=str(run_dir or ""),
         variables={"VERL_EXAMPLE": example, "VERL_KEYS": keys_name(settings)},
         parts=[*(["verl_keys"] if record else []), *(["verl_example"] if example else [])],

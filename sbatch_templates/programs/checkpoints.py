@@ -15,6 +15,8 @@ def has_all_files(folder: Path) -> bool:
         shard.name.partition("_rank_")[0] + shard.parent.name for shard in folder.glob("*/*_world_size_*_rank_*.pt")
     ]
     complete = all(re.search(rf"_world_size_{shards.count(kind)}\D", kind) for kind in set(shards))
+    if not shards and (folder / "actor/fsdp_config.json").exists():
+        return False
     return complete and any(folder.glob("actor/*")) and (folder / "data.pt").is_file()
 
 

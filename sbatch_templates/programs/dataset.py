@@ -75,10 +75,11 @@ def main(source: str, recipe: dict[str, Any], folder: Path) -> None:
     folder.mkdir()
     for split, rows in splits.items():
         rows = rows.select(range(min(len(rows), recipe[f"max_{split}_rows"] or len(rows))))
-        if not {"prompt", "reward_model"} <= set(rows.column_names):
+        if "prompt" not in rows.column_names or not {"reward_model", "reward_spec"} & set(rows.column_names):
             rows = rows.map(convert, with_indices=True, fn_kwargs={"split": split}, remove_columns=rows.column_names)
         if recipe.get("layout") == "skyrl":
-            rows, split = rows.map(for_skyrl, remove_columns="reward_model"), split.replace("test", "validation")
+            rows = rows if "reward_spec" in rows.column_names else rows.map(for_skyrl, remove_columns="reward_model")
+            split = split.replace("test", "validation")
         rows.to_parquet(folder / f"{split}.parquet")
         print(f"{split}.parquet: {len(rows)} rows")
 

@@ -3,13 +3,13 @@ run::begin() {
   RUN_ARGS=("$@") SUBMIT_DIR=$PWD PHASE=start NODE=${SLURMD_NODENAME:-$HOSTNAME}
   ATTEMPT='' FAILURE='' SIGNAL='' FAULT='' REQUEUE='' CLEANUPS=() MOUNTS=() SRUN_FLAGS=()
   trap run::end EXIT
-  trap 'SIGNAL=TERM; exit 143' TERM HUP
-  trap 'SIGNAL=INT; exit 130' INT
+  trap 'run::interrupt TERM' TERM HUP
+  trap 'run::interrupt INT' INT
   trap : PIPE
   share RUN_ARGS SUBMIT_DIR PHASE ATTEMPT JOB_ID NODE NODES MOUNTS END_TIME
   scheduler::begin
   local name given=''
-  for name in DATA_DIR CHECKPOINT_DIR CONTAINER_DIR MODEL_DIR WANDB_DIR VERL_TAG VERL_VERSION; do
+  for name in DATA_DIR CHECKPOINT_DIR CONTAINER_DIR MODEL_DIR WANDB_DIR CODE_DIR VERL_TAG VERL_VERSION; do
     [[ -z ${!name:-} ]] || given+=,\"$name\":$(json "${!name}")
   done
   RUN_IS_NAMED=${RUN_DIR:-}${RUN_SUFFIX:-}$JOB_RUN_DIR
@@ -46,10 +46,16 @@ run::record() {
   log "job $JOB_ID, attempt $ATTEMPT, on ${NODES[*]}, in $RUN_DIR"
 }
 
+run::interrupt() {
+  trap '' TERM HUP INT
+  SIGNAL=$1
+  exit $((128 + $(kill -l "$1")))
+}
+
 run::end() {
   local status=$? cleanup
-  set +e
   trap '' TERM HUP INT
+  set +e
   if [[ -n $SIGNAL ]]; then
     log "stopped by SIG$SIGNAL in phase $PHASE"
   elif ((status)) && [[ -z $FAILURE ]]; then

@@ -3,10 +3,16 @@
 #: programs = agent.py
 nodes::start() {
   declare -gA ANSWERS=()
-  coproc AGENTS { step::run all nodes::serve; }
+  coproc AGENTS {
+    # An empty line each second wakes the reader. `read -t` can lose a line, and crash bash 5.2.
+    local -r self=$BASHPID
+    while sleep 1 >/dev/null && kill -0 "$self" 2>/dev/null; do echo; done &
+    trap 'kill $! 2>/dev/null' EXIT
+    step::run all nodes::serve
+  }
   exec {FROM_NODES}<&"${AGENTS[0]}" {TO_NODES}>&"${AGENTS[1]}"
   eval "exec ${AGENTS[1]}>&-"
-  CLEANUPS+=(nodes::close) HEARD='' LATE=()
+  CLEANUPS+=(nodes::close) LATE=()
 }
 
 nodes::serve() {
@@ -24,34 +30,36 @@ nodes::say() { echo "@rlslurm $NODE $*" >&3; }
 # nodes::call head|all FUNCTION [WORD…]: each node answers with the function's name and status.
 nodes::call() { echo "$*" 2>/dev/null 1>&"$TO_NODES" || true; }
 
-# nodes::listen SECONDS: take one answer. The status is 1 once the step has ended, and above 128 if none came.
+# Take one answer, or wait a second for it. This fails once the step has ended.
 nodes::listen() {
-  local line status=0 node kind value
-  (($1 > 0)) || return 142
-  IFS= read -r -t "$1" -u "$FROM_NODES" line || status=$?
-  HEARD+=$line
-  ((status == 0)) || return "$status"
-  line=$HEARD HEARD=
-  [[ $line == *'@rlslurm '* ]] || { printf '%s\n' "$line" >&2 && return; }
+  local line node kind value
+  IFS= read -r -u "$FROM_NODES" line || return 1
+  [[ -n $line ]] || return 0
+  [[ $line == *'@rlslurm '* ]] || { printf '%s\n' "$line" >&2 || true; return; }
   read -r node kind value <<<"${line#*@rlslurm }"
+  [[ ${ANSWERS[$kind $node]-none} != "$value" ]] || return 0
   ANSWERS[$kind $node]=$value
   case $kind in
-    stopped) SIGNAL=TERM && exit 143 ;;
+    stopped) run::interrupt TERM ;;
     unfit) NODE=$node FAULT=elsewhere && die "$value" ;;
     lost) NODE=$node && die "$value" ;;
     total_steps | from_step | wandb_url | warning) event note "\"$kind\":$value" ;;
   esac
 }
 
-# nodes::gather DEADLINE ANSWER NODE…: listen until each node has given ANSWER, or fail with the rest in LATE.
+# nodes::gather DEADLINE ANSWER NODE…: listen until each node has given ANSWER, or fail with the rest in LATE:
+# with status 1 if the step has ended, and 2 if time is up.
 nodes::gather() {
   local node status=0
   LATE=()
   for node in "${@:3}"; do
-    while [[ -z ${ANSWERS[$2 $node]:-} ]] && ((status == 0)); do nodes::listen $(($1 - SECONDS)) || status=$?; done
+    while [[ -z ${ANSWERS[$2 $node]:-} ]] && ((status == 0)); do
+      nodes::listen || status=1
+      ((status || SECONDS < $1)) || status=2
+    done
     [[ -n ${ANSWERS[$2 $node]:-} ]] || LATE+=("$node")
   done
-  return "$status"
+  ((${#LATE[@]} == 0)) || return "$status"
 }
 
 nodes::stop() {
@@ -64,6 +72,6 @@ nodes::close() {
   [[ -n $TO_NODES ]] || return 0
   exec {TO_NODES}>&-
   TO_NODES=
-  timeout "$((${#LATE[@]} ? 5 : 20))" sed '/@rlslurm /d' <&"$FROM_NODES" >&2 || status=$?
+  timeout "$((${#LATE[@]} ? 5 : 20))" sed '/@rlslurm /d; /^$/d' <&"$FROM_NODES" >&2 || status=$?
   ((status == 0)) || log "a node is slow to stop; the scheduler will end it"
 }

@@ -36,6 +36,8 @@ step::main() {
   # Ranks that share a compiler cache over NFS corrupt it.
   export TRITON_CACHE_DIR=$STEP_DIR/triton TORCHINDUCTOR_CACHE_DIR=$STEP_DIR/inductor
   export VLLM_CACHE_ROOT=$STEP_DIR/vllm HF_DATASETS_CACHE=$STEP_DIR/datasets
+  # An image may name a hub mirror of its own, which would be sent the user's token.
+  [[ " ${PASSED[*]} " == *' HF_ENDPOINT '* ]] || unset HF_ENDPOINT
   set +u # Vendors' set-up scripts read unset variables.
   accelerator::activate
   runtime::activate

@@ -8,7 +8,7 @@ train::run() {
   FROM_STEP=$(workload::saved)
   nodes::call head train::drive "$RAY_HEAD"
   until [[ -n ${ANSWERS[train::drive $head]:-} ]]; do
-    nodes::listen 2 || (($? > 128)) || die "the step that held Ray has ended; the lines above say why"
+    nodes::listen || die "the step that held Ray has ended; the lines above say why"
     FROM_STEP=${ANSWERS[from_step $head]:-$FROM_STEP}
     quiet=$((SECONDS - since))
     if [[ ${ANSWERS[step $head]:-} != "$step" ]]; then

@@ -38,6 +38,11 @@ rlinf::find_checkpoint() {
   done
 }
 
+workload::saved() {
+  rlinf::find_checkpoint
+  RESUME=${RESUME:-_0} && echo "${RESUME##*_}"
+}
+
 workload::train() {
   local -r config=$(rlinf::config)
   HYDRA=()
@@ -46,6 +51,7 @@ workload::train() {
   [[ ! -v MODEL_PATH ]] || hydra::set rollout.model.model_path "$MODEL_PATH"
   HYDRA+=("${JOB_OVERRIDES[@]}" "${RUN_ARGS[@]}")
   # Last, so that the run's own progress beats a checkpoint that it was started from.
+  nodes::say from_step "$(workload::saved)"
   rlinf::find_checkpoint
   [[ -z $RESUME ]] || { log "resuming from $RESUME" && hydra::set ++runner.resume_dir "$RESUME"; }
   ray::watch "${JOB_COMMAND[@]}" "$REPO_PATH/$JOB_RLINF_SCRIPT" --config-path "${config%/*}" \
