@@ -65,8 +65,12 @@ class User:
 
     def wait_for(self, job, text, times=1, timeout=300):
         """Wait until the log has the text. If the job ends first, or time runs out, show the log."""
+
+        def failed():
+            return "] ended in" in (end := self.log(job)[-300:]) and "status 143" not in end
+
         try:
-            wait_until(lambda: (log := self.log(job)).count(text) >= times or "] ended in" in log[-200:], timeout, text)
+            wait_until(lambda: self.log(job).count(text) >= times or failed(), timeout, text)
         finally:
             assert self.log(job).count(text) >= times, self.log(job)
 

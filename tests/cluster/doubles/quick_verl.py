@@ -1,0 +1,59 @@
+"""A trainer that starts in no time and prints, saves, resumes and meets a deadline as verl does.
+
+`+quick.style=v1` loads the checkpoint callback, as verl 0.9.1 does; `legacy` reads the deadline variable; `neither`
+is 0.9.0's V1. `+quick.script=FILE` is Python that runs before each step and in the middle of each save.
+"""
+
+import importlib
+import os
+import sys
+import time
+import zipfile
+from pathlib import Path
+from types import SimpleNamespace
+
+given = {key.lstrip("+"): value.strip("'") for key, _, value in (word.partition("=") for word in sys.argv[1:])}
+run = Path(given["trainer.default_local_dir"])
+tracker, style = run / "latest_checkpointed_iteration.txt", given.get("quick.style", "v1")
+settings = SimpleNamespace(save_freq=int(given["trainer.save_freq"]))
+trainer = SimpleNamespace(total_training_steps=int(given["trainer.total_training_steps"]))
+attempt = (run / "events.jsonl").read_text().count('"event":"start"')
+
+
+def meddle(moment):
+    if "quick.script" in given:
+        exec(Path(given["quick.script"]).read_text(), globals() | {"moment": moment})
+
+
+def save():
+    (folder := run / f"global_step_{step}" / "actor").mkdir(parents=True, exist_ok=True)
+    for rank in range(2):
+        with zipfile.ZipFile(folder / f"model_world_size_2_rank_{rank}.pt", "w") as shard:
+            shard.writestr("weights", str(step))
+        meddle("saving")
+    zipfile.ZipFile(folder.parent / "data.pt", "w").close()
+    tracker.write_text(str(step))
+
+
+callback = None
+if style == "v1" and "trainer.checkpoint_callback_class" in given:
+    module, _, name = given["trainer.checkpoint_callback_class"].rpartition(".")
+    callback = getattr(importlib.import_module(module), name)(config=SimpleNamespace(trainer=settings))
+step = int(tracker.read_text()) if tracker.exists() else 0
+for shard in run.glob(f"global_step_{step}/actor/*.pt"):
+    assert zipfile.ZipFile(shard).read("weights") == str(step).encode()
+print(f"Total training steps: {trainer.total_training_steps}")
+while step < trainer.total_training_steps:
+    step += 1
+    meddle("step")
+    time.sleep(seconds := float(given.get("quick.seconds", 0.1)))
+    left = float(os.environ.get("MLP_CURRENT_CAPACITY_BLOCK_EXPIRATION_TIMESTAMP", "inf")) - time.time()
+    forced = style == "legacy" and 0 < left <= 60 + seconds + float(given.get("trainer.esi_redundant_time", 0))
+    if forced:
+        print("Force saving checkpoint: ESI instance expiration approaching.")
+    if forced or step == trainer.total_training_steps or step % settings.save_freq == 0:
+        save()
+        if callback:
+            callback.on_save(trainer=trainer, global_step=step, checkpoint_dir="", async_save=False)
+    norm = given.get("quick.grad_norm", 0.5)
+    print(f"step:{step} - critic/score/mean:{step / 10} - actor/grad_norm:{norm} - timing_s/step:{seconds}")

@@ -1,0 +1,147 @@
+"""The clock, preemption, dead nodes, hangs and faults, with a quick trainer that behaves as verl does."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.cluster.harness import wait_until
+
+QUICK = Path(__file__).parent / "doubles" / "quick_verl.py"
+HOLD = "if (attempt, step, moment) == (1, 3, {!r}): print('holding'); time.sleep(600)"
+
+
+def submit(user, *args, steps=4, save_freq=2, script=None):
+    user.write(
+        "jobs/quick.toml",
+        f"""
+        command = ["python3", "{QUICK}"]
+        [overrides]
+        actor_rollout_ref.model.path = "none"
+        data = {{ train_files = "none", val_files = "none" }}
+        trainer = {{ total_training_steps = {steps}, save_freq = {save_freq} }}
+        """,
+    )
+    meddling = [f"+quick.script={user.write('meddle.py', script).name}"] if script else []
+    return user.submit("quick", "--no-check", *args, *meddling)
+
+
+def trained(log):
+    return [int(step) for step in re.findall(r"^step:(\d+)", log, re.MULTILINE)]
+
+
+def starts(user, job):
+    return [event for event in user.events(job) if event["event"] == "start"]
+
+
+@pytest.mark.parametrize(("style", "steps", "seconds"), [("v1", 3, 4), ("legacy", 3, 9)])
+def test_a_run_saves_at_the_deadline_and_goes_on_until_its_last_step(user, style, steps, seconds):
+    # More time for a save than the job has, so the deadline is near from the start.
+    near = ("--time", "10m", "--set", "recovery.save_seconds=900")
+    job = submit(user, *near, f"+quick.style={style}", f"+quick.seconds={seconds}", steps=steps, save_freq=100)
+    log = user.finish(job)
+    assert trained(log) == [1, 2, 3]
+    assert log.count("stopping before the time limit") == len(starts(user, job)) - 1 >= 1
+    status = user.status(job)
+    assert [row["step"] for row in status["steps"]] == [1, 2, 3]
+    assert status["seconds"]["training"] >= steps * seconds - 2 and status["seconds"]["queue"] > 0
+    user.assert_nothing_left()
+
+
+def test_a_trainer_with_no_deadline_hook_is_requeued_just_before_the_limit(user):
+    job = submit(user, "--time", "1m", "+quick.style=neither", script=HOLD.format("step"))
+    log = user.finish(job)
+    assert "stopping before the time limit, with step 2 saved" in log and "DUE TO TIME LIMIT" not in log
+    assert trained(log) == [1, 2, 3, 4]
+    assert user.status(job)["seconds"]["lost to restarts"] > 0
+
+
+def test_preemption_in_the_middle_of_a_save_resumes_from_the_last_whole_one(user):
+    job = submit(user, "--set", "slurm.exclusive=true", save_freq=1, script=HOLD.format("saving"))
+    user.wait_for(job, "holding")
+    assert Path(job["run_dir"], "global_step_3").is_dir() and user.status(job)["checkpoints"] == [1, 2]
+    # The storage lost the end of a shard of the checkpoint that verl's tracker names.
+    shard = Path(job["run_dir"], "global_step_2/actor/model_world_size_2_rank_1.pt")
+    shard.write_bytes(shard.read_bytes()[:40])
+    user.cluster.run(["srun", "-p", "urgent", "-w", starts(user, job)[0]["nodes"][0], "true"], user="bob", check=True)
+    log = user.finish(job)
+    assert "checkpoint global_step_2 is not whole; going back to global_step_1" in log
+    assert trained(log) == [1, 2, 2, 3, 4]
+    user.assert_nothing_left()
+
+
+def test_a_trainer_that_notices_a_dead_node_before_slurm_does_is_retried_without_it(user):
+    script = """
+        if (attempt, step, moment) == (1, 3, "step"):
+            print("holding")
+            while not (run / "go").exists():
+                time.sleep(0.1)
+            sys.exit("ActorDiedError")
+    """
+    job = submit(user, "--nodes", "2", script=script)
+    user.wait_for(job, "holding")
+    worker = starts(user, job)[0]["nodes"][1]
+    # Cut off, but known to Slurm as healthy for as long as it takes: as with the usual timeout of 300 s.
+    agents = [str(p.pid) for p in user.cluster.processes("alice", [worker]) if "agent.py" in p.cmdline]
+    user.run("kill", "-STOP", *agents, host=worker)
+    Path(job["run_dir"], "go").touch()
+    log = user.finish(job)
+    assert f"{worker} no longer answers" in log and trained(log) == [1, 2, 3, 4]
+    assert worker not in starts(user, job)[1]["nodes"]
+
+
+def test_a_run_survives_a_killed_node(user):
+    job = submit(user, script=HOLD.format("step"))
+    user.wait_for(job, "holding")
+    (node,) = starts(user, job)[0]["nodes"]
+    try:
+        user.cluster.kill_node(node)
+    finally:
+        user.cluster.revive_node(node)
+    assert trained(user.finish(job)) == [1, 2, 3, 4]
+    assert user.status(job)["attempt"] == 2
+
+
+def test_a_node_with_a_device_fault_is_excluded(user):
+    script = """
+        if (attempt, step) == (1, 3):
+            address = __import__("socket").gethostbyname(os.environ["SLURM_NODELIST"].replace("n[1-2]", "n2"))
+            print(f"(WorkerDict pid=7, ip={address}) RuntimeError: CUDA error: uncorrectable ECC error encountered")
+            sys.exit("Watchdog caught collective operation timeout")
+    """
+    job = submit(user, "--nodes", "2", "--set", "slurm.options=['--exclude=n4']", script=script)
+    assert trained(user.finish(job)) == [1, 2, 3, 4]
+    assert [start["nodes"] for start in starts(user, job)] == [["n1", "n2"], ["n1", "n3"]]
+
+
+def test_a_hang_gives_stacks_one_retry_and_then_a_failure(user):
+    script = "def stuck_in_reward(): time.sleep(600)\nif step == 3: stuck_in_reward()"
+    limits = ("--set", "recovery.step_timeout=3", "--set", "recovery.first_step_timeout=8")
+    job = submit(user, *limits, script=script)
+    log = user.finish(job, "FAILED", 1)
+    assert re.findall(r"silent-hang: no progress for (\d+) s", log) == ["3", "8"]
+    assert "not retrying: this attempt was a retry, and saved no new checkpoint" in log
+    for attempt in starts(user, job):
+        run, (node,) = Path(job["run_dir"]), attempt["nodes"]
+        assert "stuck_in_reward" in (run / f"stacks/attempt-{attempt['attempt']}/{node}.txt").read_text()
+        assert (run / f"ray-logs/attempt-{attempt['attempt']}/{node}/raylet.out").is_file()
+    assert '"silent-hang"' in user.rlslurm("why", "--json", status=None).stdout
+    user.assert_nothing_left()
+
+
+def test_a_mistake_is_not_retried_whatever_follows_from_it(user):
+    script = """
+        if step == 4:
+            print("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB")
+            sys.exit("Watchdog caught collective operation timeout")
+    """
+    job = submit(user, "+quick.grad_norm=nan", script=script)
+    assert "warning: nan-gradients" in user.finish(job, "FAILED", 1)
+    status = user.status(job)
+    assert status["attempt"] == 1 and status["warning"].startswith("nan-gradients")
+
+
+def test_a_trainer_that_exits_0_with_steps_to_do_has_failed(user):
+    job = submit(user, script="if step == 3: sys.exit(0)")
+    assert "the trainer exited with status 0 at step 2 of 4" in user.finish(job, "FAILED", 1)
+    wait_until(lambda: user.status(job)["state"] == "FAILED", 20, "the job to leave the queue")

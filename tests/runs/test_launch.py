@@ -1,0 +1,110 @@
+"""What submit, resume and merge hand to sbatch, and what they refuse."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from rlslurm.runs import launch
+from rlslurm.runs.directory import Run
+from rlslurm.script import tasks
+from tests.support import cli, write
+
+SUBMIT = ("submit", "--site", "sunk", "grpo-qwen3-8b", "--no-check", "--json", "--set", "prepare.where=inline")
+
+
+@pytest.fixture
+def scene(scene):
+    scene.answer("sbatch", "Welcome to the cluster\n41;west\n0 hours left this month\n")
+    return scene
+
+
+def seen_by_sbatch(scene):
+    return dict(line.partition("=")[::2] for line in (scene.bin / "sbatch.env").read_text().splitlines())
+
+
+def checkpoint(run, step, *files):
+    for name in "data.pt", *files:
+        write(Path(run, f"global_step_{step}", name), "")
+    write(Path(run, "latest_checkpointed_iteration.txt"), str(step))
+
+
+def test_submit_records_the_run_before_it_starts(scene, project):
+    job = json.loads(cli(*SUBMIT).stdout)
+    assert (job["run"], job["job_id"], job["run_dir"]) == ("41", "41", str(project / "checkpoints/run_41"))
+    assert Path(job["log"]).parent.is_dir()
+    cli("render", "--check", "checkpoints/run_41/job.sbatch")
+    assert json.loads(Path("checkpoints/run_41/run.json").read_text())["devices"] == 8
+
+
+def test_an_outer_jobs_variables_do_not_reach_the_new_one(scene):
+    outer = {"SLURM_MEM_PER_CPU": "1", "SBATCH_TIMELIMIT": "5", "SBATCH_PARTITION": "a", "SBATCH_ACCOUNT": "b"}
+    cli(*SUBMIT, "--set", "slurm.partition=h200", env=outer | {"SLURM_CONF": "/c"})
+    assert {name for name in seen_by_sbatch(scene) if name.startswith(("SLURM", "SBATCH"))} == {
+        "SLURM_CONF",
+        "SBATCH_ACCOUNT",
+    }
+
+
+def test_a_name_is_used_once_and_must_be_a_name(scene):
+    cli(*SUBMIT, "--name", "mine")
+    assert "try: rlslurm resume mine" in cli(*SUBMIT, "--name", "mine", status=2).stderr
+    assert "cannot name a run" in cli(*SUBMIT, "--name", "../up", status=2).stderr
+    assert len(scene.calls()) == 1
+
+
+def test_a_refusal_by_slurm_is_passed_on_and_leaves_no_run(scene):
+    scene.answer("sbatch", "sbatch: error: invalid partition specified: nope", status=1)
+    assert "invalid partition" in cli(*SUBMIT, "--name", "mine", status=2).stderr
+    assert json.loads(cli("status", "--json").stdout) == []
+
+
+def test_a_directory_that_pyxis_would_misread_is_refused_before_the_queue(scene, project, monkeypatch):
+    (project / "a,b").mkdir()
+    monkeypatch.chdir("a,b")
+    assert "',' in it" in cli(*SUBMIT, status=2).stderr
+
+
+def test_resume_keeps_the_runs_variables_and_overrides_not_the_shells(scene, project):
+    cli(*SUBMIT, env={"VERL_TAG": "first"})
+    scene.answer("sbatch", "42")
+    cli("resume", "41", "a=1", "b=1", "--time", "2h", env={"VERL_TAG": "second", "DATA_DIR": "/other"})
+    scene.answer("sbatch", "43")
+    cli("resume", "a=2")
+    assert scene.calls()[-1].endswith("--time=02:00:00 /dev/stdin b=1 a=2")
+    env = seen_by_sbatch(scene)
+    assert (env["VERL_TAG"], env["DATA_DIR"], env["RUN_DIR"]) == ("first", "", str(project / "checkpoints/run_41"))
+    scene.queue(("43", "RUNNING", "None", "1:00"))
+    assert "is still RUNNING" in cli("resume", "42", status=2).stderr
+
+
+def test_merge_refuses_what_would_be_lost_or_is_not_there(scene):
+    run = json.loads(cli(*SUBMIT).stdout)["run_dir"]
+    assert "no whole checkpoint" in cli("merge", "41", status=2).stderr
+    checkpoint(run, 4, "actor/model_world_size_1_rank_0.pt")
+    assert "try: --step 4" in cli("merge", "41", "--step", "5", status=2).stderr
+    assert "retention" in cli("merge", "41", "-o", f"{run}/global_step_4/actor/hf", status=2).stderr
+    assert "exists already" in cli("merge", "41", "-o", ".", status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("file", "backend", "on_device"),
+    [
+        ("actor/model_world_size_1_rank_0.pt", "fsdp", False),
+        ("actor/dist_ckpt/__0_0.distcp", "megatron", True),
+        ("actor/model/huggingface/model.safetensors", "fsdp", False),
+    ],
+)
+def test_merge_takes_a_device_only_where_verls_merger_needs_one(scene, file, backend, on_device):
+    checkpoint(json.loads(cli(*SUBMIT).stdout)["run_dir"], 4, file)
+    task = Run(Path(json.loads(cli("merge", "41", "--json").stdout)["run_dir"]))
+    assert launch.as_before(task).args[2] == backend
+    assert ("gpus-per-node" in dict(tasks.directives(task.script.read_text()))) == on_device
+
+
+def test_merge_copies_the_model_that_megatron_has_already_written():
+    write("a b/model/huggingface/model.safetensors", "weights")
+    script = f"source {tasks.parts.assets.TEMPLATES}/tasks/merge.sh; merge::run 'a b' megatron out"
+    subprocess.run(["bash", "-euc", script], check=True)
+    assert Path("out/model.safetensors").read_text() == "weights"
