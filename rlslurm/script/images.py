@@ -1,16 +1,30 @@
 """The name of a job's image, or the recipe for it."""
 
+import posixpath
 import re
 
 from rlslurm.config.schema import Image
 from rlslurm.config.settings import Settings
 from rlslurm.errors import InputError
 
+_REGISTRY = r"[\w.-]*[.:][\w.:-]*|localhost"
 _REFERENCE = re.compile(
-    r"(?:(?P<registry>[\w.-]*[.:][\w.:-]*|localhost)/)?(?P<name>[a-z0-9][\w./-]*)"
+    rf"(?:(?P<registry>{_REGISTRY})/)?(?P<name>[a-z0-9][\w./-]*)"
     r"(?P<tag>:\w[\w.-]*)?(?P<digest>@sha256:[0-9a-f]+)?",
     re.ASCII,
 )
+
+
+def _mirror(settings: Settings) -> str:
+    given = settings.site.container.mirror
+    mirror = re.sub(r"^https?://|/+$", "", given)
+    if given and not re.fullmatch(rf"(?:{_REGISTRY})(?:/[\w.-]+)*", mirror, re.ASCII):
+        raise InputError(
+            f"container.mirror = {given!r} is not a registry",
+            f"it comes from {settings.origin('container.mirror')}",
+            fix="HOST[:PORT][/PREFIX], with a dot or a port in the host",
+        )
+    return mirror
 
 
 def reference(settings: Settings, image: Image) -> str:
@@ -25,11 +39,11 @@ def reference(settings: Settings, image: Image) -> str:
             f"it comes from {settings.origin(f'images.{settings.job.workload}.reference')}",
             fix="[REGISTRY/]NAME[:TAG]; a path goes in `file`",
         )
-    mirror = re.sub(r"^https?://|/+$", "", settings.site.container.mirror)
-    name = (
-        f"library/{match['name']}" if mirror and not match["registry"] and "/" not in match["name"] else match["name"]
-    )
-    version = f":{image.tag}" if image.tag else (match["tag"] or "") + (match["digest"] or "")
+    mirror, name = _mirror(settings), match["name"]
+    if mirror and match["registry"] in (None, "docker.io") and "/" not in name:
+        name = f"library/{name}"
+    # A digest makes a tag beside it idle, and not every runtime takes both.
+    version = f":{image.tag}" if image.tag else match["digest"] or match["tag"] or ""
     return "/".join(filter(None, (mirror or match["registry"], name))) + version
 
 
@@ -43,4 +57,7 @@ def recipe(settings: Settings, image: Image) -> list[str]:
             "a branch or a tag can move, and the cached image would not follow it",
             fix=f"git ls-remote {image.repository} {image.commit or 'HEAD'}",
         )
+    for key, path in (("dockerfile", image.dockerfile), ("context", image.context)):
+        if posixpath.normpath(path).partition("/")[0] in ("", ".."):
+            raise InputError(f"images.{settings.job.workload}.{key} must be a path inside the repository, not {path!r}")
     return [image.repository, image.commit, image.dockerfile, image.context]

@@ -29,9 +29,10 @@ accelerator::check() { devices::check npu; }
 
 # One row per chip: an A3 card has two, and ids need not start at 0.
 accelerator::list() {
-  npu-smi info | awk -F' *[|] *' '
-    /Process id/ { processes = 1; name = $4 ~ /container/ ? 5 : 4 }
-    processes && $3 ~ /^[0-9]+$/ { print "process", $3, $name, $(name + 1), "MB" }
-    !processes && $3 ~ /^(OK|Warning|Alarm|Critical|UNKNOWN)$/ { split($2, card, " "); print "device", card[2]
-      if ($3 != "OK") print "health NPU", card[1], "reports", $3 }'
+  PATH=$PATH:/usr/local/sbin npu-smi info | awk '
+    { split($0, cell, / *[|] */); gsub(/[|]/, " ") }
+    /Process id/ { processes = 1 }
+    processes && cell[3] ~ /^[0-9]+$/ { print "process", cell[3], cell[4], cell[5], "MB" }
+    !processes && $3 ~ /^(OK|Warning|Alarm|Critical|UNKNOWN)$/ { print "device", $2
+      if ($3 != "OK") print "health NPU", $1, "reports", $3 }'
 }

@@ -25,13 +25,14 @@ accelerator::activate() {
 # ROCm answers through torch's CUDA interface.
 accelerator::check() { devices::check cuda; }
 
+# Older versions of amd-smi have no table. rocm-smi also lists processes that hold no GPU.
 accelerator::list() {
-  if command -v amd-smi >/dev/null && amd-smi | tr -d '|' | awk '
-    $1 ~ /^[0-9a-f]+:[0-9a-f]+:[0-9a-f]+\./ { name = $2; for (i = 3; i < NF && $(i + 1) != "%" && $i != "N/A"; i++) name = name " " $i
-      print "device", name; found = 1 }
+  amd-smi | awk '
+    { split($0, cell, / *[|] */); gsub(/[|]/, " ") }
+    sub(/^[0-9a-f]+:[0-9a-f]+:[0-9a-f]+[.][0-9a-f] +/, "", cell[2]) { print "device", cell[2]; found = 1 }
     /Processes:/ { processes = 1 }
     processes && $2 ~ /^[0-9]+$/ { print "process", $2, $3, $6, $7 }
-    END { exit !found }'; then return; fi
-  rocm-smi | awk '$1 ~ /^[0-9]+$/ && NF > 8 { sub(/,$/, "", $3); print "device AMD GPU", $3 }'
-  rocm-smi --showpids | awk '$1 ~ /^[0-9]+$/ && NF < 8 { print "process", $1, $2, $4, "bytes" }'
+    END { exit !found }' && return
+  rocm-smi | awk '$1 ~ /^[0-9]+$/ { print "device AMD GPU" ($3 ~ /^0x/ ? " " substr($3, 1, 6) : "") }'
+  rocm-smi --showpids | awk '$1 ~ /^[0-9]+$/ && $(NF - 3) != 0 { print "process", $1, $2, $(NF - 2), "bytes" }'
 }

@@ -32,6 +32,7 @@ runtime::flags() { :; }
 runtime::enter() {
   local name
   container::needs apptainer
+  unset PYTHONPATH PYTHONHOME # These describe the host's Python, often a module's.
   # The image's own values would win otherwise.
   for name in "${PASSED[@]}" "${DEVICE_LISTS[@]}"; do [[ ! -v $name ]] || export "APPTAINERENV_$name=${!name}"; done
   exec apptainer --quiet exec --no-eval --no-home --pwd "$SUBMIT_DIR" "${BINDS[@]/#/--bind=}" "${DEVICE_FLAGS[@]}" \

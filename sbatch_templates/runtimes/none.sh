@@ -5,18 +5,27 @@ runtime::prepare() {
   ((${#IMAGE_SETUP[@]})) || return 0
   IMAGE=$CONTAINER_DIR/environment-$(cache::key "$(setup::script)" "$SITE_VENV" "${SITE_MODULES[@]}" "$(uname -m)")
   share IMAGE
+  CLEANUPS+=(environment::sweep)
   cache::ensure "$IMAGE" step::launch head environment::build
 }
 
 # A venv cannot be moved. So it is built where it will stay, and the cache's entry is a link to it.
 environment::build() {
-  ENVIRONMENT=$(mktemp -d "$IMAGE.files.XXXXXX")
-  trap 'rm -rf "$ENVIRONMENT"' EXIT
-  chmod "=rwx" "$ENVIRONMENT"
+  local -r partial=${1%/*}
+  ENVIRONMENT=$IMAGE.files.${partial##*.}
+  mkdir "$ENVIRONMENT"
   runtime::activate
   (cd "$ENVIRONMENT" && bash -c "$(setup::script)")
   ln -s "$ENVIRONMENT" "$1"
-  trap - EXIT
+}
+
+# Remove what failed and killed builds left: each folder that is neither the entry's nor another job's work in hand.
+environment::sweep() {
+  local folder partial
+  for folder in "$IMAGE".files.*; do
+    partial=$IMAGE.partial.${folder##*.}
+    [[ (-e $partial && $partial != "${PARTIAL:-}") || $folder -ef $IMAGE ]] || rm -rf "$folder"
+  done
 }
 
 runtime::flags() { :; }

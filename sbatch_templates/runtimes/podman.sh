@@ -3,6 +3,8 @@
 #: tool = podman
 ENGINE=podman
 share ENGINE
+# A login session's directory is not on compute nodes. Where it does exist, Podman finds it by itself.
+[[ ${XDG_RUNTIME_DIR:-} != /run/user/* ]] || unset XDG_RUNTIME_DIR DBUS_SESSION_BUS_ADDRESS
 
 engine::flags() {
   # Ray starts more threads than Podman's default limit of 2,048.

@@ -8,7 +8,8 @@ container::ensure() {
   if [[ -n $IMAGE_FILE ]]; then
     [[ -e $IMAGE_FILE ]] || die "the image $IMAGE_FILE does not exist"
     IMAGE_FILE=$(realpath -- "$IMAGE_FILE") IMAGE=$IMAGE_FILE
-    ((${#IMAGE_SETUP[@]})) || { log "using $IMAGE" && return; }
+    # Only Docker and Podman can run an archive as it is.
+    ((${#IMAGE_SETUP[@]})) || [[ $IMAGE == *.tar && $1 != tar ]] || { log "using $IMAGE" && return; }
     stamp=$(cache::stamp "$IMAGE_FILE")
   fi
   name=${IMAGE_REFERENCE:-${IMAGE_FILE:-${IMAGE_RECIPE[0]%.git}}} name=${name##*/}
@@ -36,4 +37,6 @@ container::needs() {
 
 runtime::activate() {
   export PYTHONNOUSERSITE=1 HF_HOME=$MODEL_DIR/huggingface HOME=$STEP_DIR
+  # Even with usage statistics off, Ray asks the cloud metadata addresses unless its home has this file.
+  echo {} >"$HOME/ray_bootstrap_config.yaml"
 }

@@ -2,13 +2,14 @@
 # dockerfile::build FOLDER: set ENGINE, and BUILT to the image's name in that engine's store.
 dockerfile::build() {
   local -r clone=$1/clone
-  [[ -n ${ENGINE:-} ]] || for ENGINE in docker podman ''; do "$ENGINE" info &>/dev/null && break; done
+  declare -F engine::build >/dev/null || for ENGINE in docker podman ''; do "$ENGINE" info &>/dev/null && break; done
   [[ -n $ENGINE ]] || die "a Dockerfile needs Docker or Podman, and this node can run neither. Build the image \
 elsewhere, and name its file in the site: [images.WORKLOAD] file"
   BUILT=localhost/rlslurm-base:$(cache::key "${IMAGE_RECIPE[@]}" "${IMAGE_ARGS[@]}")
   git clone --quiet --no-checkout -- "${IMAGE_RECIPE[0]}" "$clone"
   git -C "$clone" checkout --quiet --detach "${IMAGE_RECIPE[1]}"
   git -C "$clone" submodule --quiet update --init --recursive
-  "$ENGINE" build --network=host --tag "$BUILT" --file "$clone/${IMAGE_RECIPE[2]}" "${IMAGE_ARGS[@]/#/--build-arg=}" \
-    "$clone/${IMAGE_RECIPE[3]}"
+  # Podman's own format would ignore the Dockerfile's SHELL lines.
+  BUILDAH_FORMAT=docker "$ENGINE" build --network=host --force-rm --tag "$BUILT" --file "$clone/${IMAGE_RECIPE[2]}" \
+    "${IMAGE_ARGS[@]/#/--build-arg=}" "$clone/${IMAGE_RECIPE[3]}"
 }

@@ -1,6 +1,10 @@
 # ---- What Docker and Podman share. The cache holds an archive, which each node loads once.
 #: needs = container
-runtime::prepare() { container::ensure tar; }
+runtime::prepare() {
+  # srun ends a step with SIGKILL, which leaves the step no time to remove its container.
+  CLEANUPS+=(engine::remove) STEP_DIR=
+  container::ensure tar
+}
 
 runtime::build() { step::launch head engine::build "$1"; }
 
@@ -22,10 +26,13 @@ engine::build() {
     mkdir "$folder/setup"
     setup::script >"$folder/setup/setup.sh"
     printf 'FROM %s\nUSER root\nCOPY setup.sh /rlslurm-setup.sh\nRUN bash /rlslurm-setup.sh\n' "$base" >"$folder/setup/Dockerfile"
-    "$ENGINE" build --network=host --tag "$name" "$folder/setup"
-    base=$name
+    "$ENGINE" build --network=host --force-rm --tag "$name" "$folder/setup"
+  else
+    # Under its own name, loading the archive would move that tag for everyone on the node.
+    "$ENGINE" tag "$base" "$name"
   fi
-  "$ENGINE" save --output "$1" "$base"
+  "$ENGINE" save --output "$1" "$name"
+  chmod "=rw" "$1" # Docker makes it private, whatever the umask.
 }
 
 # engine::load ARCHIVE: set LOADED to a name for it in this node's store.
@@ -33,29 +40,48 @@ engine::load() {
   local answer
   LOADED=localhost/rlslurm:$(cache::key "$(cache::stamp "$1")")
   ! "$ENGINE" image inspect "$LOADED" &>/dev/null || return 0
-  answer=$("$ENGINE" load --quiet --input "$1") || die "$ENGINE could not load $1"
+  answer=$("$ENGINE" load --quiet --input "$1") || engine::fail "could not load $1"
   "$ENGINE" tag "${answer##*: }" "$LOADED"
 }
 
 runtime::flags() { :; }
 
 runtime::enter() {
-  local name
+  local name status=0
   container::needs "$ENGINE"
   engine::load "$IMAGE"
   FLAGS=("${BINDS[@]/#/--volume=}" "${DEVICE_FLAGS[@]}" --workdir="$SUBMIT_DIR")
-  for name in "${DEVICE_FILES[@]}"; do [[ ! -e $name ]] || FLAGS+=(--device="$name"); done
+  for name in "${DEVICE_FILES[@]}" /dev/infiniband; do [[ ! -e $name ]] || FLAGS+=(--device="$name"); done
+  # From inside the container, the vendor's tool cannot see other processes.
+  export DEVICE_LISTING=
+  [[ $STEP_NODES != all ]] || ! declare -F devices::list >/dev/null || DEVICE_LISTING=$(devices::list)
   # A name alone makes the engine read the value from its environment, not from its command line.
-  for name in "${PASSED[@]}" "${DEVICE_LISTS[@]}" "${!SLURM_@}" RAY_AUTH_TOKEN RAY_AUTH_MODE USER; do
-    FLAGS+=(--env="$name")
+  for name in "${PASSED[@]}" "${DEVICE_LISTS[@]}" "${!SLURM_@}" DEVICE_LISTING RAY_AUTH_{TOKEN,MODE} USER; do
+    [[ ! -v $name ]] || FLAGS+=(--env="$name")
   done
   engine::flags
   # The container is not this shell's child, so every way out must remove it by name.
-  CONTAINER=rlslurm-$JOB_ID-${STEP_DIR##*-}
-  trap '"$ENGINE" kill "$CONTAINER" &>/dev/null || true; "$ENGINE" rm --force "$CONTAINER" &>/dev/null || true
-    rm -rf "$STEP_DIR"' EXIT
+  trap engine::remove EXIT
   trap 'exit 143' TERM HUP INT
-  "$ENGINE" run --rm --interactive --name="$CONTAINER" --network=host --ipc=host --entrypoint= "${FLAGS[@]}" \
-    "${SITE_CONTAINER_FLAGS[@]}" "$LOADED" "${STEP_SHELL[@]}" "$@" <&0 &
-  wait $!
+  "$ENGINE" run --rm --interactive --name="$(engine::name)" --network=host --ipc=host --entrypoint= --log-driver=none \
+    "${FLAGS[@]}" "${SITE_CONTAINER_FLAGS[@]}" "$LOADED" "${STEP_SHELL[@]}" "$@" <&0 &
+  wait $! || status=$?
+  ((status != 125)) || engine::fail "could not start the container"
+  return "$status"
+}
+
+# Slurm then ends the step on every node, so the batch script must be told which one it was.
+engine::fail() {
+  [[ ${STEP_NODES:-} == all ]] || die "$ENGINE $1"
+  nodes::say lost "$ENGINE $1; the lines above say why" 3>&1
+  exit 1
+}
+
+engine::name() { echo "rlslurm-$JOB_ID-${STEP_DIR##*-}"; }
+
+engine::remove() {
+  [[ -n $STEP_DIR ]] || return 0
+  # Podman's rm would wait ten seconds before it killed.
+  { "$ENGINE" kill "$(engine::name)" || true; "$ENGINE" rm --force "$(engine::name)" || true; } &>/dev/null
+  rm -rf "$STEP_DIR"
 }
