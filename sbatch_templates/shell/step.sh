@@ -5,6 +5,7 @@ share() { SHARED+=("$@"); }
 # step::run head|all FUNCTION [ARG…]
 step::run() {
   STEP_DIR=$SITE_TMP/rl-$(od -An -N4 -tx1 /dev/urandom | tr -d ' ') STEP_NODES=$1
+  # shellcheck disable=SC2034 # Only Slurm reads it.
   local SRUN_FLAGS=()
   runtime::flags
   step::launch "$1" step::enter "${@:2}"

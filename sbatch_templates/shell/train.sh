@@ -58,6 +58,7 @@ train::drive() {
 ray::watch() { program watch.py "$NODE" "$RUN_DIR/metrics/attempt-$ATTEMPT.log" "$JOB_PROGRESS" "$JOB_FAULTS" "$@"; }
 
 # The step of the last checkpoint, by verl's convention. A workload with another redefines this.
+# shellcheck disable=SC2317,SC2329
 workload::saved() {
   touch "$RUN_DIR/.probe" && rm "$RUN_DIR/.probe" # Drops NFS's cached answer that the file is missing.
   grep -sxE '[1-9][0-9]{0,11}' "$RUN_DIR/latest_checkpointed_iteration.txt" || echo 0
