@@ -1,6 +1,7 @@
 # ---- Accelerator: Huawei Ascend NPUs, with CANN.
 #: needs = devices
 #: gres = npu
+#: gres_types = 910|ascend
 #: tool = npu-smi
 #: device_files = /dev/davinci[0-9]*
 #: site = ascend

@@ -1,6 +1,7 @@
 # ---- Accelerator: AMD GPUs, with ROCm.
 #: needs = devices
 #: gres = gpu
+#: gres_types = mi\d|gfx|amd|instinct
 #: tool = rocm-smi
 #: device_files = /dev/kfd
 #: site = rocm

@@ -47,6 +47,8 @@ write_etc() {
     for user in alice bob; do
         id=$((id + 1))
         install -d -o "$id" -g "$id" "$dir/home/$user"
+        # Without this file, Ray asks the cloud metadata addresses, even with usage statistics off.
+        echo {} >"$dir/home/$user/ray_bootstrap_config.yaml"
         sed -i "/^$user:/d; /^[^:]*:[^:]*:$id:/d" "$dir/overlay"/{passwd,group}
         echo "$user:x:$id:$id::$dir/home/$user:/bin/bash" >>"$dir/overlay/passwd"
         echo "$user:x:$id:" >>"$dir/overlay/group"

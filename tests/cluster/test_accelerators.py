@@ -1,0 +1,193 @@
+"""The sites rocm and ascend, made small, with fake devices, the Docker double and real Ray."""
+
+import contextlib
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from rlslurm import assets
+from tests.cluster import containers
+from tests.cluster.containers import docker_calls, reported, site
+from tests.cluster.harness import wait_until
+from tests.support import cli, write
+
+image = pytest.fixture(scope="module")(containers.publish)
+NODES = ("n1", "n2")
+ACTORS = """
+    import json, os
+    import ray
+
+    def variables():
+        wanted = ("_VISIBLE_DEVICES", "_ORDINAL", "ROCM_ARCH", "_HOME_PATH", "RECLAIM", "HCCL_SOCKET_IFNAME")
+        return {name: value for name, value in os.environ.items() if name.endswith(wanted)}
+
+    @ray.remote(num_cpus=0)
+    class Holder:
+        def look(self):
+            return variables() | {"files": [path for path in PATHS if os.path.exists(path)]}
+
+    PATHS = ["/dev/kfd", "/dev/dri/renderD128", "/dev/davinci1", "/dev/davinci_manager", "/usr/local/Ascend/driver/v"]
+    ray.init()
+    counts = {name: int(count) for name, count in ray.cluster_resources().items() if name in ("GPU", "NPU")}
+    one = {"resources": {"NPU": 1}} if "NPU" in counts else {"num_gpus": 1}
+    holders = [Holder.options(**one).remote() for _ in range(sum(counts.values()))]
+    actors = sorted(ray.get([holder.look.remote() for holder in holders]), key=lambda seen: sorted(seen.items()))
+    print("REPORT", json.dumps({"counts": counts, "driver": variables(), "actors": actors}))
+"""
+
+
+@pytest.fixture
+def alice(user, image):
+    with containers.engines(user):
+        user.program(ACTORS, toml="recovery.retries = 0")
+        yield user
+
+
+@contextlib.contextmanager
+def hardware(user, files):
+    """Give two nodes these device files, and the project's folder `local` as a part of /usr/local."""
+    add = """
+        mount -t overlay -o "ro,lowerdir=$0:/usr/local" overlay /usr/local
+        for file; do mkdir -p "${file%/*}" && mknod -m 666 "$file" c 1 3; done
+    """
+    try:
+        for node in NODES:
+            user.cluster.run(["sh", "-ec", add, user.dir / "local", *files], user="root", host=node, check=True)
+        yield
+    finally:
+        for node in NODES:
+            user.cluster.run(["sh", "-c", 'umount -l /usr/local; rm -f "$@"', "-", *files], user="root", host=node)
+
+
+def fake(**devices):
+    return {"PYTHONPATH": "/opt/fake", "FAKE_DEVICES": json.dumps(devices)}
+
+
+def test_on_rocm_each_actor_gets_one_of_the_gpus_that_slurm_gave_the_job(alice, image):
+    listing = "| 0000:05:00.0  AMD Instinct MI300X | 0 % |\n| Processes: |\n| 0 $(pgrep -u bob sleep) hog 1 B 9.5 GB |"
+    alice.write("local/bin/amd-smi", f'#!/bin/sh\necho "{listing}"', 0o755)
+    alice.env["PATH"] += ":/usr/local/bin"
+    devices = fake(backend="cuda", count=2, name="AMD Instinct MI300X", properties={"gcnArchName": "gfx942:xnack-"})
+    small = {"node": {"devices": 2, "cpus": 4, "memory": "8G"}, "slurm": {"exclusive": False}}
+    site(alice, extends="rocm", images={"ray": {"file": str(image.archive)}}, env=devices, **small)
+    # With Bob on its first three GPUs, the job's are not numbered from 0.
+    cluster, hog = (
+        alice.cluster,
+        ["sbatch", "--parsable", "-wn1", "--gpus=3", "-o/dev/null", "--wrap", "exec sleep 600"],
+    )
+    bobs_job = cluster.run(hog, user="bob", check=True).stdout.strip()
+    try:
+        (bobs,) = wait_until(lambda: [p for p in cluster.processes("bob") if p.cmdline == "sleep 600"], 60, "Bob's job")
+        with hardware(alice, ["/dev/kfd", "/dev/dri/renderD128"]):
+            log = alice.finish(alice.submit("job", "--set", 'slurm.options=["--nodelist=n1"]', site="box"))
+        assert bobs in cluster.processes("bob")
+    finally:
+        cluster.run(["scancel", bobs_job], user="bob")
+        cluster.wait_job(bobs_job)
+    assert f"devices on n1: warning: another process holds a device: {bobs.pid} hog 9.5 GB" in log
+    assert "devices on n1: 2 x AMD Instinct MI300X; each ran a kernel" in log
+    common = {"PYTORCH_ROCM_ARCH": "gfx942;gfx950", "HSA_NO_SCRATCH_RECLAIM": "1"}
+    assert reported(log) == {
+        "counts": {"GPU": 2},
+        "driver": common | {"HIP_VISIBLE_DEVICES": "3,4"},
+        "actors": [common | {"HIP_VISIBLE_DEVICES": gpu, "files": ["/dev/kfd", "/dev/dri/renderD128"]} for gpu in "34"],
+    }
+    (run,) = docker_calls(alice, "run")
+    # Slurm did set the list that the actors must not see. 44 is Debian's group `video`.
+    assert {"--env=ROCR_VISIBLE_DEVICES", "--group-add=44", "--ipc=host", "--ulimit=memlock=-1"} <= set(run)
+    containers.assert_nothing_left(alice)
+
+
+@pytest.fixture
+def ascend(alice):
+    """The set-up commands that put CANN into an image, on nodes that have the driver."""
+    alice.write("local/Ascend/driver/v", "25.2")
+    alice.write("local/sbin/npu-smi", "#!/bin/sh\necho '| 5  910B1 | Warning | 97.0 |'", 0o755)
+    with hardware(alice, ["/dev/davinci0", "/dev/davinci1", "/dev/davinci_manager"]):
+        yield [
+            "mkdir -p /usr/local/Ascend/{ascend-toolkit,nnal/atb} && cd /usr/local/Ascend",
+            # Like the real ones, they read unset variables and run commands that fail.
+            "echo 'false; export ASCEND_HOME_PATH=/cann$UNSET' >ascend-toolkit/set_env.sh",
+            "echo 'export ATB_HOME_PATH=$ASCEND_HOME_PATH/atb' >nnal/atb/set_env.sh",
+        ]
+
+
+def test_on_ascend_ray_counts_npus_and_every_step_has_cann(alice, image, ascend):
+    software = {"file": str(image.archive), "setup": ascend}
+    env = fake(backend="npu", count=2, name="Ascend910B1")
+    # A site may well have GPUs too, or call its NPUs that; Slurm then sets the lists of both other vendors.
+    slurm = {"options": ["--gpus-per-node=2"]}
+    node = {"devices": 2, "cpus": 4, "interface": "eth0"}
+    site(alice, extends="ascend", node=node, images={"ray": software}, env=env, slurm=slurm)
+    log = alice.finish(alice.submit("job", "--nodes", 2, "--set", "model=Qwen/Qwen3-0.6B", site="box"))
+    common = {"ASCEND_HOME_PATH": "/cann", "ATB_HOME_PATH": "/cann/atb", "HCCL_SOCKET_IFNAME": "eth0"}
+    files = ["/dev/davinci1", "/dev/davinci_manager", "/usr/local/Ascend/driver/v"]
+    assert reported(log) == {
+        "counts": {"NPU": 4},
+        "driver": common,
+        "actors": [common | {"ASCEND_RT_VISIBLE_DEVICES": npu, "files": files} for npu in "0011"],
+    }
+    (config,) = alice.dir.glob("models/Qwen--Qwen3-0.6B-*/config.json")
+    assert json.loads(config.read_text())["cann"] == "/cann"
+    for node in NODES:
+        assert f"devices on {node}: 2 x Ascend910B1; each ran a kernel" in log
+        assert f"devices on {node}: warning: NPU 5 reports Warning" in log
+    download, *training = ["--device=/dev/davinci0" in call for call in docker_calls(alice, "run")]
+    assert (download, training) == (False, [True, True])
+    containers.assert_nothing_left(alice)
+
+
+def test_a_bad_node_fails_the_job_by_name_without_waiting_for_ray(alice, image, ascend):
+    alice.write("bin/ray", "#!/bin/sh\nexec sleep 600", 0o755)
+    software = {"file": str(image.archive), "setup": ascend, "activate": ['PATH="$PWD/bin:$PATH"']}
+    env = fake(backend="npu", count=16, name="Ascend910_9392", n2={"raises": "npu:1"})
+    site(alice, extends="ascend-a3", node={"devices": 2, "cpus": 4}, images={"ray": software}, env=env)
+    job = alice.submit("job", "--nodes", 2, site="box")
+    log = alice.finish(job, "FAILED", 1)
+    assert "error: phase ray on n2: the device check failed: device 1: uncorrectable ECC error encountered" in log
+    assert alice.events(job)[-1]["node"] == "n2" and not Path(job["run_dir"], "metrics/attempt-1.log").exists()
+    containers.assert_nothing_left(alice)
+
+
+def test_a_new_accelerator_and_a_new_runtime_are_one_file_each(user, tmp_path, monkeypatch):
+    monkeypatch.setattr(assets, "TEMPLATES", shutil.copytree(assets.TEMPLATES, tmp_path / "templates"))
+    write(
+        assets.TEMPLATES / "accelerators/abacus.sh",
+        """
+        #: needs = devices
+        #: gres = npu
+        accelerator::needs() { DEVICE_FLAGS=(BEADS=wooden); }
+        accelerator::activate() { export RAY_RESOURCE=ABACUS; }
+        accelerator::check() { accelerator::list; }
+        accelerator::list() { echo "device Abacus"; }
+        """,
+    )
+    write(
+        assets.TEMPLATES / "runtimes/tent.sh",
+        """
+        #: needs = container
+        runtime::prepare() { container::ensure canvas; }
+        runtime::build() { echo "$IMAGE_REFERENCE" >"$1"; }
+        runtime::flags() { :; }
+        runtime::enter() {
+          container::needs tent
+          exec env "${DEVICE_FLAGS[@]}" TENT="$(<"$IMAGE")" "${STEP_SHELL[@]}" "$@"
+        }
+        """,
+    )
+    site(user, "tent", node={"accelerator": "abacus", "devices": 3}, images={"ray": {"reference": "team/tent:2"}})
+    user.program(
+        """
+        import os, ray
+        ray.init()
+        print("SAW", ray.cluster_resources()["ABACUS"], os.environ["BEADS"], os.environ["TENT"])
+        """
+    )
+    monkeypatch.chdir(user.dir)
+    script = cli("render", "--site", "box", "job").stdout
+    assert "#SBATCH --gres=npu:3" in script
+    job_id = user.run("sbatch", "--parsable", input=script).stdout.strip()
+    log = user.finish({"job_id": job_id, "log": user.dir / f"job_{job_id}.out"})
+    assert "device Abacus" in log and "SAW 3.0 wooden team/tent:2" in log

@@ -1,0 +1,151 @@
+"""Real Podman, and Docker through its double: each kind of image, and no container left on any way out."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.cluster import containers
+from tests.cluster.containers import PROBE, REFERENCE, REGISTRY, cached, docker_calls, reported, running, site
+from tests.cluster.doubles import pyxis
+from tests.cluster.harness import UIDS, wait_until
+from tests.cluster.user import User
+
+image = pytest.fixture(scope="module")(containers.publish)
+both = pytest.mark.parametrize("engine", ["podman", "docker"])
+SECRETS = {"HF_TOKEN": "hf_s3cr3t", "MY_SECRET": "an0ther"}
+
+
+@pytest.fixture
+def alice(user, image):
+    with containers.engines(User(user.cluster, directory="it's a project")) as alice:
+        alice.program(PROBE, toml='secrets = ["MY_SECRET"]')
+        yield alice
+
+
+def prepare(user, status=0):
+    done = user.rlslurm("prepare", "--site", "box", "job", "--follow", status=status)
+    return done.stdout + done.stderr
+
+
+def note_in(user, archive):
+    script = 'name=$(podman load -qi "$1") && podman run --rm --network=host --entrypoint= "${name##*: }" bash -c "$2"'
+    return user.run("bash", "-c", script, "-", archive, 'echo "$(</opt/note)"', host="n3").stdout.strip()
+
+
+@both
+def test_two_nodes_run_a_mirrored_image_with_set_up_and_a_failed_job_reuses_it(alice, image, engine):
+    setup = {"reference": "team/trainer:1", "args": {"WORD": "it's $(set)"}, "setup": ['echo "$WORD up" >/opt/note']}
+    site(alice, engine, container={"mirror": REGISTRY}, images={"ray": setup}, env={"COLOUR": "site"})
+    # What a login session leaves in the environment, though it is not there on a compute node.
+    alice.env |= SECRETS | {"STRAY": "1", "XDG_RUNTIME_DIR": "/run/user/2001/gone"}
+    job = alice.submit("job", "--nodes", 2, site="box")
+    del alice.env["XDG_RUNTIME_DIR"]
+    alice.wait_for(job, "REPORT")
+    containers.assert_secret_is_hidden(alice, "hf_s3cr3t")
+    containers.assert_secret_is_hidden(alice, "an0ther")
+    assert [(host, name.rpartition("-")[0]) for host, name in running(alice.cluster)] == [
+        (host, f"rlslurm-{job['job_id']}") for host in ("n1", "n2")
+    ]
+    alice.write("status", "0")
+    seen = {"note": "it's $(set) up", "cwd": str(alice.dir)}
+    seen |= {"token": SECRETS["HF_TOKEN"][::-1], "extra": SECRETS["MY_SECRET"][::-1]}
+    assert reported(alice.finish(job)) == 2 * [seen | {"COLOUR": "site", "STRAY": None, "SLURM_JOB_ID": job["job_id"]}]
+    assert Path(job["run_dir"], "made").stat().st_uid == UIDS["alice"]
+    (archive,) = cached(alice)
+    assert archive.stat().st_mode & 0o777 == 0o644
+    containers.assert_nothing_left(alice)
+
+    pulls = image.pulls()
+    alice.program("raise SystemExit(3)", "failing")
+    log = alice.finish(alice.submit("failing", "--set", "recovery.retries=0", site="box"), "FAILED", 3)
+    assert f"using {archive}" in log and image.pulls() == pulls > 0
+    assert sorted(call[0] for call in docker_calls(alice, "load")) == (["n1", "n2"] if engine == "docker" else [])
+    containers.assert_nothing_left(alice)
+
+
+@both
+@pytest.mark.parametrize("how", ["scancel", "kill"])
+def test_no_container_outlives_a_job_that_is_ended_from_outside(alice, image, engine, how):
+    # Each agent is up and waits for a Ray that never starts, which saves the time of starting one.
+    alice.write("bin/ray", "#!/bin/sh\ntouch started.$SLURM_PROCID; exec sleep 600", 0o755)
+    site(alice, engine, images={"ray": {"file": str(image.archive), "activate": ['PATH="$PWD/bin:$PATH"']}})
+    job = alice.submit("job", "--nodes", 2, site="box")
+    wait_until(lambda: len(list(alice.dir.glob("started.*"))) == 2, 120, "both containers")
+    assert len(running(alice.cluster)) == 2 and not cached(alice)
+    if how == "scancel":
+        alice.run("scancel", job["job_id"])
+    else:
+        containers.kill_batch_shell(alice, job)
+    alice.cluster.wait_job(job["job_id"])
+    assert ("stopped by SIGTERM in phase ray" in alice.log(job)) == (how == "scancel"), alice.log(job)
+    containers.assert_nothing_left(alice)
+
+
+def test_a_node_whose_engine_cannot_start_the_container_is_named(alice, image):
+    alice.write("bin/ray", "#!/bin/sh\nexec sleep 600", 0o755)
+    software = {"file": str(image.archive), "activate": ['PATH="$PWD/bin:$PATH"']}
+    site(alice, "docker", images={"ray": software}, container={"flags": ["--device=/dev/only-on-n1"]})
+    alice.cluster.run(["mknod", "-m666", "/dev/only-on-n1", "c", "1", "3"], user="root", host="n1", check=True)
+    try:
+        log = alice.finish(alice.submit("job", "--nodes", 2, site="box"), "FAILED", 1)
+    finally:
+        alice.cluster.run(["rm", "/dev/only-on-n1"], user="root", host="n1")
+    assert "error: phase ray on n2: docker could not start the container" in log
+    containers.assert_nothing_left(alice)
+
+
+def test_a_download_that_runs_out_of_time_loses_its_container_though_srun_kills_the_client(alice, image):
+    tables = {"hub": {"models": "modelscope"}, "env": {"PYTHONPATH": "/opt/fake"}, "storage": {"cache_timeout": 8}}
+    site(alice, "docker", images={"ray": {"file": str(image.archive)}}, **tables)
+    job = alice.submit("job", "--set", "model=team/endless", site="box")
+    assert "took more than 8 s (storage.cache_timeout)" in alice.finish(job, "FAILED", 1)
+    containers.assert_nothing_left(alice)
+
+
+@both
+def test_a_dockerfile_is_built_at_its_pinned_commit_with_its_arguments(alice, engine):
+    site(alice, engine, images={"ray": containers.recipe(alice) | {"setup": ["echo then set up >>/opt/note"]}})
+    prepare(alice)
+    (archive,) = cached(alice)
+    assert re.fullmatch(r"recipe-[0-9a-f]{12}\.tar", archive.name)
+    assert note_in(alice, archive) == "copied it's $(built)\nthen set up"
+
+
+@both
+def test_a_digest_and_a_file_with_set_up_are_cached_and_a_failed_build_leaves_nothing(alice, image, engine):
+    site(alice, engine, images={"ray": {"reference": REFERENCE, "setup": ["(exit 7) | echo", "echo too far"]}})
+    log = prepare(alice, status=1)
+    assert "phase image on n1: building" in log and "too far" not in log
+    assert not cached(alice)
+    containers.assert_nothing_left(alice)
+
+    site(alice, engine, images={"ray": {"reference": f"{REFERENCE}@{image.digest}"}})
+    prepare(alice)
+    (pulled,) = cached(alice)
+    site(alice, engine, images={"ray": {"file": str(pulled), "setup": ["echo from a file >/opt/note"]}})
+    prepare(alice)
+    (built,) = set(cached(alice)) - {pulled}
+    assert note_in(alice, built) == "from a file"
+
+
+def test_pyxis_imports_what_docker_built_from_a_dockerfile(alice):
+    alice.env |= pyxis.environment(alice.dir, f"{containers.DOUBLES / 'enroot'}:{alice.env['PATH']}")
+    alice.env["ENGINE"] = "vllm"  # verl's example scripts read this.
+    site(alice, "pyxis", images={"ray": containers.recipe(alice) | {"setup": ["echo then set up >>/opt/note"]}})
+    assert "Fetching image dockerd://localhost/rlslurm-base:" in prepare(alice)
+    (built,) = cached(alice)
+    assert alice.run("unsquashfs", "-cat", built, "opt/note").stdout == "copied it's $(built)\nthen set up\n"
+
+
+def test_the_docker_double_refuses_what_docker_does_and_outlives_its_client(alice, image):
+    alice.run("docker", "load", "--input", image.archive, host="n1")
+    run = ["docker", "run", "--rm", "--network=host", "--entrypoint=", "--name=one"]
+    for flag in ("--userns=keep-id", "--ulimit=host", "--group-add=keep-groups", "--device=/dev/absent"):
+        alice.run(*run, flag, REFERENCE, "sleep", "0", host="n1", status=125)
+    argv = [*run, REFERENCE, "bash", "-c", "echo ${STRAY:-unset}; sleep 60"]
+    with alice.cluster.popen(argv, host="n1", env=alice.env | {"STRAY": "1"}) as client:
+        assert client.stdout.readline() == "unset\n"
+        client.kill()
+    assert "already in use" in alice.run(*run, REFERENCE, "sleep", "0", host="n1", status=125).stderr
+    assert running(alice.cluster) == [("n1", "one")]

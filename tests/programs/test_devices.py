@@ -1,0 +1,167 @@
+"""The device check, from each vendor's tool to the verdict, on captured outputs and a fake torch."""
+
+import json
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from rlslurm import assets
+from rlslurm.script import parts
+from tests.support import ROOT, shared, write
+
+FAKES = ROOT / "tests/cluster/doubles/devices"
+H200 = {"backend": "cuda", "count": 2, "name": "NVIDIA H200"}
+MI300X = ["device AMD GPU 0x74a1"]
+# In the layouts that users have posted: a fifth column, and a table with a column for each field.
+NPU_NEWER = """
+| NPU ID | Name | Health | Power(W) |
+| 3      | Ascend950PR | Critical | 200.1 |
+| NPU ID | Process id | Process name | Process memory(MB) | Process id in container |
+| 3      | 4100       | worker       | 117                | 12                      |
+"""
+ROCM_PIDS = """
+PID   \tPROCESS NAME\tGPU(s)\tVRAM USED\tSDMA USED\tCU OCCUPANCY\t
+4100  \tidle        \t0     \t0        \t0        \t0           \t
+4200  \ttrainer     \t2     \t8192     \t0        \t4           \t
+"""
+
+
+def tool(name, answers):
+    """A vendor's tool that prints a file for each list of arguments, and refuses any other."""
+    cases = "".join(f"{shlex.quote(words)}) cat {shlex.quote(str(file))} ;;\n" for words, file in answers.items())
+    write(f"bin/{name}", f'#!/bin/sh\ncase "$*" in\n{cases}*) exit 2 ;;\nesac', 0o755)
+
+
+def shell(accelerator, command, torch=None, **variables):
+    """Run the script's own functions. Python has the fake torch, or none."""
+    write("bin/python3", f'#!/bin/sh\nexec {sys.executable} {"" if torch else "-S"} "$@"', 0o755)
+    text = "\n".join(part.text for part in parts.with_needs([f"accelerators/{accelerator}"]))
+    env = {"PATH": f"{Path.cwd()}/bin:/usr/bin:/bin", "STEP_DIR": assets.TEMPLATES, "NODE": "n1", "SITE_DEVICES": "2"}
+    env |= {"SITE_CHECK_DEVICES": "true", "SITE_ARCHITECTURE": "", "PYTHONDONTWRITEBYTECODE": "1"}
+    env |= {"PYTHONPATH": FAKES, "FAKE_DEVICES": json.dumps(torch)} if torch else {}
+    script = f'set -euo pipefail\n{text}\nnodes::say() {{ echo "$*"; }}\n{command}'
+    return subprocess.run(["bash", "-c", script], env=env | variables, capture_output=True, text=True, timeout=200)
+
+
+def listing(accelerator):
+    return shell(accelerator, "devices::list").stdout.splitlines()
+
+
+@pytest.mark.parametrize(
+    ("sample", "wanted"),
+    [
+        ("910b1-ids-5-7", [*["device 910B1"] * 2, "process 2865645 VLLMEngineCor 56131 MB"]),
+        ("910b2c-busy", [*["device 910B2C"] * 2, "process 124528 python3.8 17400 MB"]),
+        ("a3-busy", [*["device Ascend910"] * 4, "process 990711 python 7746 MB"]),
+        ("310b4-alarm", ["device 310B4", "health NPU 0 reports Alarm"]),
+    ],
+)
+def test_npu_smi_is_read(sample, wanted):
+    tool("npu-smi", {"info": shared(f"samples/devices/npu-smi-{sample}.txt")})
+    assert listing("ascend") == wanted
+
+
+def test_npu_smis_newer_tables_are_read():
+    tool("npu-smi", {"info": write("newer", NPU_NEWER)})
+    assert listing("ascend") == ["device Ascend950PR", "health NPU 3 reports Critical", "process 4100 worker 117 MB"]
+
+
+def test_amd_smi_is_read_and_a_process_on_two_gpus_is_reported_once():
+    tool("amd-smi", {"": shared("samples/devices/amd-smi-rx9070xt.txt")})
+    done = shell("rocm", "accelerator::check")
+    assert done.stderr.splitlines() == [
+        "devices on n1: warning: another process holds a device: 5300 N/A 0.0 B",
+        "devices on n1: 2 x AMD Radeon RX 9070 XT; no kernel was run, as python3 has no torch",
+    ]
+
+
+@pytest.mark.parametrize(("sample", "wanted"), [("idle", MI300X * 2), ("partition-na", [*MI300X, "device AMD GPU"])])
+def test_rocm_smi_is_read_where_amd_smi_has_no_table(sample, wanted):
+    tool("amd-smi", {"": write("usage", "usage: amd-smi [-h]  ...")})
+    table = shared(f"samples/devices/rocm-smi-mi300x-{sample}.txt")
+    tool("rocm-smi", {"": table, "--showpids": write("pids", ROCM_PIDS)})
+    assert listing("rocm") == [*wanted, "process 4200 trainer 8192 bytes"]
+
+
+def test_nvidia_smi_is_read():
+    folder, apps = shared("samples/devices"), "--query-compute-apps=pid,process_name,used_gpu_memory --format=csv"
+    tool("nvidia-smi", {"-L": folder / "nvidia-smi-h200-list.txt", apps: folder / "nvidia-smi-h200-compute-apps.csv"})
+    assert listing("nvidia") == [
+        "device NVIDIA H200",
+        "process 10291 /root/tools/memhog 2566 MiB",
+        "process 10293 /root/tools/memhog 1542 MiB",
+        "process 10309 ./gpu_burn 28234 MiB",
+    ]
+    assert "found 1 of 2 devices" in shell("nvidia", "accelerator::check").stdout
+
+
+@pytest.mark.parametrize(
+    ("accelerator", "name"), [("nvidia", "nvidia-smi"), ("rocm", "rocm-smi"), ("ascend", "npu-smi")]
+)
+def test_a_tool_that_fails_lists_nothing(accelerator, name):
+    write(f"bin/{name}", "#!/bin/sh\necho 'Failed to initialize: driver not loaded'; exit 9", 0o755)
+    assert listing(accelerator) == []
+
+
+def test_a_tool_that_hangs_is_not_waited_for():
+    write("bin/nvidia-smi", "#!/bin/sh\nwhile [ ! -e done ]; do sleep 0.1; done", 0o755)
+    write("bin/timeout", '#!/bin/sh\n[ "$1" != 20 ] || { shift; set -- 0.2 "$@"; }\nexec /usr/bin/timeout "$@"', 0o755)
+    try:
+        done = shell("nvidia", "accelerator::check", H200)
+    finally:
+        write("done", "")
+    assert done.returncode == 0 and "warning: the vendor's tool gave no answer in 20 s" in done.stderr
+
+
+def test_torch_has_the_last_word_and_versions_are_told():
+    done = shell("nvidia", "accelerator::check", H200 | {"count": 8})
+    assert (done.returncode, done.stdout) == (0, "")
+    assert "devices on n1: 2 x NVIDIA H200; each ran a kernel; torch 2." in done.stderr and ", ray 2." in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("accelerator", "torch", "verdict"),
+    [
+        ("nvidia", {"count": 1}, "found 1 of 2 devices (node.devices)"),
+        ("nvidia", {"miscounts": "cuda:1"}, "device 1: it computed 2048.0 in place of 512"),
+        ("nvidia", {"raises": "cuda:0"}, "device 0: uncorrectable ECC error encountered Compile with more checks"),
+        ("ascend", {}, "ImportError: libhccl.so: cannot open shared object file: No such file or directory"),
+        (
+            "rocm",
+            {"properties": {"gcnArchName": "gfx90a:sramecc+:xnack-"}},
+            "device 0: it is a gfx90a, and the site's node.architecture is gfx942;gfx950",
+        ),
+    ],
+)
+def test_a_fault_is_one_line_for_the_batch_script(accelerator, torch, verdict):
+    done = shell(accelerator, "accelerator::check", H200 | torch, SITE_ARCHITECTURE="gfx942;gfx950")
+    assert (done.returncode, done.stdout) == (1, f"unfit the device check failed: {verdict}\n")
+
+
+def test_real_torch_finds_no_device_that_is_hidden():
+    done = shell("nvidia", "accelerator::check", H200, PYTHONPATH="", CUDA_VISIBLE_DEVICES="")
+    assert done.stdout == "unfit the device check failed: found 0 of 2 devices (node.devices)\n"
+
+
+def test_a_site_can_turn_the_check_off():
+    done = shell("nvidia", "accelerator::check", H200 | {"count": 0}, SITE_CHECK_DEVICES="false")
+    assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
+
+
+@pytest.mark.parametrize(
+    ("accelerator", "given", "left"),
+    [
+        ("rocm", {"ROCR": "4,5", "CUDA": "4,5"}, {"HIP": "4,5"}),
+        ("rocm", {"ROCR": "4,5", "HIP": "0,1,2,3,4,5,6,7"}, {"HIP": "4,5"}),
+        ("rocm", {"CUDA": "2"}, {"HIP": "2"}),
+        ("rocm", {}, {}),
+        ("nvidia", {"ROCR": "4,5", "CUDA": "4,5"}, {"CUDA": "4,5"}),
+    ],
+)
+def test_one_list_of_visible_devices_is_left(accelerator, given, left):
+    lists = {f"{name}_VISIBLE_DEVICES": value for name, value in given.items()}
+    lines = shell(accelerator, "accelerator::activate; env", **lists).stdout.splitlines()
+    assert dict(line.split("_VISIBLE_DEVICES=") for line in lines if "_VISIBLE_" in line) == left
