@@ -1,7 +1,7 @@
 #!/bin/bash
 # Job grpo-qwen3-8b on site sunk. It needs no rlslurm to run.
 # rlslurm-inputs: {"site": "sunk", "job": "grpo-qwen3-8b"}
-# rlslurm-seal: format 1, version 0.1.0, sha256 2a98bc255ebe03e0
+# rlslurm-seal: format 1, version 0.1.0, sha256 0fe130b4d48a6eec
 #SBATCH --job-name=grpo-qwen3-8b
 #SBATCH --nodes=1
 #SBATCH --time=10:00:00
@@ -359,6 +359,7 @@ share() { SHARED+=("$@"); }
 # step::run head|all FUNCTION [ARG…]
 step::run() {
   STEP_DIR=$SITE_TMP/rl-$(od -An -N4 -tx1 /dev/urandom | tr -d ' ') STEP_NODES=$1
+  # shellcheck disable=SC2034 # Only Slurm reads it.
   local SRUN_FLAGS=()
   runtime::flags
   step::launch "$1" step::enter "${@:2}"
@@ -368,7 +369,7 @@ step::run() {
 step::launch() {
   # shellcheck disable=SC2016 # The step's own shell expands this.
   STEP_SHELL=(bash -c 'set -euo pipefail; eval "$RLSLURM_CODE"; "$@"' rlslurm)
-  RLSLURM_CODE=$(declare -p STEP_SHELL STEP_DIR STEP_NODES "${SHARED[@]}" 2>/dev/null || true; declare -f) \
+  RLSLURM_CODE=$(declare -p SHARED STEP_SHELL STEP_DIR STEP_NODES "${SHARED[@]}" 2>/dev/null || true; declare -f) \
     scheduler::launch "$1" "${STEP_SHELL[@]}" "${@:2}"
 }
 
@@ -459,11 +460,16 @@ nodes::start() {
 
 nodes::serve() {
   [[ -w $RUN_DIR ]] || die "this node cannot write to $RUN_DIR; is it on shared storage?"
+  ((RANK)) || printf '%s\n' "$RLSLURM_CODE" >"$RUN_DIR/.step" # For `rlslurm shell`.
+  nodes::activate
+  program agent.py "$NODE" "$RANK" "${NODE_INTERFACE:-$SITE_INTERFACE}" "${STEP_SHELL[@]}" || ray::keep_logs
+}
+
+nodes::activate() {
   RLSLURM_CODE+=$'\n'$(declare -p NODE RANK IMAGE_SOURCE)
   [[ $JOB_OFFLINE == false ]] || export HF_HUB_OFFLINE=${HF_HUB_OFFLINE:-1}
   export RLSLURM_STOP_FILE=$STEP_DIR/stop
   workload::activate
-  program agent.py "$NODE" "$RANK" "${NODE_INTERFACE:-$SITE_INTERFACE}" "${STEP_SHELL[@]}" || ray::keep_logs
 }
 
 # nodes::say KIND [TEXT]: from a node to the batch script.
@@ -536,6 +542,9 @@ ray::start() {
   ray::await accelerator::check "the device check did not end" "${NODES[@]}"
   ray::await ray::count "Ray did not show every node and device" "$head"
   log "Ray is up at $RAY_HEAD: ${#NODES[@]} node(s) with $SITE_DEVICES device(s) each"
+  log "nodes:$(for node in "${NODES[@]}"; do printf ' %s' "$node=${ANSWERS[hello $node]%:*}"; done)"
+  [[ $SITE_DASHBOARD == false ]] || log "for Ray's dashboard at http://localhost:8265, run: ssh -N -L \
+8265:127.0.0.1:$((${RAY_HEAD##*:} + 1)) ${SLURM_SUBMIT_HOST:+-J $(id -un)@$SLURM_SUBMIT_HOST }$(id -un)@$head"
 }
 
 # ray::await ANSWER COMPLAINT NODE…
@@ -553,6 +562,9 @@ ray::await() {
 ray::start_node() {
   local -r port=$NODE_PORT
   local flags=(--address="$1")
+  # For `rlslurm shell`, in a directory that only the user can open.
+  printf 'export %q\n' RAY_ADDRESS="$1" RAY_AUTH_MODE=token RAY_AUTH_TOKEN="$RAY_AUTH_TOKEN" \
+    NODE_IP="$NODE_IP" NODE_PORT="$port" >"$STEP_DIR/session"
   # Ray rejects these on a worker.
   ((RANK)) || flags=(--head --port=$((port + 1)) --include-dashboard="$SITE_DASHBOARD" --temp-dir="$STEP_DIR"
     --dashboard-port=$((port + 2)) --ray-client-server-port=$((port + 3)))
@@ -719,6 +731,7 @@ train::drive() {
 ray::watch() { program watch.py "$NODE" "$RUN_DIR/metrics/attempt-$ATTEMPT.log" "$JOB_PROGRESS" "$JOB_FAULTS" "$@"; }
 
 # The step of the last checkpoint, by verl's convention. A workload with another redefines this.
+# shellcheck disable=SC2317,SC2329
 workload::saved() {
   touch "$RUN_DIR/.probe" && rm "$RUN_DIR/.probe" # Drops NFS's cached answer that the file is missing.
   grep -sxE '[1-9][0-9]{0,11}' "$RUN_DIR/latest_checkpointed_iteration.txt" || echo 0

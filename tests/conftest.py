@@ -19,6 +19,8 @@ def project(tmp_path, monkeypatch):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "user"))
     monkeypatch.setenv("XDG_CONFIG_DIRS", str(tmp_path / "system"))
+    # This host may have Slurm's commands, with no cluster or with a real one. Tests must reach neither.
+    monkeypatch.setenv("SLURM_CONF", os.devnull)
     (tmp_path / "project").mkdir()
     monkeypatch.chdir(tmp_path / "project")
     return tmp_path / "project"

@@ -1,6 +1,6 @@
 """Everything that can be known to go wrong before the queue. No check needs torch, a device or the network."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from rlslurm import workloads
@@ -12,12 +12,25 @@ from rlslurm.script.plan import Plan
 from rlslurm.script.render import render
 from rlslurm.script.tasks import Inputs, locate
 
-__all__ = ["Finding", "refusal", "run", "world_size"]
+__all__ = ["Finding", "gate", "refusal", "run", "world_size"]
 _TRAINERS = {"verl": verl.check}
 
 
 def refusal(error: InputError, check: str = "settings") -> Finding:
     return Finding("error", check, error.problem, tuple(error.details), error.fix)
+
+
+def gate(findings: list[Finding], tell: Callable[[str], object]) -> None:
+    """Before a submission: tell what needs attention, and when Slurm expects to start. An error is raised."""
+    errors = [finding for finding in findings if finding.level == "error"]
+    for finding in findings:
+        if finding.level == "warning":
+            tell(str(finding))
+        elif (finding.level, finding.check) == ("note", "slurm") and not errors:
+            tell(finding.problem)
+    if errors:
+        closing = f"nothing was submitted: {len(errors)} error(s); --no-check skips the checks"
+        raise InputError("\n".join([*map(str, errors), closing]).removeprefix("error: "))
 
 
 def _workloads_own(plan: Plan, inputs: Inputs) -> Iterator[Finding]:

@@ -23,7 +23,18 @@ COMMANDS = {
     "Watch": {
         "status": ("monitor", "Show all runs, or one in detail."),
         "logs": ("monitor", "Print or follow a run's log."),
+        "metrics": ("metrics", "Tabulate and plot the metrics of runs, or of any log."),
         "why": ("why", "Explain why a run failed, or why it waits."),
+    },
+    "Experiment": {
+        "preview": ("preview", "Show the first prompts, and the reward of their reference answers."),
+        "sweep": ("sweep", "Submit a grid of overrides and seeds."),
+        "eval": ("evaluate", "Score a run's checkpoints on a data set."),
+        "shell": ("shell", "Open a shell, or run a command, in a running job."),
+    },
+    "Tidy": {
+        "sync": ("sync", "Upload offline W&B runs."),
+        "cache": ("cache", "List or prune cached images, data and models."),
     },
     "Configure": {
         "init": ("setup", "Write a site file for this cluster."),

@@ -1,31 +1,15 @@
-"""The command check, and how submit and resume show what it finds."""
-
-from pathlib import Path
+"""The command check."""
 
 import click
 
-from rlslurm import checks
+from rlslurm import api, checks
 from rlslurm.checks import Finding
 from rlslurm.cli import options, output
 from rlslurm.errors import InputError
-from rlslurm.script.plan import make_plan
 
 
 def _count(findings: list[Finding], level: str) -> int:
     return sum(finding.level == level for finding in findings)
-
-
-def gate(findings: list[Finding]) -> None:
-    """Before a submission: say what needs attention, and when Slurm expects to start. An error ends the command."""
-    errors = _count(findings, "error")
-    for finding in findings:
-        if finding.level in ("error", "warning"):
-            output.say(str(finding))
-        elif (finding.level, finding.check) == ("note", "slurm") and not errors:
-            output.say(finding.problem)
-    if errors:
-        output.say(f"nothing was submitted: {errors} error(s); --no-check skips the checks")
-        raise click.exceptions.Exit(2)
 
 
 @click.command()
@@ -34,7 +18,7 @@ def gate(findings: list[Finding]) -> None:
 def check(asked: options.Asked, as_json: bool) -> None:
     """Find what would fail, without an allocation. Exit status 2 means that there is an error."""
     try:
-        findings = checks.run(make_plan(asked.request()), Path.cwd())
+        findings = api.check(asked.plan())
     except InputError as error:
         if not as_json:
             raise

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import click
 
-from rlslurm import checks
+from rlslurm import api, checks
 from rlslurm.cli import options, output
-from rlslurm.cli.check import gate
 from rlslurm.cli.monitor import follow_to_end
+from rlslurm.config import units
+from rlslurm.errors import InputError
 from rlslurm.runs import launch, status, tasks
 from rlslurm.runs.submission import Submitted
-from rlslurm.script.plan import make_plan
 
 
 def _report(job: Submitted, follow: bool, as_json: bool, task: bool = False, **more: str) -> None:
@@ -26,20 +26,37 @@ def _report(job: Submitted, follow: bool, as_json: bool, task: bool = False, **m
         output.say(f"  follow it: rlslurm logs -f {shlex.quote(str(job.run_dir if task else job.run))}")
 
 
+def _idle_seconds(text: str | None) -> int:
+    try:
+        return units.seconds(units.duration(text or "30m")) or 0
+    except ValueError as error:
+        raise InputError(f"--idle {text}: {error}") from None
+
+
 @click.command()
 @options.site_and_job
 @click.option("--name", help="The run's name. [default: its first job id]")
 @options.follow
 @click.option("--dry-run", is_flag=True, help="Print the script; submit and create nothing.")
 @click.option("--no-check", is_flag=True, help="Skip the checks.")
+@click.option("--after", multiple=True, metavar="RUN", help="Start once that run has succeeded.")
+@click.option("--interactive", is_flag=True, help="Bring Ray up and hold the allocation for `rlslurm shell`.")
+@click.option("--idle", metavar="TIME", help="End an interactive job after this long unused. [default: 30m]")
 @options.as_json
-def submit(asked: options.Asked, name: str | None, follow: bool, dry_run: bool, no_check: bool, as_json: bool) -> None:
+def submit(
+    asked: options.Asked,
+    name: str | None,
+    follow: bool,
+    dry_run: bool,
+    no_check: bool,
+    after: tuple[str, ...],
+    interactive: bool,
+    idle: str | None,
+    as_json: bool,
+) -> None:
     """Check a job, render it for a site, and submit it."""
-    plan = make_plan(asked.request())
-    order = launch.new_run(plan, name)
-    launch.refuse_if_taken(order)
-    if not no_check:
-        gate(checks.run(plan, order.launch.directory, order.run.path if order.run else None))
+    hold = _idle_seconds(idle) if interactive or idle else None
+    order = api.order(asked.plan(), name=name, after=after, idle_seconds=hold, checked=not no_check, tell=output.say)
     if not dry_run:
         _report(launch.submit(order, output.say), follow, as_json)
     elif as_json:
@@ -57,7 +74,7 @@ def submit(asked: options.Asked, name: str | None, follow: bool, dry_run: bool, 
 @options.as_json
 def prepare(asked: options.Asked, follow: bool, as_json: bool) -> None:
     """Cache a job's image, data and model, holding no accelerator: here, or in a job, as the site says."""
-    order = launch.new_run(make_plan(asked.request()))
+    order = launch.new_run(asked.plan())
     here = order.facts.prepare == "login" or order.facts.scheduler != "slurm"
     _report(tasks.prepare(order.launch, order.facts), follow or here, as_json, task=True)
 
@@ -71,7 +88,10 @@ def resume(words: tuple[str, ...], time: str | None, follow: bool, as_json: bool
     """Submit a run's own script again, to go on from its last whole checkpoint."""
     named = words and ("=" not in words[0] or Path(words[0]).is_dir())
     found = status.find(words[0] if named else None)
-    job = launch.submit(launch.resumption(found, words[1:] if named else words, time), output.say)
+    order = launch.resumption(found, words[1:] if named else words, time)
+    if order.facts.workload == "verl" and order.facts.devices:
+        checks.gate(checks.world_size(found.directory.path, order.facts.devices), output.say)
+    job = launch.submit(order, output.say)
     if found.checkpoints:
         output.say(f"going on from step {found.checkpoints[-1]}")
     elif found.directory.facts.workload != "ray":

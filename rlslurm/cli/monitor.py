@@ -29,9 +29,8 @@ def follow_to_end(run: Status, lines: int | None, to_stderr: bool = False) -> No
         output.say(f"\nthe run goes on; to stop it: rlslurm cancel {shlex.quote(run.run)}")
         sys.exit(130)
     output.say(views.summary(final))
-    if final.state != "COMPLETED" or final.warning:
-        if (diagnosis := explain.of_run(final)).cause:
-            print_diagnosis(diagnosis, to_stderr=True)
+    if (final.state != "COMPLETED" or final.warning) and (diagnosis := explain.of_run(final)).cause:
+        print_diagnosis(diagnosis, to_stderr=True)
     sys.exit(0 if final.state == "COMPLETED" else 1)
 
 

@@ -3,12 +3,15 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from rlslurm.config.settings import Request
 from rlslurm.errors import InputError
+
+if TYPE_CHECKING:
+    from rlslurm.script.plan import Plan
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 run = click.argument("run", required=False)
@@ -30,6 +33,12 @@ class Asked:
         if not self.words:
             raise InputError("no job was given", fix="`rlslurm jobs` lists them")
         return Request(self.site, self.words[0], self.assignments, self.words[1:], self.smoke)
+
+    def plan(self) -> "Plan":
+        from rlslurm import api
+
+        asked = self.request()
+        return api.plan(asked.site, asked.job, *asked.overrides, set=asked.set, smoke=asked.smoke)
 
 
 def site_and_job(command: Callable[..., None]) -> Callable[..., None]:

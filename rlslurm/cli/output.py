@@ -1,8 +1,9 @@
 """Write to the terminal: data to stdout, messages to stderr, and other people's text as text."""
 
+import contextlib
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import click
 import msgspec
@@ -23,6 +24,13 @@ def say(message: str) -> None:
 
 def show(text: str = "") -> None:
     click.echo(harmless(text))
+
+
+@contextlib.contextmanager
+def working(message: str) -> Iterator[None]:
+    """Show that long work on this host goes on."""
+    say(f"{message}…")
+    yield
 
 
 def show_json(value: object) -> None:

@@ -63,7 +63,9 @@ def literal(value: Any) -> str:
     if isinstance(value, bool | int | float):
         return "nan" if isinstance(value, float) and math.isnan(value) else repr(value)
     text = str(value)
-    if re.fullmatch(r"[A-Za-z_/][\w./-]*", text, re.ASCII) and text.lower() not in ("true", "false", "inf", "nan"):
+    if re.fullmatch(r"[A-Za-z_/][\w./-]*", text, re.ASCII) and (
+        text == "null" or text.lower() not in (*_WORDS, "inf", "nan")
+    ):
         return text
     # Hydra halves backslashes only where they stand before a quote, the closing one included.
     return "'" + re.sub(r"(\\*)('|\Z)", lambda m: m[1] * 2 + ("\\'" if m[2] else ""), text) + "'"

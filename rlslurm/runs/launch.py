@@ -13,12 +13,12 @@ import msgspec
 from rlslurm import schedulers
 from rlslurm.config import overrides, units
 from rlslurm.errors import InputError
-from rlslurm.runs import logs, places, submission, tasks
+from rlslurm.runs import logs, places, snapshot, submission, tasks
 from rlslurm.runs import status as statuses
 from rlslurm.runs.directory import Facts, Run
 from rlslurm.runs.status import Status
 from rlslurm.runs.submission import Submitted
-from rlslurm.schedulers.base import Handle, Launch, SchedulerError
+from rlslurm.schedulers.base import Handle, Launch, Need, SchedulerError
 from rlslurm.script.directives import plain
 from rlslurm.script.plan import Plan
 from rlslurm.script.render import render
@@ -34,6 +34,8 @@ class Order:
     launch: Launch
     facts: Facts
     prefix: str = ""
+    code: tuple[str, ...] = ()
+    """The user's own files and folders, which `submit` copies so that later edits change nothing."""
 
     @property
     def run(self) -> Run | None:
@@ -78,7 +80,7 @@ def new_run(plan: Plan, name: str | None = None, project: Path | None = None) ->
     env = submission.environment(os.environ | {"CHECKPOINT_DIR": str(checkpoints)}, run_dir)
     log_dir = places.expand(site.storage.root, project) / "logs"
     launch = Launch(render(plan), project, log_dir, plain(plan.settings.job_name), env)
-    return Order(launch, msgspec.convert(plan.facts, Facts), plan.run_prefix)
+    return Order(launch, msgspec.convert(plan.facts, Facts), plan.run_prefix, snapshot.paths(plan))
 
 
 def refuse_if_taken(order: Order) -> None:
@@ -127,7 +129,20 @@ def resumption(status: Status, words: tuple[str, ...] = (), time_limit: str | No
     return Order(dataclasses.replace(launch, args=args, options=options), status.directory.facts)
 
 
-def _prepare(order: Order, tell: Tell) -> Submitted | None:
+def after(order: Order, status: Status, must_succeed: bool = True) -> Order:
+    """The same order, to start once another run has ended."""
+    if not status.active:
+        if must_succeed and status.state != "COMPLETED":
+            raise InputError(f"run {status.run} is {status.state}, so nothing can follow it", fix="rlslurm why")
+        return order
+    run = status.directory
+    if run.facts.scheduler != order.facts.scheduler:
+        raise InputError(f"run {status.run} is under another scheduler, {run.facts.scheduler}")
+    need = Need(run.handle, str(run.path / "events.jsonl") if must_succeed else "")
+    return dataclasses.replace(order, launch=dataclasses.replace(order.launch, needs=(*order.launch.needs, need)))
+
+
+def prepare_if_cold(order: Order, tell: Tell) -> Submitted | None:
     """See that a cold cache is filled without accelerators. Give the job to wait for, if there is one."""
     if order.facts.scheduler != "slurm" or order.facts.prepare == "inline" or not (missing := order.missing()):
         return None
@@ -150,10 +165,24 @@ def _prepare(order: Order, tell: Tell) -> Submitted | None:
     return job
 
 
-def submit(order: Order, tell: Tell = lambda message: None) -> Submitted:
+def with_snapshot(order: Order, tell: Tell) -> Order:
+    """The same order, to run on a copy of the user's code as it is now."""
+    if not order.code:
+        return order
+    copy = snapshot.take(order.code, order.launch.directory, Path(order.launch.env["CHECKPOINT_DIR"]), tell)
+    launch = dataclasses.replace(order.launch, env=order.launch.env | {"CODE_DIR": str(copy)})
+    return dataclasses.replace(order, launch=launch, code=())
+
+
+def submit(
+    order: Order,
+    tell: Tell = lambda message: None,
+    prepare_by: Callable[[Order, Tell], Submitted | None] = prepare_if_cold,
+) -> Submitted:
+    order = with_snapshot(order, tell)
     launch = order.launch
     (order.run.path if order.run else Path(launch.env["CHECKPOINT_DIR"])).mkdir(parents=True, exist_ok=True)
-    if prepare := _prepare(order, tell):
+    if prepare := prepare_by(order, tell):
         launch = dataclasses.replace(launch, after=Handle(str(prepare.job_id), str(prepare.log)))
     try:
         job = submission.start(launch, order.facts, order.prefix, prepare)
@@ -162,6 +191,8 @@ def submit(order: Order, tell: Tell = lambda message: None) -> Submitted:
             schedulers.get("slurm").cancel(launch.after)
         raise
     places.link(Run(Path(str(job.run_dir))), str(job.job_id), launch.directory)
+    if launch.env.get("CODE_DIR"):
+        snapshot.link(Path(launch.env["CODE_DIR"]), Path(str(job.run_dir)))
     return job
 
 

@@ -45,7 +45,11 @@ def _event_count(status: Status) -> int:
 
 
 def follow(
-    status: Status, lines: int | None, write: Callable[[bytes], object], tell: Callable[[Status], object]
+    status: Status,
+    lines: int | None,
+    write: Callable[[bytes], object],
+    tell: Callable[[Status], object],
+    deadline: float | None = None,
 ) -> Status:
     """Pass the log to `write` as it grows, and each change of state to `tell`. Return the final status."""
     offsets = {status.log: tail_offset(status.log, lines)} if status.log else {}
@@ -60,6 +64,8 @@ def follow(
     tell(status)
     while status.active:
         drain()
+        if deadline is not None and time.monotonic() > deadline:
+            raise TimeoutError(f"run {status.run} is still {status.state}")
         time.sleep(0.25)
         # The scheduler is asked less and less often, and at once when an attempt starts or ends.
         if (count := _event_count(status)) != events:

@@ -38,7 +38,7 @@ def _start(task: str, launch: Launch, facts: Facts, directives: list[str]) -> Su
         scheduler=facts.scheduler,
     )
     env = launch.env | {"RUN_DIR": "", "WANDB_DIR": ""}
-    return submission.start(dataclasses.replace(launch, script=script, env=env), facts, prefix)
+    return submission.start(dataclasses.replace(launch, script=script, env=env, needs=()), facts, prefix)
 
 
 def _kept(script: str, names: tuple[str, ...]) -> list[str]:

@@ -25,6 +25,15 @@ class Handle:
 
 
 @dataclass(frozen=True)
+class Need:
+    """A job that must end before another starts."""
+
+    handle: Handle
+    events: str = ""
+    """If the job must also succeed: its run's events.jsonl."""
+
+
+@dataclass(frozen=True)
 class Launch:
     script: str
     directory: Path
@@ -36,6 +45,7 @@ class Launch:
     """sbatch's options, over the script's own."""
     after: Handle | None = None
     """A job that must succeed first, and whose log this one continues."""
+    needs: tuple[Need, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -47,11 +47,12 @@ def call(*command: str, script: str = "", env: dict[str, str] | None = None, cwd
 
 def submit(launch: Launch) -> Handle:
     pattern = f"{str(launch.log_dir).replace('%', '%%')}/{launch.name}_%j.out"
-    chain = []
+    needs = [f"after{'ok' if need.events else 'any'}:{need.handle.job_id}" for need in launch.needs]
     if launch.after:
         pattern = launch.after.log.replace("%", "%%")
-        # By default, Slurm leaves a job pending for ever once the job before it has failed.
-        chain = [f"--dependency=afterok:{launch.after.job_id}", "--kill-on-invalid-dep=yes"]
+        needs.append(f"afterok:{launch.after.job_id}")
+    # By default, Slurm leaves a job pending for ever once the job before it has failed.
+    chain = [f"--dependency={','.join(needs)}", "--kill-on-invalid-dep=yes"] if needs else []
     options = (
         "--parsable",
         "--export=ALL",

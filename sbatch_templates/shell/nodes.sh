@@ -17,11 +17,16 @@ nodes::start() {
 
 nodes::serve() {
   [[ -w $RUN_DIR ]] || die "this node cannot write to $RUN_DIR; is it on shared storage?"
+  ((RANK)) || printf '%s\n' "$RLSLURM_CODE" >"$RUN_DIR/.step" # For `rlslurm shell`.
+  nodes::activate
+  program agent.py "$NODE" "$RANK" "${NODE_INTERFACE:-$SITE_INTERFACE}" "${STEP_SHELL[@]}" || ray::keep_logs
+}
+
+nodes::activate() {
   RLSLURM_CODE+=$'\n'$(declare -p NODE RANK IMAGE_SOURCE)
   [[ $JOB_OFFLINE == false ]] || export HF_HUB_OFFLINE=${HF_HUB_OFFLINE:-1}
   export RLSLURM_STOP_FILE=$STEP_DIR/stop
   workload::activate
-  program agent.py "$NODE" "$RANK" "${NODE_INTERFACE:-$SITE_INTERFACE}" "${STEP_SHELL[@]}" || ray::keep_logs
 }
 
 # nodes::say KIND [TEXT]: from a node to the batch script.

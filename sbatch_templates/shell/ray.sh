@@ -17,6 +17,9 @@ ray::start() {
   ray::await accelerator::check "the device check did not end" "${NODES[@]}"
   ray::await ray::count "Ray did not show every node and device" "$head"
   log "Ray is up at $RAY_HEAD: ${#NODES[@]} node(s) with $SITE_DEVICES device(s) each"
+  log "nodes:$(for node in "${NODES[@]}"; do printf ' %s' "$node=${ANSWERS[hello $node]%:*}"; done)"
+  [[ $SITE_DASHBOARD == false ]] || log "for Ray's dashboard at http://localhost:8265, run: ssh -N -L \
+8265:127.0.0.1:$((${RAY_HEAD##*:} + 1)) ${SLURM_SUBMIT_HOST:+-J $(id -un)@$SLURM_SUBMIT_HOST }$(id -un)@$head"
 }
 
 # ray::await ANSWER COMPLAINT NODE…
@@ -34,6 +37,9 @@ ray::await() {
 ray::start_node() {
   local -r port=$NODE_PORT
   local flags=(--address="$1")
+  # For `rlslurm shell`, in a directory that only the user can open.
+  printf 'export %q\n' RAY_ADDRESS="$1" RAY_AUTH_MODE=token RAY_AUTH_TOKEN="$RAY_AUTH_TOKEN" \
+    NODE_IP="$NODE_IP" NODE_PORT="$port" >"$STEP_DIR/session"
   # Ray rejects these on a worker.
   ((RANK)) || flags=(--head --port=$((port + 1)) --include-dashboard="$SITE_DASHBOARD" --temp-dir="$STEP_DIR"
     --dashboard-port=$((port + 2)) --ray-client-server-port=$((port + 3)))

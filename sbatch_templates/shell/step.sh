@@ -15,7 +15,7 @@ step::run() {
 step::launch() {
   # shellcheck disable=SC2016 # The step's own shell expands this.
   STEP_SHELL=(bash -c 'set -euo pipefail; eval "$RLSLURM_CODE"; "$@"' rlslurm)
-  RLSLURM_CODE=$(declare -p STEP_SHELL STEP_DIR STEP_NODES "${SHARED[@]}" 2>/dev/null || true; declare -f) \
+  RLSLURM_CODE=$(declare -p SHARED STEP_SHELL STEP_DIR STEP_NODES "${SHARED[@]}" 2>/dev/null || true; declare -f) \
     scheduler::launch "$1" "${STEP_SHELL[@]}" "${@:2}"
 }
 

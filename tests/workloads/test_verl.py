@@ -189,7 +189,7 @@ def test_a_size_that_makes_no_sense_still_renders(word):
 TEXT = st.text(st.sampled_from("ab1 '\"\\,:=[]{}()$#%.-_/é漢🙂\t\n")) | st.sampled_from(
     ["true", "1e3", "01", "NULL", "Inf"]
 )
-SCALARS = TEXT.filter(lambda text: text.lower() != "null") | st.integers() | st.floats(allow_nan=False) | st.booleans()
+SCALARS = TEXT.filter(lambda text: text != "null") | st.integers() | st.floats(allow_nan=False) | st.booleans()
 
 
 @given(st.recursive(SCALARS, lambda inner: st.lists(inner) | st.dictionaries(st.sampled_from(["a", "b_1"]), inner)))

@@ -1,0 +1,39 @@
+"""Work inside an allocation: hold one open, and join one that is running."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+
+from rlslurm.errors import InputError, nearest
+from rlslurm.runs.launch import Order
+from rlslurm.runs.status import Status
+from rlslurm.script import parts, tasks
+
+_JOINABLE = ("train", "interactive")
+
+
+def interactive(order: Order, idle_seconds: int) -> Order:
+    """The same job, which brings Ray up and waits in place of training."""
+    script = order.launch.script
+    directives = [line for name, line in tasks.directives(script) if name != "requeue"]
+    settings = {"JOB_IDLE_SECONDS": idle_seconds, "JOB_REQUEUES": 0, "JOB_RETRIES": 0}
+    script = tasks.with_task(script, "interactive", [*directives, "--no-requeue"], dict(settings))
+    return dataclasses.replace(order, launch=dataclasses.replace(order.launch, script=script))
+
+
+def shell_command(status: Status, node: str | None, command: Sequence[str], tty: bool) -> list[str]:
+    """What to run, where the job was submitted, for a shell or a command in its container."""
+    if status.state != "RUNNING" or status.phase not in _JOINABLE:
+        now = f"still in phase {status.phase}" if status.state == "RUNNING" else status.state
+        raise InputError(f"run {status.run} is {now}; a shell needs a running job with Ray up")
+    run = status.directory
+    nodes = next(event.nodes for event in reversed(run.events) if event.event == "start")
+    if node is not None and node not in nodes:
+        if not (node.isdecimal() and int(node) < len(nodes)):
+            raise InputError(f"run {status.run} is on {', '.join(nodes)}, not on {node}", fix=nearest(node, nodes))
+        node = nodes[int(node)]
+    # A surrounding job's variables would make srun ask for that job's resources.
+    clean = 'for name in "${!SLURM_@}"; do [[ $name == SLURM_CONF* ]] || unset "$name"; done'
+    code = f'set -euo pipefail; {clean}; source "$0"\n{parts.load("tasks/shell").text}\nmain "$@"'
+    step = os.path.join(str(status.run_dir), ".step")
+    return ["bash", "-c", code, step, run.facts.scheduler, node or nodes[0], "1" if tty else "", *command]

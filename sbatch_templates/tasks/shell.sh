@@ -1,0 +1,46 @@
+# ---- Task: join a running job. This follows the code of the job's own step. Arguments: SCHEDULER NODE TTY COMMAND…
+main() {
+  JOB_STEP_DIR=$STEP_DIR PHASE=shell NODE=$2 TTY=$3
+  share JOB_STEP_DIR
+  cd "$SUBMIT_DIR" || exit
+  credentials::load
+  modules::load
+  [[ -z $TTY || -z ${ENGINE:-} ]] || SITE_CONTAINER_FLAGS+=(--tty)
+  [[ $1 != slurm ]] || scheduler::launch() {
+    srun --jobid="$JOB_ID" --job-name=shell --overlap --nodes=1 --ntasks=1 --nodelist="$NODE" --export=ALL --mpi=none \
+      --quiet --disable-status ${TTY:+--pty} "${SRUN_FLAGS[@]}" "${@:2}"
+  }
+  step::run all shell::enter "${@:4}"
+}
+
+shell::enter() {
+  exec >&3 3>/dev/null
+  # shellcheck source=/dev/null
+  source "$JOB_STEP_DIR/session" || die "Ray is not up on this node"
+  nodes::activate 2>/dev/null
+  mkdir "$STEP_DIR/bin"
+  # shellcheck disable=SC2016 # The command's own shell expands these.
+  printf '#!/bin/bash\nset -euo pipefail; eval "$RLSLURM_CODE"; shell::train "$@" 3>/dev/null\n' >"$STEP_DIR/bin/train"
+  chmod +x "$STEP_DIR/bin/train"
+  export PATH=$STEP_DIR/bin:$PATH
+  shell::keep_awake "$STEP_DIR/prompt"
+  (($# == 0)) || { "$@" && return; } || return
+  log "job $JOB_ID on $NODE, with Ray at $RAY_ADDRESS. \`train [OVERRIDE…]\` starts the job's trainer."
+  # A shell that waits at its prompt is idle.
+  PS1='\h:\W (rlslurm)\$ ' PS0="\$(rm -f ${STEP_DIR@Q}/prompt)" \
+    PROMPT_COMMAND="touch ${STEP_DIR@Q}/prompt ${JOB_STEP_DIR@Q}/busy" bash --norc -i
+}
+
+shell::train() {
+  shell::keep_awake "$STEP_DIR/never"
+  RUN_ARGS+=("$@")
+  train::drive "$RAY_ADDRESS"
+}
+
+# shell::keep_awake FILE: for as long as this shell lives, and FILE is absent, an interactive job counts as busy.
+shell::keep_awake() {
+  (while kill -0 $$; do
+    [[ -e $1 ]] || touch "$JOB_STEP_DIR/busy"
+    sleep 1
+  done &) &>/dev/null
+}
