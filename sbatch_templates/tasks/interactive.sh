@@ -11,7 +11,7 @@ interactive::hold() {
     for node in "${NODES[@]}"; do ANSWERS[interactive::was_busy $node]=''; done
     nodes::call all interactive::was_busy
     nodes::gather $((SECONDS + 120)) interactive::was_busy "${NODES[@]}" || die "${LATE[*]} no longer answers"
-    for node in "${NODES[@]}"; do ((ANSWERS[interactive::was_busy $node])) || used=$SECONDS; done
+    for node in "${NODES[@]}"; do [[ ${ANSWERS[interactive::was_busy $node]} != 0 ]] || used=$SECONDS; done
     ((asked - used < JOB_IDLE_SECONDS)) || break
   done
   log "idle for $JOB_IDLE_SECONDS s, so the allocation is given back"

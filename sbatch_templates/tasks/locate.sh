@@ -1,4 +1,5 @@
 # ---- Task: say where the image, the data and the model are, or will be. It builds and creates nothing.
+# shellcheck disable=SC2317,SC2329 # These functions replace the job's own.
 main() {
   PHASE=locate NODE=$HOSTNAME JOB_ID=0 SUBMIT_DIR=$PWD MOUNTS=()
   storage::name

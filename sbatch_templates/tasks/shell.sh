@@ -6,11 +6,15 @@ main() {
   credentials::load
   modules::load
   [[ -z $TTY || -z ${ENGINE:-} ]] || SITE_CONTAINER_FLAGS+=(--tty)
+  # shellcheck disable=SC2317,SC2329 # This replaces the job's own.
   [[ $1 != slurm ]] || scheduler::launch() {
     srun --jobid="$JOB_ID" --job-name=shell --overlap --nodes=1 --ntasks=1 --nodelist="$NODE" --export=ALL --mpi=none \
       --quiet --disable-status ${TTY:+--pty} "${SRUN_FLAGS[@]}" "${@:2}"
   }
-  step::run all shell::enter "${@:4}"
+  # Slurm kills this step outright when the job ends, so its directory goes where the job will remove it.
+  STEP_DIR=$JOB_STEP_DIR/sh-$RANDOM$RANDOM STEP_NODES=all SRUN_FLAGS=()
+  runtime::flags
+  step::launch all step::enter shell::enter "${@:4}"
 }
 
 shell::enter() {
@@ -23,6 +27,11 @@ shell::enter() {
   printf '#!/bin/bash\nset -euo pipefail; eval "$RLSLURM_CODE"; shell::train "$@" 3>/dev/null\n' >"$STEP_DIR/bin/train"
   chmod +x "$STEP_DIR/bin/train"
   export PATH=$STEP_DIR/bin:$PATH
+  # A container engine's processes are out of Slurm's reach, so the shell ends itself with the job.
+  (while kill -0 $$; do
+    [[ -d $JOB_STEP_DIR ]] || step::clean
+    sleep 1
+  done &) &>/dev/null
   shell::keep_awake "$STEP_DIR/prompt"
   (($# == 0)) || { "$@" && return; } || return
   log "job $JOB_ID on $NODE, with Ray at $RAY_ADDRESS. \`train [OVERRIDE…]\` starts the job's trainer."

@@ -47,7 +47,12 @@ def test_two_nodes_run_a_mirrored_image_with_set_up_and_a_failed_job_reuses_it(a
     assert [(host, name.rpartition("-")[0]) for host, name in running(alice.cluster)] == [
         (host, f"rlslurm-{job['job_id']}") for host in ("n1", "n2")
     ]
-    alice.write("status", "0")
+    # A shell joins the job in a container of its own, which must not outlive the job either.
+    joined = ["rlslurm", "shell", "--node", "1", "--", "bash", "-c", 'echo "$(</opt/note) $COLOUR"; exec sleep 600']
+    with alice.cluster.popen(joined, cwd=alice.dir, env=alice.env) as shell:
+        assert shell.stdout.readline() == "it's $(set) up site\n", shell.stderr.read()
+        alice.write("status", "0")
+        shell.wait(120)
     seen = {"note": "it's $(set) up", "cwd": str(alice.dir)}
     seen |= {"token": SECRETS["HF_TOKEN"][::-1], "extra": SECRETS["MY_SECRET"][::-1]}
     assert reported(alice.finish(job)) == 2 * [seen | {"COLOUR": "site", "STRAY": None, "SLURM_JOB_ID": job["job_id"]}]
