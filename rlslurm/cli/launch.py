@@ -6,11 +6,11 @@ from pathlib import Path
 import click
 
 from rlslurm import api, checks
-from rlslurm.cli import options, output
+from rlslurm.cli import options, output, sweep
 from rlslurm.cli.monitor import follow_to_end
 from rlslurm.config import units
 from rlslurm.errors import InputError
-from rlslurm.runs import launch, status, tasks
+from rlslurm.runs import launch, status, sweeps, tasks
 from rlslurm.runs.submission import Submitted
 
 
@@ -85,8 +85,10 @@ def prepare(asked: options.Asked, follow: bool, as_json: bool) -> None:
 @options.follow
 @options.as_json
 def resume(words: tuple[str, ...], time: str | None, follow: bool, as_json: bool) -> None:
-    """Submit a run's own script again, to go on from its last whole checkpoint."""
+    """Submit a run's own script again, to go on from its last whole checkpoint. RUN may be a sweep."""
     named = words and ("=" not in words[0] or Path(words[0]).is_dir())
+    if named and sweeps.members(words[0]) is not None:
+        return sweep.resume_sweep(words[0], words[1:], time)
     found = status.find(words[0] if named else None)
     order = launch.resumption(found, words[1:] if named else words, time)
     if order.facts.workload == "verl" and order.facts.devices:
@@ -116,7 +118,9 @@ def merge(run: str | None, step: int | None, target: Path | None, follow: bool, 
 @click.command()
 @options.run
 def cancel(run: str | None) -> None:
-    """Stop a run. Its checkpoints stay, and `resume` goes on from them."""
+    """Stop a run, or a sweep. Its checkpoints stay, and `resume` goes on from them."""
+    if run and sweeps.members(run) is not None:
+        return sweep.cancel_sweep(run)
     found = status.find(run)
     if found.active:
         launch.cancel(found)

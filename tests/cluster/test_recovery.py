@@ -39,7 +39,12 @@ def test_a_run_saves_at_the_deadline_and_goes_on_until_its_last_step(user, style
     # More time for a save than the job has, so the deadline is near from the start.
     near = ("--time", "10m", "--set", "recovery.save_seconds=900")
     job = submit(user, *near, f"+quick.style={style}", f"+quick.seconds={seconds}", steps=steps, save_freq=100)
+    # Each requeue is an end of a kind, which must not set off the job that waits for this one.
+    waiting = user.submit("quick", "--no-check", "--after", job["run"]) if style == "v1" else None
     log = user.finish(job)
+    if waiting:
+        user.finish(waiting)
+        assert starts(user, waiting)[0]["time"] > user.events(job)[-1]["time"]
     assert trained(log) == [1, 2, 3]
     assert log.count("stopping before the time limit") == len(starts(user, job)) - 1 >= 1
     status = user.status(job)
