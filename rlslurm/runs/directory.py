@@ -10,6 +10,7 @@ from typing import TypeVar
 import msgspec
 
 from rlslurm.errors import InputError
+from rlslurm.remote import paths
 from rlslurm.schedulers.base import Handle
 
 FORMAT = 1
@@ -90,6 +91,20 @@ class Run:
     """What a run directory holds at the moment of reading. Make a new Run to read it again."""
 
     path: Path
+    """Of a run on another host, its place in the mirror. It may be given as HOST:PATH."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "path", paths.at(*paths.split(self.path)))
+
+    @cached_property
+    def host(self) -> str:
+        """Empty for a run on this host."""
+        return paths.host_of(self.path)
+
+    @property
+    def address(self) -> str:
+        """The directory as the user knows it."""
+        return paths.address(self.path)
 
     @property
     def name(self) -> str:
@@ -112,12 +127,26 @@ class Run:
     @cached_property
     def events(self) -> list[Event]:
         lines = _bytes(self.path / "events.jsonl").splitlines()
-        return [event for line in lines if (event := _decode(line, Event))]
+        return [self._mirrored(event) for line in lines if (event := _decode(line, Event))]
+
+    def _mirrored(self, event: Event) -> Event:
+        """The event, with the paths that rlslurm follows turned into the mirror's."""
+        if not self.host:
+            return event
+
+        def here(path: str) -> str:
+            return str(paths.at(self.host, path)) if path.startswith("/") else path
+
+        env = {name: here(value) for name, value in event.env.items() if name in ("CHECKPOINT_DIR", "CODE_DIR")}
+        return msgspec.structs.replace(
+            event, log=here(event.log), dir=here(event.dir), path=here(event.path), env=event.env | env
+        )
 
     @cached_property
     def jobs(self) -> list[Event]:
         """How each of the run's jobs was started, oldest first."""
-        submitted = [job for file in self.path.glob("jobs/[!.]*.json") if (job := _decode(_bytes(file), Event))]
+        records = (_decode(_bytes(file), Event) for file in self.path.glob("jobs/[!.]*.json"))
+        submitted = [self._mirrored(job) for job in records if job]
         jobs = {event.job_id: event for event in reversed(self.events) if event.event == "start"}
         return sorted((jobs | {job.job_id: job for job in submitted}).values(), key=lambda job: job.time)
 
@@ -125,8 +154,8 @@ class Run:
     def handle(self) -> Handle:
         """The latest job."""
         if not self.jobs:
-            return Handle(self.facts.job_id)
-        return Handle(self.jobs[-1].job_id, self.jobs[-1].log, self.jobs[-1].process)
+            return Handle(self.facts.job_id, host=self.host)
+        return Handle(self.jobs[-1].job_id, self.jobs[-1].log, self.jobs[-1].process, self.host)
 
     @property
     def preparation(self) -> "Run | None":
@@ -142,8 +171,13 @@ class Run:
             file for file in (*files, self.path / "metrics.log") if os.path.isfile(file) and os.access(file, os.R_OK)
         ]
 
-    def record(self, facts: Facts, script: str, job: Event) -> None:
-        """Note a submission. The job may have begun already, so nothing here replaces what it wrote."""
-        _write_once(self.path / "jobs" / f"{job.job_id}.json", msgspec.json.encode(job) + b"\n")
-        _write_once(self.script, script.encode())
-        _write_once(self.path / "run.json", msgspec.json.encode(facts) + b"\n")
+    def record(self, facts: Facts, script: str, job: Event) -> list[Path]:
+        """Note a submission, and give the files. The job may have begun, so nothing here replaces what it wrote."""
+        texts = {
+            self.path / "jobs" / f"{job.job_id}.json": msgspec.json.encode(job).decode() + "\n",
+            self.script: script,
+            self.path / "run.json": msgspec.json.encode(facts).decode() + "\n",
+        }
+        for file, text in texts.items():
+            _write_once(file, paths.outgoing(self.host, text).encode())
+        return list(texts)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Protocol
 
 from rlslurm.errors import InputError
+from rlslurm.remote import paths
 
 # Any other state may still change, so a state that a later Slurm adds counts as active.
 FINAL = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "OUT_OF_MEMORY", "NODE_FAIL", "PREEMPTED", "BOOT_FAIL"}
@@ -22,6 +23,7 @@ class Handle:
     job_id: str
     log: str = ""
     process: str = ""
+    host: str = ""
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,13 @@ class Launch:
     after: Handle | None = None
     """A job that must succeed first, and whose log this one continues."""
     needs: tuple[Need, ...] = ()
+    token: str = ""
+    """Names one submission, however often it has to be tried."""
+
+    @property
+    def host(self) -> str:
+        """Empty for this host. For another, the launch's paths are in its mirror."""
+        return paths.host_of(self.directory)
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ packages=(
     slurmctld slurmd slurm-client slurmdbd munge mariadb-server
     iproute2 nftables procps tini squashfs-tools python3-venv
     podman runc uidmap docker-registry environment-modules git
+    openssh-server openssh-client tcsh
 )
 missing=()
 for package in "${packages[@]}"; do

@@ -1,0 +1,1 @@
+"""Reach a site from another machine, through the user's own ssh. Nothing is installed on the site."""
