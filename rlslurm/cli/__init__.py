@@ -43,6 +43,7 @@ COMMANDS = {
         "jobs": ("catalog", "List the jobs."),
         "show": ("catalog", "Show resolved settings, each with its origin."),
         "render": ("render", "Write the standalone script, or check committed ones."),
+        "schema": ("catalog", "Print the JSON Schema of sites or jobs, for editors."),
     },
 }
 _MODULES = {name: module for section in COMMANDS.values() for name, (module, _) in section.items()}

@@ -1,4 +1,4 @@
-"""The commands sites, jobs and show."""
+"""The commands sites, jobs, show and schema."""
 
 import json
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from rlslurm.cli import options, output
-from rlslurm.config import layers, listing
+from rlslurm.config import json_schema, layers, listing
 from rlslurm.config.lookup import JOB, SITE, Kind
 from rlslurm.errors import InputError
 from rlslurm.script.plan import make_plan
@@ -61,3 +61,10 @@ def show(asked: options.Asked, as_json: bool) -> None:
             for entry in entries
         )
         output.show_table(("ORIGIN", "SETTING"), ((origin, text) for text, origin in rows))
+
+
+@click.command()
+@click.argument("kind", type=click.Choice([SITE.noun, JOB.noun]))
+def schema(kind: str) -> None:
+    """Print the JSON Schema of a site's or a job's TOML file."""
+    output.show_json(json_schema.of(SITE if kind == SITE.noun else JOB))

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from rlslurm.cli import completion
 from rlslurm.config.settings import Request
 from rlslurm.errors import InputError
 
@@ -14,7 +15,14 @@ if TYPE_CHECKING:
     from rlslurm.script.plan import Plan
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-run = click.argument("run", required=False)
+run = click.argument("run", required=False, shell_complete=completion.runs)
+site = click.option(
+    "--site",
+    envvar="RLSLURM_SITE",
+    metavar="SITE",
+    help="A site's name or file. [env: RLSLURM_SITE]",
+    shell_complete=completion.sites,
+)
 follow = click.option("-f", "--follow", is_flag=True, help="Follow the log, and end with the run's result.")
 
 
@@ -44,12 +52,12 @@ class Asked:
 def site_and_job(command: Callable[..., None]) -> Callable[..., None]:
     """Give a command --site, JOB, its overrides, --set, --nodes, --time and --smoke, as one `asked`."""
 
-    @click.option("--site", envvar="RLSLURM_SITE", metavar="SITE", help="A site's name or file. [env: RLSLURM_SITE]")
+    @site
     @click.option("--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Change a key of the job or site.")
     @click.option("--nodes", metavar="N", help="Short for --set nodes=N.")
     @click.option("--time", metavar="TIME", help="Short for --set time=TIME.")
     @click.option("--smoke", is_flag=True, help="The smallest real run of this job.")
-    @click.argument("words", nargs=-1, metavar="JOB [OVERRIDE]...")
+    @click.argument("words", nargs=-1, metavar="JOB [OVERRIDE]...", shell_complete=completion.jobs)
     @functools.wraps(command)
     def wrapper(
         site: str | None,
