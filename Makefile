@@ -47,5 +47,5 @@ system:
 	@touch $@
 
 .venv/dev: .venv/local
-	$(BIN)/pip install --quiet -e '.[dev,doctor]'
+	$(BIN)/pip install --quiet -e '.[dev,submitit]'
 	@touch $@
