@@ -1,0 +1,126 @@
+"""The points of a sweep: every combination of some values and seeds, each as a request of its own."""
+
+import itertools
+import math
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import msgspec
+
+from rlslurm.config import overrides
+from rlslurm.config.settings import Request, Settings
+from rlslurm.errors import InputError
+from rlslurm.workloads import verl, verl_config
+from rlslurm.workloads.verl_config import ACTOR, ROLLOUT
+
+MAX_POINTS = 500
+_TOKEN = re.compile(r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|\\.|.""", re.DOTALL)
+_RANGE = re.compile(r"range\(\s*(-?\d{1,18})\s*,\s*(-?\d{1,18})\s*(?:,\s*(-?[1-9]\d{0,17})\s*)?\)", re.ASCII)
+_VERL_SEEDS = ("data.seed", f"{ROLLOUT}.seed", f"{ACTOR}.data_loader_seed", "critic.data_loader_seed")
+_ENGINE_SEEDS = (f"{ACTOR}.fsdp_config.seed", f"{ACTOR}.megatron.seed")
+
+
+@dataclass(frozen=True)
+class Cell:
+    request: Request
+    values: dict[str, str]
+    """Only what varies."""
+    seed: int | None
+
+    def __str__(self) -> str:
+        seed = {} if self.seed is None else {"seed": str(self.seed)}
+        return " ".join(f"{key}={value}" for key, value in (self.values | seed).items())
+
+
+def _refuse_if_many(count: int) -> None:
+    if count > MAX_POINTS:
+        size = f"{count:,}" if count < 10**18 else "countless"
+        raise InputError(
+            f"this sweep has {size} points or more, and the limit is {MAX_POINTS}", fix="fewer values, or two sweeps"
+        )
+
+
+def _split(text: str) -> list[str]:
+    """At the commas that Hydra would split at: those outside brackets and quotes."""
+    pieces, depth, start = [], 0, 0
+    for token in _TOKEN.finditer(text):
+        depth += (token[0] in ("(", "[", "{")) - (token[0] in (")", "]", "}"))
+        if token[0] == "," and not depth:
+            pieces.append(text[start : token.start()])
+            start = token.end()
+    return [*pieces, text[start:]]
+
+
+def choices(key: str, text: str) -> list[str]:
+    """The values in `a,b,c`, `choice(a,b,c)` or `range(START,STOP[,STEP])`, as Hydra's multirun writes them."""
+    if match := _RANGE.fullmatch(text):
+        numbers = range(*(int(number) for number in match.groups() if number))
+        _refuse_if_many(len(numbers))
+        values = list(map(str, numbers))
+    elif re.match(r"(range|interval|glob|sort|shuffle|tag)\(", text):
+        raise InputError(f"{key}={text} is not a sweep that rlslurm can expand", fix=f"{key}=A,B,C")
+    else:
+        listed = re.fullmatch(r"choice\((.*)\)", text, re.DOTALL)
+        if len(values := _split(listed[1] if listed else text)) == 1:
+            return values
+        values = [value.strip() for value in values]
+    if not values or "" in values:
+        raise InputError(f"{key}={text} has an empty value", fix=f"{key}=A,B,C, with no spaces")
+    if len(set(values)) < len(values):
+        raise InputError(f"{key}={text} has a value twice", fix="--seeds 1,2 repeats each point")
+    return values
+
+
+def seeds(text: str) -> list[int]:
+    found: list[int] = []
+    for piece in text.split(","):
+        match = re.fullmatch(r"\s*(\d{1,9})(?:-(\d{1,9}))?\s*", piece, re.ASCII)
+        if not match or not (span := range(int(match[1]), int(match[2] or match[1]) + 1)):
+            raise InputError(f"--seeds {text}: {piece!r} is not a seed or a range", fix="--seeds 1,2,3 or --seeds 1-3")
+        _refuse_if_many(len(found) + len(span))
+        found += span
+    return list(dict.fromkeys(found))
+
+
+def seed_keys(settings: Settings) -> list[str]:
+    """The keys that seed this job's trainer, as overrides write them. One that the user typed keeps its value."""
+    if settings.job.workload != "verl":
+        raise InputError(
+            f"only you know which key seeds a {settings.job.workload} job", fix="--seeds 1,2,3 --seed-key KEY"
+        )
+    release = verl_config.closest(settings.software.version)
+    # An example script chooses the backend for itself.
+    wanted = _VERL_SEEDS if settings.job.verl.example else _VERL_SEEDS + _ENGINE_SEEDS
+    known = release.defaults(verl.backend(settings))
+    keys = [key for key in wanted if key in known]
+    if "data.seed" not in known:
+        # Old releases read these without listing them. From 0.6 on, the rollout's config refuses unlisted keys.
+        keys += ["++data.seed", *([f"++{ROLLOUT}.seed"] if verl.version(settings) < (0, 6) else [])]
+    typed = {key for key, item in settings.overrides.items() if item.origin == overrides.TYPED}
+    return [key for key in keys if key.lstrip("+") not in typed]
+
+
+def cells(request: Request, vary: Sequence[str], seed_list: Sequence[int]) -> Iterator[Cell]:
+    """`request`'s overrides, and the keys of the site or job in `vary`, may each hold several values."""
+    typed = overrides.merge([overrides.parse(word, overrides.TYPED) for word in request.overrides])
+    if len(typed) < len(request.overrides) or len({text.partition("=")[0] for text in vary}) < len(vary):
+        raise InputError("a key is given twice", fix="KEY=A,B")
+    if bad := [text for text in vary if "=" not in text]:
+        raise InputError(f"--vary takes KEY=A,B; got {bad[0]!r}")
+    own = [(key, choices(key, text)) for key, _, text in (word.partition("=") for word in vary)]
+    axes = own + [(key, choices(key, item.text)) for key, item in typed.items()]
+    count = math.prod(len(values) for _, values in axes) * (len(seed_list) or 1)
+    _refuse_if_many(count)
+    if count < 2:
+        raise InputError("nothing varies, so this is a single run", fix="KEY=A,B or --seeds 1,2,3; or rlslurm submit")
+    # Seeds vary slowest, so that a sweep cut short has seen every setting.
+    for seed in list[int | None](seed_list) or [None]:
+        for chosen in itertools.product(*(values for _, values in axes)):
+            assigned = tuple(f"{key}={value}" for (key, _), value in zip(own, chosen, strict=False))
+            words = tuple(
+                str(overrides.Override(item.key, value, prefix=item.prefix))
+                for item, value in zip(typed.values(), chosen[len(own) :], strict=True)
+            )
+            varied = {key: value for (key, values), value in zip(axes, chosen, strict=True) if len(values) > 1}
+            yield Cell(msgspec.structs.replace(request, set=request.set + assigned, overrides=words), varied, seed)

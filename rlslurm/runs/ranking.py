@@ -1,0 +1,67 @@
+"""Rank the runs of a sweep by a metric."""
+
+import math
+import re
+import statistics
+from dataclasses import dataclass
+
+from rlslurm import workloads
+from rlslurm.runs import metrics
+from rlslurm.runs.status import Status
+from rlslurm.runs.sweeps import Point, Sweep
+
+
+@dataclass(frozen=True)
+class Entry:
+    point: Point
+    status: Status
+    score: float | None
+    step: int | None
+    """The step that the score is from."""
+
+
+@dataclass(frozen=True)
+class Ranking:
+    metric: str
+    minimize: bool
+    entries: list[Entry]
+    """The best first, and those without a score last."""
+    names: set[str]
+    """Every metric that the runs could be ranked by."""
+
+    def over_seeds(self) -> list[tuple[dict[str, str], list[float]]]:
+        """Each setting with the scores of its seeds, the best mean first."""
+        groups: dict[tuple[tuple[str, str], ...], list[float]] = {}
+        for entry in self.entries:
+            if entry.score is not None:
+                groups.setdefault(tuple(entry.point.values.items()), []).append(entry.score)
+        pairs = ((dict(values), scores) for values, scores in groups.items())
+        return sorted(pairs, key=lambda pair: statistics.fmean(pair[1]), reverse=not self.minimize)
+
+
+def _last(rows: metrics.Rows, pattern: str) -> tuple[float | None, int | None]:
+    """The last value and its step. Where several metrics fit, one for each data set, it is their mean."""
+    for step, row in reversed(rows.items()):
+        if values := [value for key, value in row.items() if re.fullmatch(pattern, key)]:
+            mean = sum(values) / len(values)
+            return mean if math.isfinite(mean) else None, step
+    return None, None
+
+
+def rank(sweep: Sweep, states: list[Status]) -> Ranking:
+    """By the sweep's metric; without one, by validation if any run has validated after training, else by reward."""
+    columns = workloads.get(sweep.workload).COLUMNS
+    choices = [sweep.metric] if sweep.metric else [name for name in ("validation", "reward") if name in columns]
+    scores: dict[str, list[tuple[float | None, int | None]]] = {name: [] for name in choices}
+    names = set(columns)
+    for status in states:
+        rows = metrics.of_run(status.directory) if status.run_dir else {}
+        names.update(*rows.values())
+        for name in choices:
+            scores[name].append(_last(rows, columns.get(name, re.escape(name))))
+    metric = next((name for name in choices if any(step for _, step in scores[name])), choices[-1])
+    entries = [
+        Entry(point, status, *score) for point, status, score in zip(sweep.points, states, scores[metric], strict=True)
+    ]
+    entries.sort(key=lambda entry: math.inf if entry.score is None else entry.score * (1 if sweep.minimize else -1))
+    return Ranking(metric, sweep.minimize, entries, names)

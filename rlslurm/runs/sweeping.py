@@ -1,0 +1,221 @@
+"""Check, submit, resume and cancel the runs of a sweep."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from rlslurm import api, checks
+from rlslurm.config import overrides, units
+from rlslurm.config.settings import Request, resolve
+from rlslurm.errors import InputError
+from rlslurm.runs import grid, launch, sweeps
+from rlslurm.runs import status as statuses
+from rlslurm.runs.directory import Run
+from rlslurm.runs.launch import Order, Tell
+from rlslurm.runs.status import Status
+from rlslurm.runs.submission import Submitted
+from rlslurm.runs.sweeps import Point, Sweep
+from rlslurm.script.plan import Plan, make_plan
+
+_ERRORS_SHOWN = 3
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A sweep whose every point has passed its checks. Making one changes nothing."""
+
+    sweep: Sweep
+    orders: list[Order]
+
+
+def _plan(cell: grid.Cell, name: str, seed_keys: Sequence[str]) -> Plan:
+    settings, added = resolve(cell.request, Path.cwd()), []
+    if cell.seed is not None:
+        added += [f"{key}={cell.seed}" for key in seed_keys or grid.seed_keys(settings)]
+    # Otherwise W&B shows all of the runs under one name.
+    named = any("trainer.experiment_name=" in word for word in cell.request.overrides)
+    if settings.job.workload == "verl" and settings.job.wandb and not named:
+        added.append(str(overrides.of("trainer.experiment_name", name)))
+    return make_plan(msgspec.structs.replace(cell.request, overrides=(*cell.request.overrides, *added)))
+
+
+def draft(
+    request: Request,
+    *,
+    vary: Sequence[str] = (),
+    seeds: Sequence[int] = (),
+    seed_keys: Sequence[str] = (),
+    name: str | None = None,
+    max_running: int | None = None,
+    metric: str = "",
+    minimize: bool = False,
+    checked: bool = True,
+    tell: Tell,
+) -> Draft:
+    name = sweeps.free_name() if name is None else name
+    if not sweeps.NAME.fullmatch(name):
+        raise InputError(f"{name!r} cannot name a sweep", fix="a letter, then up to 59 letters, digits and . _ -")
+    if sweeps.exists(name):
+        raise InputError(f"the sweep {name} exists already", fix=f"rlslurm resume {name}, or another --name")
+    if seed_keys and not seeds:
+        raise InputError("--seed-key needs seeds", fix="--seeds 1,2,3")
+    cells = list(grid.cells(request, vary, seeds))
+    points, orders = [], []
+    told: list[str] = []
+    refused: dict[str, list[grid.Cell]] = {}
+    for number, cell in enumerate(cells, 1):
+        run = f"{name}-{number:0{len(str(len(cells)))}}"
+        try:
+            order = api.order(_plan(cell, run, seed_keys), name=run, checked=checked, tell=told.append)
+        except InputError as error:
+            refused.setdefault(str(error).partition("\nnothing was submitted")[0], []).append(cell)
+            continue
+        orders.append(order)
+        points.append(Point(run=run, run_dir=str(order.run and order.run.path), values=cell.values, seed=cell.seed))
+    for warning in dict.fromkeys(text for text in told if text.startswith("warning")):
+        tell(warning)
+    if refused:
+        problems = [
+            f"at {bad[0]}" + (f" and {len(bad) - 1} more" if bad[1:] else "") + f": {problem}"
+            for problem, bad in list(refused.items())[:_ERRORS_SHOWN]
+        ]
+        closing = f"nothing was submitted: {len(cells) - len(orders)} of {len(cells)} points have errors"
+        raise InputError("\nerror: ".join(problems) + f"\n{closing}")
+    if len({(order.facts.scheduler, order.facts.workload) for order in orders}) > 1:
+        raise InputError("the runs of a sweep need one scheduler and one workload")
+    if Run(Path(points[0].run_dir).with_name(f"run_{name}")).exists():
+        raise InputError(f"a run is called {name} already", fix="another --name")
+    facts = orders[0].facts
+    cap = max_running or (1 if facts.scheduler == "local" else None)
+    sweep = Sweep(name=name, workload=facts.workload, metric=metric, minimize=minimize, max_running=cap, points=points)
+    return Draft(sweep, orders)
+
+
+def _order_file(sweep: Sweep, point: Point) -> Path:
+    """Where a point's script waits until it is submitted, so that later edits of the job do not reach it."""
+    return sweeps.folder(sweep.name) / f"{point.run}.json"
+
+
+def _queued(job: Submitted) -> Status:
+    return Status(run=str(job.run), job_id=str(job.job_id), run_dir=job.run_dir, state="PENDING")
+
+
+def _submit(
+    sweep: Sweep, wanted: list[tuple[Point, Order]], active: list[tuple[Point, Status]], tell: Tell
+) -> Iterator[Submitted]:
+    lanes: list[list[Status]] = [[] for _ in range(min(sweep.max_running or 0, len(sweep.points)))]
+    for point, status in sorted(active, key=lambda pair: pair[1].directory.jobs[-1].time) if lanes else ():
+        lanes[point.lane].append(status)
+    preparations: dict[tuple[Path, ...], Submitted | None] = {}
+    for done, (point, order) in enumerate(wanted):
+        try:
+            if (missing := tuple(order.missing())) not in preparations:
+                preparations[missing] = job = launch.prepare_if_cold(order, tell)
+                sweep.preparations += [str(job.run_dir)] if job else []
+            # As a need, not as the run's own preparation, whose log the run would share and which `cancel` would end.
+            if prepare := preparations[missing]:
+                order = launch.after(order, _queued(prepare))
+            if lanes:
+                point.lane = min(range(len(lanes)), key=lambda lane: len(lanes[lane]))
+                for before in lanes[point.lane][-1:]:
+                    order = launch.after(order, before, must_succeed=False)
+            sweeps.save(sweep)
+            job = launch.submit(order, tell, prepare_by=lambda order, tell: None)
+        except (InputError, OSError) as error:
+            raise InputError(
+                f"{done} of {len(wanted)} runs were submitted; then, for {point.run}: {error}",
+                fix=f"rlslurm resume {sweep.name} submits the rest; rlslurm cancel {sweep.name} stops the sweep",
+            ) from None
+        _order_file(sweep, point).unlink(missing_ok=True)
+        if lanes:
+            lanes[point.lane].append(_queued(job))
+        yield job
+
+
+def submit(checked: Draft, tell: Tell) -> Iterator[Submitted]:
+    """Give each run as it is submitted. The record comes first, so that any failure leaves a sweep to resume."""
+    sweep, first = checked.sweep, checked.orders[0]
+    code = tuple(dict.fromkeys(path for order in checked.orders for path in order.code))
+    copy = launch.with_snapshot(dataclasses.replace(first, code=code), tell).launch.env["CODE_DIR"]
+    sweeps.folder(sweep.name).mkdir(parents=True, exist_ok=True)
+    wanted = []
+    for point, order in zip(sweep.points, checked.orders, strict=True):
+        on_copy = dataclasses.replace(order.launch, env=order.launch.env | {"CODE_DIR": copy})
+        order = dataclasses.replace(order, launch=on_copy, code=())
+        _order_file(sweep, point).write_bytes(msgspec.json.encode(order, enc_hook=str))
+        wanted.append((point, order))
+    sweeps.save(sweep)
+    return _submit(sweep, wanted, [], tell)
+
+
+def _current(sweep: Sweep) -> tuple[list[tuple[Point, Status]], list[Status]]:
+    """Each point's status; and the jobs in the queue that have no run directory yet."""
+    found = statuses.survey()
+    points = list(zip(sweep.points, sweeps.states(sweep, found), strict=True))
+    if found.trouble and any(now.run_dir and now.directory.facts.scheduler == "slurm" for _, now in points):
+        raise found.trouble
+    return points, [status for status in found.statuses if not status.run_dir]
+
+
+def _first_order(sweep: Sweep, point: Point, words: tuple[str, ...], time_limit: str | None) -> Order:
+    file = _order_file(sweep, point)
+    order = msgspec.json.decode(file.read_bytes(), type=Order, dec_hook=lambda kind, text: kind(text))
+    options = (f"--time={time_limit}",) if time_limit else order.launch.options
+    return dataclasses.replace(order, launch=dataclasses.replace(order.launch, args=words, options=options))
+
+
+def resume(sweep: Sweep, words: tuple[str, ...], time_limit: str | None, tell: Tell) -> Iterator[Submitted]:
+    """Submit the runs that never were, and those that stopped short. With overrides, finished ones go on too."""
+    added = overrides.merge([overrides.parse(word, overrides.TYPED) for word in words])
+    if swept := [key for key in added if key in sweep.points[0].values]:
+        raise InputError(f"{swept[0]} is what the sweep varies, so one value cannot serve all of its runs")
+    try:
+        time_limit = time_limit and units.duration(time_limit)
+    except ValueError as error:
+        raise InputError(f"--time {time_limit}: {error}") from None
+    points, nameless = _current(sweep)
+    wanted, active = [], []
+    for point, status in points:
+        if status.run_dir is None and not _order_file(sweep, point).exists():
+            tell(f"run {point.run} has been deleted")
+        elif status.run_dir is None:
+            order = _first_order(sweep, point, tuple(map(str, added.values())), time_limit)
+            # When sbatch times out, the job may be queued all the same.
+            twins = [job.job_id for job in nameless if (job.site, job.job) == (order.facts.site, order.facts.job)]
+            if twins and Path(point.run_dir).is_dir():
+                raise InputError(
+                    f"job {twins[0]} may be run {point.run}, whose submission got no answer",
+                    fix=f"rlslurm cancel {twins[0]}, or wait until it starts; then resume again",
+                )
+            wanted.append((point, order))
+        elif status.active:
+            active.append((point, status))
+        elif words or status.state != "COMPLETED":
+            try:
+                order = launch.resumption(status, words, time_limit)
+            except InputError as error:
+                tell(error.problem)
+                continue
+            if order.facts.workload == "verl" and order.facts.devices:
+                checks.gate(checks.world_size(status.directory.path, order.facts.devices), tell)
+            wanted.append((point, order))
+    if active:
+        tell(f"{len(active)} run(s) are still queued or running, and stay as they are")
+    return _submit(sweep, wanted, active, tell)
+
+
+def cancel(sweep: Sweep) -> list[Status]:
+    """Stop every run and preparation that has not ended, and give the runs."""
+    active = [status for _, status in _current(sweep)[0] if status.run_dir and status.active]
+    # The last first: the end of a run starts the next one in its lane.
+    for status in sorted(active, key=lambda status: status.directory.jobs[-1].time, reverse=True):
+        launch.cancel(status)
+    for directory in sweep.preparations:
+        with contextlib.suppress(InputError):  # Its directory may have been deleted since.
+            if (status := statuses.find(directory)).active:
+                launch.cancel(status)
+    return active

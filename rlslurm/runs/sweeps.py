@@ -1,0 +1,98 @@
+"""A sweep's record, which ties the runs of a grid together."""
+
+import itertools
+import os
+import re
+from pathlib import Path
+
+import msgspec
+
+from rlslurm.errors import InputError, nearest
+from rlslurm.runs import places
+from rlslurm.runs import status as statuses
+from rlslurm.runs.directory import Run
+from rlslurm.runs.status import Status
+
+NAME = re.compile(r"[A-Za-z][\w.-]{0,59}", re.ASCII)
+NOT_SUBMITTED = "UNSUBMITTED"
+
+
+class Point(msgspec.Struct, kw_only=True):
+    run: str
+    run_dir: str = ""
+    values: dict[str, str] = {}
+    seed: int | None = None
+    lane: int = 0
+    """Under a cap of N, there are N lanes, and a run waits for the one before it in its lane."""
+
+
+class Sweep(msgspec.Struct, kw_only=True):
+    name: str
+    workload: str
+    metric: str = ""
+    minimize: bool = False
+    max_running: int | None = None
+    points: list[Point] = []
+    preparations: list[str] = []
+    """The directories of the jobs that fill the cache for its runs."""
+
+
+def _home() -> Path:
+    return Path.cwd() / places.LINKS / "sweeps"
+
+
+def folder(name: str) -> Path:
+    return _home() / name
+
+
+def exists(name: str) -> bool:
+    return bool(NAME.fullmatch(name)) and os.path.isfile(folder(name) / "sweep.json")
+
+
+def free_name() -> str:
+    return next(name for name in map("sweep{}".format, itertools.count(1)) if not folder(name).exists())
+
+
+def load(name: str) -> Sweep:
+    if not exists(name):
+        raise InputError(
+            f"there is no sweep {name!r} here",
+            "a sweep is known in the directory that it was submitted from",
+            fix=nearest(name, (path.name for path in _home().glob("*"))),
+        )
+    file = folder(name) / "sweep.json"
+    try:
+        return msgspec.json.decode(file.read_bytes(), type=Sweep)
+    except ValueError as error:
+        raise InputError(f"{file} is damaged: {error}", fix="`rlslurm status` still lists its runs") from None
+
+
+def save(sweep: Sweep) -> None:
+    draft = folder(sweep.name) / f".sweep.json.{os.getpid()}"
+    draft.write_bytes(msgspec.json.format(msgspec.json.encode(sweep)) + b"\n")
+    draft.replace(draft.with_name("sweep.json"))
+
+
+def members(name: str) -> list[str] | None:
+    """The directories of a sweep's submitted runs, or None if `name` is no sweep."""
+    if not exists(name):
+        return None
+    return [point.run_dir for point in load(name).points if Run(Path(point.run_dir)).exists()]
+
+
+def states(sweep: Sweep, found: statuses.Survey) -> list[Status]:
+    """The status of each point. One survey serves them all, so that Slurm is not asked once for each."""
+    known = {os.path.realpath(status.run_dir): status for status in found.statuses if status.run_dir}
+
+    def of(point: Point) -> Status:
+        if not Run(Path(point.run_dir)).exists():
+            return Status(run=point.run, job_id="", state=NOT_SUBMITTED)
+        return known.get(os.path.realpath(point.run_dir)) or statuses.last_known(point.run_dir)
+
+    return [of(point) for point in sweep.points]
+
+
+def failed_preparation(sweep: Sweep) -> str | None:
+    """The directory of the latest job that filled the cache, if it failed."""
+    events = Run(Path(sweep.preparations[-1])).events if sweep.preparations else []
+    return sweep.preparations[-1] if events and events[-1].status and not events[-1].signal else None
