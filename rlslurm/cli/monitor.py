@@ -12,42 +12,74 @@ from rlslurm.cli.why import print_diagnosis
 from rlslurm.diagnosis import explain
 from rlslurm.errors import InputError
 from rlslurm.runs import logs as run_logs
+from rlslurm.runs import progress, sieve, sweeps
 from rlslurm.runs import status as statuses
 from rlslurm.runs.status import Status
 
 
-def follow_to_end(run: Status, lines: int | None, to_stderr: bool = False) -> None:
+def follow_to_end(run: Status, lines: int | None, to_stderr: bool = False, chooser: sieve.Sieve | None = None) -> None:
     """Follow a run's log, and exit with its result."""
 
     def tell(now: Status) -> None:
         if now.state == "PENDING":
             output.say(views.summary(now))
 
+    def write(block: bytes) -> None:
+        click.echo(chooser.feed(block) if chooser else block, nl=False, err=to_stderr)
+
     try:
-        final = run_logs.follow(run, lines, lambda block: click.echo(block, nl=False, err=to_stderr), tell)
+        final = run_logs.follow(run, lines, write, tell)
     except KeyboardInterrupt:
         output.say(f"\nthe run goes on; to stop it: rlslurm cancel {shlex.quote(run.run)}")
         sys.exit(130)
+    click.echo(chooser.finish() if chooser else b"", nl=False, err=to_stderr)
     output.say(views.summary(final))
     if (final.state != "COMPLETED" or final.warning) and (diagnosis := explain.of_run(final)).cause:
         print_diagnosis(diagnosis, to_stderr=True)
     sys.exit(0 if final.state == "COMPLETED" else 1)
 
 
+def _watch(name: str | None, as_json: bool) -> None:
+    from rlslurm.cli import watch
+    from rlslurm.runs.watching import Watched
+
+    if not (watched := Watched(name)).runs:
+        output.say("no run is active here")
+        return
+    try:
+        watch.show(watched.ticks(), as_json)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    sys.exit(0 if all(run.state == "COMPLETED" for run in watched.runs) else 1)
+
+
 @click.command()
 @options.run
+@click.option("-w", "--watch", is_flag=True, help="A live view, which ends with the result.")
 @options.as_json
-def status(run: str | None, as_json: bool) -> None:
-    """Show all runs, or one run's steps and checkpoints."""
+def status(run: str | None, watch: bool, as_json: bool) -> None:
+    """Show all runs, one run's steps and checkpoints, or a sweep's ranking."""
+    if watch:
+        _watch(run, as_json)
+        return
+    if run and sweeps.exists(run):
+        from rlslurm.cli.sweep import show_ranking
+
+        show_ranking(run, as_json)
+        return
     found = statuses.survey(run)
     if found.trouble:
         output.say(f"warning: states may be out of date, because {found.trouble}")
     runs = [msgspec.structs.replace(status, cause=explain.one_line(status)) for status in found.statuses]
-    if as_json:
-        extra = {"steps": views.steps(runs[0]), "seconds": views.time_spent(runs[0])} if run else {}
-        output.show_json([msgspec.structs.asdict(status) | extra for status in runs])
+    if as_json and run:
+        from rlslurm import api
+
+        extra = {"steps": api.metrics(runs[0]), "seconds": views.time_spent(runs[0])}
+        output.show_json([msgspec.structs.asdict(runs[0]) | extra | views.estimates(progress.of(runs[0]))])
+    elif as_json:
+        output.show_json(runs)
     elif run:
-        views.one_run(runs[0])
+        views.one_run(progress.of(runs[0]))
     elif runs:
         views.all_runs(runs)
     else:
@@ -58,15 +90,27 @@ def status(run: str | None, as_json: bool) -> None:
 @options.run
 @options.follow
 @click.option("-n", "--lines", type=click.IntRange(min=0), metavar="N", help="Start with the last N lines.")
-def logs(run: str | None, follow: bool, lines: int | None) -> None:
-    """Print a run's log."""
+@click.option("-q", "--quiet", is_flag=True, help="Leave out Ray's noise, and shorten the step lines.")
+@click.option("--attempt", type=click.IntRange(min=1), metavar="N", help="Only this attempt, whichever job ran it.")
+@click.option("--node", metavar="NAME", help="Only the lines from this node, and the script's own.")
+def logs(run: str | None, follow: bool, lines: int | None, quiet: bool, attempt: int | None, node: str | None) -> None:
+    """Print a run's log: that of its latest job, unless an attempt is chosen."""
+    if follow and attempt:
+        raise InputError("give --follow or --attempt, not both", "--follow goes on into later attempts")
     found = statuses.find(run) if follow else statuses.last_known(run)
+    start = sieve.start_of(found.directory, attempt) if attempt else None
+    if node is not None and found.run_dir:
+        sieve.require_node(found.directory, node, start)
+    file = start.log if start else found.log
+    size = run_logs.tail_offset(file, 0) if file else 0
+    chooser = sieve.Sieve(start, node, quiet, lines, size) if start or node is not None or quiet else None
     if follow:
-        follow_to_end(found, lines)
-    elif found.log and os.path.isfile(found.log):
-        for block in run_logs.read(found.log, run_logs.tail_offset(found.log, lines)):
-            click.echo(block, nl=False)
-    elif found.active:
+        follow_to_end(found, None if chooser else lines, chooser=chooser)
+    elif file and (size or os.path.isfile(file)):
+        for block in run_logs.read(file, 0 if chooser else run_logs.tail_offset(file, lines)):
+            click.echo(chooser.feed(block) if chooser else block, nl=False)
+        click.echo(chooser.finish() if chooser else b"", nl=False)
+    elif found.active and not start:
         output.say(f"{views.summary(found)}; it has no log yet")
     else:
-        raise InputError(f"run {found.run} ({found.state}) has no log" + (f" at {found.log}" if found.log else ""))
+        raise InputError(f"run {found.run} ({found.state}) has no log" + (f" at {file}" if file else ""))

@@ -1,41 +1,75 @@
 """How runs look in the terminal."""
 
+import time
+
 from rlslurm import workloads
 from rlslurm.cli import output
 from rlslurm.config import units
-from rlslurm.runs import metrics, timeline
+from rlslurm.runs import curves, metrics, timeline
+from rlslurm.runs.progress import Progress
 from rlslurm.runs.status import Status
 
 _STYLES = {"COMPLETED": "green", "RUNNING": "cyan", "PENDING": "yellow", "COMPLETING": "cyan", "CANCELLED": "dim"}
 SHOWN_STEPS = 10
 
 
-def _state(run: Status) -> output.Cell:
+def state(run: Status) -> output.Cell:
     return run.state, _STYLES.get(run.state, "red")
 
 
-def _progress(run: Status) -> str:
+def progress(run: Status) -> str:
     if run.total_steps is None:
         return "" if run.step is None else str(run.step)
     return f"{run.step or 0}/{run.total_steps}"
 
 
-def _phase(run: Status) -> str:
+def phase(run: Status) -> str:
     return "" if run.state == "COMPLETED" else run.phase or ""
 
 
-def _number(value: float | None) -> str:
-    return "" if value is None else f"{value:.4g}"
+def number(value: float | None) -> str:
+    return "" if value is None else f"{value:.0f}" if 1e3 <= abs(value) < 1e9 else f"{value + 0:.4g}"
 
 
-def _note(run: Status) -> str:
+def heading(curve: curves.Curve) -> str:
+    return curve.key if curve.heading == curve.key and curve.key not in curves.HEADLINES else curve.heading.upper()
+
+
+def title(run: Status) -> str:
+    return f"{run.run}: {run.job} on {run.site}"
+
+
+def job_id(run: Status) -> str:
+    return run.job_id + (f", attempt {run.attempt}" if run.attempt > 1 else "")
+
+
+def eta(run: Progress) -> str:
+    if run.eta_seconds is None:
+        return ""
+    end = time.strftime(
+        "%H:%M" if run.eta_seconds < 12 * 3600 else "%d %b %H:%M", time.localtime(time.time() + run.eta_seconds)
+    )
+    left = units.seconds(run.status.time_left or "")
+    late = ", which is past this job's time limit" if left is not None and run.eta_seconds > left else ""
+    return f"{units.brief(run.eta_seconds)}, at {end}{late}"
+
+
+def hours(run: Progress) -> str:
+    return f"{run.device_hours:.{2 if run.device_hours < 10 else 1}f}" if run.device_hours else ""
+
+
+def estimates(run: Progress) -> dict[str, float | None]:
+    return {"eta_seconds": run.eta_seconds, "device_hours": run.device_hours}
+
+
+def note(run: Status) -> str:
     start = f"expected at {run.expected_start}" if run.expected_start else None
     return ", ".join(filter(None, (run.cause or run.reason, start, run.warning)))
 
 
 def summary(run: Status) -> str:
-    step = f" at step {_progress(run)}" if run.step is not None else ""
-    return f"run {run.run} is {run.state}{step}" + (f": {_note(run)}" if _note(run) else "")
+    step = f" at step {progress(run)}" if run.step is not None else ""
+    return f"run {run.run} is {run.state}{step}" + (f": {note(run)}" if note(run) else "")
 
 
 def all_runs(runs: list[Status]) -> None:
@@ -46,12 +80,12 @@ def all_runs(runs: list[Status]) -> None:
             (
                 run.run,
                 run.job_id if show_ids else "",
-                _state(run),
-                _phase(run),
-                _progress(run),
-                _number(run.reward),
+                state(run),
+                phase(run),
+                progress(run),
+                number(run.reward),
                 run.time_left or "",
-                " ".join(filter(None, (_note(run), run.wandb_url))),
+                " ".join(filter(None, (note(run), run.wandb_url))),
             )
             for run in runs
         ),
@@ -59,35 +93,33 @@ def all_runs(runs: list[Status]) -> None:
     )
 
 
-def steps(run: Status) -> list[dict[str, float]]:
-    rows = metrics.of_run(run.directory) if run.run_dir else {}
-    return [{"step": step, **values} for step, values in rows.items()]
-
-
 def time_spent(run: Status) -> dict[str, int]:
     return timeline.breakdown(run.directory, run.active) if run.run_dir else {}
 
 
-def one_run(run: Status) -> None:
+def one_run(reached: Progress) -> None:
+    run = reached.status
     facts: dict[str, output.Cell | None] = {
-        "run": f"{run.run}: {run.job} on {run.site}",
-        "state": _state(run),
-        "reason": _note(run),
-        "job id": run.job_id + (f", attempt {run.attempt}" if run.attempt > 1 else ""),
-        "phase": _phase(run),
-        "step": _progress(run),
+        "run": title(run),
+        "state": state(run),
+        "reason": note(run),
+        "job id": job_id(run),
+        "phase": phase(run),
+        "step": progress(run),
+        "ETA": eta(reached),
         "time left": run.time_left,
         "time spent": ", ".join(f"{name} {units.brief(seconds)}" for name, seconds in time_spent(run).items()),
+        "device-hours": hours(reached),
         "checkpoints": ", ".join(f"global_step_{step}" for step in run.checkpoints),
         "W&B": run.wandb_url,
         "directory": run.run_dir,
         "log": run.log,
     }
     output.show_table(("", ""), (((name, "bold"), value) for name, value in facts.items() if value))
-    if rows := steps(run)[-SHOWN_STEPS:]:
+    if run.run_dir and (rows := list(metrics.of_run(run.directory, tail=True).items())[-SHOWN_STEPS:]):
         columns = workloads.get(run.directory.facts.workload).COLUMNS
         output.show()
         output.show_table(
             ("STEP", *(name.upper() for name in columns)),
-            ((str(row["step"]), *(_number(metrics.pick(row, key)) for key in columns.values())) for row in rows),
+            ((str(step), *(number(metrics.pick(row, key)) for key in columns.values())) for step, row in rows),
         )

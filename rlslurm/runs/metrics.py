@@ -3,15 +3,23 @@
 import contextlib
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from rlslurm.runs.directory import Run
 
-Rows = dict[int, dict[str, float]]
+Row = dict[str, float]
+Rows = dict[int, Row]
+Keep = Callable[[str], object]
+"""Whether a metric is wanted, by its name."""
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
-_STEP = re.compile(r"\bstep:(\d{1,12}) - ")
-_VALUE = re.compile(r"(?:np\.\w+\(|tensor\()?(-?(?:nan|inf|\d+\.?\d*(?:e[-+]?\d+)?))(?:[\s,)]|$)")
+_STEP = re.compile(r"(?<![\w/])step:(\d{1,12}) - ")
+_NUMBER = r"(?:np\.\w+\(|tensor\()?(-?(?:nan|inf|\d+\.?\d*(?:[eE][-+]?\d+)?))"
+_VALUE = re.compile(_NUMBER + r"(?:[\s,)]|$)")
+# SkyRL: its GRPO client and its trainer print a dictionary, the trainer on the lines below; hello prints key=value.
+_DICT_STEP = re.compile(r"\b(?:Train step|Step) (\d{1,12}):\s*(?=\{|$)")
+_DICT_ITEM = re.compile(rf"'([^']{{1,300}})': '?{_NUMBER}[',)}}]")
+_HELLO_STEP = re.compile(r"(?:^| ) step (\d{1,12})/\d+ (?=\w+=)")
 _TAIL_BYTES = 64 * 1024
 _TABLE_STEP = re.compile(r"│ Global Step: +(\d{1,12})/")
 _TABLE_HEADING = re.compile(r"├─+ ([^─]+) ─")
@@ -20,50 +28,75 @@ _TABLE_PREFIXES = {"Time": "time", "Environment": "env", "Rollout": "rollout", "
 _TABLE_PREFIXES |= {"Replay Buffer": "replay_buffer", "Training": "train"}
 
 
-def parse_line(line: str) -> tuple[int, dict[str, float]] | None:
-    """A step and its metrics, from a line of verl's console or of a JSON Lines file."""
-    if line.startswith("{"):
+def every(key: str) -> bool:
+    return True
+
+
+def _values(items: Iterable[str], separator: str, keep: Keep) -> Row:
+    pairs = [item.partition(separator) for item in items]
+    return {key: float(value[1]) for key, _, text in pairs if keep(key) and (value := _VALUE.match(text))}
+
+
+def _number(value: object) -> float | None:
+    if isinstance(value, str):
+        return float(match[1]) if (match := _VALUE.fullmatch(value.strip())) else None
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        return None
+    return value if abs(value) < 2**63 else float(value)
+
+
+def _items(text: str, keep: Keep) -> Row:
+    return {key: float(value) for key, value in _DICT_ITEM.findall(text) if key != "step" and keep(key)}
+
+
+def parse_line(line: str, keep: Keep = every) -> tuple[int, Row] | None:
+    """A step and its metrics, from a line of verl's or SkyRL's console or of a JSON Lines file."""
+    if (line := line.lstrip("\ufeff")).lstrip().startswith('{"'):
         with contextlib.suppress(ValueError, KeyError, AttributeError, TypeError, OverflowError, RecursionError):
-            row = json.loads(line)
-            values = row.get("data", row).items()
-            return int(row["step"]), {k: v for k, v in values if k != "step" and type(v) in (int, float)}
+            row = json.loads(line.rstrip().removesuffix(","))
+            values = ((key, _number(value)) for key, value in row.get("data", row).items() if keep(key))
+            if 0 <= (number := int(row["step"])) < 10**12:
+                return number, {key: value for key, value in values if value is not None and key != "step"}
         return None
-    if not (step := _STEP.search(line := _COLOUR.sub("", line))):
-        return None
-    pairs = (item.partition(":") for item in line[step.end() :].split(" - "))
-    return int(step[1]), {key: float(value[1]) for key, _, text in pairs if (value := _VALUE.match(text))}
+    if step := _STEP.search(line := _COLOUR.sub("", line)):
+        return int(step[1]), _values(line[step.end() :].split(" - "), ":", keep)
+    if (step := _DICT_STEP.search(line)) and line[step.end() :]:
+        return int(step[1]), _items(line[step.end() :], keep)
+    if step := _HELLO_STEP.search(line):
+        return int(step[1]), _values(line[step.end() :].split(), "=", keep)
+    return None
 
 
-def _cells(line: str, prefix: str) -> dict[str, float]:
-    """The metrics in a row of RLinf's table. It cuts a long cell short with "…", and such a value is left out."""
-    pairs = (cell.partition("=") for cell in line.split("│")[1:-1])
-    return {f"{prefix}/{key}": float(value[1]) for key, _, text in pairs if (value := _VALUE.match(text))}
-
-
-def parse(lines: Iterable[str]) -> Iterator[tuple[int, dict[str, float]]]:
-    """Steps with some of their metrics, from any log: verl's lines, JSON Lines, and RLinf's Metric Table."""
-    step, prefix = None, None
+def parse(lines: Iterable[str], keep: Keep = every) -> Iterator[tuple[int, Row]]:
+    """Steps with some of their metrics, from any log: single lines, SkyRL's dictionaries and RLinf's Metric Table."""
+    table, prefix, dictionary = None, None, None
     for line in lines:
-        if found := parse_line(line):
+        if found := parse_line(line, keep):
             yield found
-        elif start := _TABLE_STEP.search(line):
-            step, prefix = int(start[1]), None
-            yield step, {}
-        elif step is None:
             continue
-        elif "╰" in line or "╭" in line:
-            step = None
+        line = _COLOUR.sub("", line)
+        if start := _DICT_STEP.search(line):
+            dictionary = int(start[1])
+        elif dictionary is not None and "': " in line:
+            yield dictionary, _items(line, keep)
+            dictionary = None if line.rstrip().endswith("}") else dictionary
+        elif start := _TABLE_STEP.search(line):
+            table, prefix = int(start[1]), None
+            yield table, {}
+        elif table is None or "╰" in line or "╭" in line:
+            table = dictionary = None
         elif heading := _TABLE_HEADING.search(line):
             prefix = _TABLE_PREFIXES.get(heading[1].partition("/")[0])
         elif prefix:
-            yield step, _cells(_COLOUR.sub("", line), prefix)
+            # RLinf cuts a long cell short with "…", and such a value is left out.
+            yield table, _values((f"{prefix}/{cell}" for cell in line.split("│")[1:-1]), "=", keep)
 
 
-def merge(*logs: Iterable[str]) -> Rows:
+def merge(*logs: Iterable[str], keep: Keep = every) -> Rows:
     """Per step and key the last value wins: a resumed run logs its first step again, with validation alone."""
     rows: Rows = {}
     for lines in logs:
-        for step, values in parse(lines):
+        for step, values in parse(lines, keep):
             rows.setdefault(step, {}).update(values)
     return dict(sorted(rows.items()))
 
@@ -81,6 +114,6 @@ def _lines(file: Path, tail: bool) -> Iterator[str]:
         yield from (line.decode(errors="replace") for line in stream)
 
 
-def of_run(run: Run, tail: bool = False) -> Rows:
+def of_run(run: Run, tail: bool = False, keep: Keep = every) -> Rows:
     """All rows, or with `tail` only the last few of each attempt."""
-    return merge(*(_lines(file, tail) for file in run.metric_files()))
+    return merge(*(_lines(file, tail) for file in run.metric_files()), keep=keep)

@@ -5,22 +5,22 @@ import re
 import time
 from collections import Counter
 
-from rlslurm.runs import metrics
 from rlslurm.runs.directory import Event, Run
 
 ORDER = ("queue", "image", "data", "model", "ray", "trainer start", "training", "lost to restarts", "other")
 _STAMPED = re.compile(r"(\d+\.\d) \D*(\d{1,12})", re.ASCII)
+_TOOK = re.compile(r"(?:timing_s/step:(?:np\.\w+\()?|time/step_seconds': )(\d{1,12}(?:\.\d+)?(?:e-\d+)?)", re.ASCII)
 
 
-def _steps(run: Run, attempt: int) -> list[tuple[float, int, float | None]]:
+def step_times(run: Run, attempt: int) -> list[tuple[float, int, float | None]]:
     """When each step was logged, its number, and the seconds that the trainer says it took."""
     found = []
     for file in run.metric_files():
         if file.name == f"attempt-{attempt}.log":
             with file.open(encoding="utf-8", errors="replace") as lines:
                 for match in filter(None, map(_STAMPED.match, lines)):
-                    _, values = metrics.parse_line(match.string) or (0, {})
-                    found.append((float(match[1]), int(match[2]), values.get("timing_s/step")))
+                    took = _TOOK.search(match.string)
+                    found.append((float(match[1]), int(match[2]), float(took[1]) if took else None))
     return found
 
 
@@ -47,7 +47,7 @@ def breakdown(run: Run, active: bool) -> dict[str, int]:
     ended = 0.0
     for index, events in enumerate(attempts):
         start, later = events[0], attempts[index + 1 :]
-        steps = _steps(run, start.attempt)
+        steps = step_times(run, start.attempt)
         requeued = index and attempts[index - 1][0].job_id == start.job_id
         queued = ended if requeued else submitted.get(start.job_id) or start.queued or start.time
         total["queue"] += round(max(start.time - queued, 0))

@@ -1,0 +1,123 @@
+"""Curves as text for the terminal, and as a picture."""
+
+import itertools
+import math
+import re
+import statistics
+from collections.abc import Iterator, Sequence
+
+import click
+
+from rlslurm.cli.output import harmless
+from rlslurm.errors import InputError
+from rlslurm.runs.curves import Curve, Points
+
+_COLOURS = ("cyan", "magenta", "green", "yellow", "blue", "red")
+_MARKS = "*o+x#@%&"
+MOST_RUNS = len(_COLOURS)
+MOST_CURVES = 24
+_NARROWEST, _HEIGHT = 38, 11
+
+
+def _finite(points: Points) -> Points:
+    """Axes need a finite range too."""
+    return {step: value for step, value in points.items() if abs(value) < 1e300}
+
+
+def thinned(points: Points, most: int) -> tuple[list[float], list[float]]:
+    """Steps and values; where there are too many to draw, the means of neighbours."""
+    pairs = list(_finite(points).items())
+    size = math.ceil(len(pairs) / most) or 1
+    groups = [list(zip(*pairs[start : start + size], strict=True)) for start in range(0, len(pairs), size)]
+    return [statistics.fmean(steps) for steps, _ in groups], [statistics.fmean(values) for _, values in groups]
+
+
+def drawable(curves: Sequence[Curve]) -> list[Curve]:
+    return [curve for curve in curves if any(map(_finite, curve.points))]
+
+
+def _labels(ticks: Sequence[float]) -> list[str]:
+    """With the fewest digits that tell them apart."""
+    tries = ([f"{tick:.{digits}g}" for tick in ticks] for digits in range(4 if max(ticks) >= 999 else 3, 9))
+    return next((labels for labels in tries if len(set(labels)) == len(ticks)), [f"{tick:.3g}" for tick in ticks])
+
+
+def _panel(curve: Curve, steps: tuple[int, int], width: int, colour: bool) -> list[str]:
+    import plotext
+
+    plotext.clear_figure()
+    plotext.limit_size(False, False)
+    plotext.plot_size(width, _HEIGHT)
+    plotext.theme("clear")
+    values = []
+    # The first run is drawn last, so that it is on top.
+    for index, points in reversed(list(enumerate(curve.points[:MOST_RUNS]))):
+        x, y = thinned(points, 2 * width)
+        values += y
+        marker = _MARKS[index] if not colour and len(curve.points) > 1 else "braille" if len(x) > 1 else "•"
+        if x:
+            # plotext's "orange" is the terminal's yellow.
+            plotext.plot(x, y, marker=marker, color=_COLOURS[index].replace("yellow", "orange"))
+    low, high = min(values, default=0), max(values, default=0)
+    ticks = [low] if math.isclose(low, high, rel_tol=1e-7, abs_tol=1e-300) else [low, (low + high) / 2, high]
+    margin = (abs(low) or 1) if len(ticks) == 1 else 0
+    plotext.ylim(low - margin, high + margin)
+    plotext.yticks(ticks, [label.rjust(6) for label in _labels(ticks)])
+    first, last = steps
+    marks = sorted({round(first + (last - first) * part / 4) for part in range(5)})
+    plotext.xlim(first, max(last, first + 1))
+    plotext.xticks(marks, list(map(str, marks)))
+    title = harmless(curve.title).replace("\n", " ")
+    title = (title if len(title) <= width else title[: width - 1] + "…").ljust(width)
+    drawn = plotext.build().splitlines()[:_HEIGHT]
+    return [click.style(title, bold=True), *drawn] if colour else [title, *map(click.unstyle, drawn)]
+
+
+def legend(index: int, colour: bool) -> tuple[str, str]:
+    """A run's mark in the plots, and its style."""
+    return ("", "") if index >= MOST_RUNS else ("━━", _COLOURS[index]) if colour else (_MARKS[index] * 2, "")
+
+
+def as_text(curves: Sequence[Curve], width: int, colour: bool) -> Iterator[str]:
+    """Plots side by side, as many as fit, over one range of steps."""
+    curves = drawable(curves)[:MOST_CURVES]
+    if not (steps := [step for curve in curves for points in curve.points[:MOST_RUNS] for step in points]):
+        return
+    across = max(min((width + 2) // (_NARROWEST + 2), len(curves), 2 if len(curves) == 4 else 3), 1)
+    each = max((width + 2) // across - 2, 20)
+    for start in range(0, len(curves), across):
+        panels = [_panel(curve, (min(steps), max(steps)), each, colour) for curve in curves[start : start + across]]
+        for lines in itertools.zip_longest(*panels, fillvalue=" " * each):
+            # plotext wraps even spaces in colour codes.
+            yield re.sub(r"(?:\x1b\[0m){2,}", "\x1b[0m", "  ".join(lines)).rstrip()
+        yield ""
+
+
+def save_picture(curves: Sequence[Curve], labels: Sequence[str], file: str) -> None:
+    try:
+        from matplotlib import rc_context
+        from matplotlib.figure import Figure
+        from matplotlib.ticker import MaxNLocator
+    except ImportError:
+        raise InputError("--png needs matplotlib", fix="pip install matplotlib") from None
+
+    if not (curves := drawable(curves)[:MOST_CURVES]):
+        raise InputError("there is nothing to plot")
+    across = 2 if len(curves) == 4 else min(len(curves), 3)
+    down = math.ceil(len(curves) / across)
+    with rc_context({"text.parse_math": False}):
+        height = 3 * down + 0.22 * len(labels)
+        figure = Figure(figsize=(max(4.5 * across, 7), height), dpi=120, layout="constrained")
+        lines = {}
+        for place, curve in enumerate(curves, 1):
+            axes = figure.add_subplot(down, across, place, xlabel="step")
+            axes.set_title(harmless(curve.title), fontsize="medium")
+            axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
+            axes.grid(alpha=0.3)
+            for index, points in enumerate(curve.points):
+                x, y = thinned(points, 2000)
+                style = f"C{index % 10}" + ("-", "--", ":", "-.")[index // 10 % 4] + ("." if len(x) < 50 else "")
+                (lines[index],) = axes.plot(x, y, style, linewidth=1.2)
+        names = [" " + harmless(label) for label in labels]  # matplotlib hides a label that begins with "_".
+        figure.legend(lines.values(), names, loc="outside lower center", frameon=False, fontsize="small")
+        figure.savefig(file, format="png")

@@ -1,0 +1,123 @@
+"""The live view of status --watch."""
+
+import math
+import statistics
+import sys
+import time
+from collections.abc import Iterable, Iterator
+
+import click
+import msgspec
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from rlslurm.cli import output, views
+from rlslurm.config import units
+from rlslurm.runs.progress import Progress
+
+_LEVELS = "▁▂▃▄▅▆▇█"
+
+
+def sparkline(values: list[float], width: int) -> str:
+    """The whole run, from its lowest to its highest. Where it is too long, neighbours are averaged."""
+    size = math.ceil(len(values) / width) or 1
+    means = [statistics.fmean(v / 4 for v in values[start : start + size]) for start in range(0, len(values), size)]
+    low, high = min(means, default=0), max(means, default=0)
+    return "".join(_LEVELS[round(7 * (mean - low) / (high - low)) if high > low else 0] for mean in means)
+
+
+def _bar(run: Progress, width: int) -> str:
+    if not (total := run.status.total_steps):
+        return ""
+    done = min(width * (run.status.step or 0) // total, width)
+    return "█" * done + "░" * (width - done)
+
+
+def _joined(*parts: str | None) -> str:
+    return "  ".join(filter(None, parts))
+
+
+def _checkpoint(run: Progress) -> str:
+    if not (saved := run.status.checkpoints):
+        return ""
+    behind = (run.status.step or 0) - saved[-1]
+    return f"global_step_{saved[-1]}" + (f", {behind} step{'s' * (behind > 1)} ago" if behind > 0 else "")
+
+
+def _one(run: Progress, width: int) -> RenderableType:
+    status, wide, rewards = run.status, max(min(width - 34, 60), 10), list(run.rewards.values())
+    best = max(run.rewards, key=run.rewards.__getitem__, default=0)
+    facts: dict[str, output.Cell | None] = {
+        "run": views.title(status),
+        "state": (_joined(status.state, views.phase(status)), views.state(status)[1]),
+        "reason": views.note(status),
+        "job id": views.job_id(status),
+        "step": _joined(_bar(run, wide), views.progress(status)),
+        "ETA": views.eta(run),
+        "time left": status.time_left,
+        "reward": _joined(sparkline(rewards, wide), views.number(status.reward)),
+        "best": f"{views.number(run.rewards[best])} at step {best}" if rewards else "",
+        "checkpoint": _checkpoint(run) or ("none yet" if status.step and status.active else ""),
+        "device-hours": views.hours(run),
+        "W&B": status.wandb_url,
+    }
+    return output.table(("", ""), (((name, "bold"), value) for name, value in facts.items() if value))
+
+
+def _many(runs: list[Progress], width: int) -> Table:
+    wide = max(min((width - 64 - max(len(run.status.run) for run in runs)) // 2 + 4, 30), 4)
+    rows = (
+        (
+            run.status.run,
+            views.state(run.status),
+            _joined(_bar(run, wide), views.progress(run.status)) or views.phase(run.status),
+            "" if run.eta_seconds is None else units.brief(run.eta_seconds),
+            _joined(sparkline(list(run.rewards.values()), wide), views.number(run.status.reward)),
+            str(run.status.checkpoints[-1]) if run.status.checkpoints else "",
+            views.hours(run),
+        )
+        for run in runs
+    )
+    return output.table(("RUN", "STATE", "STEP", "ETA", "REWARD", "CKPT", "DEV-H"), rows, keep=0)
+
+
+def frame(runs: list[Progress], width: int) -> RenderableType:
+    if len(runs) == 1:
+        return _one(runs[0], width)
+    # Running ones first, in case the screen is too short for all.
+    runs = sorted(runs, key=lambda run: run.status.state != "RUNNING")
+    notes = (f"{run.status.run}: {views.note(run.status)}" for run in runs if views.note(run.status))
+    return Group(_many(runs, width), *(Text(output.harmless(note), "dim") for note in notes))
+
+
+def _changes(ticks: Iterable[list[Progress]]) -> Iterator[Progress]:
+    seen: dict[str, object] = {}
+    for runs in ticks:
+        for run in runs:
+            now = run.status
+            if seen.get(now.job_id) != (key := (now.state, now.reason, now.phase, now.step, now.checkpoints)):
+                seen[now.job_id] = key
+                yield run
+
+
+def _line(run: Progress) -> str:
+    facts = {"phase": views.phase(run.status), "reward": views.number(run.status.reward), "ETA": views.eta(run)}
+    facts |= {"checkpoint": _checkpoint(run).partition(",")[0], "device-hours": views.hours(run)}
+    known = (f"{name} {value}" for name, value in facts.items() if value)
+    return "; ".join((f"[{time.strftime('%F %T')}] {views.summary(run.status)}", *known))
+
+
+def show(ticks: Iterable[list[Progress]], as_json: bool) -> None:
+    """Redraw on a terminal. Elsewhere, print a line when a run changes."""
+    if as_json:
+        for run in _changes(ticks):
+            click.echo(msgspec.json.encode(msgspec.structs.asdict(run.status) | views.estimates(run)))
+    elif not output.can_redraw(sys.stdout):
+        for run in _changes(ticks):
+            output.show(_line(run))
+    else:
+        with Live(console=(console := Console()), auto_refresh=False) as live:
+            for runs in ticks:
+                live.update(frame(runs, console.width), refresh=True)

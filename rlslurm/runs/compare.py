@@ -1,0 +1,47 @@
+"""The settings that a run had, read from its own script, and those in which runs differ."""
+
+import contextlib
+import re
+from collections.abc import Sequence
+
+from rlslurm.errors import InputError
+from rlslurm.runs.directory import Run
+from rlslurm.script import header
+
+_VARIABLES = {"JOB_MODEL": "model", "JOB_DATA": "data.source", "JOB_NODES": "nodes", "JOB_COMMAND": "command"}
+_VARIABLES |= {"IMAGE_REFERENCE": "image", "SITE_DEVICES": "node.devices"}
+_LISTS = {"JOB_OVERRIDES": "", "JOB_ENV": "env.", "IMAGE_ARGS": ""}
+_ASSIGNMENT = re.compile(r"^([A-Z_]+)=(?:\(\n(.*?)^\)|\(([^\n]*)\)|([^\n]*))$", re.MULTILINE | re.DOTALL)
+_WORD = re.compile(r"""(?:\$'(?:\\.|[^'\\])*'|'[^']*'|"[^"]*"|[^\s'"])+""")
+
+
+def _unquoted(word: str) -> str:
+    if word.startswith("$'"):
+        return re.sub(r"\\([\\'])", r"\1", word[2:-1])
+    return word[1:-1] if re.fullmatch("'[^']*'", word) else word
+
+
+def _pairs(words: Sequence[str], prefix: str = "") -> dict[str, str]:
+    pairs = (word.partition("=") for word in words)
+    return {prefix + key.lstrip("+~"): "(removed)" if key.startswith("~") else value for key, _, value in pairs}
+
+
+def settings(run: Run) -> dict[str, str]:
+    """As of its latest job. The site and job files may have changed since, so they are not read."""
+    found, script = {"site": run.facts.site, "job": run.facts.job}, ""
+    with contextlib.suppress(OSError, InputError):
+        script = run.script.read_text(errors="replace")
+        found |= _pairs(header.read(script, run.name).request.set)
+    for name, *texts in _ASSIGNMENT.findall(script.partition("\nSHARED=(")[0]):
+        words = [_unquoted(word) for word in _WORD.findall("".join(texts))]
+        if name in _VARIABLES:
+            found[_VARIABLES[name]] = " ".join(words)
+        elif name in _LISTS:
+            found |= _pairs(words, _LISTS[name])
+    return found | _pairs(run.jobs[-1].args if run.jobs else ())
+
+
+def differences(runs: Sequence[dict[str, str]]) -> dict[str, list[str | None]]:
+    """Each setting that is not the same in all, with its value in each. Those with no settings have no say."""
+    keys = {key: None for run in runs for key in run}
+    return {key: [run.get(key) for run in runs] for key in keys if len({run.get(key) for run in runs if run}) > 1}

@@ -1,0 +1,55 @@
+"""Metrics as JSON and CSV, a step at a time, so that their number does not matter."""
+
+import csv
+import io
+from collections.abc import Iterator, Sequence
+
+import msgspec
+
+from rlslurm.runs.curves import Source
+from rlslurm.runs.metrics import Keep
+
+
+def _objects(sources: Sequence[Source], keep: Keep, named: bool) -> Iterator[dict[str, float | str]]:
+    for source in sources:
+        for step, row in source.rows(keep):
+            own: dict[str, float | str] = {"run": source.name, "step": step} if named else {"step": step}
+            yield {**own, **row, **own}
+
+
+def _text(text: str) -> str:
+    """Without the stray surrogates of a file name that is not UTF-8."""
+    return text.encode(errors="replace").decode()
+
+
+def as_json(sources: Sequence[Source], keep: Keep, named: bool) -> Iterator[bytes]:
+    """A list with one step on each line. JSON has no NaN or infinity, so they become null."""
+    before = b"[\n  "
+    for row in _objects(sources, keep, named):
+        try:
+            yield before + msgspec.json.encode(row)
+        except UnicodeEncodeError:
+            yield before + msgspec.json.encode(
+                {_text(k): _text(v) if isinstance(v, str) else v for k, v in row.items()}
+            )
+        before = b",\n  "
+    yield b"\n]\n" if before.startswith(b",") else b"[]\n"
+
+
+def _cell(value: float | str) -> float | str:
+    """A spreadsheet runs text that begins as a formula does. That goes for "-inf" too."""
+    if not isinstance(value, str):
+        return "'-inf" if value == float("-inf") else value
+    text = "".join(char if char.isprintable() else " " for char in value)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+def as_csv(sources: Sequence[Source], keys: Sequence[str], named: bool) -> Iterator[str]:
+    def line(cells: Iterator[float | str]) -> str:
+        csv.writer(text := io.StringIO(), lineterminator="\n").writerow(map(_cell, cells))
+        return text.getvalue()
+
+    columns = dict.fromkeys(["run"] * named + ["step", *keys])
+    yield line(iter(columns))
+    for row in _objects(sources, columns.__contains__, named):
+        yield line(row.get(key, "") for key in columns)

@@ -1,0 +1,68 @@
+"""Turn the runs, sweeps and logs that a user names into sources of metrics."""
+
+import contextlib
+import os
+from collections.abc import Iterable, Iterator, Sequence
+
+from rlslurm.errors import InputError
+from rlslurm.runs import anylog, compare, metrics, ranking, sweeps
+from rlslurm.runs import status as statuses
+from rlslurm.runs.curves import Source
+from rlslurm.runs.status import Status
+
+
+def _of_status(status: Status) -> Source:
+    def rows(keep: metrics.Keep) -> Iterable[tuple[int, metrics.Row]]:
+        return metrics.of_run(status.directory, keep=keep).items() if status.run_dir else ()
+
+    return Source(status.run, rows, compare.settings(status.directory) if status.run_dir else {})
+
+
+def _best_first(name: str) -> list[Status]:
+    sweep = sweeps.load(name)
+    return [entry.status for entry in ranking.rank(sweep, sweeps.states(sweep, statuses.survey())).entries]
+
+
+def of_runs(names: Sequence[str]) -> tuple[list[Source], str | None]:
+    """By default the latest run. If one sweep is all that is named, its name comes too."""
+    found: list[Status] = []
+    for name in names:
+        found += _best_first(name) if sweeps.exists(name) else [statuses.last_known(name)]
+    runs = list({status.run_dir or status.run: status for status in found}.values()) or [statuses.last_known()]
+    made = []
+    for status in runs:
+        source = _of_status(status)
+        twins = sum(other.run == status.run for other in runs) > 1
+        made.append(Source(status.run_dir or status.run, source.rows, source.settings) if twins else source)
+    return made, names[0] if len(names) == 1 and sweeps.exists(names[0]) else None
+
+
+def is_large(file: str) -> bool:
+    return os.path.isfile(file) and os.path.getsize(file) > 1 << 30
+
+
+@contextlib.contextmanager
+def of_log(file: str) -> Iterator[Source]:
+    with anylog.indexed("/dev/stdin" if file == "-" else file) as index:
+        if next(index.rows(metrics.every), None) is None:
+            raise InputError(
+                f"there are no metrics in {'the pipe' if file == '-' else file}",
+                "looked for verl's console lines (step:1 - name:0.5), JSON Lines with a step, and SkyRL's and RLinf's",
+                fix="verl prints them only with console in trainer.logger; if the job failed, rlslurm why --log FILE",
+            )
+        yield Source("stdin" if file == "-" else file, index.rows)
+
+
+def differences(found: Sequence[Source]) -> dict[str, list[str | None]]:
+    return compare.differences([source.settings for source in found])
+
+
+def labels(found: Sequence[Source]) -> list[str]:
+    """Each source's name, with the first few of the settings that set it apart."""
+    differing = list(differences(found).items())[:3]
+
+    def label(index: int) -> str:
+        own = (f"{key.rpartition('.')[2]}={value:.30}" for key, values in differing if (value := values[index]))
+        return "  ".join((found[index].name, *own))
+
+    return list(map(label, range(len(found))))
