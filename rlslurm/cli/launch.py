@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 
 from rlslurm import api, checks
+from rlslurm.checks.resume import resumed
 from rlslurm.cli import options, output, sweep
 from rlslurm.cli.monitor import follow_to_end
 from rlslurm.config import units
@@ -88,11 +89,11 @@ def resume(words: tuple[str, ...], time: str | None, follow: bool, as_json: bool
     """Submit a run's own script again, to go on from its last whole checkpoint. RUN may be a sweep."""
     named = words and ("=" not in words[0] or Path(words[0]).is_dir())
     if named and sweeps.members(words[0]) is not None:
-        return sweep.resume_sweep(words[0], words[1:], time)
+        sweep.resume_sweep(words[0], words[1:], time)
+        return
     found = status.find(words[0] if named else None)
     order = launch.resumption(found, words[1:] if named else words, time)
-    if order.facts.workload == "verl" and order.facts.devices:
-        checks.gate(checks.world_size(found.directory.path, order.facts.devices), output.say)
+    checks.gate(resumed(found.directory.path, order.launch.script, order.launch.args), output.say)
     job = launch.submit(order, output.say)
     if found.checkpoints:
         output.say(f"going on from step {found.checkpoints[-1]}")
@@ -120,7 +121,8 @@ def merge(run: str | None, step: int | None, target: Path | None, follow: bool, 
 def cancel(run: str | None) -> None:
     """Stop a run, or a sweep. Its checkpoints stay, and `resume` goes on from them."""
     if run and sweeps.members(run) is not None:
-        return sweep.cancel_sweep(run)
+        sweep.cancel_sweep(run)
+        return
     found = status.find(run)
     if found.active:
         launch.cancel(found)

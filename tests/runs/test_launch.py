@@ -79,6 +79,13 @@ def test_resume_keeps_the_runs_variables_and_overrides_not_the_shells(scene, pro
     assert "is still RUNNING" in cli("resume", "42", status=2).stderr
 
 
+def test_resume_refuses_a_world_size_that_cannot_load_the_checkpoint(scene):
+    run = json.loads(cli(*SUBMIT, "trainer.n_gpus_per_node=4").stdout)["run_dir"]
+    checkpoint(run, 4, "actor/model_world_size_4_rank_0.pt")
+    assert "saved on 4 devices, and this job has 2" in cli("resume", "trainer.n_gpus_per_node=2", status=2).stderr
+    cli("resume")
+
+
 def test_merge_refuses_what_would_be_lost_or_is_not_there(scene):
     run = json.loads(cli(*SUBMIT).stdout)["run_dir"]
     assert "no whole checkpoint" in cli("merge", "41", status=2).stderr
