@@ -34,7 +34,17 @@ def jobs(ctx: click.Context, param: click.Parameter, typed: str) -> list[Complet
     return [] if ctx.params.get(str(param.name)) else _offer(JOB.available, typed)
 
 
+def run_first(ctx: click.Context, param: click.Parameter, typed: str) -> list[CompletionItem]:
+    """For [RUN] [OVERRIDE]...."""
+    return [] if ctx.params.get(str(param.name)) else runs(ctx, param, typed)
+
+
 def runs(ctx: click.Context, param: click.Parameter, typed: str) -> list[CompletionItem]:
     from rlslurm.runs import places
 
-    return _offer(lambda project: (run.name for run in places.runs_near(project, set())), typed, "dir")
+    def names(project: Path) -> list[str]:
+        # Another host's runs are those that were last seen.
+        remote = (run for homes in places.remote_homes(project).values() for run in places.mirrored_runs(homes))
+        return [run.name for run in (*places.runs_near(project, set()), *remote)]
+
+    return _offer(names, typed, "dir")

@@ -9,6 +9,9 @@ cache::ensure() {
   local -r entry=$1
   local lock status=0
   event cache "\"path\":$(json "$entry")"
+  # `rlslurm cache` takes this file's time for the last use, and deletes nothing while a job holds its lock.
+  [[ ${entry%/*} != @("$CONTAINER_DIR"|"$DATA_DIR"|"$MODEL_DIR") ]] ||
+    { touch "$entry.$UID.lock" && exec {lock}<"$entry.$UID.lock" && flock -s -w 10 "$lock"; } 2>/dev/null || true
   if [[ ! -e $entry ]]; then
     exec {lock}>>"$entry.lock" || die "cannot write to ${entry%/*}"
     flock -n -E 200 "$lock" || status=$?

@@ -1,0 +1,1 @@
+"""What takes up room: the cache and checkpoints, who needs them, and their removal."""

@@ -1,0 +1,73 @@
+"""Choose which of a run's checkpoints can go."""
+
+import os
+import re
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from rlslurm import workloads
+from rlslurm.errors import InputError
+from rlslurm.runs.directory import Run
+from rlslurm.storage import disk, needs
+
+# verl's, and RLinf's.
+_FOLDERS = ("global_step_*", "[!.]*/checkpoints/global_step_*")
+_DELETING = ".deleting-"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    step: int
+    path: Path
+    kept: str
+    """Why it stays, if it does."""
+
+
+def _readers(run: Run, project: Path) -> dict[int | None, str]:
+    """For each step that a job names, that job. None stands for a job that names the run and no step of it."""
+    pattern = re.compile(rf"/{re.escape(run.path.name)}(?![\w.+@-])(?!/merged/)(?:\S*?/global_step_(\d+))?")
+    readers: dict[int | None, str] = {}
+    for need in needs.survey(project, [run.path.parent]).active:
+        own = need.run is not None and os.path.samefile(need.run.path, run.path)
+        readers |= {int(step) if step else None: need.job_id for step in pattern.findall(need.text) if step or not own}
+    return readers
+
+
+def plan(run: Run, keep: int, every: int | None, project: Path) -> list[Checkpoint]:
+    """Each checkpoint's folder, in order. What is newer than the last whole one may be in the making, and stays."""
+    if run.host:
+        raise InputError(
+            f"run {run.name} is on {run.host}, and `cache` works only on this host's files",
+            fix=f"on {run.host}, install rlslurm and run `rlslurm cache thin` there",
+        )
+    named = ((path.name.rpartition("_")[2], path) for pattern in _FOLDERS for path in run.path.glob(pattern))
+    folders = sorted((int(step), path) for step, path in named if step.isdecimal())
+    whole = workloads.get(run.facts.workload).checkpoints(run.path)
+    last: list[int] = []
+    for step in reversed(whole):
+        # As the script does before it resumes: torch's files are zip archives, whose index is written last.
+        if len(last) < keep and all(map(zipfile.is_zipfile, run.path.glob(f"global_step_{step}/**/*.pt"))):
+            last.append(step)
+    if not last:
+        raise InputError(f"run {run.name} has no whole checkpoint, so none is deleted")
+    readers = _readers(run, project)
+
+    def kept(step: int) -> str:
+        if step > last[0]:
+            return "newer than the last whole one"
+        if step in last:
+            return "the last whole one" if step == last[0] else "--keep"
+        if job := readers.get(step) or readers.get(None):
+            return f"job {job} needs it"
+        return "--every" if every and step % every == 0 and step in whole else ""
+
+    # What an interrupted `delete` left.
+    left = [path for pattern in _FOLDERS for path in run.path.glob(pattern.replace("global", f"{_DELETING}global"))]
+    return [Checkpoint(0, path, "") for path in left] + [Checkpoint(step, path, kept(step)) for step, path in folders]
+
+
+def delete(checkpoint: Checkpoint) -> None:
+    """It is renamed first, so that half of it never passes for a whole one."""
+    path = checkpoint.path
+    disk.remove(path.rename(path.with_name(_DELETING + path.name.removeprefix(_DELETING))))

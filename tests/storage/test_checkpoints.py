@@ -1,0 +1,70 @@
+"""`cache thin`."""
+
+import json
+import os
+import zipfile
+
+import pytest
+
+from tests.support import cli, write
+
+DONE = {"event": "exit", "status": 0}
+
+
+@pytest.fixture
+def run(scene):
+    """Whole checkpoints from step 10 to 50, and one at 60 that is being written."""
+    run = scene.run("1", DONE)
+    for step in range(10, 70, 10):
+        (run / f"global_step_{step}/actor").mkdir(parents=True)
+        for file in ("actor/model_world_size_1_rank_0.pt", "data.pt")[: 1 if step == 60 else 2]:
+            zipfile.ZipFile(run / f"global_step_{step}" / file, "w").close()
+    write(run / "latest_checkpointed_iteration.txt", "50")
+    return run
+
+
+def steps(run):
+    return sorted(int(path.name.rpartition("_")[2]) for path in run.glob("**/*global_step_*"))
+
+
+@pytest.mark.parametrize(
+    ("args", "left"),
+    [([], [50, 60]), (["--keep", "2"], [40, 50, 60]), (["--every", "20"], [20, 40, 50, 60])],
+)
+def test_old_checkpoints_go(run, args, left):
+    write(run / ".deleting-global_step_5/data.pt", "")
+    cli("cache", "thin", "1", "--yes", *args)
+    assert steps(run) == left
+
+
+def test_nothing_goes_unasked_or_by_a_bad_number(run):
+    cli("cache", "thin", "1", status=2)
+    cli("cache", "thin", "1", "--yes", "--dry-run")
+    cli("cache", "thin", "1", "--yes", "--keep", "0", status=2)
+    assert len(steps(run)) == 6
+
+
+def test_a_torn_checkpoint_does_not_count_as_the_last_whole_one(run):
+    write(run / "global_step_50/actor/model_world_size_1_rank_0.pt", "cut short")
+    cli("cache", "thin", "1", "--yes")
+    assert steps(run) == [40, 50, 60]
+    write(run / "global_step_40/data.pt", "cut short")
+    assert "no whole checkpoint" in cli("cache", "thin", "1", "--yes", status=2).stderr
+
+
+@pytest.mark.parametrize(("named", "left"), [("/global_step_20/actor", [20, 50, 60]), ("", [10, 20, 30, 40, 50, 60])])
+def test_what_a_waiting_job_names_stays(run, scene, named, left):
+    job = {"time": 2, "job_id": "2_1", "event": "submit", "dir": os.getcwd(), "args": [f"{run.resolve()}{named}"]}
+    write("checkpoints/tasks/eval-2_1/jobs/2_1.json", json.dumps(job))
+    write("checkpoints/tasks/eval-2_1/run.json", "{}")
+    scene.queue(("2_[0-1]", "PENDING", "Priority", "1:00"))
+    assert "job 2_1 needs it" in cli("cache", "thin", "1", "--yes").stdout
+    assert steps(run) == left
+
+
+def test_rlinf_runs_are_thinned_too(scene):
+    run = scene.run("1", DONE, workload="rlinf")
+    for step, file in {1: ".metadata", 2: ".metadata", 3: "shard"}.items():
+        write(run / f"libero/checkpoints/global_step_{step}/actor/dcp_checkpoint/{file}", "")
+    cli("cache", "thin", "1", "--yes")
+    assert steps(run) == [2, 3]
