@@ -1,7 +1,7 @@
 #!/bin/bash
 # Job grpo-qwen3-8b on site sunk. It needs no rlslurm to run.
 # rlslurm-inputs: {"site": "sunk", "job": "grpo-qwen3-8b"}
-# rlslurm-seal: format 1, version 0.1.0, sha256 0fe130b4d48a6eec
+# rlslurm-seal: format 1, version 0.1.0, sha256 9c4771fa1666fb4d
 #SBATCH --job-name=grpo-qwen3-8b
 #SBATCH --nodes=1
 #SBATCH --time=10:00:00
@@ -22,6 +22,7 @@ set -euo pipefail
 SITE_ROOT=.
 JOB_MODEL=Qwen/Qwen3-8B
 JOB_DATA=openai/gsm8k
+JOB_MORE_DATA=()
 JOB_COMMAND=(python3 -m verl.trainer.main_ppo)
 JOB_OVERRIDES=(
   trainer.nnodes=1
@@ -94,7 +95,7 @@ JOB_STEP_TIMEOUT=''
 JOB_REPORTS_STEPS=true
 JOB_FAULTS=$'{"yes":"Failed to start the grpc server|EADDRINUSE|failed to listen on any|\\\\[Errno 98\\\\]|ZMQError: Address already|Failed to bind the IP port|caught collective operation timeout|watchdog got stuck|Timed out waiting \\\\d+ms for|EI000[26]|Notify register times out|Getting socket times out|Got completion (?:from peer|with error)|ibv_modify_qp failed|HCCS LINK ERROR","elsewhere":"uncorrectable (?:ECC|NVLink) error|GPU is lost|fallen off the bus|busy or unavailable|HW Exception by GPU|\\\\bUCE ERROR|MULTI BIT ECC","never":"Too many open files|Could not override|(?:must|should) be divisible|(?:CUDA|HIP|NPU|[Ee]rror:) out of memory|running low on memory|illegal memory access|Memory access fault|MTE instruction is out|file write failed|iostream error|No space left on|quota exceeded"}'
 JOB_PROGRESS=$'\\bstep:(?P<step>\\d{1,12}) - |Total training steps: (?P<total_steps>\\d{1,12})|(?P<saving>Force saving checkpoint)|View run .*?at:? (?P<wandb_url>https?://[!-~]{1,300})'
-JOB_DATA_RECIPE='{"config":"","revision":"","max_train_rows":null,"max_test_rows":null,"program":"df691cd896e6"}'
+JOB_DATA_RECIPE='{"sources":[{}],"program":"f908ccdc30e7"}'
 JOB_MODEL_RECIPE='{"hub":"huggingface","revision":"","skip":["onnx/*","original/*","runs/*","*.onnx","*.gguf","*.h5","*.msgpack"]}'
 SITE_DEVICES=8
 SITE_CHECK_DEVICES=true
@@ -111,12 +112,12 @@ SITE_RAY_TIMEOUT=600
 SITE_RAY_FLAGS=()
 SITE_DASHBOARD=false
 RUN_FACTS='"format":1,"site":"sunk","job":"grpo-qwen3-8b","workload":"verl","scheduler":"slurm","nodes":1,"devices":8,"total_steps":null,"signatures":"","prepare":"job","prepare_options":[]'
-SHARED=(SITE_ROOT JOB_MODEL JOB_DATA JOB_COMMAND JOB_OVERRIDES JOB_ENV IMAGE_ARGS IMAGE_SETUP IMAGE_ACTIVATE
-  IMAGE_SOURCE IMAGE_REFERENCE IMAGE_RECIPE IMAGE_FILE JOB_NODES JOB_RUN_DIR JOB_RUN_PREFIX JOB_SECRETS
-  JOB_WANDB JOB_OFFLINE JOB_REQUEUES JOB_RETRIES JOB_SAVE_SECONDS JOB_FIRST_STEP_TIMEOUT JOB_STEP_TIMEOUT
-  JOB_REPORTS_STEPS JOB_FAULTS JOB_PROGRESS JOB_DATA_RECIPE JOB_MODEL_RECIPE SITE_DEVICES SITE_CHECK_DEVICES
-  SITE_ARCHITECTURE SITE_INTERFACE SITE_TMP SITE_MODULES SITE_MOUNTS SITE_CONTAINER_FLAGS SITE_CHECK_SHARED
-  SITE_CACHE_TIMEOUT SITE_RAY_CPUS SITE_RAY_TIMEOUT SITE_RAY_FLAGS SITE_DASHBOARD RUN_FACTS)
+SHARED=(SITE_ROOT JOB_MODEL JOB_DATA JOB_MORE_DATA JOB_COMMAND JOB_OVERRIDES JOB_ENV IMAGE_ARGS IMAGE_SETUP
+  IMAGE_ACTIVATE IMAGE_SOURCE IMAGE_REFERENCE IMAGE_RECIPE IMAGE_FILE JOB_NODES JOB_RUN_DIR JOB_RUN_PREFIX
+  JOB_SECRETS JOB_WANDB JOB_OFFLINE JOB_REQUEUES JOB_RETRIES JOB_SAVE_SECONDS JOB_FIRST_STEP_TIMEOUT
+  JOB_STEP_TIMEOUT JOB_REPORTS_STEPS JOB_FAULTS JOB_PROGRESS JOB_DATA_RECIPE JOB_MODEL_RECIPE SITE_DEVICES
+  SITE_CHECK_DEVICES SITE_ARCHITECTURE SITE_INTERFACE SITE_TMP SITE_MODULES SITE_MOUNTS SITE_CONTAINER_FLAGS
+  SITE_CHECK_SHARED SITE_CACHE_TIMEOUT SITE_RAY_CPUS SITE_RAY_TIMEOUT SITE_RAY_FLAGS SITE_DASHBOARD RUN_FACTS)
 
 # ---- The log, for people, and events.jsonl, for programs.
 log() { printf '[%(%F %T)T] %s\n' -1 "$*" >&2; }
@@ -172,6 +173,7 @@ run::begin() {
   run::record "${given#,}"
   credentials::load
   modules::load
+  optional code::begin
 }
 
 run::record() {
@@ -285,6 +287,9 @@ cache::ensure() {
   local -r entry=$1
   local lock status=0
   event cache "\"path\":$(json "$entry")"
+  # `rlslurm cache` takes this file's time for the last use, and deletes nothing while a job holds its lock.
+  [[ ${entry%/*} != @("$CONTAINER_DIR"|"$DATA_DIR"|"$MODEL_DIR") ]] ||
+    { touch "$entry.$UID.lock" && exec {lock}<"$entry.$UID.lock" && flock -s -w 10 "$lock"; } 2>/dev/null || true
   if [[ ! -e $entry ]]; then
     exec {lock}>>"$entry.lock" || die "cannot write to ${entry%/*}"
     flock -n -E 200 "$lock" || status=$?
@@ -356,6 +361,9 @@ modules::load() {
 # travel in the environment, so that no node waits for a file to appear on shared storage.
 share() { SHARED+=("$@"); }
 
+# optional FUNCTION: call it, if this script has it.
+optional() { if declare -F "$1" >/dev/null; then "$1"; fi; }
+
 # step::run head|all FUNCTION [ARG…]
 step::run() {
   STEP_DIR=$SITE_TMP/rl-$(od -An -N4 -tx1 /dev/urandom | tr -d ' ') STEP_NODES=$1
@@ -401,6 +409,8 @@ step::main() {
   ((${#JOB_ENV[@]} == 0)) || export "${JOB_ENV[@]}"
   [[ ! -d $STEP_DIR/plugins ]] || export PYTHONPATH=$STEP_DIR/plugins${PYTHONPATH:+:$PYTHONPATH}
   set -u
+  optional packages::activate
+  optional code::activate
   "${@:3}"
 }
 
@@ -417,16 +427,19 @@ program() { python3 "$STEP_DIR/programs/$1" "${@:2}"; }
 
 # ---- The data set, as the parquet files that the trainer reads.
 data::ensure() {
-  local origin=$JOB_DATA stamp=
-  if [[ -e $JOB_DATA && $JOB_DATA != generated ]]; then
-    origin=$(realpath -- "$JOB_DATA") stamp=$(cache::stamp "$origin")
-    storage::expose "$origin"
-  elif [[ $JOB_DATA == [/.]* ]]; then
-    die "data.source, $JOB_DATA, does not exist"
-  fi
-  DATA_PATH=$DATA_DIR/$(basename -- "$origin")-$(cache::key "$origin" "$stamp" "$JOB_DATA_RECIPE")
+  local origin origins=() stamp=
+  for origin in "$JOB_DATA" "${JOB_MORE_DATA[@]}"; do
+    if [[ -e $origin && $origin != generated ]]; then
+      origin=$(realpath -- "$origin") stamp+=$(cache::stamp "$origin")
+      storage::expose "$origin"
+    elif [[ $origin =~ ^[/.]|\.(csv|tsv|jsonl?|parquet)$ ]]; then
+      die "the data, $origin, does not exist"
+    fi
+    origins+=("$origin")
+  done
+  DATA_PATH=$DATA_DIR/$(basename -- "${origins[0]}")-$(cache::key "${origins[@]}" "$stamp" "$JOB_DATA_RECIPE")
   share DATA_PATH
-  cache::ensure "$DATA_PATH" step::run head program dataset.py "$origin" "$JOB_DATA_RECIPE"
+  cache::ensure "$DATA_PATH" step::run head program dataset.py "$JOB_DATA_RECIPE" "${origins[@]}"
 }
 
 # ---- The model: a folder as it is, or a hub's copy in the cache.
@@ -788,6 +801,11 @@ setup::script() {
 # ---- What all container runtimes share: the image's place in the cache, its mounts and its start.
 # container::ensure SUFFIX: set IMAGE, building it with runtime::build where that is needed.
 container::ensure() {
+  container::image "$1"
+  optional packages::ensure
+}
+
+container::image() {
   local stamp='' name
   workload::image
   share IMAGE
@@ -943,6 +961,7 @@ workload::train() {
   [[ ! -v MODEL_PATH ]] || hydra::set actor_rollout_ref.model.path "$MODEL_PATH"
   [[ ! -v DATA_PATH ]] || hydra::set data.train_files "$DATA_PATH/train.parquet"
   [[ ! -v DATA_PATH ]] || hydra::set data.val_files "$DATA_PATH/test.parquet"
+  optional reward::set
   ray::watch "${JOB_COMMAND[@]}" "${HYDRA[@]}" "${JOB_OVERRIDES[@]}" "${RUN_ARGS[@]}"
 }
 
@@ -950,9 +969,11 @@ workload::train() {
 programs::write() {
   mkdir -p plugins programs
   cat >programs/dataset.py <<'PYTHON'
-"""Turn questions and answers in GSM8K's form into a trainer's parquet files: dataset.py SOURCE RECIPE FOLDER."""
+"""Turn data into a trainer's parquet files: dataset.py RECIPE SOURCE… FOLDER."""
 
+import hashlib
 import json
+import math
 import re
 import sys
 import tempfile
@@ -962,82 +983,105 @@ from typing import Any
 import datasets
 
 SUFFIX = 'Let\'s think step by step and output the final answer after "####".'
-READERS = {".parquet": "parquet", ".jsonl": "json", ".json": "json", ".csv": "csv"}
+Spec = dict[str, Any]
 
 
-def read(files: list[Path]) -> Any:
+def undecoded(rows: Any) -> Any:
+    """Images stay the bytes that verl reads."""
+    return rows.with_format("arrow")[:].to_pylist() if "images" in rows.column_names else rows
+
+
+def read(files: list[Path], spec: Spec) -> Any:
+    if files[0].suffix != ".parquet":
+        from own_rows import read_text
+
+        return [row for file in files for row in read_text(file, spec)]
     # datasets takes a path for a pattern, so each file is opened through a link with a plain name.
-    links = [Path(tempfile.mkdtemp(), "data" + file.suffix) for file in files]
+    links = [Path(tempfile.mkdtemp(), "data.parquet") for _ in files]
     for link, file in zip(links, files, strict=True):
         link.symlink_to(file)
-    return datasets.load_dataset(READERS[files[0].suffix], data_files=list(map(str, links)), split="train")
+    return undecoded(datasets.load_dataset("parquet", data_files=list(map(str, links)), split="train"))
 
 
-def load(source: str, recipe: dict[str, Any]) -> dict[str, Any]:
-    """The training rows, and the test rows if the source sets any apart."""
+def load(source: str, spec: Spec, names: list[str]) -> Any:
+    """The first of these splits that the source has, or None. A single file is the split "train"."""
     path = Path(source)
     if source == "generated":
         from word_problems import generate
 
-        return {name: datasets.Dataset.from_list(generate(name, n)) for name, n in (("train", 2000), ("test", 200))}
+        return generate("train", 2000) if names[0] == "train" else generate("test", 200)
     if not path.is_absolute():
-        found = datasets.load_dataset(source, recipe["config"] or None, revision=recipe["revision"] or None)
-        return {"train": found["train"], "test": found.get("test", found.get("validation"))}
-    if path.is_file() and path.suffix in READERS:
-        return {"train": read([path]), "test": None}
-    folder = path / recipe["config"] if (path / recipe["config"]).is_dir() else path
-    files = {
-        split: sorted(file for name in names for file in folder.glob(f"{name}[.-]*") if file.suffix in READERS)
-        for split, names in (("train", ["train"]), ("test", ["test", "validation"]))
-    }
-    if not files["train"]:
-        sys.exit(f"{source} is not a {', '.join(READERS)} file, nor a folder with a train file of such a kind")
-    return {
-        split: read([file for file in found if file.suffix == found[0].suffix]) if found else None
-        for split, found in files.items()
-    }
+        found = datasets.load_dataset(source, spec.get("config"), revision=spec.get("revision"))
+        return next((undecoded(found[name]) for name in names if name in found), None)
+    if path.is_file():
+        return read([path], spec) if "train" in names else None
+    folder = path / spec.get("config", "") if (path / spec.get("config", "")).is_dir() else path
+    for name in names:
+        for kind in ("parquet", "jsonl", "json", "csv", "tsv"):
+            if files := sorted([*folder.glob(f"{name}.{kind}"), *folder.glob(f"{name}[.-]*.{kind}")]):
+                return read(files, spec)
+    return None
 
 
-def convert(row: dict[str, Any], index: int, split: str) -> dict[str, Any]:
-    question, answer = row.get("question"), str(row.get("answer"))
-    truth = re.search(r"#### (-?[0-9.,]+)", answer)
-    if not question or not truth:
-        sys.exit(f"row {index + 1} of {split} needs a question, and an answer that ends in '#### NUMBER': {row!r:.300}")
+def splits(source: str, test_source: str, spec: Spec) -> dict[str, tuple[Any, list[int]]]:
+    """For train and test: the rows, and which of them to take."""
+    first = spec.get("train_split", "train")
+    tests = [spec["test_split"]] if "test_split" in spec else ["test", "validation", *["train"] * bool(test_source)]
+    train = load(source, spec, [first])
+    if not train:
+        sys.exit(f"{source} has no rows in a split or file named {first}")
+    test = load(test_source or source, spec, tests)
+    if test:
+        return {"train": (train, list(range(len(train)))), "test": (test, list(range(len(test))))}
+    if test_source or "test_split" in spec:
+        sys.exit(f"{test_source or source} has no rows in a split or file named {' or '.join(tests)}")
+    share = spec.get("held_out", 0.05)
+    count = math.ceil(share if share >= 1 else round(share * len(train), 6))
+    if count >= len(train):
+        sys.exit(f"{source} has {len(train)} row(s), too few to hold out {count} (data.held_out)")
+    # A hash does the shuffling because it is the same in every version of every library.
+    deck = sorted(range(len(train)), key=lambda n: hashlib.sha256(f"{spec.get('seed', 0)} {n}".encode()).digest())
+    return {"train": (train, sorted(deck[count:])), "test": (train, sorted(deck[:count]))}
+
+
+def gsm8k(row: Spec, spec: Spec, where: str) -> Spec:
+    truth = re.findall(r"#### (-?[0-9.,]+)", row["answer"])[0].replace(",", "")
     return {
         "data_source": "openai/gsm8k",
-        "prompt": [{"role": "user", "content": f"{question} {SUFFIX}"}],
+        "prompt": [{"role": "user", "content": f"{row['question']} {SUFFIX}"}],
         "ability": "math",
-        "reward_model": {"style": "rule", "ground_truth": truth[1].replace(",", "")},
-        "extra_info": {"split": split, "index": index, "answer": answer, "question": question},
+        "reward_model": {"style": "rule", "ground_truth": truth},
+        "extra_info": dict(row),
     }
 
 
-def for_skyrl(row: dict[str, Any]) -> dict[str, Any]:
-    return {
-        "env_class": "gsm8k",
-        "reward_spec": {"method": "rule", "ground_truth": row["reward_model"]["ground_truth"]},
-    }
-
-
-def main(source: str, recipe: dict[str, Any], folder: Path) -> None:
+def main(recipe: Spec, paths: list[str], folder: Path) -> None:
     datasets.disable_progress_bars()
-    splits = load(source, recipe)
-    if splits["test"] is None:
-        splits = splits["train"].train_test_split(test_size=0.05, seed=0)
+    convert, table = gsm8k, datasets.Dataset.from_list
+    if Path(__file__).with_name("own_rows.py").exists():
+        from own_rows import convert, table
+    found: dict[str, list[Spec]] = {"train": [], "test": []}
+    for spec in recipe["sources"]:
+        source, test_source = paths.pop(0), paths.pop(0) if "test_source" in spec else ""
+        for split, (rows, taken) in splits(source, test_source, spec).items():
+            origin = test_source if test_source and split == "test" else source
+            for number in taken[: spec.get(f"max_{split}_rows")]:
+                row = convert(given := rows[number], spec, f"{origin}, row {number + 1} of {split}")
+                if row is not given:
+                    row["extra_info"] |= {"split": split, "index": len(found[split])}
+                if recipe.get("layout") == "skyrl" and "reward_spec" not in row:
+                    truth = row.pop("reward_model")["ground_truth"]
+                    row |= {"env_class": "gsm8k", "reward_spec": {"method": "rule", "ground_truth": truth}}
+                found[split].append(row)
     folder.mkdir()
-    for split, rows in splits.items():
-        rows = rows.select(range(min(len(rows), recipe[f"max_{split}_rows"] or len(rows))))
-        if "prompt" not in rows.column_names or not {"reward_model", "reward_spec"} & set(rows.column_names):
-            rows = rows.map(convert, with_indices=True, fn_kwargs={"split": split}, remove_columns=rows.column_names)
-        if recipe.get("layout") == "skyrl":
-            rows = rows if "reward_spec" in rows.column_names else rows.map(for_skyrl, remove_columns="reward_model")
-            split = split.replace("test", "validation")
-        rows.to_parquet(folder / f"{split}.parquet")
-        print(f"{split}.parquet: {len(rows)} rows")
+    for split, rows in found.items():
+        name = "validation" if (split, recipe.get("layout")) == ("test", "skyrl") else split
+        table(rows).to_parquet(folder / f"{name}.parquet")
+        print(f"{name}.parquet: {len(rows)} rows")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], json.loads(sys.argv[2]), Path(sys.argv[3]))
+    main(json.loads(sys.argv[1]), sys.argv[2:-1], Path(sys.argv[-1]))
 PYTHON
   cat >programs/download.py <<'PYTHON'
 """Download a model from a hub into a folder: download.py ID RECIPE FOLDER."""

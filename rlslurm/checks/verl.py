@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from rlslurm.checks import verl_advice, verl_data, verl_keys, verl_model, verl_paths, verl_rules
+from rlslurm.checks import code, verl_advice, verl_data, verl_fork, verl_keys, verl_model, verl_paths, verl_rules
 from rlslurm.checks.finding import Finding
 from rlslurm.checks.verl_case import Case
 from rlslurm.config.settings import Settings
@@ -63,9 +63,11 @@ def _unchecked(plan: Plan, version: tuple[int, ...]) -> str:
 
 def check(plan: Plan, project: Path, inputs: Inputs, run_dir: Path | None) -> Iterator[Finding]:
     settings, backend = plan.settings, verl.backend(plan.settings)
-    swapped = _swapped(settings)
-    shipped = None if swapped else verl_config.shipped().get(settings.software.version)
-    release = shipped or _recorded(settings, project, inputs)
+    swapped, fork = _swapped(settings), settings.job.code.verl
+    yield from code.check(plan, project)
+    yield from verl_fork.check(plan, project) if fork else ()
+    shipped = None if swapped or fork else verl_config.shipped().get(settings.software.version)
+    release = None if fork else shipped or _recorded(settings, project, inputs)
     version = verl_config.number(release.version) if release else ()
     if reason := _unchecked(plan, version):
         yield Finding("unknown", "verl", f"verl's settings were not checked: {reason}")
@@ -75,13 +77,15 @@ def check(plan: Plan, project: Path, inputs: Inputs, run_dir: Path | None) -> It
     sure = _is_certain(settings, shipped, release)
     if release:
         yield from _soften(verl_keys.check(plan, config, release), sure)
+    elif fork:
+        yield from verl_fork.keys(plan, project)
     else:
         reason = f"${swapped} is set" if swapped else "those of the site's verl are not known"
         known = f"rlslurm has the keys of {', '.join(verl_config.shipped())}, and records any other's in its first job"
         yield Finding("unknown", "keys", f"override keys were not checked: {reason}", () if swapped else (known,))
     case = Case(plan, project, config, release, verl_model.read(plan, project, inputs, config))
     yield from _soften(verl_rules.check(case), sure)
-    yield from _soften(verl_data.check(case, inputs), sure)
+    yield from verl_data.check(case, inputs, sure)
     yield from verl_paths.check(case, run_dir)
     yield from verl_model.check(case, run_dir)
     yield from verl_advice.check(case)

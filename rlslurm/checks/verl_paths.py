@@ -9,7 +9,9 @@ from pathlib import Path
 from rlslurm.checks import resume, storage
 from rlslurm.checks.finding import Finding
 from rlslurm.checks.verl_case import Case
+from rlslurm.config.overrides import Override
 from rlslurm.runs import places
+from rlslurm.script import code
 from rlslurm.workloads import verl_layout as layout
 from rlslurm.workloads.verl_config import MODEL, Unknown
 
@@ -22,7 +24,11 @@ RESUME = "trainer.resume_from_path"
 def texts(case: Case, key: str) -> list[str]:
     """The local paths in an override, less those that only the job can work out."""
     item = case.config.given.get(key)
-    if not item or not isinstance(item.value, str) or re.search(r"\$|://|\\|\0", item.text):
+    return paths_in(item) if item else []
+
+
+def paths_in(item: Override) -> list[str]:
+    if not isinstance(item.value, str) or re.search(r"\$|://|\\|\0", item.text):
         return []
     if item.text.lstrip().startswith("["):
         return [
@@ -65,6 +71,9 @@ def _path(case: Case, key: str, text: str) -> Iterator[Finding]:
         yield Finding(
             "warning", "paths", problem, where, fix, "hub-rate-limit" if site.hub.reachable else "hub-unreachable"
         )
+    elif text.startswith("../") and code.paths(case.plan.settings):
+        problem = f"{text} leaves the project, and a job with its own code runs in a snapshot of that"
+        yield Finding("error", "paths", problem, where, os.path.abspath(case.project / text), cause)
     elif path is None and text.startswith("~"):
         yield Finding("error", "paths", f"in the container, ~ in {text} is not your home", where, whole, cause)
     elif path is None and os.path.exists(text) and not site.container.flags:
@@ -83,6 +92,9 @@ def _path(case: Case, key: str, text: str) -> Iterator[Finding]:
         inner = sorted(file.parent for file in path.glob("*/config.json"))
         fix = f"{key}={Path(text, inner[0].name)}" if inner else ""
         yield Finding("error", "paths", f"{path} is not a model's own folder: it has no config.json", where, fix, cause)
+    elif key in REWARDS and not code.paths(case.plan.settings):
+        problem = f"{text} is read when the job starts, so edits made while it waits will count"
+        yield Finding("note", "paths", problem, where, f'[code] reward = "{text}", which takes a snapshot')
 
 
 def check(case: Case, run_dir: Path | None) -> Iterator[Finding]:

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, field
 
+from rlslurm.config.own import Code, Data
 from rlslurm.config.rlinf import Rlinf
 from rlslurm.config.skyrl import Skyrl
 from rlslurm.config.table import Amount, Count, Scalar, Table
@@ -117,14 +118,6 @@ class Site(Table, frozen=True):
     env: dict[str, Scalar] = {}
 
 
-class Data(Table, frozen=True):
-    source: str = ""
-    config: str = ""
-    revision: str = ""
-    max_train_rows: Count | None = None
-    max_test_rows: Count | None = None
-
-
 class Recovery(Table, frozen=True):
     requeues: Amount = 100
     retries: Amount = 3
@@ -153,6 +146,7 @@ class Job(Table, frozen=True):
     mounts: list[str] = []
     secrets: list[str] = []
     plugins: list[str] = []
+    code: Code = field(default_factory=Code)
     data: Data = field(default_factory=Data)
     recovery: Recovery = field(default_factory=Recovery)
     verl: Verl = field(default_factory=Verl)

@@ -17,6 +17,7 @@ from rlslurm.errors import InputError
 
 T = TypeVar("T", bound=Table)
 _IMAGE_SOURCES = {"reference", "file", "repository"}
+_WITH_SOURCE = {("data", "test_source"), ("data", "more")}
 SMOKE_SECONDS = 3600
 
 
@@ -95,6 +96,8 @@ def _merge(stack: list[Layer], schema: type[T], origins: dict[str, str]) -> T:
             # An image of another kind shares no set-up or version with the one that it replaces.
             if key[0] == "images" and key[-1] in _IMAGE_SOURCES and key not in flat:
                 flat = {old: value for old, value in flat.items() if old[:2] != key[:2]}
+        if ("data", "source") in layer.values:  # Other data is not mixed with what it replaces.
+            flat = {k: v for k, v in flat.items() if k not in _WITH_SOURCE or origins[".".join(k)] == layer.origin}
         flat |= layer.values
         origins |= {".".join(key): layer.origin for key in layer.values}
     nested: dict[str, Any] = {}

@@ -9,7 +9,7 @@ from rlslurm import workloads
 from rlslurm.config.settings import Request, Settings, resolve
 from rlslurm.diagnosis.signatures import retry_patterns
 from rlslurm.errors import InputError
-from rlslurm.script import parts
+from rlslurm.script import code, data, parts
 from rlslurm.script.directives import directives
 from rlslurm.script.parts import Part
 from rlslurm.script.quoting import Value, expand
@@ -40,7 +40,7 @@ class Plan:
 
 def _programs(settings: Settings, work: Work, used: list[Part]) -> dict[str, str]:
     names = [name for part in used for name in part.facts.get("programs", [])]
-    names += ["word_problems.py"] if work.data == "generated" else []
+    names += data.programs(data.sources(settings, work))
     programs = {f"programs/{name}": parts.program(name) for name in names}
     for plugin in (
         *(name for part in used for name in part.facts.get("plugins", [])),
@@ -78,8 +78,9 @@ def make_plan(request: Request, project: Path | None = None) -> Plan:
 
     inputs = [name for name, source in (("data", work.data), ("model", work.model)) if source]
     recipe = ["dockerfile"] if getattr(settings.software, "repository", "") else []
+    own = [name for name, wanted in (("code", code.paths(settings)), ("packages", code.packages(settings))) if wanted]
     used = parts.with_needs(
-        [f"shell/{name}" for name in (*_CORE, *recipe, *inputs, "nodes", "ray", "train", *work.parts)]
+        [f"shell/{name}" for name in (*_CORE, *recipe, *own, *inputs, "nodes", "ray", "train", *work.parts)]
         + [scheduler.name, runtime.name, accelerator.name, f"workloads/{job.workload}"]
     )
     programs = _programs(settings, work, used)

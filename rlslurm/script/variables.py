@@ -5,13 +5,11 @@ import json
 import re
 from typing import Any
 
-import msgspec
-
 from rlslurm.config import units
 from rlslurm.config.schema import Image
 from rlslurm.config.settings import Settings
 from rlslurm.errors import InputError
-from rlslurm.script import images, quoting
+from rlslurm.script import code, data, images, quoting
 from rlslurm.script.quoting import ShellPath, Value
 from rlslurm.workloads.base import Work
 
@@ -101,13 +99,17 @@ def variables(
             f"node.tmp must be an absolute path of at most {MAX_TMP_BYTES} bytes, or Ray's sockets do not fit",
             f"{site.node.tmp!r} comes from {settings.origin('node.tmp')}",
         )
-    converter = "".join(programs.get(f"programs/{name}.py", "") for name in ("dataset", "word_problems"))
-    data = {key: value for key, value in msgspec.structs.asdict(job.data).items() if key != "source"} | work.data_recipe
+    converter = "".join(programs.get(f"programs/{name}.py", "") for name in ("dataset", "word_problems", "own_rows"))
+    sources = data.sources(settings, work)
+    recipe = data.recipe(sources, work) | {"program": hashlib.sha256(converter.encode()).hexdigest()[:12]}
     store = units.megabytes(site.ray.object_store_memory or "0") << 20
     return {
         "SITE_ROOT": _path(settings, "storage.root", site.storage.root or "."),
         "JOB_MODEL": _path(settings, "model", work.model),
         "JOB_DATA": _path(settings, "data.source", work.data),
+        "JOB_MORE_DATA": [_path(settings, "data.more", path) for path in data.paths(sources)[1:]],
+        "JOB_CODE": [_path(settings, "code.paths", path) for path in code.paths(settings)],
+        "JOB_PIP": job.code.pip,
         "JOB_COMMAND": work.command,
         "JOB_OVERRIDES": [str(override) for override in work.overrides],
         "JOB_ENV": [f"{name}={value}" for name, value in _environment(settings).items() if value],
@@ -121,7 +123,8 @@ def variables(
         "JOB_OFFLINE": bool(work.model) and work.offline,
         **_recovery(settings, work, faults),
         "JOB_PROGRESS": work.progress,
-        "JOB_DATA_RECIPE": _json(data | {"program": hashlib.sha256(converter.encode()).hexdigest()[:12]}),
+        "JOB_DATA_RECIPE": _json(recipe),
+        "JOB_CODE_IN_SNAPSHOT": [code.place(path) for path in code.paths(settings)],
         "JOB_MODEL_RECIPE": _json({"hub": site.hub.models, "revision": job.model_revision, "skip": _OTHER_FORMATS}),
         "SITE_DEVICES": site.node.devices,
         "SITE_CHECK_DEVICES": site.node.check_devices,

@@ -12,7 +12,7 @@ from rlslurm.config import overrides
 from rlslurm.config.overrides import Override
 from rlslurm.config.settings import Settings
 from rlslurm.errors import InputError
-from rlslurm.workloads import verl_config, verl_smoke
+from rlslurm.workloads import verl_config, verl_reward, verl_smoke
 from rlslurm.workloads import verl_layout as layout
 from rlslurm.workloads.base import STEP_LINES, Work
 from rlslurm.workloads.verl_checkpoints import checkpoints as checkpoints
@@ -32,9 +32,14 @@ _ENGINE_GROUP = (0, 8)
 _EXAMPLE = ["bash", "-c", 'set -euo pipefail; eval "$RLSLURM_CODE"; example::run "$@"', "rlslurm"]
 
 
+def version_name(settings: Settings) -> str:
+    """The version of the job's fork, or else the site's; "" where neither says."""
+    own = settings.job.code
+    return (own.verl and own.verl_version) or settings.software.version
+
+
 def version(settings: Settings) -> tuple[int, ...]:
-    """The site's verl version, or () where the site does not say."""
-    return verl_config.number(settings.software.version)
+    return verl_config.number(version_name(settings))
 
 
 def backend(settings: Settings) -> str:
@@ -53,7 +58,7 @@ def keys_name(settings: Settings) -> str:
 
 
 def _config(settings: Settings, derived: dict[str, Any]) -> Config:
-    release = verl_config.closest(settings.software.version)
+    release = verl_config.closest(version_name(settings))
     given = {key: overrides.of(key, value) for key, value in derived.items()} | settings.overrides
     return Config(verl_config.number(release.version), release.defaults(backend(settings)), given)
 
@@ -104,7 +109,7 @@ def _launch(settings: Settings) -> tuple[list[str], dict[str, str]]:
     if job.verl.example.split():
         if job.command:
             raise InputError(f"job {settings.job_name} has both a command and verl.example", fix="keep one of them")
-        if not settings.software.source:
+        if not (settings.software.source or job.code.verl):
             table = "environments" if settings.site.container.runtime == "none" else "images"
             raise InputError(
                 f"verl.example needs a checkout of verl, and site {settings.site_name} names none",
@@ -134,9 +139,9 @@ def _names_a_hub_model(override: Override) -> bool:
 
 def plan(settings: Settings) -> Work:
     job, smoke, example = settings.job, settings.request.smoke, settings.job.verl.example.split()
-    release, chosen = verl_config.closest(settings.software.version).version, backend(settings)
+    release, chosen = verl_config.closest(version_name(settings)).version, backend(settings)
     kept = {key: item for key, item in settings.overrides.items() if _applies(item, release, chosen)}
-    settings = replace(settings, overrides=kept)
+    settings = replace(settings, overrides=verl_reward.without_others(settings, kept))
     own_model, own_data = f"{MODEL}.path" in kept, {"data.train_files", "data.val_files"} <= set(kept)
     if not (job.model or own_model):
         raise InputError(f"job {settings.job_name} names no model", fix='model = "Qwen/Qwen3-0.6B"')
@@ -162,7 +167,8 @@ def plan(settings: Settings) -> Work:
     named = config.given.get("trainer.default_local_dir")
     run_dir = named.value if named and (not smoke or named.origin == overrides.TYPED) else ""
     total = config.given.get("trainer.total_training_steps")
-    record = settings.software.version not in verl_config.shipped() and not job.command
+    record = settings.software.version not in verl_config.shipped() and not job.command and not job.code.verl
+    extras = {"verl_keys": record, "verl_example": example, "verl_reward": job.code.reward}
     return Work(
         command=command,
         overrides=[item for item in config.given.values() if item is not named],
@@ -174,6 +180,11 @@ def plan(settings: Settings) -> Work:
         reports_steps=_reports_steps(config),
         offline=not any(map(_names_a_hub_model, config.given.values())),
         run_dir=str(run_dir or ""),
-        variables={"VERL_EXAMPLE": example, "VERL_KEYS": keys_name(settings)},
-        parts=[*(["verl_keys"] if record else []), *(["verl_example"] if example else [])],
+        variables={
+            "VERL_EXAMPLE": example,
+            "VERL_KEYS": keys_name(settings),
+            "VERL_FORK": bool(job.code.verl),
+            **verl_reward.variables(settings, version(settings)),
+        },
+        parts=[name for name, wanted in extras.items() if wanted],
     )

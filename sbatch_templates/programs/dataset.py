@@ -1,6 +1,8 @@
-"""Turn questions and answers in GSM8K's form into a trainer's parquet files: dataset.py SOURCE RECIPE FOLDER."""
+"""Turn data into a trainer's parquet files: dataset.py RECIPE SOURCE… FOLDER."""
 
+import hashlib
 import json
+import math
 import re
 import sys
 import tempfile
@@ -10,79 +12,102 @@ from typing import Any
 import datasets
 
 SUFFIX = 'Let\'s think step by step and output the final answer after "####".'
-READERS = {".parquet": "parquet", ".jsonl": "json", ".json": "json", ".csv": "csv"}
+Spec = dict[str, Any]
 
 
-def read(files: list[Path]) -> Any:
+def undecoded(rows: Any) -> Any:
+    """Images stay the bytes that verl reads."""
+    return rows.with_format("arrow")[:].to_pylist() if "images" in rows.column_names else rows
+
+
+def read(files: list[Path], spec: Spec) -> Any:
+    if files[0].suffix != ".parquet":
+        from own_rows import read_text
+
+        return [row for file in files for row in read_text(file, spec)]
     # datasets takes a path for a pattern, so each file is opened through a link with a plain name.
-    links = [Path(tempfile.mkdtemp(), "data" + file.suffix) for file in files]
+    links = [Path(tempfile.mkdtemp(), "data.parquet") for _ in files]
     for link, file in zip(links, files, strict=True):
         link.symlink_to(file)
-    return datasets.load_dataset(READERS[files[0].suffix], data_files=list(map(str, links)), split="train")
+    return undecoded(datasets.load_dataset("parquet", data_files=list(map(str, links)), split="train"))
 
 
-def load(source: str, recipe: dict[str, Any]) -> dict[str, Any]:
-    """The training rows, and the test rows if the source sets any apart."""
+def load(source: str, spec: Spec, names: list[str]) -> Any:
+    """The first of these splits that the source has, or None. A single file is the split "train"."""
     path = Path(source)
     if source == "generated":
         from word_problems import generate
 
-        return {name: datasets.Dataset.from_list(generate(name, n)) for name, n in (("train", 2000), ("test", 200))}
+        return generate("train", 2000) if names[0] == "train" else generate("test", 200)
     if not path.is_absolute():
-        found = datasets.load_dataset(source, recipe["config"] or None, revision=recipe["revision"] or None)
-        return {"train": found["train"], "test": found.get("test", found.get("validation"))}
-    if path.is_file() and path.suffix in READERS:
-        return {"train": read([path]), "test": None}
-    folder = path / recipe["config"] if (path / recipe["config"]).is_dir() else path
-    files = {
-        split: sorted(file for name in names for file in folder.glob(f"{name}[.-]*") if file.suffix in READERS)
-        for split, names in (("train", ["train"]), ("test", ["test", "validation"]))
-    }
-    if not files["train"]:
-        sys.exit(f"{source} is not a {', '.join(READERS)} file, nor a folder with a train file of such a kind")
-    return {
-        split: read([file for file in found if file.suffix == found[0].suffix]) if found else None
-        for split, found in files.items()
-    }
+        found = datasets.load_dataset(source, spec.get("config"), revision=spec.get("revision"))
+        return next((undecoded(found[name]) for name in names if name in found), None)
+    if path.is_file():
+        return read([path], spec) if "train" in names else None
+    folder = path / spec.get("config", "") if (path / spec.get("config", "")).is_dir() else path
+    for name in names:
+        for kind in ("parquet", "jsonl", "json", "csv", "tsv"):
+            if files := sorted([*folder.glob(f"{name}.{kind}"), *folder.glob(f"{name}[.-]*.{kind}")]):
+                return read(files, spec)
+    return None
 
 
-def convert(row: dict[str, Any], index: int, split: str) -> dict[str, Any]:
-    question, answer = row.get("question"), str(row.get("answer"))
-    truth = re.search(r"#### (-?[0-9.,]+)", answer)
-    if not question or not truth:
-        sys.exit(f"row {index + 1} of {split} needs a question, and an answer that ends in '#### NUMBER': {row!r:.300}")
+def splits(source: str, test_source: str, spec: Spec) -> dict[str, tuple[Any, list[int]]]:
+    """For train and test: the rows, and which of them to take."""
+    first = spec.get("train_split", "train")
+    tests = [spec["test_split"]] if "test_split" in spec else ["test", "validation", *["train"] * bool(test_source)]
+    train = load(source, spec, [first])
+    if not train:
+        sys.exit(f"{source} has no rows in a split or file named {first}")
+    test = load(test_source or source, spec, tests)
+    if test:
+        return {"train": (train, list(range(len(train)))), "test": (test, list(range(len(test))))}
+    if test_source or "test_split" in spec:
+        sys.exit(f"{test_source or source} has no rows in a split or file named {' or '.join(tests)}")
+    share = spec.get("held_out", 0.05)
+    count = math.ceil(share if share >= 1 else round(share * len(train), 6))
+    if count >= len(train):
+        sys.exit(f"{source} has {len(train)} row(s), too few to hold out {count} (data.held_out)")
+    # A hash does the shuffling because it is the same in every version of every library.
+    deck = sorted(range(len(train)), key=lambda n: hashlib.sha256(f"{spec.get('seed', 0)} {n}".encode()).digest())
+    return {"train": (train, sorted(deck[count:])), "test": (train, sorted(deck[:count]))}
+
+
+def gsm8k(row: Spec, spec: Spec, where: str) -> Spec:
+    truth = re.findall(r"#### (-?[0-9.,]+)", row["answer"])[0].replace(",", "")
     return {
         "data_source": "openai/gsm8k",
-        "prompt": [{"role": "user", "content": f"{question} {SUFFIX}"}],
+        "prompt": [{"role": "user", "content": f"{row['question']} {SUFFIX}"}],
         "ability": "math",
-        "reward_model": {"style": "rule", "ground_truth": truth[1].replace(",", "")},
-        "extra_info": {"split": split, "index": index, "answer": answer, "question": question},
+        "reward_model": {"style": "rule", "ground_truth": truth},
+        "extra_info": dict(row),
     }
 
 
-def for_skyrl(row: dict[str, Any]) -> dict[str, Any]:
-    return {
-        "env_class": "gsm8k",
-        "reward_spec": {"method": "rule", "ground_truth": row["reward_model"]["ground_truth"]},
-    }
-
-
-def main(source: str, recipe: dict[str, Any], folder: Path) -> None:
+def main(recipe: Spec, paths: list[str], folder: Path) -> None:
     datasets.disable_progress_bars()
-    splits = load(source, recipe)
-    if splits["test"] is None:
-        splits = splits["train"].train_test_split(test_size=0.05, seed=0)
+    convert, table = gsm8k, datasets.Dataset.from_list
+    if Path(__file__).with_name("own_rows.py").exists():
+        from own_rows import convert, table
+    found: dict[str, list[Spec]] = {"train": [], "test": []}
+    for spec in recipe["sources"]:
+        source, test_source = paths.pop(0), paths.pop(0) if "test_source" in spec else ""
+        for split, (rows, taken) in splits(source, test_source, spec).items():
+            origin = test_source if test_source and split == "test" else source
+            for number in taken[: spec.get(f"max_{split}_rows")]:
+                row = convert(given := rows[number], spec, f"{origin}, row {number + 1} of {split}")
+                if row is not given:
+                    row["extra_info"] |= {"split": split, "index": len(found[split])}
+                if recipe.get("layout") == "skyrl" and "reward_spec" not in row:
+                    truth = row.pop("reward_model")["ground_truth"]
+                    row |= {"env_class": "gsm8k", "reward_spec": {"method": "rule", "ground_truth": truth}}
+                found[split].append(row)
     folder.mkdir()
-    for split, rows in splits.items():
-        rows = rows.select(range(min(len(rows), recipe[f"max_{split}_rows"] or len(rows))))
-        if "prompt" not in rows.column_names or not {"reward_model", "reward_spec"} & set(rows.column_names):
-            rows = rows.map(convert, with_indices=True, fn_kwargs={"split": split}, remove_columns=rows.column_names)
-        if recipe.get("layout") == "skyrl":
-            rows = rows if "reward_spec" in rows.column_names else rows.map(for_skyrl, remove_columns="reward_model")
-            split = split.replace("test", "validation")
-        rows.to_parquet(folder / f"{split}.parquet")
-        print(f"{split}.parquet: {len(rows)} rows")
+    for split, rows in found.items():
+        name = "validation" if (split, recipe.get("layout")) == ("test", "skyrl") else split
+        table(rows).to_parquet(folder / f"{name}.parquet")
+        print(f"{name}.parquet: {len(rows)} rows")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], json.loads(sys.argv[2]), Path(sys.argv[3]))
+    main(json.loads(sys.argv[1]), sys.argv[2:-1], Path(sys.argv[-1]))

@@ -2,6 +2,11 @@
 #: needs = setup
 # container::ensure SUFFIX: set IMAGE, building it with runtime::build where that is needed.
 container::ensure() {
+  container::image "$1"
+  optional packages::ensure
+}
+
+container::image() {
   local stamp='' name
   workload::image
   share IMAGE

@@ -18,6 +18,7 @@ run::begin() {
   run::record "${given#,}"
   credentials::load
   modules::load
+  optional code::begin
 }
 
 run::record() {

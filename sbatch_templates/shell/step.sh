@@ -2,6 +2,9 @@
 # travel in the environment, so that no node waits for a file to appear on shared storage.
 share() { SHARED+=("$@"); }
 
+# optional FUNCTION: call it, if this script has it.
+optional() { if declare -F "$1" >/dev/null; then "$1"; fi; }
+
 # step::run head|all FUNCTION [ARG…]
 step::run() {
   STEP_DIR=$SITE_TMP/rl-$(od -An -N4 -tx1 /dev/urandom | tr -d ' ') STEP_NODES=$1
@@ -47,6 +50,8 @@ step::main() {
   ((${#JOB_ENV[@]} == 0)) || export "${JOB_ENV[@]}"
   [[ ! -d $STEP_DIR/plugins ]] || export PYTHONPATH=$STEP_DIR/plugins${PYTHONPATH:+:$PYTHONPATH}
   set -u
+  optional packages::activate
+  optional code::activate
   "${@:3}"
 }
 

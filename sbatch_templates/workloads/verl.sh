@@ -32,5 +32,6 @@ workload::train() {
   [[ ! -v MODEL_PATH ]] || hydra::set actor_rollout_ref.model.path "$MODEL_PATH"
   [[ ! -v DATA_PATH ]] || hydra::set data.train_files "$DATA_PATH/train.parquet"
   [[ ! -v DATA_PATH ]] || hydra::set data.val_files "$DATA_PATH/test.parquet"
+  optional reward::set
   ray::watch "${JOB_COMMAND[@]}" "${HYDRA[@]}" "${JOB_OVERRIDES[@]}" "${RUN_ARGS[@]}"
 }

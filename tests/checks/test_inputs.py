@@ -81,14 +81,16 @@ def test_without_pyarrow_parquet_is_unknown(check, monkeypatch):
     parquet("a.parquet", 1)
     parquet("b.parquet", 1)
     monkeypatch.setitem(sys.modules, "pyarrow", None)
-    assert only(check(OWN, levels=["error", "unknown"]), "unknown")["fix"] == "pip install 'rlslurm[data]'"
+    assert only(check(OWN, levels=["error", "unknown"]), "unknown")["fix"] .startswith("pip install '.[data]'")
 
 
 def test_a_source_is_checked_before_it_is_converted(check):
     write("mine/train.jsonl", '{"question": "?", "answer": "#### 1"}\n' * 1024)
+    assert "at most 972 rows" in only(check("--set data.source=./mine"))["problem"]  # 5% are held out.
+    write("mine/test.csv", "question,answer\n1,#### 2\n")
     assert check("--set data.source=./mine") == []
     write("mine/test.csv", "problem,solution\n1,2\n")
-    assert only(check("--set data.source=./mine"))["details"] == ["it has: problem, solution"]
+    assert "it has: problem, solution" in only(check("--set data.source=./mine"))["problem"]
     assert "does not exist" in only(check("--set data.source=./yours"))["problem"]
 
 

@@ -1,34 +1,53 @@
-"""The parquet files that the trainer reads."""
+"""The parquet files that the trainer reads, from a job's [data] table."""
 
 import json
+import runpy
+import sys
 import tempfile
 
 import datasets
+import pyarrow
 import pyarrow.parquet
 import pytest
 
-from sbatch_templates.programs import dataset
-from tests.support import shared, write
+from rlslurm import api
+from rlslurm.script import data
+from tests.support import cli, shared, write
 
-RECIPE = {"config": "", "revision": "", "max_train_rows": None, "max_test_rows": None}
 SUFFIX = ' Let\'s think step by step and output the final answer after "####".'
+MAPPED = 'prompt = "Q: {problem}"\nanswer = "solution"\n'
+SHEET = 'id,problem,solution\n1,"a, b",007\n2,"two\nlines",None\n3,é,1.50\n'
+ROWS = [("Q: a, b", "007"), ("Q: two\nlines", "None"), ("Q: é", "1.50")]
 
 
 @pytest.fixture
 def convert(project, monkeypatch):
+    """Run the programs that the job's script holds, and no others."""
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", project / "cache")
     monkeypatch.setattr(tempfile, "tempdir", str(project))
 
-    def run(source, **recipe):
-        out = project / f"out{len(list(project.glob('out*')))}"
-        dataset.main(str(source), RECIPE | recipe, out)
-        return {file.stem: pyarrow.parquet.read_table(file).to_pylist() for file in out.iterdir()}
+    def run(source, table="", *assignments, smoke=False):
+        write("jobs/job.toml", f'extends = "grpo-smollm2-135m"\n[data]\nsource = "{source}"\n{table}')
+        plan, out = api.plan("local", "job", set=assignments, smoke=smoke), len(list(project.glob("out*")))
+        for path, text in plan.programs.items():
+            write(project / f"step{out}" / path, text)
+        monkeypatch.syspath_prepend(project / f"step{out}/programs")
+        paths = [
+            str(data.on_host(text, project) or text) for text in data.paths(data.sources(plan.settings, plan.work))
+        ]
+        monkeypatch.setattr(sys, "argv", ["", plan.variables["JOB_DATA_RECIPE"], *paths, f"out{out}"])
+        runpy.run_path(f"step{out}/programs/dataset.py", run_name="__main__")
+        return {file.stem: pyarrow.parquet.read_table(file).to_pylist() for file in project.glob(f"out{out}/*")}
 
     return run
 
 
-def problems(count):
-    return "".join(json.dumps({"question": f"{n}+1?", "answer": f"#### {n + 1}"}) + "\n" for n in range(count))
+def problems(count, start=0):
+    return "".join(json.dumps({"question": f"{n}+1?", "answer": f"#### {n + 1}"}) + "\n" for n in range(start, count))
+
+
+def pairs(rows):
+    return [(row["prompt"][-1]["content"], row["reward_model"]["ground_truth"]) for row in rows]
 
 
 def test_gsm8k_has_verls_rows_and_columns(convert):
@@ -47,19 +66,153 @@ def test_gsm8k_has_verls_rows_and_columns(convert):
             }
 
 
-def test_a_single_file_gets_a_held_out_split(convert, project):
-    found = convert(write(project / "my [1]* data.jsonl", problems(40)))
-    questions = {split: {row["extra_info"]["question"] for row in rows} for split, rows in found.items()}
-    assert (len(questions["train"]), len(questions["test"] - questions["train"])) == (38, 2)
+def test_stock_data_needs_no_mapping_program_and_gives_the_same_rows(convert, project):
+    assert convert("generated") == convert("generated", 'name = "openai/gsm8k"')
+    assert [path.parts[-3] for path in project.glob("step*/programs/own_rows.py")] == ["step1"]
+
+
+def test_the_held_out_split_follows_the_seed(convert):
+    def held(table=""):
+        found = convert("my [1]* data.jsonl", table)
+        train, test = (set(pairs(found[split])) for split in ("train", "test"))
+        assert len(train | test) == len(train) + len(test) == 100
+        return test
+
+    write("my [1]* data.jsonl", problems(100))
+    assert len(held()) == 5 and held() == held("seed = 0") != held("seed = 1")
+    assert len(held("held_out = 0.07")) == 7 and len(held("held_out = 30")) == 30
+    with pytest.raises(SystemExit, match="too few to hold out 100"):
+        held("held_out = 100")
 
 
 def test_verls_own_files_pass_through(convert, project):
-    first = convert(write(project / "data.jsonl", problems(40)))
-    assert convert(project / "out0", max_train_rows=5) == {"train": first["train"][:5], "test": first["test"]}
+    first = convert(write("data.jsonl", problems(40)))
+    assert convert("out0", "max_train_rows = 5") == {"train": first["train"][:5], "test": first["test"]}
 
 
-def test_a_row_without_an_answer_is_named(convert, project):
-    write(project / "bad/test.jsonl", problems(1))
-    write(project / "bad/train.jsonl", problems(2) + '{"question": "why?", "answer": "because"}\n')
-    with pytest.raises(SystemExit, match="row 3 of train"):
-        convert(project / "bad")
+def test_images_pass_through_as_bytes(convert):
+    row = {"prompt": [{"role": "user", "content": "<image>"}], "reward_model": {"ground_truth": "1"}}
+    row["images"] = [{"bytes": b"a picture", "path": None}]
+    rows = datasets.Dataset.from_list([row] * 2).cast_column("images", [datasets.Image()])
+    rows.to_parquet("pictures.parquet")
+    assert convert("pictures.parquet") == {"train": [row], "test": [row]}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        SHEET,
+        "\ufeff" + SHEET.replace("\n", "\r\n"),
+        "sep=;\n" + SHEET.replace(",", ";").replace("a;", "a,"),
+        "My problems\n\n" + SHEET.replace(",", "\t").replace("a\t", "a,"),
+        SHEET.replace("id,problem,", "id , problem, ") + ",,\n\n",
+    ],
+)
+def test_a_sheet_is_read_however_it_was_saved_and_its_cells_stay_text(convert, project, text):
+    (project / "a.csv").write_bytes(text.encode())
+    assert pairs(convert("a.csv", MAPPED + 'test_source = "a.csv"')["train"]) == ROWS
+
+
+def test_json_and_parquet_give_the_same_rows_as_a_sheet(convert):
+    rows = [{"problem": prompt[3:], "solution": truth} for prompt, truth in ROWS]
+    write("a.jsonl", "\ufeff" + "\r\n\r\n".join(map(json.dumps, rows)))
+    write("a.json", json.dumps(rows, indent=1))
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), "a.parquet")
+    for name in ("a.jsonl", "a.json", "a.parquet"):
+        assert pairs(convert(name, MAPPED + f'test_source = "{name}"')["test"]) == ROWS
+
+
+def test_a_template_fills_columns_and_leaves_other_braces(convert):
+    write("a.jsonl", '{"q": "{a}?", "a": "x=1 so x=2", "level": 3, "hint": null}\n' * 2)
+    table = """
+        system = "Level {level}."
+        prompt = '{q}{hint} In \\boxed{}, \\boxed{{a}} or {"k": {"j": 1}}'
+        answer = "a"
+        answer_pattern = 'x=(\\d)'
+        reference = "So: {a}"
+    """
+    (row,) = convert("a.jsonl", table)["train"]
+    asked = '{a}? In \\boxed{}, \\boxed{a} or {"k": {"j": 1}}'
+    assert row["prompt"] == [{"role": "system", "content": "Level 3."}, {"role": "user", "content": asked}]
+    assert (row["data_source"], row["reward_model"]["ground_truth"]) == ("a", "2")
+    assert (row["extra_info"]["level"], row["extra_info"]["reference_response"]) == (3, "So: x=1 so x=2")
+
+
+def test_a_column_of_messages_is_the_prompt_less_its_answer(convert):
+    turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+    write("a.json", json.dumps([{"messages": turns}] * 2))
+    assert convert("a.json", 'prompt = "messages"\nanswer = ""')["train"][0]["prompt"] == turns[:1]
+
+
+def test_several_sources_keep_their_names_and_each_has_test_rows(convert):
+    write("a.csv", SHEET)
+    write("b.jsonl", "".join(json.dumps({"id": n, "problem": "b", "solution": n}) + "\n" for n in range(50)))
+    write("c.jsonl", '{"text": "c", "tests": ["x", "y"]}\n' * 2)
+    more = '[[data.more]]\nsource = "b.jsonl"\n[[data.more]]\nsource = "c.jsonl"\nprompt = "text"\nanswer = "tests"'
+    found = convert("a.csv", f"{MAPPED}held_out = 1\n{more}")
+    assert [row["data_source"] for row in found["test"]] == ["a", "b", "c"]
+    assert [row["extra_info"]["index"] for row in found["train"]] == list(range(2 + 49 + 1))
+    assert pairs(found["train"])[-2:] == [("Q: b", "49"), ("c", '["x", "y"]')]
+    assert len(convert("a.csv", f"{MAPPED}held_out = 1\n{more}", smoke=True)["train"]) == 2 + 32 + 1
+    alone = convert("a.csv", MAPPED + 'test_source = "a.csv"\n' + more, "data.source=b.jsonl")
+    assert {row["data_source"] for rows in alone.values() for row in rows} == {"b"}
+
+
+def test_a_hub_data_set_is_asked_for_by_config_revision_and_split(convert, monkeypatch):
+    def hub(*asked, revision):
+        assert (*asked, revision) == ("team/sums", "hard", "v2")
+        rows = {name: [{"problem": name, "solution": 1}] for name in ("train", "test", "big", "dev")}
+        return datasets.DatasetDict({name: datasets.Dataset.from_list(found) for name, found in rows.items()})
+
+    monkeypatch.setattr(datasets, "load_dataset", hub)
+    found = convert("team/sums", MAPPED + 'config = "hard"\nrevision = "v2"\ntrain_split = "big"\ntest_split = "dev"')
+    assert pairs(found["train"] + found["test"]) == [("Q: big", "1"), ("Q: dev", "1")]
+    assert found["train"][0]["data_source"] == "team/sums"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", SHEET + "4,x,\n", "line 6 has nothing in the column 'solution'"),
+        ("a.csv", SHEET + "4,x,1,000\n", "line 6 has more cells than the header"),
+        ("a.csv", SHEET + '4,"x,1\n5,y,2\n', "line 6 is not CSV"),
+        ("a.csv", SHEET.replace("id", "solution"), "two columns named solution"),
+        ("a.csv", SHEET.replace("problem", "task"), "no column 'problem'; it has: id, task, solution"),
+        ("a.csv", SHEET.encode("cp1252"), "save it as UTF-8"),
+        ("a.csv", SHEET.encode("utf-16"), "save it as UTF-8"),
+        ("a.csv", "", "has no rows"),
+        ("a.jsonl", '{"problem": "a", "solution": 1}\n{"problem": \'b\'}\n', "not JSON: .* line 2"),
+        ("a.jsonl", '{"problem": "a", "solution": 1}\n\n{"problem": "b", "solution": NaN}\n', "line 3 has nothing"),
+        ("a.xlsx", "PK", "is not a .parquet"),
+    ],
+)
+def test_a_bad_file_is_named_with_its_line_by_the_job_and_by_check(convert, project, name, content, message):
+    (project / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    with pytest.raises(SystemExit, match=message) as refusal:
+        convert(name, MAPPED)
+    found = json.loads(cli("check", "--json", "--site", "local", "job", status=2).stdout)
+    assert any(
+        finding["check"] == "data" and str(refusal.value).startswith(finding["problem"][:-10]) for finding in found
+    )
+
+
+def test_an_answer_that_is_not_in_gsm8ks_form_points_to_the_mapping(convert):
+    write("bad/test.jsonl", problems(1))
+    write("bad/train.jsonl", problems(2) + '{"question": "why?", "answer": "because"}\n')
+    with pytest.raises(SystemExit, match="train.jsonl, line 3: .*data.answer takes any column"):
+        convert("bad")
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        ('prompt = "{q} in \\boxed{}"', "single quotes"),
+        ('answer_pattern = "("', "not a regular expression"),
+        ("held_out = 2.5", "neither a share"),
+        ("[[data.more]]\nname = 'x'", "has no source"),
+        ("[[data.more]]\nsorce = 'x'", "unknown field `sorce`"),
+    ],
+)
+def test_a_mistake_in_the_table_is_refused(table, message):
+    write("jobs/job.toml", f'extends = "grpo-smollm2-135m"\n[data]\n{table}')
+    assert message in cli("render", "--site", "local", "job", status=2).stderr

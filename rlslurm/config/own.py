@@ -1,0 +1,39 @@
+"""The tables for a job's own code and data."""
+
+from typing import Annotated, Any
+
+from msgspec import Meta
+
+from rlslurm.config.table import Amount, Count, Table
+
+
+class Code(Table, frozen=True):
+    reward: str = ""
+    reward_kwargs: dict[str, Any] = {}
+    paths: list[str] = []
+    verl: str = ""
+    verl_version: str = ""
+    pip: list[str] = []
+
+
+class Source(Table, frozen=True):
+    source: str = ""
+    test_source: str = ""
+    config: str = ""
+    revision: str = ""
+    train_split: str = ""
+    test_split: str = ""
+    name: str = ""
+    prompt: str = ""
+    system: str = ""
+    answer: str | None = None
+    answer_pattern: str = ""
+    reference: str = ""
+    held_out: Annotated[float, Meta(gt=0, le=1e9)] | None = None
+    seed: Amount | None = None
+    max_train_rows: Count | None = None
+    max_test_rows: Count | None = None
+
+
+class Data(Source, frozen=True):
+    more: Annotated[list[Source], Meta(max_length=100)] = []

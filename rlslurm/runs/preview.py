@@ -1,0 +1,175 @@
+"""A job's first prompts and their rewards, worked out on this host by the script's own programs, on a snapshot."""
+
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from rlslurm.checks import verl_paths
+from rlslurm.checks.finding import Finding
+from rlslurm.errors import InputError
+from rlslurm.runs import snapshot
+from rlslurm.script import code, data, parts, quoting
+from rlslurm.script.plan import Plan
+from rlslurm.script.render import render
+from rlslurm.script.tasks import locate
+from rlslurm.workloads import verl, verl_reward
+
+INSTALL = "pip install '.[data]', in the checkout of rlslurm"
+_QUIET = {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "PYTHONDONTWRITEBYTECODE": "1"}
+
+
+class Score(msgspec.Struct, frozen=True):
+    score: float | None = None
+    parts: dict[str, Any] = {}
+    error: str | None = None
+
+
+class Row(msgspec.Struct, frozen=True):
+    source: str
+    messages: Any
+    ground_truth: Any
+    extra_info: Any
+    response: str
+    """The reference answer, which is scored as if the model had written it."""
+    text: str | None = None
+    """The messages in the model's chat template."""
+    tokens: int | None = None
+    reference: Score | None = None
+    empty: Score | None = None
+
+
+class Preview(msgspec.Struct, frozen=True):
+    rows: list[Row]
+    counts: dict[str, dict[str, int]]
+    findings: list[Finding] = []
+
+
+def _given(plan: Plan, key: str, absent: Any = None) -> Any:
+    return next((item.value for item in plan.work.overrides if item.key == key), absent)
+
+
+def _table(plan: Plan, key: str) -> dict[str, Any]:
+    inside = (item for item in plan.work.overrides if item.key.startswith(f"{key}."))
+    return {item.key.removeprefix(f"{key}."): item.value for item in inside}
+
+
+def _run(command: list[str], plan: Plan, project: Path, folder: Path, problem: str) -> None:
+    """What the user's code prints is shown only if it stops the program."""
+    settings = plan.settings
+    path = [str(folder / "plugins"), *filter(None, [settings.env.get("PYTHONPATH"), os.environ.get("PYTHONPATH")])]
+    env = os.environ | {name: value for name, value in settings.env.items() if value} | _QUIET
+    env |= {"HF_DATASETS_CACHE": str(folder / "cache"), "TMPDIR": str(folder), "PYTHONPATH": ":".join(path)}
+    env |= {"HF_ENDPOINT": settings.site.hub.endpoint} if settings.site.hub.endpoint else {}
+    env.pop("VERL_USE_EXTERNAL_MODULES", None)  # They would load the whole trainer.
+    done = subprocess.run(command, cwd=project, env=env, stdin=subprocess.DEVNULL, capture_output=True)
+    if done.returncode:
+        raise InputError(problem, *done.stderr.decode(errors="replace").strip().splitlines()[-1:])
+
+
+def _files(plan: Plan, project: Path, folder: Path) -> dict[str, list[str]]:
+    """The parquet files of each split: converted here, unless overrides name them."""
+    test = "validation" if plan.work.data_recipe.get("layout") == "skyrl" else "test"
+    files = {"train": [str(folder / "data/train.parquet")], "test": [str(folder / f"data/{test}.parquet")]}
+    for item in plan.work.overrides:
+        if item.key in verl_paths.DATA:
+            split = "train" if item.key == verl_paths.DATA[0] else "test"
+            files[split] = [str(project / os.path.expanduser(text)) for text in verl_paths.paths_in(item)]
+    if specs := data.sources(plan.settings, plan.work):
+        sources = [str(data.on_host(text, project) or text) for text in data.paths(specs)]
+        if missing := [source for source in sources if os.path.isabs(source) and not os.path.exists(source)]:
+            raise InputError(f"the data, {missing[0]}, does not exist")
+        command = [sys.executable, str(folder / "programs/dataset.py"), json.dumps(data.recipe(specs, plan.work))]
+        _run([*command, *sources, str(folder / "data")], plan, project, folder, "the data cannot be converted")
+    elif not _given(plan, verl_paths.DATA[0]):
+        raise InputError(f"job {plan.settings.job_name} names no data", fix='[data] source = "questions.csv"')
+    return files
+
+
+def _reward(plan: Plan, copy: Path) -> tuple[tuple[str, str] | None, dict[str, Any]]:
+    """The file and function that verl will call, and its arguments. Verl's own has no file."""
+    settings = plan.settings
+    if settings.job.workload != "verl":
+        return None, {}
+    file, function = code.reward(settings)
+    if file:
+        return (str(copy / code.place(file)), function), settings.job.code.reward_kwargs
+    for key in verl_reward.keys_read(verl.version(settings)):
+        if path := _given(plan, f"{key}.path"):
+            return (str(path), _given(plan, f"{key}.name") or "compute_score"), _table(plan, f"{key}.reward_kwargs")
+    return ("", ""), {}
+
+
+def _model(plan: Plan, project: Path) -> str:
+    cached = locate(render(plan), project).model if plan.work.model and not plan.settings.site.host else None
+    named = str(plan.work.model or _given(plan, "actor_rollout_ref.model.path") or "")
+    return str(cached if cached and os.path.isdir(cached) else data.on_host(named, project) or named) if named else ""
+
+
+def _findings(plan: Plan, rows: list[Row], failures: dict[str, str], own_reward: bool) -> list[Finding]:
+    found = []
+    if problem := failures.get("tokenizer"):
+        fix = "pip install transformers" if problem.startswith("ModuleNotFound") else "rlslurm prepare"
+        found.append(Finding("note", "tokenizer", "the model's chat template is not applied", (problem,), fix))
+    if (problem := failures.get("reward")) and not own_reward:
+        found.append(Finding("note", "reward", "nothing is scored: verl's own rewards need verl here", (problem,)))
+    elif problem:
+        lacking = problem.startswith("ModuleNotFound")
+        fix = "pip install it here; the job needs it in its image, code.pip or code.paths" if lacking else ""
+        found.append(Finding("error", "reward", "the reward function cannot be loaded", (problem,), fix))
+    scores = [(row.reference, row.empty) for row in rows if row.reference and row.empty]
+    if errors := [score.error for pair in scores for score in pair if score.error]:
+        fix = "code.paths, for a file that it reads" if errors[0].startswith("FileNotFound") else ""
+        fix = fix if own_reward else '[code] reward = "reward.py", or a data.name that verl can score'
+        found.append(Finding("error", "reward", "the reward function fails", (errors[0],), fix))
+    elif flat := sum((right.score or 0) <= (empty.score or 0) for right, empty in scores):
+        problem = f"{flat} of {len(scores)} reference answers score no more than an empty response"
+        fix = "if the reward expects a form, show it in data.reference: '#### {answer}'"
+        found.append(Finding("warning", "reward", problem, fix=fix))
+    limit = _given(plan, "data.max_prompt_length")
+    if type(limit) is int and (long := [row.tokens for row in rows if row.tokens and row.tokens > limit]):
+        problem = f"{len(long)} of these {len(rows)} prompts are longer than data.max_prompt_length, {limit}"
+        found.append(Finding("warning", "prompt", problem, fix=f"data.max_prompt_length={max(long)}, or more"))
+    return found
+
+
+def preview(plan: Plan, project: Path, rows: int = 3, template: bool = True) -> Preview:
+    """The first `rows` training rows of each source. It writes nothing but temporary files."""
+    if not importlib.util.find_spec("datasets"):
+        raise InputError("preview needs the package datasets", fix=INSTALL)
+    with tempfile.TemporaryDirectory() as name:
+        folder = copy = Path(name)
+        for path, text in (plan.programs | {"programs/preview.py": parts.program("preview.py")}).items():
+            (folder / path).parent.mkdir(parents=True, exist_ok=True)
+            (folder / path).write_text(text, encoding="utf-8")
+        command = [sys.executable, *(str(folder / path) for path in ("programs/preview.py", "request", "result"))]
+        if own := snapshot.paths(plan):
+            copy = snapshot.take(own, project, folder, lambda message: None)
+            values = {"JOB_CODE_IN_SNAPSHOT": list(map(code.place, own)), "CODE_DIR": str(copy), "RUN_DIR": name}
+            script = [f"{key}={quoting.bash(value)}" for key, value in values.items()]
+            script += [parts.load(f"shell/{part}").text for part in ("log", "code")]
+            script += ['share() { :; }; SUBMIT_DIR=$PWD; code::begin; code::activate; exec "$@"']
+            command = ["bash", "-ec", "\n".join(script), "rlslurm", *command]
+        reward, arguments = _reward(plan, copy)
+        request = {
+            "files": _files(plan, project, folder),
+            "rows": rows,
+            "prompt_key": _given(plan, "data.prompt_key", "prompt"),
+            "source_key": _given(plan, "data.reward_fn_key", "data_source"),
+            "model": _model(plan, project) if template else "",
+            "revision": plan.settings.job.model_revision,
+            "template_arguments": _table(plan, "data.apply_chat_template_kwargs"),
+            "reward": reward,
+            "arguments": arguments,
+        }
+        (folder / "request").write_bytes(msgspec.json.encode(request))
+        _run(command, plan, project, folder, "the preview failed")
+        result = json.loads((folder / "result").read_text())
+    found = msgspec.convert(result["rows"], list[Row])
+    return Preview(found, result["counts"], _findings(plan, found, result["failures"], bool(reward and reward[0])))

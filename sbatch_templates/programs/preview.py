@@ -1,0 +1,95 @@
+"""Show rows as verl will, and score their reference answers: preview.py REQUEST RESULT, which are JSON files."""
+
+import asyncio
+import importlib.util
+import inspect
+import json
+import math
+import sys
+import traceback
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+
+def scorer(path: str, name: str) -> Any:
+    """As verl loads it: by its path, outside any package."""
+    if not path:
+        return importlib.import_module("verl.utils.reward_score").default_compute_score
+    if path.startswith("pkg://"):
+        return getattr(importlib.import_module(path[6:].replace("/", ".")), name)
+    spec = importlib.util.spec_from_file_location("custom_module", path.removeprefix("file://"))
+    assert spec and spec.loader, f"{path} is not a Python file"
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return getattr(module, name)
+
+
+def failure(error: BaseException) -> str:
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__)[1:] if frame.filename[0] != "<"]
+    where = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
+    return f"{type(error).__name__}: {error}{where}"
+
+
+def score(function: Any, row: dict[str, Any], response: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    sample = {"data_source": row["source"], "solution_str": response, "ground_truth": row["ground_truth"]}
+    try:
+        result = function(**sample | {"extra_info": dict(row["extra_info"])} | arguments)
+        result = asyncio.run(result) if inspect.iscoroutine(result) else result
+    except (Exception, SystemExit) as error:
+        return {"error": failure(error)}
+    value: Any = result.get("score") if isinstance(result, dict) else result
+    if not hasattr(value, "__float__") or not math.isfinite(value):
+        return {"error": f"it gave {result!r:.200}, and verl needs a finite number, or a dict with one as 'score'"}
+    return {"score": float(value), "parts": result if isinstance(result, dict) else {}}
+
+
+def first_rows(request: dict[str, Any]) -> tuple[list[dict[str, Any]], dict[str, Counter[str]]]:
+    parquet = importlib.import_module("pyarrow.parquet")
+    rows, counts = [], {split: Counter[str]() for split in request["files"]}
+    for split, files in request["files"].items():
+        batches = (batch for file in files for batch in parquet.ParquetFile(file).iter_batches())
+        for row in (row for batch in batches for row in batch.to_pylist()):
+            source, extra = str(row.get(request["source_key"], "")), row.get("extra_info") or {}
+            counts[split][source] += 1
+            if split == "train" and counts[split][source] <= request["rows"]:
+                truth = (row.get("reward_model") or row.get("reward_spec") or {}).get("ground_truth")
+                found = {"source": source, "messages": row[request["prompt_key"]], "ground_truth": truth}
+                reference = extra.get("reference_response") or extra.get("answer") or truth
+                rows.append(found | {"extra_info": extra, "response": "" if reference is None else str(reference)})
+    return rows, counts
+
+
+def add_texts(rows: list[dict[str, Any]], request: dict[str, Any]) -> None:
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(request["model"], revision=request["revision"] or None)
+    for row in rows:
+        options = {"add_generation_prompt": True, "tokenize": False, **request["template_arguments"]}
+        row["text"] = tokenizer.apply_chat_template(row["messages"], **options)
+        row["tokens"] = len(tokenizer.encode(row["text"], add_special_tokens=False))
+
+
+def main(request: dict[str, Any]) -> dict[str, Any]:
+    try:
+        rows, counts = first_rows(request)
+    except (OSError, ValueError, KeyError) as error:
+        sys.exit(f"the data is not parquet in verl's form: {type(error).__name__}: {error}")
+    failures = {}
+    try:
+        if request["model"]:
+            add_texts(rows, request)
+    except Exception as error:
+        failures["tokenizer"] = f"{type(error).__name__}: {error}".partition("\n")[0]
+    try:
+        if request["reward"]:
+            function = scorer(*request["reward"])
+            for row in rows:
+                row["reference"] = score(function, row, row["response"], request["arguments"])
+                row["empty"] = score(function, row, "", request["arguments"])
+    except (Exception, SystemExit) as error:
+        failures["reward"] = failure(error)
+    return {"rows": rows, "counts": counts, "failures": failures}
+
+
+if __name__ == "__main__":
+    Path(sys.argv[2]).write_text(json.dumps(main(json.loads(Path(sys.argv[1]).read_text())), default=str))
