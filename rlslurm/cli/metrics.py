@@ -22,9 +22,9 @@ def _steps_table(shown: Sequence[Curve], every_step: bool) -> None:
     listed = steps if every_step else steps[-SHOWN_STEPS:]
     if len(listed) < len(steps):
         output.say(f"the last {len(listed)} of {len(steps)} steps; --all lists them all")
-    output.show_table(
+    output.show_wide_table(
         ("STEP", *map(views.heading, shown)),
-        ((str(step), *(views.number(curve.points[0].get(step)) for curve in shown)) for step in listed),
+        [(str(step), *(views.number(curve.points[0].get(step)) for curve in shown)) for step in listed],
     )
 
 
@@ -34,14 +34,14 @@ def _runs_table(found: Sequence[Source], shown: Sequence[Curve], marks: Sequence
         step = max((step for each in points for step in each), default="")
         return [marks[index], found[index].name, str(step), *(views.number(p[max(p)] if p else None) for p in points)]
 
-    output.show_table(("", "RUN", "STEP", *map(views.heading, shown)), map(row, range(len(found))))
+    output.show_wide_table(("", "RUN", "STEP", *map(views.heading, shown)), list(map(row, range(len(found)))), 3)
 
 
 def _differences(found: Sequence[Source]) -> None:
     if differing := sources.differences(found):
         output.show()
-        rows = ((key, *("-" if value is None else value for value in values)) for key, values in differing.items())
-        output.show_table(("SETTING", *(source.name for source in found)), rows, keep=0)
+        rows = [(key, *(value or "-" for value in values)) for key, values in differing.items()]
+        output.show_wide_table(("SETTING", *(source.name for source in found)), rows)
 
 
 def _show(found: Sequence[Source], shown: Sequence[Curve], plot: bool, every_step: bool, sweep: str | None) -> None:
@@ -101,7 +101,8 @@ def metrics(
             with output.working(f"reading {log}") if sources.is_large(log) else contextlib.nullcontext():
                 found.append(stack.enter_context(sources.of_log(log)))
         several, keep = len(found) > 1 or sweep is not None, curves.matcher(patterns)
-        for source in (empty := [source for source in found if next(iter(source.rows(keep)), None) is None]):
+        empty = [source for source in found if next(iter(source.rows(keep)), None) is None]
+        for source in empty:
             output.say(f"{source.name} has logged no step")
         if len(empty) == len(found):
             patterns = ()

@@ -103,7 +103,8 @@ def logs(run: str | None, follow: bool, lines: int | None, quiet: bool, attempt:
         sieve.require_node(found.directory, node, start)
     file = start.log if start else found.log
     size = run_logs.tail_offset(file, 0) if file else 0
-    chooser = sieve.Sieve(start, node, quiet, lines, size) if start or node is not None or quiet else None
+    backlog = size if follow else sys.maxsize
+    chooser = sieve.Sieve(start, node, quiet, lines, backlog) if start or node is not None or quiet else None
     if follow:
         follow_to_end(found, None if chooser else lines, chooser=chooser)
     elif file and (size or os.path.isfile(file)):

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import shutil
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, TextIO
@@ -97,8 +98,8 @@ def _show_plain_table(headings: Sequence[str], rows: Iterable[Sequence[Cell]]) -
     texts = [[harmless(cell if isinstance(cell, str) else cell[0]).replace("\n", " ") for cell in row] for row in rows]
     used = [column for column in range(len(headings)) if any(row[column] for row in texts)]
     texts[:0] = [list(map(harmless, headings))] if any(headings) else []
-    widths = {column: max(cell_len(row[column]) for row in texts) + 2 for column in used}
-    lines = ("".join(row[n] + " " * (width - cell_len(row[n])) for n, width in widths.items()) for row in texts)
+    sizes = {column: max(cell_len(row[column]) for row in texts) + 2 for column in used}
+    lines = ("".join(row[n] + " " * (width - cell_len(row[n])) for n, width in sizes.items()) for row in texts)
     show("\n".join(line.rstrip() for line in lines))
 
 
@@ -113,3 +114,27 @@ def show_table(headings: Sequence[str], rows: Iterable[Sequence[Cell]], keep: in
         console.print(table(headings, rows, keep))
     with _without_spinner():
         return click.echo("\n".join(line.rstrip() for line in captured.get().splitlines()), color=True)
+
+
+def room() -> int:
+    """How many columns a line of data may take."""
+    return shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
+
+
+def widths(headings: Sequence[str], rows: Sequence[Sequence[Cell]]) -> list[int]:
+    """Of each column of a table, with its gap."""
+    columns = zip(*([len(cell if isinstance(cell, str) else cell[0]) for cell in row] for row in rows), strict=True)
+    return [max(len(name), *sizes) + 2 if any(sizes) else 0 for name, sizes in zip(headings, columns, strict=False)]
+
+
+def show_wide_table(headings: Sequence[str], rows: Sequence[Sequence[Cell]], repeated: int = 1) -> None:
+    """In as many parts as the terminal needs, each with the first columns again."""
+    sizes, parts = widths(headings, rows), [list(range(repeated))]
+    for column in range(repeated, len(sizes)):
+        if parts[-1][repeated:] and sum(sizes[n] for n in (*parts[-1], column)) - 2 > room():
+            parts.append(list(range(repeated)))
+        parts[-1].append(column)
+    for part in parts:
+        if part is not parts[0]:
+            show()
+        show_table([headings[n] for n in part], ([row[n] for n in part] for row in rows), keep=0)

@@ -116,8 +116,8 @@ def save_picture(curves: Sequence[Curve], labels: Sequence[str], file: str) -> N
             axes.grid(alpha=0.3)
             for index, points in enumerate(curve.points):
                 x, y = thinned(points, 2000)
-                style = f"C{index % 10}" + ("-", "--", ":", "-.")[index // 10 % 4] + ("." if len(x) < 50 else "")
-                (lines[index],) = axes.plot(x, y, style, linewidth=1.2)
+                style = f"C{index % 10}" + ("-", "--", ":", "-.")[index // 10 % 4]
+                (lines[index],) = axes.plot(x, y, style, linewidth=1.2, marker="." if len(x) < 50 else "")
         names = [" " + harmless(label) for label in labels]  # matplotlib hides a label that begins with "_".
         figure.legend(lines.values(), names, loc="outside lower center", frameon=False, fontsize="small")
         figure.savefig(file, format="png")

@@ -11,6 +11,7 @@ from rlslurm.runs.status import Status
 
 _STYLES = {"COMPLETED": "green", "RUNNING": "cyan", "PENDING": "yellow", "COMPLETING": "cyan", "CANCELLED": "dim"}
 SHOWN_STEPS = 10
+_NARROWEST_NOTE = 50
 
 
 def state(run: Status) -> output.Cell:
@@ -74,23 +75,19 @@ def summary(run: Status) -> str:
 
 def all_runs(runs: list[Status]) -> None:
     show_ids = any(run.job_id != run.run for run in runs)
-    output.show_table(
-        ("RUN", "JOB ID", "STATE", "PHASE", "STEP", "REWARD", "LEFT", "NOTE"),
-        (
-            (
-                run.run,
-                run.job_id if show_ids else "",
-                state(run),
-                phase(run),
-                progress(run),
-                number(run.reward),
-                run.time_left or "",
-                " ".join(filter(None, (note(run), run.wandb_url))),
-            )
-            for run in runs
-        ),
-        keep=7,
-    )
+    headings = ("RUN", "JOB ID", "STATE", "PHASE", "STEP", "REWARD", "LEFT", "NOTE")
+    rows = [
+        (run.run, run.job_id * show_ids, state(run), phase(run), progress(run), number(run.reward), run.time_left or "")
+        for run in runs
+    ]
+    notes = [" ".join(filter(None, (note(run), run.wandb_url))) for run in runs]
+    if sum(output.widths(headings, rows)) + min(max(map(len, notes)), _NARROWEST_NOTE) <= output.room():
+        output.show_table(headings, ((*row, text) for row, text in zip(rows, notes, strict=True)), keep=7)
+        return
+    output.show_table(headings[:-1], rows, keep=0)
+    if any(notes):
+        output.show()
+        output.show_table(("", ""), (((run.run, "bold"), text) for run, text in zip(runs, notes, strict=True) if text))
 
 
 def time_spent(run: Status) -> dict[str, int]:

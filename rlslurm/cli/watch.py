@@ -1,7 +1,6 @@
 """The live view of status --watch."""
 
 import math
-import statistics
 import sys
 import time
 from collections.abc import Iterable, Iterator
@@ -23,9 +22,10 @@ _LEVELS = "▁▂▃▄▅▆▇█"
 def sparkline(values: list[float], width: int) -> str:
     """The whole run, from its lowest to its highest. Where it is too long, neighbours are averaged."""
     size = math.ceil(len(values) / width) or 1
-    means = [statistics.fmean(v / 4 for v in values[start : start + size]) for start in range(0, len(values), size)]
+    parts = (values[start : start + size] for start in range(0, len(values), size))
+    means = [sum(value / 4 / len(part) for value in part) for part in parts]  # A quarter, so that no range overflows.
     low, high = min(means, default=0), max(means, default=0)
-    return "".join(_LEVELS[round(7 * (mean - low) / (high - low)) if high > low else 0] for mean in means)
+    return "".join(_LEVELS[round((mean - low) / (high - low) * 7) if high > low else 0] for mean in means)
 
 
 def _bar(run: Progress, width: int) -> str:

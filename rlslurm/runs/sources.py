@@ -61,8 +61,11 @@ def labels(found: Sequence[Source]) -> list[str]:
     """Each source's name, with the first few of the settings that set it apart."""
     differing = list(differences(found).items())[:3]
 
+    ends = {key: key.rpartition(".")[2] for key, _ in differing}
+    names = ends if len(set(ends.values())) == len(ends) else {key: key for key in ends}
+
     def label(index: int) -> str:
-        own = (f"{key.rpartition('.')[2]}={value:.30}" for key, values in differing if (value := values[index]))
+        own = (f"{names[key]}={value:.30}" for key, values in differing if (value := values[index]))
         return "  ".join((found[index].name, *own))
 
     return list(map(label, range(len(found))))
