@@ -8,6 +8,7 @@ import msgspec
 
 from rlslurm.cli import options, output
 from rlslurm.errors import InputError, nearest
+from rlslurm.remote.paths import address
 from rlslurm.runs import ranking, sweeps
 from rlslurm.runs import status as statuses
 
@@ -181,7 +182,7 @@ def sweep(
     if as_json:
         output.show_json(
             [
-                {"sweep": record.name, "run": point.run, "job_id": None, "run_dir": point.run_dir, "log": None}
+                {"sweep": record.name, "run": point.run, "job_id": None, "run_dir": address(point.run_dir), "log": None}
                 | {"values": point.values, "seed": point.seed}
                 | jobs.get(point.run, {})
                 for point in record.points

@@ -1,5 +1,6 @@
 """Rank the runs of a sweep by a metric."""
 
+import functools
 import math
 import re
 import statistics
@@ -54,9 +55,15 @@ def rank(sweep: Sweep, states: list[Status]) -> Ranking:
     choices = [sweep.metric] if sweep.metric else [name for name in ("validation", "reward") if name in columns]
     scores: dict[str, list[tuple[float | None, int | None]]] = {name: [] for name in choices}
     names = set(columns)
+    any_choice = re.compile("|".join(columns.get(name, re.escape(name)) for name in choices))
+
+    @functools.cache
+    def wanted(key: str) -> bool:
+        names.add(key)
+        return bool(any_choice.fullmatch(key))
+
     for status in states:
-        rows = metrics.of_run(status.directory) if status.run_dir else {}
-        names.update(*rows.values())
+        rows = metrics.of_run(status.directory, keep=wanted) if status.run_dir else {}
         for name in choices:
             scores[name].append(_last(rows, columns.get(name, re.escape(name))))
     metric = next((name for name in choices if any(step for _, step in scores[name])), choices[-1])

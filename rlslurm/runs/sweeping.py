@@ -113,6 +113,7 @@ def _submit(
     preparations: dict[tuple[Path, ...], Submitted | None] = {}
     for done, (point, order) in enumerate(wanted):
         try:
+            order = launch.with_snapshot(order, tell)  # Its code is copied already; another host needs its data too.
             if (missing := tuple(order.missing())) not in preparations:
                 preparations[missing] = job = launch.prepare_if_cold(order, tell)
                 sweep.preparations += [str(job.run_dir)] if job else []

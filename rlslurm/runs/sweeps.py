@@ -82,7 +82,7 @@ def members(name: str) -> list[str] | None:
 
 def states(sweep: Sweep, found: statuses.Survey) -> list[Status]:
     """The status of each point. One survey serves them all, so that Slurm is not asked once for each."""
-    known = {os.path.realpath(status.run_dir): status for status in found.statuses if status.run_dir}
+    known = {os.path.realpath(status.directory.path): status for status in found.statuses if status.run_dir}
 
     def of(point: Point) -> Status:
         if not Run(Path(point.run_dir)).exists():

@@ -1,0 +1,124 @@
+"""The command eval."""
+
+import shlex
+import sys
+from pathlib import Path
+
+import click
+
+from rlslurm.cli import options, output
+from rlslurm.cli.sweep import state_cell
+from rlslurm.errors import InputError
+from rlslurm.runs import evaluations, status
+from rlslurm.runs.evaluations import Evaluation
+
+_CORE = "val-core/"
+
+
+def _show(found: list[Evaluation], as_json: bool) -> None:
+    if as_json:
+        output.show_json(
+            [
+                {"step": item.question.step, "data": item.question.data or None, "settings": item.question.settings}
+                | {"state": item.state, "reason": item.reason or None, "scores": item.scores}
+                | {"job_id": item.job_id, "directory": item.directory, "log": item.log}
+                for item in found
+            ]
+        )
+        return
+    keys = sorted({key for item in found for key in item.scores if key.startswith(_CORE)})
+    # One column serves all data sets, unless a job has scores from several.
+    several = any(len({key.rsplit("/", 2)[0] for key in item.scores if key in keys}) > 1 for item in found)
+    names = {key: key.removeprefix(_CORE) if several else "/".join(key.split("/")[-2:]) for key in keys}
+    headings, other = list(dict.fromkeys(names.values())), any(item.question.data for item in found)
+    rows = []
+    for item in found:
+        scores = {names[key]: f"{value:.4g}" for key, value in item.scores.items() if key in names}
+        question = item.question
+        rows.append(
+            (
+                str(question.step),
+                state_cell(item.state),
+                *(scores.get(heading, "") for heading in headings),
+                question.data or ("the run's" if other else ""),
+                " ".join(question.settings),
+                "" if item.state == "COMPLETED" else item.job_id,
+                item.reason,
+            )
+        )
+    output.show_table(("STEP", "STATE", *headings, "DATA", "SETTINGS", "JOB ID", "NOTE"), rows, keep=2)
+    for item in [item for item in found if not item.active and item.state not in ("COMPLETED", "CANCELLED")][:1]:
+        output.say(f"for the cause: rlslurm why {shlex.quote(item.directory)}")
+
+
+@click.command()
+@click.argument("words", nargs=-1, metavar="[RUN] [OVERRIDE]...")
+@click.option("--step", "steps", multiple=True, metavar="STEPS", help="Such as 0,20,40, or all. [default: last]")
+@click.option("--data", default="", metavar="SOURCE", help="A file, a folder or a hub id. [default: the run's]")
+@click.option("--set", "assignments", multiple=True, metavar="data.KEY=VALUE", help="How to read that data.")
+@click.option(
+    "--max-running", type=click.IntRange(min=1), metavar="N", help="At most N jobs at once. [default: all; 1 if local]"
+)
+@click.option("--time", metavar="TIME", help="Each job's time limit. [default: the run's]")
+@click.option("--no-array", is_flag=True, help="Submit a plain job for each step, without submitit.")
+@click.option("--again", is_flag=True, help="Also evaluate what has a score already.")
+@click.option("-f", "--follow", is_flag=True, help="Wait for the scores.")
+@click.option("--show", is_flag=True, help="Submit nothing: show the scores so far.")
+@click.option("--cancel", is_flag=True, help="Stop the run's evaluations.")
+@options.as_json
+def eval(
+    words: tuple[str, ...],
+    steps: tuple[str, ...],
+    data: str,
+    assignments: tuple[str, ...],
+    max_running: int | None,
+    time: str | None,
+    no_array: bool,
+    again: bool,
+    follow: bool,
+    show: bool,
+    cancel: bool,
+    as_json: bool,
+) -> None:
+    """Score a run's checkpoints with verl's validation. Step 0 is the model before training."""
+    named = bool(words) and ("=" not in words[0] or Path(words[0]).is_dir())
+    run, words = status.last_known(words[0] if named else None).directory, words[named:]
+    if (show or cancel) and (words or steps or data or assignments or again):
+        raise InputError("--show and --cancel take all of a run's evaluations, so they need only the run")
+    if cancel:
+        output.say(f"cancelled {len(evaluations.cancel(run))} evaluation(s) of run {run.name}")
+        return
+    asked = None
+    if not show:
+        from rlslurm.runs import evaluating
+
+        asked = evaluating.submit(
+            run,
+            steps=steps,
+            data=data,
+            assignments=assignments,
+            words=words,
+            max_running=max_running,
+            time_limit=time,
+            array=not no_array,
+            again=again,
+            tell=output.say,
+        )
+    later = f"rlslurm eval {shlex.quote(run.name)} --show"
+    if follow:
+        try:
+            with output.working("waiting for the scores"):
+                found = evaluations.wait(run, lambda item: output.say(f"step {item.question.step} is {item.state}"))
+        except KeyboardInterrupt:
+            output.say(f"\nthe jobs go on; for their scores: {later}")
+            sys.exit(130)
+    else:
+        found = evaluations.of_run(run)
+    if found or as_json:
+        _show(found, as_json)
+    else:
+        output.say(f"run {run.name} has no evaluations")
+    if any(item.active for item in found):
+        output.say(f"for the scores: {later} --follow")
+    if follow and any(item.state != "COMPLETED" for item in found if asked is None or item.question in asked):
+        sys.exit(1)

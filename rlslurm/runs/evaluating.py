@@ -1,0 +1,185 @@
+"""Submit the jobs that score a run's checkpoints: one array through submitit, or a plain job for each."""
+
+import dataclasses
+import hashlib
+import json
+import os
+import re
+import runpy
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from rlslurm import assets, workloads
+from rlslurm.config import units
+from rlslurm.errors import InputError, nearest
+from rlslurm.remote import files, paths
+from rlslurm.runs import evaluations, launch, submission
+from rlslurm.runs.directory import Event, Facts, Run
+from rlslurm.runs.evaluations import Question
+from rlslurm.runs.launch import Order, Tell
+from rlslurm.runs.submission import Submitted
+from rlslurm.schedulers.base import Launch, Need, SchedulerError
+from rlslurm.script import arrays, evaluation
+
+# Larger files are checked by the job that converts them.
+_CHECKED_BYTES = 20 << 20
+
+
+def _steps(run: Run, wanted: Sequence[str]) -> list[int]:
+    if run.facts.workload != "verl":
+        raise InputError(f"run {run.name} is a {run.facts.workload} run, and eval uses verl's validation")
+    saved = workloads.get("verl").checkpoints(run.path)
+    known = {str(step): [step] for step in (0, *saved)} | ({"all": saved, "last": saved[-1:]} if saved else {})
+    words = [word.strip() for text in wanted or ["last"] for word in text.split(",")]
+    for word in words:
+        if word not in known and not saved:
+            raise InputError(f"run {run.name} has no whole checkpoint", fix="--step 0 scores the model before training")
+        if word not in known:
+            raise InputError(
+                f"run {run.name} has no whole checkpoint at step {word!r}",
+                f"it has: {', '.join(map(str, saved))}",
+                fix=f"--step {nearest(word, known)}",
+            )
+    return sorted({step for word in words for step in known[word]})
+
+
+def _check_rows(file: Path, spec: dict[str, Any]) -> None:
+    """With the program that will convert them."""
+    program = runpy.run_path(str(assets.TEMPLATES / "programs" / "own_rows.py"))
+    try:
+        if not (rows := program["read_text"](file, spec)):
+            raise InputError(f"{file} has no rows")
+        for row in rows:
+            program["convert"](row, spec, str(file))
+    except SystemExit as error:
+        raise InputError(str(error), fix="--set data.prompt=COLUMN --set data.answer=COLUMN") from None
+
+
+def _source(data: str, spec: dict[str, Any], base: Launch) -> tuple[str, str]:
+    """What the job is to read, and a stamp of its files."""
+    path = Path(os.path.abspath(data))
+    if data == "generated" or not path.exists():
+        is_path = re.search(r"^[/.~]|/.*/|\.(csv|tsv|jsonl?|parquet)$", data)
+        if is_path and not files.existing([paths.join(base.directory, data)]):
+            raise InputError(f"--data {data} does not exist")
+        return data, ""
+    if path.is_file() and path.suffix != ".parquet" and path.stat().st_size < _CHECKED_BYTES:
+        _check_rows(path, spec)
+    found = [path] if path.is_file() else sorted(file for file in path.rglob("*") if file.is_file())
+    stats = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in found]
+    stamp = hashlib.sha256(json.dumps(stats).encode()).hexdigest()[:12]
+    if not base.host:
+        return str(path), stamp
+    target = base.directory / "eval-data" / stamp
+    files.send(path.parent, [path.name], target)
+    return paths.split(target / path.name)[1], stamp
+
+
+def _as_jobs(launches: list[Launch], facts: Facts, prefix: str, cap: int | None, prepare: Submitted | None) -> None:
+    before = [Need(Run(Path(str(prepare.run_dir))).handle, f"{prepare.run_dir}/events.jsonl")] if prepare else []
+    started: list[Need] = []
+    for one in launches:
+        needs = (*before, *(started[-cap:][:1] if cap and len(started) >= cap else ()))
+        job = submission.start(dataclasses.replace(one, needs=needs), facts, prefix, prepare)
+        started.append(Need(Run(Path(str(job.run_dir))).handle))
+
+
+def _as_array(launches: list[Launch], facts: Facts, prefix: str, cap: int | None, prepare: Submitted | None) -> None:
+    import submitit
+
+    first, submitted = launches[0], time.time()
+    store = Path(first.env["CHECKPOINT_DIR"])
+    (store / "tasks").mkdir(parents=True, exist_ok=True)
+    folder = Path(tempfile.mkdtemp(prefix="array-", dir=store / "tasks"))
+    folder.chmod(folder.parent.stat().st_mode)
+    (script := folder / "eval.sh").write_text(first.script, encoding="utf-8")
+    chain = [f"--dependency=afterok:{prepare.job_id}", "--kill-on-invalid-dep=yes"] if prepare else []
+    executor = submitit.SlurmExecutor(folder, max_num_timeout=0)
+    executor.update_parameters(
+        **arrays.parameters(first, [*first.options, *chain]),
+        array_parallelism=cap or len(launches),
+        stderr_to_stdout=True,
+    )
+    # The script takes Python's place, so that Slurm's signals reach it and its status is the job's.
+    start = ["env", *(f"{name}={value}" for name, value in first.env.items()), "bash", str(script)]
+    try:
+        with arrays.environment(first.script):
+            jobs: list[submitit.Job[Any]] = executor.map_array(
+                os.execvp, ["env"] * len(launches), [[*start, *one.args] for one in launches]
+            )
+    except RuntimeError as error:
+        lines = [line for line in str(error).splitlines() if line.strip()][-10:]
+        raise SchedulerError("Slurm refused the array", *lines, fix="--no-array, if arrays are the cause") from None
+    for job, one in zip(jobs, launches, strict=True):
+        record = Event(
+            time=submitted,
+            job_id=job.job_id,
+            event="submit",
+            log=str(job.paths.stdout),
+            dir=str(one.directory),
+            env={name: one.env[name] for name in submission.REMEMBERED if one.env.get(name)},
+            args=one.args,
+            options=one.options,
+            path=prepare.run_dir or "" if prepare else "",
+        )
+        own = msgspec.structs.replace(facts, job_id=job.job_id, created=int(submitted))
+        Run(store / f"{prefix}{job.job_id}").record(own, one.script, record)
+
+
+def submit(
+    run: Run,
+    *,
+    steps: Sequence[str] = (),
+    data: str = "",
+    assignments: Sequence[str] = (),
+    words: Sequence[str] = (),
+    max_running: int | None = None,
+    time_limit: str | None = None,
+    array: bool = True,
+    again: bool = False,
+    tell: Tell,
+) -> list[Question]:
+    """Submit what has no score and no job yet. Give all that was asked for."""
+    chosen, words, base = _steps(run, steps), evaluation.typed(words), launch.as_before(run)
+    if assignments and not data:
+        raise InputError("--set says how to read another data set, and none is named", fix="--data SOURCE")
+    try:
+        options = (f"--time={units.duration(time_limit)}",) if time_limit else base.options
+    except ValueError as error:
+        raise InputError(f"--time {time_limit}: {error}") from None
+    script, stamp = evaluation.for_training(base.script), ""
+    if data:
+        spec = evaluation.data_spec(script, assignments)
+        source, stamp = _source(data, spec, base)
+        script = evaluation.with_data(script, source, spec)
+    asked = [Question(data=data, settings=(*sorted(assignments), *words), step=step, stamp=stamp) for step in chosen]
+    found = evaluations.of_run(run)
+    have = {item.question for item in found if item.active or (item.state == "COMPLETED" and not again)}
+    if not (new := [question for question in asked if question not in have]):
+        return asked
+
+    store, prefix, name = evaluations.store(run), evaluations.prefix(run), f"eval-{base.name}"
+    # submitit would read a % in its folder's name as a pattern.
+    array = array and run.facts.scheduler == "slurm" and not run.host and "%" not in str(store)
+    if array and not arrays.has_submitit():
+        fix = "pip install '.[submitit]' in rlslurm's checkout; or --no-array"
+        raise InputError("eval submits its job array through submitit, which is not installed", fix=fix)
+    env = base.env | {"CHECKPOINT_DIR": str(store), "RUN_DIR": "", "WANDB_DIR": ""}
+    base = dataclasses.replace(base, script=script, env=env, options=options)
+    prepare = launch.prepare_if_cold(Order(base, run.facts), tell)
+    text, launches = evaluation.script_for(script, name, prefix), []
+    for question in new:
+        checkpoint = paths.split(run.path / f"global_step_{question.step}")[1] if question.step else ""
+        note = msgspec.json.encode(question).decode()
+        args = (note, checkpoint, *evaluation.arguments(script, base.args, checkpoint, words))
+        launches.append(dataclasses.replace(base, script=text, name=name, args=args))
+    cap = max_running or (1 if run.facts.scheduler == "local" else None)
+    facts = msgspec.structs.replace(run.facts, total_steps=None)
+    (_as_array if array else _as_jobs)(launches, facts, prefix, cap, prepare)
+    tell(f"submitted the evaluation of step(s) {', '.join(str(question.step) for question in new)}")
+    return asked

@@ -1,0 +1,144 @@
+"""The evaluations of a run: where they are kept, how they fare, and their scores."""
+
+import hashlib
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+
+from rlslurm import schedulers
+from rlslurm.remote import mirror, paths
+from rlslurm.runs import metrics
+from rlslurm.runs.directory import Event, Run
+from rlslurm.runs.logs import MAX_POLL_SECONDS
+from rlslurm.schedulers.base import FINAL, JobState, Refused, SchedulerError
+from rlslurm.script.directives import plain
+
+
+class Question(msgspec.Struct, frozen=True, order=True, kw_only=True):
+    """What one job evaluates. It is the job's first argument, so the job's own record holds it."""
+
+    data: str = ""
+    """Empty for the run's own."""
+    settings: tuple[str, ...] = ()
+    step: int
+    stamp: str = ""
+    """Changes when the data's files do."""
+
+
+class Evaluation(msgspec.Struct, frozen=True, kw_only=True):
+    question: Question
+    job_id: str
+    directory: str
+    log: str
+    state: str
+    reason: str
+    scores: dict[str, float]
+
+    @property
+    def active(self) -> bool:
+        return self.state not in FINAL
+
+
+def store(run: Run) -> Path:
+    last = run.jobs[-1] if run.jobs else Event(time=0, job_id="", event="")
+    return paths.join(Path(last.dir), last.env.get("CHECKPOINT_DIR") or run.path.parent)
+
+
+def prefix(run: Run) -> str:
+    """Beside the run, not in it. The hash sets it apart from an earlier run of the same name."""
+    identity = hashlib.sha256(f"{run.facts.job_id} {run.facts.created}".encode()).hexdigest()[:6]
+    return f"tasks/eval-{plain(run.name)}-{identity}-"
+
+
+def _end(job: Run) -> Event | None:
+    return job.events[-1] if job.events and job.events[-1].event == "exit" else None
+
+
+def _asked(jobs: list[Run]) -> dict[str, JobState]:
+    """The scheduler's word on these jobs. Slurm lists the waiting elements of an array as one, such as 7_[2-5]."""
+    if not jobs:
+        return {}
+    scheduler = schedulers.get(jobs[0].facts.scheduler)
+    queue = scheduler.queue(jobs[0].host)
+    waiting = {job_id.partition("[")[0]: state for job_id, state in queue.items() if "[" in job_id}
+    found = {}
+    for job in jobs:
+        job_id = job.handle.job_id
+        if state := queue.get(job_id) or (not job.events and waiting.get(job_id.rstrip("0123456789"))):
+            found[job_id] = state
+    unlisted = [job.handle for job in jobs if job.handle.job_id not in found and not _end(job)]
+    return found | (scheduler.history(unlisted) if unlisted else {})
+
+
+def _describe(question: Question, job: Run, told: JobState | None) -> Evaluation:
+    end = _end(job)
+    if end and not (end.signal and told):
+        state, reason = "CANCELLED" if end.signal else "FAILED" if end.status else "COMPLETED", end.message
+    elif told:
+        state, reason = told.state, told.reason
+    else:
+        state, reason = "UNKNOWN", "the job left no record of its end"
+    if state == "CANCELLED" and job.preparation and (before := _end(job.preparation)) and before.message:
+        state, reason = "FAILED", f"preparing failed: {before.message}"
+    scores = {key: value for row in metrics.of_run(job).values() for key, value in row.items() if key[:4] == "val-"}
+    return Evaluation(
+        question=question,
+        job_id=job.handle.job_id,
+        directory=job.address,
+        log=paths.address(job.handle.log),
+        state=state,
+        reason=reason,
+        scores=scores,
+    )
+
+
+def _jobs(run: Run) -> list[Run]:
+    return [job for job in map(Run, store(run).glob(f"{prefix(run)}*")) if job.jobs]
+
+
+def of_run(run: Run) -> list[Evaluation]:
+    """The latest answer to each question. The scheduler is asked only while a job's own record leaves it open."""
+    jobs = _jobs(run)
+    if run.host and (unended := [job for job in jobs if not _end(job)]):
+        mirror.refresh(run.host, [part.path for job in unended for part in (job, job.preparation) if part])
+        jobs = _jobs(run)
+    jobs.sort(key=lambda job: job.jobs[0].time)
+    latest = {msgspec.json.decode(job.jobs[0].args[0], type=Question): job for job in jobs}
+    # A job that was stopped may have been preempted, and be in the queue again.
+    told = _asked([job for job in latest.values() if not (end := _end(job)) or end.signal])
+    if run.host and (lost := [job.path for job in latest.values() if job.handle.job_id not in told and not _end(job)]):
+        mirror.refresh(run.host, lost)
+    # Read again: a job may have ended between the first reading and the scheduler's answer.
+    return [_describe(asked, Run(job.path), told.get(job.handle.job_id)) for asked, job in sorted(latest.items())]
+
+
+def wait(run: Run, tell: Callable[[Evaluation], object]) -> list[Evaluation]:
+    """Until none is active. Each change of state goes to `tell`."""
+    found, pause = of_run(run), 1.0
+    while active := {item.job_id: item for item in found if item.active}:
+        deadline = time.monotonic() + (pause := min(pause * 1.5, MAX_POLL_SECONDS))
+        ended = [_end(Run(Path(item.directory))) for item in active.values()]
+        while time.monotonic() < deadline and ended == [_end(Run(Path(item.directory))) for item in active.values()]:
+            time.sleep(0.5)
+        try:
+            found = of_run(run)
+        except SchedulerError as error:
+            if isinstance(error, Refused):
+                raise
+            continue  # A busy controller says nothing about the jobs.
+        for item in found:
+            if item.job_id in active and item.state != active[item.job_id].state:
+                tell(item)
+    return found
+
+
+def cancel(run: Run) -> list[Evaluation]:
+    active = [item for item in of_run(run) if item.active]
+    jobs = sorted((Run(Path(item.directory)) for item in active), key=lambda job: job.jobs[0].time)
+    preparations = {job.preparation for job in jobs if job.preparation and not _end(job.preparation)}
+    # The last first: the end of one starts the next.
+    for job in (*reversed(jobs), *preparations):
+        schedulers.get(job.facts.scheduler).cancel(job.handle)
+    return active

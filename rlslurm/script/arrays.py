@@ -1,0 +1,56 @@
+"""Hand a script's allocation to submitit, whose batch script then starts that script."""
+
+import contextlib
+import importlib.util
+import os
+import shlex
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from rlslurm.config import units
+from rlslurm.schedulers import slurm
+from rlslurm.schedulers.base import Launch
+from rlslurm.script import tasks
+
+# A comment would make `status` list the job as a run.
+_NOT_KEPT = ("output", "open-mode", "comment", "requeue", "signal")
+_INTEGERS = ("nodes", "ntasks_per_node", "cpus_per_task")
+_TEXTS = ("job_name", "partition", "account", "qos", "constraint", "mem", "gres", "gpus_per_node", "wckey", "exclusive")
+
+
+def allocation(script: str) -> list[str]:
+    """The #SBATCH options that say what a job gets, and who pays."""
+    return [line for name, line in tasks.directives(script) if name not in _NOT_KEPT]
+
+
+def parameters(launch: Launch, options: Sequence[str] = ()) -> dict[str, Any]:
+    """For SlurmExecutor.update_parameters. `options` are sbatch's, over the script's own."""
+    words = [*(word for line in allocation(launch.script) for word in shlex.split(line)), *options]
+    pairs = (word.removeprefix("--").partition("=") for word in words)
+    given: dict[str, Any] = {name.replace("-", "_"): value if equals else True for name, equals, value in pairs}
+    named = {name: int(given.pop(name)) for name in _INTEGERS if name in given}
+    named |= {name: given.pop(name) for name in _TEXTS if name in given}
+    return {
+        # submitit's own wckey, like its five minutes, is a default that a cluster may refuse.
+        "wckey": None,
+        "time": -(-(units.seconds(given.pop("time", "")) or 0) // 60),
+        **named,
+        "use_srun": False,
+        # submitit's warning signal would kill a step. This one is ignored.
+        "additional_parameters": given | {"chdir": launch.directory, "export": "ALL", "signal": "B:URG@1"},
+    }
+
+
+def has_submitit() -> bool:
+    return importlib.util.find_spec("submitit") is not None
+
+
+@contextlib.contextmanager
+def environment(script: str) -> Iterator[None]:
+    """Hide an outer job's variables from submitit's sbatch. Its own clean_env would hide SLURM_CONF too."""
+    import submitit
+
+    kept = {name: value for name, value in os.environ.items() if name in slurm._kept(script)}
+    with submitit.helpers.clean_env():
+        os.environ.update(kept)
+        yield

@@ -1,0 +1,144 @@
+"""What eval and the executor hand to Slurm and to verl, and what they refuse."""
+
+import json
+import os
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import submitit
+
+from rlslurm import api, assets
+from rlslurm.errors import InputError
+from rlslurm.executor import RlslurmExecutor
+from rlslurm.runs import attach, launch
+from rlslurm.script import evaluation
+from tests import verl_versions
+from tests.runs.test_launch import SUBMIT, checkpoint
+from tests.support import cli, write
+
+
+@pytest.fixture
+def run(scene):
+    scene.answer("sbatch", "41")
+    scene.answer("srun", "")
+    folder = json.loads(cli(*SUBMIT).stdout)["run_dir"]
+    for step in 2, 4:
+        checkpoint(folder, step, "actor/model_world_size_1_rank_0.pt")
+    scene.answer("sbatch", "Submitted batch job 50")
+    return Path(folder)
+
+
+def evaluated(*args):
+    return json.loads(cli("eval", "41", "--json", *args).stdout)
+
+
+@pytest.mark.parametrize("backend", ["fsdp", "megatron"])
+@pytest.mark.parametrize("version", verl_versions.VERSIONS)
+def test_each_release_of_verl_is_told_to_validate_and_to_write_nothing_of_the_runs(version, backend):
+    write("site_configs/v.toml", f'[node]\ndevices = 8\n[environments.verl]\nversion = "{version}"')
+    risky = ("trainer.del_local_ckpt_after_load=true", "++trainer.validation_data_dir=/mine")
+    plan = api.plan("v", "grpo-qwen3-8b", *risky, set=[f"backend={backend}"])
+    added = evaluation.arguments(api.render(plan), [], "/it's a run/global_step_2", [])
+    trainer = verl_versions.compose(version, [*verl_versions.arguments(plan), *added], quick=True).trainer
+    assert trainer.val_only and trainer.val_before_train and trainer.resume_from_path == "/it's a run/global_step_2"
+    assert (trainer.del_local_ckpt_after_load, trainer.validation_data_dir) == (False, None)
+    assert trainer.logger == (["console"] if version == "0.5.0" else ["console", "file"])
+
+
+def test_an_array_has_the_runs_allocation_and_its_waiting_elements_are_not_submitted_again(run, scene):
+    scene.queue(("50_[0-1%1]", "PENDING", "Resources", "1:00"))
+    found = evaluated("--step", "all", "--max-running", "1", "--time", "20m")
+    assert [(item["step"], item["job_id"], item["state"]) for item in found] == [
+        (2, "50_0", "PENDING"),
+        (4, "50_1", "PENDING"),
+    ]
+    (script,) = run.parent.glob("tasks/array-*/50_submission.sh")
+    asked = {line for line in script.read_text().splitlines() if line.startswith("#SBATCH")}
+    same = {
+        line
+        for line in (run / "job.sbatch").read_text().splitlines()
+        if line.startswith(("#SBATCH --no", "#SBATCH --gp"))
+    }
+    assert same and asked >= same | {"#SBATCH --array=0-1%1", "#SBATCH --time=20"}
+    assert "SLURM_CONF=" in (scene.bin / "sbatch.env").read_text()
+    assert evaluated() == found and sum(call.startswith("sbatch") for call in scene.calls()) == 2
+
+
+def test_the_table_keeps_scores_and_a_failed_step_is_tried_again(run, scene):
+    for item, status in zip(evaluated("--step", "2,4"), (0, 1), strict=True):
+        end = {"time": 1, "attempt": 1, "job_id": item["job_id"], "event": "exit", "status": status}
+        write(Path(item["directory"], "events.jsonl"), json.dumps(end | {"message": "broke" * status}))
+        write(
+            Path(item["directory"], "metrics/attempt-1.log"), "" if status else "step:2 - val-core/a/b/acc/mean@1:0.25"
+        )
+    shown = cli("eval", "41", "--show", "--follow", status=1)
+    assert [line.split() for line in shown.stdout.splitlines()] == [
+        ["STEP", "STATE", "acc/mean@1", "JOB", "ID", "NOTE"],
+        ["2", "COMPLETED", "0.25"],
+        ["4", "FAILED", "50_1", "broke"],
+    ]
+    scene.answer("sbatch", "60")
+    assert [item["job_id"] for item in evaluated("--step", "all", "--no-array")] == ["50_0", "60"]
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["--step", "3"], "it has: 2, 4"),
+        (["--data", "missing.csv"], "does not exist"),
+        (["--data", "new.csv"], "has no column 'question'; it has: q, a"),
+        (["--set", "data.prompt=q"], "--data SOURCE"),
+        (["--data", "new.csv", "--set", "nodes=2"], "cannot --set"),
+        (["--data", "new.csv", "--set", "data.max_test_rows=0"], "max_test_rows"),
+        (["trainer.val_only=false"], "eval sets trainer.val_only itself"),
+        (["actor_rollout_ref.rollout.val_kwarg.n=4"], "try: actor_rollout_ref.rollout.val_kwargs.n"),
+        (["--time", "soon"], "expected a time"),
+    ],
+)
+def test_bad_input_is_refused_before_the_queue(run, args, message):
+    write("new.csv", "q,a\n1+1,2\n")
+    assert message in cli("eval", "41", *args, status=2).stderr
+    assert not (run.parent / "tasks").exists()
+
+
+def test_a_missing_submitit_gives_the_install_line(run, monkeypatch):
+    monkeypatch.setitem(sys.modules, "submitit", None)
+    assert "pip install '.[submitit]'" in cli("eval", "41", status=2).stderr
+
+
+def test_other_data_is_read_as_the_run_read_its_own_unless_columns_are_named():
+    own = ["data.source=mine.csv", "data.prompt=It's {q} for $5", "data.answer=a", "data.max_test_rows=3"]
+    script = api.render(api.plan("sunk", "grpo-qwen3-8b", set=own))
+    assert evaluation.data_spec(script, []) == {"name": "mine", "prompt": "It's {q} for $5", "answer": "a"}
+    assert evaluation.data_spec(script, ["data.prompt=x", "data.answer=y"]) == {
+        "name": "mine",
+        "prompt": "x",
+        "answer": "y",
+    }
+
+
+def test_a_run_that_began_as_an_interactive_job_is_validated_not_held(scene):
+    order = attach.interactive(launch.new_run(api.plan("sunk", "grpo-qwen3-8b")), 60)
+    assert "interactive::hold" not in evaluation.script_for(evaluation.for_training(order.launch.script), "n", "p")
+
+
+def test_the_executor_refuses_a_site_without_slurm_and_several_tasks_on_a_node(run):
+    with pytest.raises(InputError, match="a Slurm cluster"):
+        RlslurmExecutor("calls", site="local")
+    executor = submitit.AutoExecutor("calls", cluster="rlslurm", rlslurm_site="sunk")
+    executor.update_parameters(tasks_per_node=2)
+    with pytest.raises(InputError, match="once on each node"):
+        executor.submit(print)
+
+
+@pytest.mark.parametrize(("function", "status"), [(lambda: 1, 1), (os.getcwd, 0)])
+def test_bytecode_from_another_python_is_refused_and_a_function_by_name_runs(function, status):
+    submitit.core.utils.DelayedSubmission(function).dump("7_submitted.pkl")
+    env = os.environ | {"SUBMITIT_EXECUTOR": "slurm", "SLURM_JOB_ID": "7"}
+    command = [sys.executable, assets.TEMPLATES / "programs/call.py", "3.2", "."]
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert (done.returncode, "pickled by Python 3.2" in done.stderr) == (status, bool(status))
+    assert status or pickle.loads(Path("7_0_result.pkl").read_bytes()) == ("success", os.getcwd())
