@@ -1,13 +1,14 @@
-"""Everything that can be known to go wrong before the queue. No check needs torch, a device or the network."""
+"""Everything that can be known to go wrong before the queue. No check needs torch, a device or a hub."""
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from rlslurm import workloads
-from rlslurm.checks import credentials, slurm, storage, verl
+from rlslurm.checks import credentials, remote, slurm, storage, verl
 from rlslurm.checks.finding import LEVELS, Finding
 from rlslurm.checks.resume import world_size
 from rlslurm.errors import InputError
+from rlslurm.remote import account
 from rlslurm.script.plan import Plan
 from rlslurm.script.render import render
 from rlslurm.script.tasks import Inputs, locate
@@ -44,15 +45,17 @@ def _workloads_own(plan: Plan, inputs: Inputs) -> Iterator[Finding]:
 
 def run(plan: Plan, project: Path, run_dir: Path | None = None) -> list[Finding]:
     """All findings, the gravest first. `run_dir` is the run's directory, where that is known already."""
-    script = render(plan)
-    inputs = locate(script, project)
-    run_dir = run_dir or storage.named_run(plan, project)
+    script, site = render(plan), plan.settings.site
+    there = account.directory(site.host, site.storage.root, project)
+    inputs = remote.inputs(plan, script, project, there) if site.host else locate(script, project)
+    run_dir = run_dir or storage.named_run(plan, there)
     trainer = _TRAINERS.get(plan.settings.job.workload)
+    trainers = trainer(plan, project, inputs, run_dir) if trainer else ()
     found = [
-        *storage.check(plan, project, inputs, run_dir),
-        *(trainer(plan, project, inputs, run_dir) if trainer else ()),
+        *storage.check(plan, there, inputs, run_dir),
+        *(remote.with_hosts_paths(trainers, plan, project, there) if site.host else trainers),
         *_workloads_own(plan, inputs),
         *credentials.check(plan, inputs),
-        *slurm.check(plan, project, script),
+        *slurm.check(plan, there, script),
     ]
     return sorted(dict.fromkeys(found), key=lambda finding: LEVELS.index(finding.level))

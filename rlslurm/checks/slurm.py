@@ -39,15 +39,15 @@ _ANSWERS: tuple[tuple[str, Level, str | None, str], ...] = (
 
 def is_elsewhere(plan: Plan) -> bool:
     """Whether this is some other machine than the site's, so that its disks say nothing about the site's."""
-    return plan.settings.site.scheduler == "slurm" and not shutil.which("sbatch")
+    return bool(plan.settings.site.host) or (plan.settings.site.scheduler == "slurm" and not shutil.which("sbatch"))
 
 
 def check(plan: Plan, project: Path, script: str) -> Iterator[Finding]:
-    if is_elsewhere(plan):
+    if is_elsewhere(plan) and not plan.settings.site.host:
         yield Finding("unknown", "slurm", "there is no sbatch here, so Slurm and the site's storage were not asked")
     elif plan.settings.site.scheduler == "slurm":
         try:
-            answer = call("sbatch", "--test-only", script=script, cwd=project)
+            answer = call("sbatch", "--test-only", script=script, cwd=project, host=plan.settings.site.host)
         except SchedulerError as error:
             rows = (row[1:] for row in _ANSWERS if re.search(row[0], str(error)))
             level, cause, fix = next(rows, ("error", None, ""))

@@ -1,14 +1,17 @@
 """Whether a job's directories are shared, writable and not full, and whether its inputs exist."""
 
+import functools
 import os
 import re
 import shutil
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from rlslurm.checks.finding import Finding, gigabytes
 from rlslurm.checks.slurm import is_elsewhere
+from rlslurm.remote import paths, transport
 from rlslurm.runs import places
 from rlslurm.script.plan import Plan
 from rlslurm.script.tasks import Inputs
@@ -44,8 +47,29 @@ def free_bytes(path: Path) -> int | None:
     return usage.free if usage.total else None
 
 
-def _folder(plan: Plan, name: str, folder: Path, written: bool) -> Iterator[Finding]:
-    """`folder` is the nearest that exists, so stores under one root give one finding between them."""
+class _Place(NamedTuple):
+    """The nearest folder to a store that exists, so that stores under one root give one finding between them."""
+
+    folder: Path
+    usable: bool
+    writable: bool
+    free: int | None
+    kind: str
+
+
+def _here(folder: Path) -> _Place:
+    kind = subprocess.run(["stat", "-f", "-c", "%T", folder], capture_output=True, text=True).stdout.strip()
+    return _Place(folder, folder.is_dir(), os.access(folder, os.W_OK | os.X_OK), free_bytes(folder), kind)
+
+
+def _there(host: str, wanted: Iterable[Path]) -> Iterator[_Place]:
+    answer = transport.fields(host, transport.program("storage"), *wanted)
+    for folder, usable, writable, total, free, kind in zip(*[iter(answer)] * 6, strict=True):
+        yield _Place(paths.at(host, folder), usable == "0", writable == "0", int(free) if int(total) else None, kind)
+
+
+def _folder(plan: Plan, name: str, place: _Place, written: bool) -> Iterator[Finding]:
+    folder, free, kind = paths.address(place.folder), place.free, place.kind
     settings = plan.settings
     where = (
         f"it comes from ${name}"
@@ -53,35 +77,36 @@ def _folder(plan: Plan, name: str, folder: Path, written: bool) -> Iterator[Find
         else f"storage.root comes from {settings.origin('storage.root')}"
     )
     fix = f"another {name}" if os.environ.get(name) else "--set storage.root=DIRECTORY"
-    if not folder.is_dir() or (written and not os.access(folder, os.W_OK | os.X_OK)):
+    if not place.usable or (written and not place.writable):
         yield Finding(
             "error", "storage", f"you cannot make a directory in {folder}", (where,), fix, "log-dir-unwritable"
         )
         return
-    if written and (free := free_bytes(folder)) is not None and free < NEARLY_FULL:
+    if written and free is not None and free < NEARLY_FULL:
         problem = f"{folder} has only {gigabytes(free)} free"
         yield Finding("warning" if free else "error", "storage", problem, (where,), fix, "disk-full")
-    if settings.site.storage.check_shared and name != "logs":
-        kind = subprocess.run(["stat", "-f", "-c", "%T", folder], capture_output=True, text=True).stdout.strip()
-        if re.match(LOCAL_KINDS, kind):
-            # No error: a login node may be the file server, and so see as local what the nodes mount.
-            yield Finding(
-                "warning",
-                "storage",
-                f"{folder} is on {kind}, and the job stops unless its nodes see that as a shared file system",
-                (where,),
-                f"{fix}, on shared storage; or --set storage.check_shared=false",
-                "checkpoint-not-shared",
-            )
+    if settings.site.storage.check_shared and name != "logs" and re.match(LOCAL_KINDS, kind):
+        # No error: a login node may be the file server, and so see as local what the nodes mount.
+        yield Finding(
+            "warning",
+            "storage",
+            f"{folder} is on {kind}, and the job stops unless its nodes see that as a shared file system",
+            (where,),
+            f"{fix}, on shared storage; or --set storage.check_shared=false",
+            "checkpoint-not-shared",
+        )
 
 
 def check(plan: Plan, project: Path, inputs: Inputs, run_dir: Path | None) -> Iterator[Finding]:
     for error in inputs.errors:
         yield Finding("error", "inputs", error, cause="model-path-missing" if error.startswith("the model") else None)
-    if is_elsewhere(plan):
+    host = plan.settings.site.host
+    if is_elsewhere(plan) and not host:
         return
     logs = places.expand(plan.settings.site.storage.root, project) / "logs"
-    for name, path in (stores(plan, project, run_dir) | {"logs": logs}).items():
+    wanted = stores(plan, project, run_dir) | {"logs": logs}
+    found = _there(host, wanted.values()) if host else map(functools.cache(_here), map(_existing, wanted.values()))
+    for (name, path), place in zip(wanted.items(), found, strict=True):
         # A cache that has everything may well be another user's.
-        written = name not in CACHES or not os.path.isdir(path) or any(path in e.parents for e in inputs.missing)
-        yield from _folder(plan, name, _existing(path), written)
+        written = name not in CACHES or place.folder != path or any(path in e.parents for e in inputs.missing)
+        yield from _folder(plan, name, place, written)

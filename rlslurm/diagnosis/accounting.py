@@ -5,6 +5,7 @@ import os
 import re
 from dataclasses import dataclass
 
+from rlslurm.remote import paths
 from rlslurm.runs.status import Status
 from rlslurm.schedulers import slurm
 from rlslurm.schedulers.base import SchedulerError
@@ -28,8 +29,10 @@ def records(job_id: str, directory: str = "") -> list[Record]:
     """The job, then its steps. None where there is no accounting, or the id is now that of a job from elsewhere."""
     if not job_id.isdecimal():
         return []
+    host, directory = paths.split(directory)
     try:
-        answer = slurm.call("sacct", "-P", "-n", "-o", "JobIDRaw,State,ExitCode,NodeList,WorkDir", "-j", job_id)
+        columns = "JobIDRaw,State,ExitCode,NodeList,WorkDir"
+        answer = slurm.call("sacct", "-P", "-n", "-o", columns, "-j", job_id, host=host)
     except SchedulerError:
         return []
     rows = (line.split("|", 4) for line in answer.split("\n"))

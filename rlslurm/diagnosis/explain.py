@@ -17,13 +17,16 @@ from rlslurm.diagnosis.report import Diagnosis, Subject
 from rlslurm.diagnosis.signatures import Signatures
 from rlslurm.diagnosis.verdict import UNKNOWN, Verdict, judge
 from rlslurm.errors import InputError
-from rlslurm.runs import places
+from rlslurm.remote import files, mirror, paths
+from rlslurm.runs import logs, places
 from rlslurm.runs import status as statuses
 from rlslurm.runs.directory import Run
 from rlslurm.runs.status import Status
+from rlslurm.schedulers.base import Unreachable
 
 # Slurm ends a job whose log it cannot open with this made-up signal.
 _NO_LOG_SIGNAL = 53
+_GLANCE_BYTES = 256 << 10
 
 
 def find(name: str | None) -> Status:
@@ -42,7 +45,8 @@ def _run(status: Status) -> Run | None:
 
 def _signatures(run: Run | None, site_file: Path | None = None) -> Signatures:
     if site_file is None and run and run.facts.signatures:
-        recorded = places.expand(run.facts.signatures, Path(run.jobs[-1].dir if run.jobs else ""))
+        # The site's files are where rlslurm runs.
+        recorded = places.expand(run.facts.signatures, Path(run.jobs[-1].dir if run.jobs and not run.host else ""))
         site_file = recorded if os.path.isfile(recorded) else None  # An old run outlives its site's files.
     return signatures.load(signatures.extensions(site_file))
 
@@ -102,9 +106,9 @@ def _subject(status: Status, run: Run | None) -> Subject:
     # A name finds the run only from where it was submitted.
     near = run.jobs and os.path.realpath(run.jobs[-1].dir) == os.path.realpath(os.curdir)
     return Subject(
-        resume="" if status.active else run.name if near else str(run.path),
+        resume="" if status.active else run.name if near else run.address,
         settings=trainer_settings.of_run(run),
-        words={"stacks": str(run.path / "stacks" / f"attempt-{status.attempt}")},
+        words={"stacks": f"{run.address}/stacks/attempt-{status.attempt}"},
         verl=run.facts.workload == "verl",
     )
 
@@ -114,7 +118,7 @@ def _without_failure(diagnosis: Diagnosis, status: Status, records: list[Record]
         by = re.search(r"by (\d{1,9})", records[0].state) if records else None
         who = by[1] if by else ""
         with contextlib.suppress(KeyError, ValueError):
-            who = pwd.getpwuid(int(who)).pw_name
+            who = f"user {int(who)}" if status.host else pwd.getpwuid(int(who)).pw_name
         command = shlex.join(["rlslurm", "resume", subject.resume]) if subject.resume else None
         summary = "no failure: the job was cancelled" + (f" by {who}" if who else "")
         evidence = [*diagnosis.evidence, *map(str, records[:1])]
@@ -135,11 +139,21 @@ def _failed_preparation(run: Run | None) -> bool:
     return preparation is not None and any(event.status for event in preparation.events[-1:])
 
 
-def _open(stack: contextlib.ExitStack, status: Status) -> Log | None:
-    if status.log and os.path.isfile(status.log):
+def _open(stack: contextlib.ExitStack, file: str | None) -> Log | None:
+    if file and os.path.isfile(file):
         with contextlib.suppress(OSError, InputError):
-            return stack.enter_context(logfile.opened(status.log))
+            return stack.enter_context(logfile.opened(file))
     return None
+
+
+def _end_of_log(status: Status) -> str | None:
+    """A file that ends as the log of an ended run does. From another host that is fetched once."""
+    if not status.log or not status.host:
+        return status.log
+    copy = paths.at(*paths.split(f"{status.log}.end-of-{status.job_id}-{status.attempt}"))
+    if not copy.exists() and (data := files.read(status.log, -_GLANCE_BYTES)):
+        mirror.store(copy, 0, data)
+    return str(copy)
 
 
 def of_run(status: Status, site_file: Path | None = None) -> Diagnosis:
@@ -149,7 +163,7 @@ def of_run(status: Status, site_file: Path | None = None) -> Diagnosis:
     ask = not status.active and status.state != "COMPLETED" and (run is None or run.facts.scheduler == "slurm")
     records = accounting.records(status.job_id, run.jobs[-1].dir if run and run.jobs else "") if ask else []
     with contextlib.ExitStack() as stack:
-        whole = _open(stack, status)
+        whole = _open(stack, status.log and logs.local(status.log))
         found = report.attempts(whole) if whole else []
         log = found[-1][1] if found else None
         if status.state == "PENDING" and not _failed_preparation(run):
@@ -181,8 +195,12 @@ def one_line(status: Status) -> str | None:
         known = _signatures(_run(status))
     except InputError:
         known = signatures.built_in()  # `why` reports the broken file.
+    try:
+        file = _end_of_log(status)
+    except Unreachable:
+        return None
     with contextlib.ExitStack() as stack:
-        log = _open(stack, status)
+        log = _open(stack, file)
         verdict = _settle(report.glance(log, known) if log else Verdict(), status, [], known, log)
     text = report.summary(verdict, known)
     return None if verdict.cause is None else text if verdict.cause == UNKNOWN else f"{verdict.cause}: {text}"

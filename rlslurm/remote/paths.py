@@ -28,6 +28,11 @@ def _root() -> str:
     return os.path.join(os.path.realpath(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")), _HOSTS)
 
 
+def make_root() -> None:
+    """The mirror holds logs and code that may be private on their host."""
+    os.makedirs(_root(), mode=0o700, exist_ok=True)
+
+
 def at(host: str, path: StrPath) -> Path:
     """Where the mirror has an absolute path of `host`. With no host, the path itself."""
     return Path(_root(), check_host(host), os.path.normpath(f"/{path}").lstrip("/")) if host else Path(path)

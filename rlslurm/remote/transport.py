@@ -19,7 +19,7 @@ from rlslurm import assets
 from rlslurm.errors import InputError
 from rlslurm.remote import paths
 from rlslurm.remote.paths import StrPath
-from rlslurm.schedulers.base import SchedulerError
+from rlslurm.schedulers.base import Refused, Unreachable
 
 RETRY_SECONDS = (0.5, 2, 4)
 _REST_SECONDS = 2
@@ -29,15 +29,7 @@ _ALWAYS = ("RemoteCommand=none", "ClearAllForwardings=yes", "ForwardX11=no", "Pe
 _FIND_SLURM = """type sbatch &>/dev/null || [[ $SHELL == */bash ]] ||
   PATH+=:$(echo 'echo; exec printenv PATH' | timeout 30 "$SHELL" -l 2>/dev/null | tail -n 1)"""
 _reached: set[str] = set()
-_down: dict[str, tuple[float, "Unreachable"]] = {}
-
-
-class Unreachable(SchedulerError):
-    """There is no connection, or it broke. The command may have run all the same."""
-
-
-class Refused(Unreachable):
-    """The host and the user did not accept each other. Trying again could lock the account."""
+_down: dict[str, tuple[float, Unreachable]] = {}
 
 
 def _socket_folder() -> str:
@@ -154,7 +146,9 @@ def run(
     return done
 
 
-def fields(host: str, code: str, *args: StrPath, env: Mapping[str, str] | None = None, login: bool = False) -> list[str]:
+def fields(
+    host: str, code: str, *args: StrPath, env: Mapping[str, str] | None = None, login: bool = False
+) -> list[str]:
     """What the code prints, where each field ends in a NUL."""
     return os.fsdecode(run(host, code, *args, env=env, login=login).stdout).split("\0")[:-1]
 

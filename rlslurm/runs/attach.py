@@ -1,10 +1,10 @@
 """Work inside an allocation: hold one open, and join one that is running."""
 
 import dataclasses
-import os
 from collections.abc import Sequence
 
 from rlslurm.errors import InputError, nearest
+from rlslurm.remote import transport
 from rlslurm.runs.launch import Order
 from rlslurm.runs.status import Status
 from rlslurm.script import parts, tasks
@@ -22,7 +22,7 @@ def interactive(order: Order, idle_seconds: int) -> Order:
 
 
 def shell_command(status: Status, node: str | None, command: Sequence[str], tty: bool) -> list[str]:
-    """What to run, where the job was submitted, for a shell or a command in its container."""
+    """What to run for a shell or a command in a job's container."""
     if status.state != "RUNNING" or status.phase not in _JOINABLE:
         now = f"still in phase {status.phase}" if status.state == "RUNNING" else status.state
         raise InputError(f"run {status.run} is {now}; a shell needs a running job with Ray up")
@@ -35,5 +35,6 @@ def shell_command(status: Status, node: str | None, command: Sequence[str], tty:
     # A surrounding job's variables would make srun ask for that job's resources.
     clean = 'for name in "${!SLURM_@}"; do [[ $name == SLURM_CONF* ]] || unset "$name"; done'
     code = f'set -euo pipefail; {clean}; source "$0"\n{parts.load("tasks/shell").text}\nmain "$@"'
-    step = os.path.join(str(status.run_dir), ".step")
-    return ["bash", "-c", code, step, run.facts.scheduler, node or nodes[0], "1" if tty else "", *command]
+    step = str(run.path / ".step")
+    argv = ["bash", "-c", code, step, run.facts.scheduler, node or nodes[0], "1" if tty else "", *command]
+    return transport.command(run.host, argv, tty) if run.host else argv

@@ -13,12 +13,13 @@ import msgspec
 from rlslurm import schedulers
 from rlslurm.config import overrides, units
 from rlslurm.errors import InputError
+from rlslurm.remote import account, files, mirror, paths, receipts, uploads
 from rlslurm.runs import logs, places, snapshot, submission, tasks
 from rlslurm.runs import status as statuses
 from rlslurm.runs.directory import Facts, Run
 from rlslurm.runs.status import Status
 from rlslurm.runs.submission import Submitted
-from rlslurm.schedulers.base import Handle, Launch, Need, SchedulerError
+from rlslurm.schedulers.base import Handle, Launch, Need, SchedulerError, Unreachable
 from rlslurm.script.directives import plain
 from rlslurm.script.plan import Plan
 from rlslurm.script.render import render
@@ -36,6 +37,10 @@ class Order:
     prefix: str = ""
     code: tuple[str, ...] = ()
     """The user's own files and folders, which `submit` copies so that later edits change nothing."""
+    project: str = ""
+    """For a site on another host: the project on this one."""
+    uploads: tuple[str, ...] = ()
+    """What else the job needs from that project."""
 
     @property
     def run(self) -> Run | None:
@@ -49,16 +54,17 @@ class Order:
 
 def _check_path(path: Path, containers: bool) -> None:
     """Refuse before the queue what the script would refuse after it."""
-    if bad := re.search(r"[\x00-\x1f\x7f\\\ud800-\udfff]|\$\{" + ('|[,:$`"]' if containers else ""), str(path)):
+    text = paths.split(path)[1]
+    if bad := re.search(r"[\x00-\x1f\x7f\\\ud800-\udfff]|\$\{" + ('|[,:$`"]' if containers else ""), text):
         raise InputError(
-            f"{str(path)!r} has {bad[0]!r} in it, which Slurm, the container runtime or Hydra would read as syntax",
+            f"{text!r} has {bad[0]!r} in it, which Slurm, the container runtime or Hydra would read as syntax",
             fix="use another directory",
         )
 
 
 def _run_dir(plan: Plan, name: str | None, checkpoints: Path, project: Path) -> Path | None:
     if name is None and os.environ.get("RUN_DIR") and not plan.settings.request.smoke:
-        return Path(os.path.abspath(project / os.environ["RUN_DIR"]))
+        return paths.join(project, os.environ["RUN_DIR"])
     if plan.work.run_dir:
         if name is not None:
             raise InputError("--name and trainer.default_local_dir both say where the run goes; give one of them")
@@ -72,7 +78,8 @@ def _run_dir(plan: Plan, name: str | None, checkpoints: Path, project: Path) -> 
 
 
 def new_run(plan: Plan, name: str | None = None, project: Path | None = None) -> Order:
-    project, site = project or Path.cwd(), plan.settings.site
+    here, site = project or Path.cwd(), plan.settings.site
+    project = account.directory(site.host, site.storage.root, here)
     checkpoints = places.store("CHECKPOINT_DIR", site.storage.root, project)
     run_dir = _run_dir(plan, name, checkpoints, project)
     for path in (project, run_dir or checkpoints):
@@ -80,23 +87,24 @@ def new_run(plan: Plan, name: str | None = None, project: Path | None = None) ->
     env = submission.environment(os.environ | {"CHECKPOINT_DIR": str(checkpoints)}, run_dir)
     log_dir = places.expand(site.storage.root, project) / "logs"
     launch = Launch(render(plan), project, log_dir, plain(plan.settings.job_name), env)
-    return Order(launch, msgspec.convert(plan.facts, Facts), plan.run_prefix, snapshot.paths(plan))
+    order = Order(launch, msgspec.convert(plan.facts, Facts), plan.run_prefix, snapshot.paths(plan))
+    return dataclasses.replace(order, project=str(here), uploads=uploads.names(plan, here)) if site.host else order
 
 
 def refuse_if_taken(order: Order) -> None:
-    if (run := order.run) and run.exists():
+    if (run := order.run) and files.existing([run.path / "run.json"]):
         raise InputError(
-            f"the run {run.path} exists already", fix=f"rlslurm resume {shlex.quote(run.name)}, or another --name"
+            f"the run {run.address} exists already", fix=f"rlslurm resume {shlex.quote(run.name)}, or another --name"
         )
 
 
 def as_before(run: Run) -> Launch:
     """The run's own script, started as its latest job was."""
     if not run.jobs:
-        raise InputError(f"{run.path} has no record of how it was started")
+        raise InputError(f"{run.address} has no record of how it was started")
     last = run.jobs[-1]
-    if not os.path.isdir(last.dir):
-        raise InputError(f"the run was submitted from {last.dir}, which is gone")
+    if not files.existing([Path(last.dir)]):
+        raise InputError(f"the run was submitted from {paths.address(last.dir)}, which is gone")
     return Launch(
         run.script.read_text(encoding="utf-8"),
         Path(last.dir),
@@ -136,6 +144,8 @@ def after(order: Order, status: Status, must_succeed: bool = True) -> Order:
             raise InputError(f"run {status.run} is {status.state}, so nothing can follow it", fix="rlslurm why")
         return order
     run = status.directory
+    if run.host != order.launch.host:
+        raise InputError(f"run {status.run} is on {run.host or 'this host'}, and a job can follow only one beside it")
     if run.facts.scheduler != order.facts.scheduler:
         raise InputError(f"run {status.run} is under another scheduler, {run.facts.scheduler}")
     need = Need(run.handle, str(run.path / "events.jsonl") if must_succeed else "")
@@ -156,7 +166,7 @@ def prepare_if_cold(order: Order, tell: Tell) -> Submitted | None:
     try:
         job = tasks.prepare(order.launch, order.facts)
     except SchedulerError as error:
-        if error.fix:  # It may have been queued.
+        if error.fix or isinstance(error, Unreachable):  # It may have been queued.
             raise
         refusal = error.details[0] if error.details else error.problem
         tell(f"Slurm takes no job without accelerators here ({refusal}), so the job itself will cache {names}")
@@ -166,12 +176,19 @@ def prepare_if_cold(order: Order, tell: Tell) -> Submitted | None:
 
 
 def with_snapshot(order: Order, tell: Tell) -> Order:
-    """The same order, to run on a copy of the user's code as it is now."""
-    if not order.code:
-        return order
-    copy = snapshot.take(order.code, order.launch.directory, Path(order.launch.env["CHECKPOINT_DIR"]), tell)
-    launch = dataclasses.replace(order.launch, env=order.launch.env | {"CODE_DIR": str(copy)})
-    return dataclasses.replace(order, launch=launch, code=())
+    """The same order, to run on a copy of the user's code as it is now. Another host is sent what it lacks."""
+    launch, project = order.launch, Path(order.project or order.launch.directory)
+    if order.project:
+        files.make(launch.directory)
+        # Before anything is submitted, so that `status` looks there whatever becomes of the connection.
+        mirror.link(project, launch.directory)
+        files.send(project, order.uploads, launch.directory)
+    if order.code:
+        copy = snapshot.take(order.code, project, Path(launch.env["CHECKPOINT_DIR"]), tell)
+        if launch.host:
+            files.send(copy, ["."], copy, hidden=True)
+        launch = dataclasses.replace(launch, env=launch.env | {"CODE_DIR": str(copy)})
+    return dataclasses.replace(order, launch=launch, code=(), uploads=())
 
 
 def submit(
@@ -180,25 +197,33 @@ def submit(
     prepare_by: Callable[[Order, Tell], Submitted | None] = prepare_if_cold,
 ) -> Submitted:
     order = with_snapshot(order, tell)
+    with receipts.tokened(order.launch) as launch:
+        return _submit(dataclasses.replace(order, launch=launch), tell, prepare_by)
+
+
+def _submit(order: Order, tell: Tell, prepare_by: Callable[[Order, Tell], Submitted | None]) -> Submitted:
     launch = order.launch
-    (order.run.path if order.run else Path(launch.env["CHECKPOINT_DIR"])).mkdir(parents=True, exist_ok=True)
+    files.make(order.run.path if order.run else Path(launch.env["CHECKPOINT_DIR"]))
     if prepare := prepare_by(order, tell):
-        launch = dataclasses.replace(launch, after=Handle(str(prepare.job_id), str(prepare.log)))
+        log = paths.at(*paths.split(str(prepare.log)))
+        launch = dataclasses.replace(launch, after=Handle(str(prepare.job_id), str(log), host=launch.host))
     try:
         job = submission.start(launch, order.facts, order.prefix, prepare)
     except SchedulerError as error:
-        if launch.after and not error.fix:
+        if launch.after and not error.fix and not isinstance(error, Unreachable):
             schedulers.get("slurm").cancel(launch.after)
         raise
-    places.link(Run(Path(str(job.run_dir))), str(job.job_id), launch.directory)
+    run = Run(Path(str(job.run_dir)))
+    places.link(run, str(job.job_id), launch.directory)
     if launch.env.get("CODE_DIR"):
-        snapshot.link(Path(launch.env["CODE_DIR"]), Path(str(job.run_dir)))
+        snapshot.link(Path(launch.env["CODE_DIR"]), run.path)
+        files.publish((), [path for path in run.path.iterdir() if path.is_symlink()] if run.host else ())
     return job
 
 
 def cancel(status: Status) -> None:
     if status.run_dir is None:
-        schedulers.get("slurm").cancel(Handle(status.job_id))
+        schedulers.get("slurm").cancel(Handle(status.job_id, host=status.host or ""))
         return
     run = status.directory
     for part in (run, *([run.preparation] if run.preparation and status.state == "PENDING" else [])):

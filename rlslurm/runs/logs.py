@@ -4,44 +4,95 @@ import contextlib
 import os
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
+from typing import TypeVar
 
+from rlslurm.remote import files, mirror, paths
 from rlslurm.runs import status as statuses
-from rlslurm.runs.directory import Run
 from rlslurm.runs.status import Status
-from rlslurm.schedulers.base import SchedulerError
+from rlslurm.schedulers.base import Refused, SchedulerError, Unreachable
 
 _BLOCK = 64 * 1024
 MAX_POLL_SECONDS = 30
+REMOTE_POLL_SECONDS = 1.0
+T = TypeVar("T")
+
+
+def size(file: str) -> int | None:
+    """None if there is no such file. Here, as below, it may be HOST:PATH."""
+    if paths.host_of(file):
+        return files.size(file)
+    return os.path.getsize(file) if os.path.isfile(file) else None
+
+
+def local(file: str) -> str:
+    """A file on this host that has the log's text. Of a remote log, only what is new is fetched."""
+    return str(files.fetch(file)) if paths.host_of(file) else file
+
+
+def _part(file: str, start: int, length: int) -> bytes:
+    if paths.host_of(file):
+        return files.read(file, start, length)
+    with open(file, "rb") as stream:
+        stream.seek(start)
+        return stream.read(length)
 
 
 def tail_offset(file: str, lines: int | None) -> int:
     """Where the last `lines` lines begin, found from the end so that the log's size does not matter."""
-    if lines is None or not os.path.isfile(file):
+    if lines is None or not (end := size(file)):
         return 0
-    with open(file, "rb") as stream:
-        end = stream.seek(0, os.SEEK_END)
-        if lines == 0:
-            return end
-        end = max(end - 1, 0)  # The final new line ends the last line; it does not begin one.
-        while end:
-            start = stream.seek(max(end - _BLOCK, 0))
-            block = stream.read(end - start)
-            if (found := block.count(b"\n")) >= lines:
-                return start + len(block.rsplit(b"\n", lines)[0]) + 1
-            lines, end = lines - found, start
+    if lines == 0:
+        return end
+    end -= 1  # The final new line ends the last line; it does not begin one.
+    while end:
+        start = max(end - _BLOCK, 0)
+        block = _part(file, start, end - start)
+        if (found := block.count(b"\n")) >= lines:
+            return start + len(block.rsplit(b"\n", lines)[0]) + 1
+        lines, end = lines - found, start
     return 0
 
 
 def read(file: str, offset: int) -> Iterator[bytes]:
     """The file is opened anew on each call, which is what makes NFS show another node's writes."""
+    if paths.host_of(file):
+        while len(block := files.read(file, offset)) == files.BLOCK:
+            offset += len(block)
+            yield block
+        yield from [block] if block else []
+        return
     with contextlib.suppress(FileNotFoundError), open(file, "rb") as stream:
         stream.seek(offset)
         yield from iter(lambda: stream.read(_BLOCK), b"")
 
 
 def _event_count(status: Status) -> int:
-    return sum(event.event in ("start", "exit") for event in Run(Path(status.run_dir)).events) if status.run_dir else 0
+    if status.run_dir and status.host:
+        mirror.refresh(status.host, [status.directory.path], listed=False)
+    return sum(event.event in ("start", "exit") for event in status.directory.events) if status.run_dir else 0
+
+
+def _patiently(work: Callable[[], T], deadline: float | None) -> T:
+    """Wait out a lost connection."""
+    pause = 1.0
+    while True:
+        try:
+            return work()
+        except Unreachable as error:
+            if isinstance(error, Refused):
+                raise
+            if deadline is not None and time.monotonic() > deadline:
+                raise TimeoutError(str(error)) from None
+        time.sleep(pause := min(pause * 2, MAX_POLL_SECONDS))
+
+
+def _again(status: Status) -> Status:
+    try:
+        return statuses.find(status.run_dir or status.job_id)
+    except Unreachable:
+        raise
+    except SchedulerError:  # A busy controller says nothing about the job.
+        return status
 
 
 def follow(
@@ -60,25 +111,30 @@ def follow(
                 offsets[status.log] += len(block)
                 write(block)
 
-    pause, asked, events = 1.0, time.monotonic(), _event_count(status)
+    def count_events() -> int:
+        return _event_count(status)
+
+    def ask() -> Status:
+        return _again(status)
+
+    pause, asked, events = 1.0, time.monotonic(), _patiently(count_events, deadline)
     tell(status)
     while status.active:
-        drain()
+        _patiently(drain, deadline)
         if deadline is not None and time.monotonic() > deadline:
             raise TimeoutError(f"run {status.run} is still {status.state}")
-        time.sleep(0.25)
+        time.sleep(REMOTE_POLL_SECONDS if status.host else 0.25)
         # The scheduler is asked less and less often, and at once when an attempt starts or ends.
-        if (count := _event_count(status)) != events:
+        if (count := _patiently(count_events, deadline)) != events:
             pause, events = 0.25, count
         elif time.monotonic() - asked < pause:
             continue
         pause, asked, before = min(pause * 1.5, MAX_POLL_SECONDS), time.monotonic(), status
-        with contextlib.suppress(SchedulerError):  # A busy controller says nothing about the job.
-            status = statuses.find(status.run_dir or status.job_id)
+        status = _patiently(ask, deadline)
         if (status.state, status.reason) != (before.state, before.reason):
-            drain()
+            _patiently(drain, deadline)
             tell(status)
-    drain()
+    _patiently(drain, deadline)
     return status
 
 

@@ -7,16 +7,16 @@ from pathlib import Path
 from rlslurm.config.lookup import SITE
 from rlslurm.config.settings import load_site
 from rlslurm.errors import InputError
+from rlslurm.remote import files, paths
+from rlslurm.remote.account import expand as expand
+from rlslurm.remote.mirror import LINKS as LINKS
 from rlslurm.runs.directory import Run
-from rlslurm.script.quoting import expand as expand
-
-LINKS = ".rlslurm"
 
 
 def store(variable: str, root: str, project: Path) -> Path:
     """DATA_DIR, MODEL_DIR, CONTAINER_DIR or CHECKPOINT_DIR."""
     folder = {"DATA_DIR": "data", "MODEL_DIR": "models", "CONTAINER_DIR": "images", "CHECKPOINT_DIR": "checkpoints"}
-    return Path(os.path.abspath(project / (os.environ.get(variable) or expand(root, project) / folder[variable])))
+    return paths.join(project, os.environ.get(variable) or expand(root, project) / folder[variable])
 
 
 def link(run: Run, job_id: str, project: Path) -> None:
@@ -25,6 +25,7 @@ def link(run: Run, job_id: str, project: Path) -> None:
         with contextlib.suppress(OSError):
             (project / LINKS).mkdir(exist_ok=True)
             (project / LINKS / job_id).symlink_to(run.path)
+            files.publish((), [project / LINKS / job_id] if run.host else ())
 
 
 def _roots(project: Path) -> set[str]:
@@ -32,17 +33,37 @@ def _roots(project: Path) -> set[str]:
     names = [name for name, file in SITE.available(project).items() if not SITE.is_built_in(file)]
     for name in filter(None, (*names, os.environ.get("RLSLURM_SITE"))):
         with contextlib.suppress(InputError, OSError):  # A broken site must not hide the runs of the others.
-            roots.add(load_site(name, project).storage.root)
+            site = load_site(name, project)
+            roots.add("." if site.host else site.storage.root)
     return roots
+
+
+def _linked(home: Path) -> list[Path]:
+    return [Path(os.readlink(link)) for link in (home / LINKS).glob("*") if link.is_symlink()]
+
+
+def remote_homes(project: Path) -> dict[str, set[Path]]:
+    """For each other host that this project has submitted to, the directories of submission there."""
+    homes: dict[str, set[Path]] = {}
+    for target in _linked(project):
+        if host := paths.host_of(target):
+            homes.setdefault(host, set()).add(target)
+    return homes
+
+
+def mirrored_runs(homes: set[Path]) -> list[Run]:
+    """The runs that the mirror has from these directories of submission."""
+    found = {path for home in homes for path in (*home.glob("checkpoints/run_*"), *_linked(home))}
+    return [run for run in map(Run, found) if run.exists()]
 
 
 def runs_near(project: Path, others: set[Path]) -> list[Run]:
     """The runs of this project, of its sites' storage, and of other directories of submission."""
     homes = {project, *others}
     folders = {store("CHECKPOINT_DIR", root, project) for root in _roots(project)} | {h / "checkpoints" for h in homes}
-    paths = [path for folder in folders for path in folder.glob("run_*")]
-    paths += [path for home in homes for path in (home / LINKS).glob("*")]
-    paths += [Path(os.environ["RUN_DIR"])] if os.environ.get("RUN_DIR") else []
-    unique = {os.path.realpath(path): path for path in paths}
+    found = [path for folder in folders for path in folder.glob("run_*")]
+    found += [path for home in homes for path in (home / LINKS).glob("*")]
+    found += [Path(os.environ["RUN_DIR"])] if os.environ.get("RUN_DIR") else []
+    unique = {os.path.realpath(path): path for path in found}
     runs = (Run(Path(real) if path.is_symlink() else path.absolute()) for real, path in unique.items())
-    return [run for run in runs if run.exists()]
+    return [run for run in runs if run.exists() and not run.host]

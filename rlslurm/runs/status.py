@@ -9,10 +9,11 @@ import msgspec
 
 from rlslurm import schedulers, workloads
 from rlslurm.errors import InputError, nearest
+from rlslurm.remote import mirror, paths
 from rlslurm.runs import metrics, places
 from rlslurm.runs.directory import Event, Run
 from rlslurm.schedulers import slurm
-from rlslurm.schedulers.base import FINAL, Handle, JobState, SchedulerError
+from rlslurm.schedulers.base import FINAL, Handle, JobState, SchedulerError, Unreachable
 from rlslurm.script.directives import MARK
 
 
@@ -23,6 +24,8 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     job_id: str
     run_dir: str | None = None
     log: str | None = None
+    host: str | None = None
+    """Unless the run is on this host. Its directory and its log are then given as HOST:PATH."""
     state: str
     reason: str | None = None
     phase: str | None = None
@@ -55,8 +58,12 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
 @dataclass(frozen=True)
 class Survey:
     statuses: list[Status]
-    trouble: SchedulerError | None
-    """Why the scheduler gave no answer. States then come from the run directories alone."""
+    troubles: dict[str, SchedulerError]
+    """By host, why its scheduler gave no answer. States then come from the run directories alone."""
+
+    @property
+    def trouble(self) -> SchedulerError | None:
+        return next(iter(self.troubles.values()), None)
 
 
 def _last_attempt(run: Run) -> list[Event]:
@@ -93,8 +100,9 @@ def _describe(run: Run, job: JobState) -> Status:
     return Status(
         run=run.name,
         job_id=job.job_id,
-        run_dir=str(run.path),
-        log=run.handle.log or None,
+        run_dir=run.address,
+        log=paths.address(run.handle.log) or None,
+        host=run.host or None,
         state=job.state,
         reason=failure or job.reason or None,
         phase=attempt[-1].phase if attempt and not waiting else None,
@@ -132,10 +140,11 @@ def _with_preparation(status: Status, run: Run) -> Status:
 
 def _unstarted(job: JobState) -> Status:
     """A job from plain sbatch that has made no directory yet."""
-    site, _, name = job.comment.removeprefix(MARK).partition("/")
+    site, _, name = job.comment.partition(slurm.TOKEN)[0].removeprefix(MARK).partition("/")
     return Status(
         run=job.job_id,
         job_id=job.job_id,
+        host=paths.host_of(job.directory) or None,
         state=job.state,
         reason=job.reason or None,
         expected_start=job.start or None if job.state == "PENDING" else None,
@@ -145,8 +154,8 @@ def _unstarted(job: JobState) -> Status:
 
 
 def _select(name: str, runs: list[Run], unstarted: list[JobState]) -> tuple[list[Run], list[JobState]]:
-    if Run(Path(name)).exists() and ("/" in name or all(run.name != name for run in runs)):
-        return [Run(Path(os.path.abspath(name)))], []
+    if (given := Run(Path(name))).exists() and ("/" in name or all(run.name != name for run in runs)):
+        return [Run(Path(os.path.abspath(given.path)))], []
     named = [run for run in runs if name in (run.name, run.path.name)]
     if found := named or [run for run in runs if any(job.job_id == name for job in run.jobs)]:
         return found[-1:], []
@@ -159,33 +168,76 @@ def _select(name: str, runs: list[Run], unstarted: list[JobState]) -> tuple[list
     )
 
 
-def survey(name: str | None = None, project: Path | None = None) -> Survey:
-    """Every run, oldest first, or the one that `name` stands for. Slurm is asked at most twice."""
-    queue, trouble = {}, None
-    try:
-        queue = slurm.queue()
-    except SchedulerError as error:
-        trouble = error
-    ours = [job for job in queue.values() if job.comment.startswith(MARK) and job.state not in FINAL]
-    runs = places.runs_near(project or Path.cwd(), {Path(job.directory) for job in ours})
-    runs.sort(key=lambda run: run.jobs[-1].time if run.jobs else run.facts.created)
-    known = {job.job_id for run in runs for job in run.jobs}
-    unstarted = sorted((job for job in ours if job.job_id not in known), key=lambda job: job.job_id.zfill(12))
-    if name is not None:
-        runs, unstarted = _select(name, runs, unstarted)
+def _ours(queue: dict[str, JobState]) -> list[JobState]:
+    return [job for job in queue.values() if job.comment.startswith(MARK) and job.state not in FINAL]
 
-    unsettled: dict[str, list[Handle]] = {}
+
+def _queue(host: str, troubles: dict[str, SchedulerError]) -> dict[str, JobState]:
+    try:
+        return slurm.queue(host)
+    except SchedulerError as error:
+        troubles[host] = error
+        return {}
+
+
+def _remote_runs(host: str, homes: set[Path], runs: list[Run], troubles: dict[str, SchedulerError]) -> list[Run]:
+    """These runs and those of these directories: as they are now, or else as they were last seen."""
+    known = [*runs, *places.mirrored_runs(homes)]
+    known += [run.preparation for run in known if run.preparation and not _last_attempt(run)]
+    try:
+        if not isinstance(troubles.get(host), Unreachable):
+            mirror.refresh(host, {run.path for run in known}, homes)
+    except Unreachable as error:
+        troubles[host] = error
+    return places.mirrored_runs(homes)
+
+
+def survey(name: str | None = None, project: Path | None = None) -> Survey:
+    """Every run, oldest first, or the one that `name` stands for. Each host's Slurm is asked at most twice."""
+    project, given = project or Path.cwd(), Run(Path(name or "."))
+    troubles: dict[str, SchedulerError] = {}
+    queues = {given.host: _queue(given.host, troubles)}
+    if given.host:
+        runs = _remote_runs(given.host, set(), [given], troubles)
+    else:
+        runs = places.runs_near(project, {Path(job.directory) for job in _ours(queues[""])})
+    # A run that is here, or whose host is given, is no reason to connect to others.
+    if name is None or not (given.host or given.exists() or any(run.name == name for run in runs)):
+        for host, homes in places.remote_homes(project).items():
+            queues[host] = _queue(host, troubles)
+            runs += _remote_runs(host, homes | {Path(job.directory) for job in _ours(queues[host])}, [], troubles)
+    runs.sort(key=lambda run: run.jobs[-1].time if run.jobs else run.facts.created)
+    known = {(run.host, job.job_id) for run in runs for job in run.jobs}
+    unstarted = [job for host, queue in queues.items() for job in _ours(queue) if (host, job.job_id) not in known]
+    unstarted.sort(key=lambda job: job.job_id.zfill(12))
+    if name is not None:
+        try:
+            runs, unstarted = _select(name, runs, unstarted)
+        except InputError as error:
+            raise next((trouble for trouble in troubles.values() if isinstance(trouble, Unreachable)), error) from None
+        troubles = {host: trouble for host, trouble in troubles.items() if all(run.host == host for run in runs)}
+
+    unsettled: dict[tuple[str, str], list[Handle]] = {}
     for run in runs:
-        if not _listed(run, queue) and _recorded(run).state not in ("COMPLETED", "FAILED"):
-            unsettled.setdefault(run.facts.scheduler, []).append(run.handle)
-    history = {scheduler: schedulers.get(scheduler).history(handles) for scheduler, handles in unsettled.items()}
+        if not _listed(run, queues[run.host]) and _recorded(run).state not in ("COMPLETED", "FAILED"):
+            unsettled.setdefault((run.host, run.facts.scheduler), []).append(run.handle)
+    history = {}
+    for (host, scheduler), handles in unsettled.items():
+        try:
+            history[host, scheduler] = schedulers.get(scheduler).history(handles)
+        except Unreachable as error:
+            troubles[host] = error
     statuses = []
     for run in runs:
-        job = _listed(run, queue) or history.get(run.facts.scheduler, {}).get(run.handle.job_id)
+        job = _listed(run, queues[run.host]) or history.get((run.host, run.facts.scheduler), {}).get(run.handle.job_id)
         if job is None and _recorded(run).state == "UNKNOWN":
+            if run.host and run.facts.scheduler != "slurm":
+                _remote_runs(run.host, set(), [run], troubles)
             run = Run(run.path)  # It may have ended since its events were read.
+        if job is None and _recorded(run).state == "UNKNOWN" and isinstance(troubles.get(run.host), Unreachable):
+            job = JobState(run.handle.job_id, "UNREACHABLE", f"{run.host} does not answer")
         statuses.append(_with_preparation(_describe(run, job or _recorded(run)), run))
-    return Survey(statuses + [_unstarted(job) for job in unstarted], trouble)
+    return Survey(statuses + [_unstarted(job) for job in unstarted], troubles)
 
 
 def _latest(found: Survey) -> Status:
@@ -203,6 +255,9 @@ def find(name: str | None = None, project: Path | None = None) -> Status:
     """One run, by default the latest. It is an error if the scheduler's word is needed and missing."""
     found = survey(name, project)
     latest = _latest(found)
-    if found.trouble and latest.state not in ("COMPLETED", "FAILED") and latest.directory.facts.scheduler == "slurm":
-        raise found.trouble
+    trouble = found.troubles.get(latest.host or "")
+    if isinstance(trouble, Unreachable):
+        raise trouble
+    if trouble and latest.state not in ("COMPLETED", "FAILED") and latest.directory.facts.scheduler == "slurm":
+        raise trouble
     return latest

@@ -1,5 +1,6 @@
 """Hand a script to its scheduler, and note that in the run's directory."""
 
+import dataclasses
 import os
 import time
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from pathlib import Path
 import msgspec
 
 from rlslurm import schedulers
+from rlslurm.remote import files, paths, receipts
 from rlslurm.runs.directory import Event, Facts, Run
 from rlslurm.schedulers.base import Launch
 
@@ -42,7 +44,13 @@ def environment(remembered: dict[str, str], run_dir: Path | None = None) -> dict
 
 def start(launch: Launch, facts: Facts, prefix: str, prepare: Submitted | None = None) -> Submitted:
     """Unless the launch names a RUN_DIR, the script will use CHECKPOINT_DIR/<prefix><job id>."""
-    launch.log_dir.mkdir(parents=True, exist_ok=True)
+    with receipts.tokened(launch) as launch:
+        # A training job and its preparation share a token.
+        return _start(dataclasses.replace(launch, token=f"{launch.token}.{launch.name}"), facts, prefix, prepare)
+
+
+def _start(launch: Launch, facts: Facts, prefix: str, prepare: Submitted | None) -> Submitted:
+    files.make(launch.directory, launch.log_dir)
     submitted = time.time()
     handle = schedulers.get(facts.scheduler).submit(launch)
     run = Run(Path(launch.env["RUN_DIR"] or os.path.join(launch.env["CHECKPOINT_DIR"], prefix + handle.job_id)))
@@ -56,7 +64,12 @@ def start(launch: Launch, facts: Facts, prefix: str, prepare: Submitted | None =
         env={name: launch.env[name] for name in REMEMBERED if launch.env.get(name)},
         args=launch.args,
         options=launch.options,
-        path=prepare.run_dir or "" if prepare else "",
+        path=paths.split(prepare.run_dir or "")[1] if prepare else "",
     )
-    run.record(msgspec.structs.replace(facts, job_id=handle.job_id, created=int(submitted)), launch.script, job)
-    return Submitted(run.name, handle.job_id, str(run.path), handle.log, prepare.job_id if prepare else None)
+    record = run.record(
+        msgspec.structs.replace(facts, job_id=handle.job_id, created=int(submitted)), launch.script, job
+    )
+    if run.host:
+        files.publish(record)
+    log = paths.address(handle.log)
+    return Submitted(run.name, handle.job_id, run.address, log, prepare.job_id if prepare else None)

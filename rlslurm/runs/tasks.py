@@ -1,7 +1,6 @@
 """Jobs beside training, in its image and storage: prepare and merge. Each has a directory like a run's."""
 
 import dataclasses
-import os
 import re
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import msgspec
 from rlslurm import workloads
 from rlslurm.config import units
 from rlslurm.errors import InputError, nearest
+from rlslurm.remote import files, paths
 from rlslurm.runs import submission
 from rlslurm.runs.directory import Facts, Run
 from rlslurm.runs.submission import Submitted
@@ -78,11 +78,12 @@ def merge(run: Run, launch: Launch, step: int | None, target: Path | None) -> tu
             fix=f"--step {nearest(str(step), map(str, steps))}",
         )
     checkpoint = run.path / f"global_step_{step or steps[-1]}"
-    target = Path(os.path.abspath(target)) if target else run.path / "merged" / checkpoint.name
+    target = paths.join(launch.directory if run.host else Path.cwd(), target or run.path / "merged" / checkpoint.name)
+    shown = Path(paths.address(target))
     if any(re.fullmatch(r"global_step_\d+", part) for part in target.parent.parts):
-        raise InputError(f"{target} is inside a checkpoint, where verl's retention can delete it")
-    if os.path.lexists(target):
-        raise InputError(f"{target} exists already", fix="delete it, or name another folder with -o")
+        raise InputError(f"{shown} is inside a checkpoint, where verl's retention can delete it")
+    if files.existing([target]) or target.is_symlink():
+        raise InputError(f"{shown} exists already", fix="delete it, or name another folder with -o")
     # FSDP's shards are joined on the CPU. Megatron's merger opens a device, unless there is nothing to merge.
     actor = checkpoint / "actor"
     fsdp = any(actor.glob("model_world_size_*.pt"))
@@ -94,4 +95,4 @@ def merge(run: Run, launch: Launch, step: int | None, target: Path | None) -> tu
         args=(str(actor), str(target), "megatron" if on_device else "fsdp"),
         options=() if on_device else run.facts.prepare_options,
     )
-    return _start("merge", launch, run.facts, directives), target
+    return _start("merge", launch, run.facts, directives), shown

@@ -16,6 +16,14 @@ class SchedulerError(InputError):
     """The scheduler refused, or did not answer."""
 
 
+class Unreachable(SchedulerError):
+    """There is no connection to a site's host, or it broke. The command may have run all the same."""
+
+
+class Refused(Unreachable):
+    """The host and the user did not accept each other. Trying again could lock the account."""
+
+
 @dataclass(frozen=True)
 class Handle:
     """One job, as its scheduler knows it."""
@@ -72,10 +80,10 @@ class JobState:
 class Scheduler(Protocol):
     def submit(self, launch: Launch) -> Handle: ...
 
-    def queue(self) -> dict[str, JobState]:
+    def queue(self, host: str = "") -> dict[str, JobState]:
         """The user's jobs that the scheduler still lists, in one call."""
 
     def history(self, handles: list[Handle]) -> dict[str, JobState]:
-        """What else is known of these jobs, in at most one call."""
+        """What else is known of these jobs of one host, in at most one call."""
 
     def cancel(self, handle: Handle) -> None: ...

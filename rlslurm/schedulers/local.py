@@ -1,4 +1,4 @@
-"""This host, with no scheduler: a job is a detached bash in a session of its own."""
+"""One host, with no scheduler: a job is a detached bash in a session of its own."""
 
 import contextlib
 import os
@@ -9,7 +9,8 @@ import sys
 import time
 from pathlib import Path
 
-from rlslurm.schedulers.base import Handle, JobState, Launch
+from rlslurm.remote import account, paths, receipts, transport
+from rlslurm.schedulers.base import Handle, JobState, Launch, SchedulerError
 
 _WAITING = "rlslurm-waiting"
 # Arguments: a count; that many pairs of a process and, if it must succeed, its events; then the command.
@@ -38,19 +39,47 @@ def _alive(handle: Handle) -> bool:
     return pid.isdecimal() and _identity(pid) == handle.process
 
 
+def _living(handles: list[Handle]) -> dict[str, str]:
+    """The command line of each of these processes that is alive, a word to a line."""
+    if handles and (host := handles[0].host):
+        answer = transport.fields(host, transport.program("local"), "living", *(handle.process for handle in handles))
+        return dict(zip(answer[::2], answer[1::2], strict=True))
+    found = {}
+    for handle in filter(_alive, handles):
+        with contextlib.suppress(OSError):
+            words = Path("/proc", handle.process.partition(":")[0], "cmdline").read_text(errors="replace")
+            found[handle.process] = words.replace("\0", "\n")
+    return found
+
+
+def _submit_there(launch: Launch, job_id: str, log: Path, script: Path, command: list[str]) -> Handle:
+    env = account.secrets(launch.script) | launch.env | {"RLSLURM_JOB_ID": job_id}
+    args = (launch.directory, log, script, launch.script, *command)
+    done = receipts.once(launch, transport.program("local"), "start", *args, env=env)
+    if done.returncode:
+        raise SchedulerError(f"the job did not start on {launch.host}", *os.fsdecode(done.stderr).splitlines())
+    job_id, there, process = os.fsdecode(done.stdout).splitlines()
+    return Handle(job_id, str(paths.at(launch.host, there)), process, launch.host)
+
+
 def submit(launch: Launch) -> Handle:
     job_id = f"{time.strftime('%Y%m%d_%H%M%S')}_{secrets.token_hex(2)}"
     log, script = (launch.log_dir / f"{launch.name}_{job_id}.{suffix}" for suffix in ("out", "sh"))
+    alive = _living([need.handle for need in launch.needs])
+    pairs = [
+        (need.handle.process.partition(":")[0] if need.handle.process in alive else "gone", need.events)
+        for need in launch.needs
+    ]
+    wait = ["bash", "-c", _WAIT, _WAITING, str(len(pairs)), *(word for pair in pairs for word in pair)] if pairs else []
+    command = [*wait, "bash", str(script), *launch.args]
+    if launch.host:
+        return _submit_there(launch, job_id, log, script, command)
     script.write_text(launch.script, encoding="utf-8")
     # The `local` extra is installed beside rlslurm, whether or not its venv is active.
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
-    pairs = [
-        (need.handle.process.partition(":")[0] if _alive(need.handle) else "gone", need.events) for need in launch.needs
-    ]
-    wait = ["bash", "-c", _WAIT, _WAITING, str(len(pairs)), *(word for pair in pairs for word in pair)] if pairs else []
     with log.open("ab") as output:
         process = subprocess.Popen(
-            [*wait, "bash", str(script), *launch.args],
+            command,
             cwd=launch.directory,
             env=os.environ | launch.env | {"PATH": path, "RLSLURM_JOB_ID": job_id},
             stdin=subprocess.DEVNULL,
@@ -61,23 +90,25 @@ def submit(launch: Launch) -> Handle:
     return Handle(job_id, str(log), _identity(str(process.pid)))
 
 
-def queue() -> dict[str, JobState]:
+def queue(host: str = "") -> dict[str, JobState]:
     return {}
 
 
-def _state(handle: Handle) -> JobState:
-    with contextlib.suppress(OSError):
-        if _WAITING.encode() in Path("/proc", handle.process.partition(":")[0], "cmdline").read_bytes().split(b"\0"):
-            return JobState(handle.job_id, "PENDING", "Dependency")
+def _state(handle: Handle, words: str) -> JobState:
+    if _WAITING in words.split("\n"):
+        return JobState(handle.job_id, "PENDING", "Dependency")
     return JobState(handle.job_id, "RUNNING")
 
 
 def history(handles: list[Handle]) -> dict[str, JobState]:
-    return {handle.job_id: _state(handle) for handle in handles if _alive(handle)}
+    alive = _living(handles)
+    return {handle.job_id: _state(handle, alive[handle.process]) for handle in handles if handle.process in alive}
 
 
 def cancel(handle: Handle) -> None:
-    if _alive(handle):
+    if handle.host:
+        transport.run(handle.host, transport.program("local"), "stop", handle.process, login=False)
+    elif _alive(handle):
         pid = int(handle.process.partition(":")[0])
         # A script that was started by hand may share its process group with the user's other work.
         (os.killpg if os.getpgid(pid) == pid else os.kill)(pid, signal.SIGTERM)

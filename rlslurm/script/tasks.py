@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rlslurm.errors import InputError
+from rlslurm.remote import files, paths, transport
 from rlslurm.script import header, parts, quoting
 
 _ENTRY = '\nmain "$@"\n'
@@ -52,21 +53,24 @@ def with_task(
 
 def locate(script: str, project: Path, env: dict[str, str] | None = None) -> Inputs:
     """Ask the script itself, so that cache keys are computed in one place."""
-    done = subprocess.run(
-        ["bash", "-s"],
-        input=with_task(script, "locate").encode(),
-        cwd=project,
-        env=os.environ | (env or {}),
-        capture_output=True,
-    )
+    code = with_task(script, "locate").encode()
+    if host := paths.host_of(project):
+        # Before the first submission, the directory does not exist.
+        done = transport.run(host, 'cd "$1" 2>/dev/null || cd /; bash -s', project, env=env, data=code, check=False)
+    else:
+        done = subprocess.run(
+            ["bash", "-s"], input=code, cwd=project, env=os.environ | (env or {}), capture_output=True
+        )
     words = os.fsdecode(done.stdout).split("\0")
     answers = list(zip(words[::2], words[1::2], strict=False))
-    paths = {kind: Path(text) for kind, text in answers if text}
+    found = {kind: paths.at(host, text) for kind, text in answers if text}
+    entries = [paths.at(host, text) for kind, text in answers if kind == "entry"]
+    built = files.existing(entries)
     errors = [text for kind, text in answers if kind == "error"]
     return Inputs(
-        paths.get("image"),
-        paths.get("data"),
-        paths.get("model"),
-        [Path(text) for kind, text in answers if kind == "entry" and not os.path.exists(text)],
+        found.get("image"),
+        found.get("data"),
+        found.get("model"),
+        [entry for entry in entries if entry not in built],
         errors + ([done.stderr.decode(errors="replace").strip()] if done.returncode else []),
     )

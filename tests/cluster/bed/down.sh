@@ -12,5 +12,5 @@ fi
 (($# == 1)) || die "usage: down.sh [--purge] DIR"
 need_root
 use_cluster "$1"
-for host in "${nodes[@]}" ctl; do host::kill "$host"; done
+for host in laptop "${nodes[@]}" ctl; do host::kill "$host"; done
 if $purge; then rm -rf --one-file-system "$dir"; fi

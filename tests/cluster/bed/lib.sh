@@ -29,8 +29,12 @@ await() {
     done
 }
 
+host::number() {
+    if [[ $1 == laptop ]]; then echo 9; else echo "${1#n}"; fi
+}
+
 host::address() {
-    if [[ $1 == ctl ]]; then echo 10.77.0.1; else echo "10.77.0.$((10 + ${1#n}))"; fi
+    if [[ $1 == ctl ]]; then echo 10.77.0.1; else echo "10.77.0.$((10 + $(host::number "$1")))"; fi
 }
 
 host::pid() {
@@ -80,7 +84,7 @@ node::connect() {
     host::run ctl ip link delete "to-$node" 2>/dev/null || true
     # A fixed MAC keeps the other hosts' ARP caches right when a node comes back.
     nsenter --target "$(host::pid ctl)" --net ip link add "to-$node" up master eth0 type veth \
-        peer name eth0 address "02:77:00:00:00:0${node#n}" netns "$(host::pid "$node")"
+        peer name eth0 address "02:77:00:00:00:0$(host::number "$node")" netns "$(host::pid "$node")"
     host::run "$node" ip address add "$(host::address "$node")/24" dev eth0
     host::run "$node" ip link set eth0 up
 }

@@ -44,7 +44,7 @@ list_shares() {
 write_etc() {
     local user host id=2000
     cp /etc/passwd /etc/group "$dir/overlay/"
-    for user in alice bob; do
+    for user in alice bob carol; do
         id=$((id + 1))
         install -d -o "$id" -g "$id" "$dir/home/$user"
         # Without this file, Ray asks the cloud metadata addresses, even with usage statistics off.
@@ -53,6 +53,8 @@ write_etc() {
         echo "$user:x:$id:$id::$dir/home/$user:/bin/bash" >>"$dir/overlay/passwd"
         echo "$user:x:$id:" >>"$dir/overlay/group"
     done
+    # Carol logs in over ssh. Without a shadow file, sshd needs a password field that does not lock the account.
+    sed -i '/^carol:/{s|:x:|:*:|; s|/bin/bash$|/usr/bin/tcsh|}' "$dir/overlay/passwd"
     # Rootless Podman needs subordinate ids. Bob has none, like the users of many clusters.
     echo alice:200000:65536 | tee "$dir/overlay/subuid" >"$dir/overlay/subgid"
     echo "127.0.0.1 localhost" >"$dir/overlay/hosts"

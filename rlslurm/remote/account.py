@@ -1,0 +1,48 @@
+"""The user on another host: what ~ and $USER mean there, where jobs start, and which secrets go along."""
+
+import functools
+import os
+import re
+from pathlib import Path
+
+from rlslurm.remote import paths, transport
+from rlslurm.script import quoting
+from rlslurm.script.directives import plain
+
+
+@functools.cache
+def _home_and_user(host: str) -> list[str]:
+    return transport.fields(host, r'printf "%s\0" "$HOME" "${USER:-$(id -un)}"')
+
+
+def _expanded(host: str, text: str) -> str:
+    text = quoting.USER.sub(lambda _: _home_and_user(host)[1], text)
+    return _home_and_user(host)[0] + text[1:] if quoting.HOME.match(text) else text
+
+
+def expand(text: str, project: Path) -> Path:
+    """A path from a site or a job, as the script will see it on the project's host."""
+    host = paths.host_of(project)
+    return paths.join(project, _expanded(host, text)) if host else quoting.expand(text, project)
+
+
+@functools.cache
+def _real(host: str, path: str) -> str:
+    return transport.fields(host, 'realpath -mz -- "$1"', path)[0]
+
+
+def directory(host: str, root: str, project: Path) -> Path:
+    """The directory of submission for a project on this machine: itself, or its counterpart on the host."""
+    if not host:
+        return project
+    root = _expanded(paths.check_host(host), root)
+    parent = f"{root}/projects" if os.path.isabs(root) else _expanded(host, "~/rlslurm")
+    return paths.at(host, _real(host, f"{parent}/{plain(project.name)}"))
+
+
+def secrets(script: str) -> dict[str, str]:
+    """The variables of this shell that a script passes on to its job, less this machine's folders and proxies."""
+    named = re.search(r"^JOB_SECRETS=\(([^)]*)\)", script, re.MULTILINE)
+    names = {"HF_TOKEN", *(named[1].split() if named else ())}
+    names |= {name for name in os.environ if re.fullmatch(r"WANDB_\w+(?<!_DIR)", name, re.ASCII)}
+    return {name: os.environ[name] for name in sorted(names) if os.environ.get(name)}

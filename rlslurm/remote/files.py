@@ -1,0 +1,113 @@
+"""Make, send and read files on another host. Its paths are given as the mirror has them."""
+
+import io
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from rlslurm.errors import InputError
+from rlslurm.remote import mirror, paths, transport
+
+MAX_SENT_BYTES = 512 << 20
+BLOCK = 4 << 20
+_STAT = """cd "$1" && shift || exit 0
+for ((i = 1; i <= $#; i += 500)); do stat --printf '%s %Y %n\\0' -- "${@:i:500}"; done; exit 0"""
+# tar takes an archive that a broken connection has cut between two files for a whole one.
+_UNPACK = """mkdir -p "$1" && cd "$1" && archive=$(mktemp .upload.XXXXXX) || exit
+trap 'rm -f "$archive"' EXIT
+head -c "$2" >"$archive" && (($(wc -c <"$archive") == $2)) && tar -xf "$archive" --no-same-owner"""
+_PUBLISH = """set -e
+for ((; $#; )); do
+  mkdir -p "${2%/*}"
+  if [[ $1 == link ]]; then
+    [[ -e $2 ]] || ln -sfT "$3" "$2"
+  elif [[ ! -e $2 ]]; then
+    printf %s "$3" >"${2%/*}/.draft.$$" && mv "${2%/*}/.draft.$$" "$2"
+  fi
+  shift 3
+done"""
+
+
+def make(*folders: Path) -> None:
+    """Make folders of one host, which may be this one."""
+    if host := paths.host_of(folders[0]):
+        paths.make_root()
+        transport.run(host, 'mkdir -p -- "$@"', *folders, login=False)
+    for folder in folders:
+        folder.mkdir(parents=True, exist_ok=True)
+
+
+def existing(found: Sequence[Path]) -> list[Path]:
+    """Those of these paths that exist. They are on one host, which may be this one."""
+    if not found or not (host := paths.host_of(found[0])):
+        return [path for path in found if os.path.exists(path)]
+    there = transport.fields(host, 'for path; do [[ ! -e $path ]] || printf "%s\\0" "$path"; done', *found)
+    return [paths.at(host, path) for path in there]
+
+
+def _walk(path: Path, hidden: bool) -> Iterable[Path]:
+    if not path.is_dir():
+        return [path]
+    found = (file for file in sorted(path.rglob("*")) if file.is_file())
+    return (file for file in found if hidden or not any(part[0] == "." for part in file.relative_to(path).parts))
+
+
+def send(source: Path, names: Iterable[str], target: Path, hidden: bool = False) -> None:
+    """Copy the files under these names from a folder here to one there, less those that are there unchanged.
+
+    Links are followed. The dot files in a folder go only with `hidden`.
+    """
+    host = paths.host_of(target)
+    found = (file for name in names for file in _walk(source / name, hidden))
+    stats = {str(file.relative_to(source)): file.stat() for file in found}
+    if (size := sum(stat.st_size for stat in stats.values())) > MAX_SENT_BYTES:
+        raise InputError(
+            f"the job needs {size >> 20} MB from {source}, and at most {MAX_SENT_BYTES >> 20} MB are sent to {host}",
+            f"the largest file is {max(stats, key=lambda name: stats[name].st_size)}",
+            fix="copy it with rsync, and give its absolute path there",
+        )
+    there = set(transport.fields(host, _STAT, target, *stats)) if stats else set()
+    if changed := [name for name, stat in stats.items() if f"{stat.st_size} {int(stat.st_mtime)} {name}" not in there]:
+        import tarfile
+
+        buffer = io.BytesIO()
+        with tarfile.open(fileobj=buffer, mode="w", format=tarfile.GNU_FORMAT, dereference=True) as archive:
+            for name in changed:
+                archive.add(source / name, name, recursive=False)
+        transport.run(host, _UNPACK, target, str(buffer.tell()), data=buffer.getvalue(), login=False)
+
+
+def publish(texts: Iterable[Path], links: Iterable[Path] = ()) -> None:
+    """Give the host the text files and links that were made in its mirror, unless it has its own by now."""
+    items = [("text", file, file.read_text(encoding="utf-8")) for file in texts]
+    items += [("link", link, os.readlink(link)) for link in links]
+    if items:
+        transport.run(paths.host_of(items[0][1]), _PUBLISH, *(word for item in items for word in item), login=False)
+
+
+def size(file: paths.StrPath) -> int | None:
+    """None if there is no such file."""
+    host, there = paths.split(file)
+    answer = transport.run(host, '[[ ! -f $1 ]] || wc -c <"$1"', there, login=False).stdout
+    return int(answer) if answer else None
+
+
+def read(file: paths.StrPath, start: int, length: int = BLOCK) -> bytes:
+    """A part of a file, from its end if `start` is negative. A missing file is empty."""
+    host, there = paths.split(file)
+    code = '[[ ! -f $1 ]] || tail -c "$2" -- "$1" | head -c "$3"'
+    return transport.run(host, code, there, f"{start + 1 if start >= 0 else start:+}", str(length), login=False).stdout
+
+
+def fetch(file: paths.StrPath) -> Path:
+    """Bring a file's copy in the mirror up to date. Of a log, only what is new is fetched."""
+    paths.make_root()
+    copy = paths.at(*paths.split(file))
+    start = mirror.offset(copy)
+    while len(data := read(copy, start)) == BLOCK and mirror.store(copy, start, data):
+        start += BLOCK - mirror.OVERLAP
+    if not start and not data:
+        copy.unlink(missing_ok=True)
+    elif not mirror.store(copy, start, data):
+        return fetch(copy)
+    return copy

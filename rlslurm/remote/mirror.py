@@ -1,0 +1,83 @@
+"""Keep copies of the small files of runs on another host, so that they read like runs on this one."""
+
+import base64
+import glob
+import hashlib
+import os
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+from rlslurm.remote import paths, transport
+
+LINKS = ".rlslurm"
+COPIED = ("*.json", "events.jsonl", "job.sbatch", "latest_*.txt", "jobs/*.json", "metrics/*", "metrics.log")
+# Of these only the names matter, so the mirror has them as empty files.
+LISTED: tuple[str, ...] = ("global_step_*/*", "global_step_*/*/*", "global_step_*/actor/huggingface/*.safetensors")
+LISTED += ("global_step_*/actor/*/*", "global_step_*/actor/*/huggingface/*.safetensors")
+LISTED += ("*/checkpoints/global_step_*/actor/dcp_checkpoint/.metadata",)
+# These only grow, so just their new end is fetched, with enough of the old to show that it is still the same file.
+_GROWING, OVERLAP = (".jsonl", ".log", ".out"), 4096
+
+
+def _files(run: Path, patterns: Iterable[str]) -> set[Path]:
+    found = (run / name for pattern in patterns for name in glob.glob(pattern, root_dir=run))
+    return {file for file in found if file.is_file()}
+
+
+def offset(file: Path) -> int:
+    """From where a file has to be fetched."""
+    return max(file.stat().st_size - OVERLAP, 0) if file.suffix in _GROWING and file.exists() else 0
+
+
+def store(file: Path, start: int, data: bytes) -> bool:
+    """Put fetched data in place. If it does not continue what is there, drop the file and say so."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    if not start:
+        draft = file.with_name(f".{file.name}.{os.getpid()}")
+        draft.write_bytes(data)
+        draft.replace(file)
+        return True
+    with open(os.open(file, os.O_RDWR | os.O_CREAT), "r+b") as stream:
+        stream.seek(start)
+        if len(data) >= OVERLAP and stream.read(OVERLAP) == data[:OVERLAP]:
+            stream.write(data[OVERLAP:])
+            return True
+    file.unlink(missing_ok=True)
+    return False
+
+
+def link(home: Path, target: Path) -> None:
+    """Let `status` find a run, or a directory of submission on another host, from `home`."""
+    name = home / LINKS / hashlib.sha256(os.fsencode(target)).hexdigest()[:12]
+    if not name.is_symlink():
+        name.parent.mkdir(parents=True, exist_ok=True)
+        name.symlink_to(target)
+
+
+def _lines(items: Iterable[object]) -> str:
+    return "".join(f"{item}\n" for item in items)
+
+
+def refresh(host: str, runs: Collection[Path], homes: Collection[Path] = (), listed: bool = True) -> None:
+    """In one round trip, update these runs, and find those that were submitted from these directories."""
+    paths.make_root()
+    names = LISTED if listed else ()
+    have = {file: file.stat() for run in runs for file in _files(run, COPIED)}
+    known = (f"{stat.st_size} {int(stat.st_mtime)} {offset(file)} {file}" for file, stat in have.items())
+    answer = transport.fields(host, transport.program("refresh"), *map(_lines, (COPIED, names, homes, runs, known)))
+    gone, again = set(have).union(*(_files(run, names) for run in runs)), False
+    for kind, name, first, start, data in zip(*[iter(answer)] * 5, strict=True):
+        path = paths.at(host, name)
+        gone.discard(path)
+        if kind == "link":
+            link(paths.at(host, first), path)
+        elif kind == "name" and not path.exists():
+            store(path, 0, b"")
+        elif kind == "data" and store(path, int(start), base64.b64decode(data)):
+            os.utime(path, (int(first), int(first)))
+        elif kind == "data":
+            again = True
+    for file in gone:
+        file.unlink(missing_ok=True)
+    if again:
+        refresh(host, runs, listed=False)

@@ -1,0 +1,78 @@
+"""Submit once, however often the connection breaks.
+
+A submission has a token. The host keeps its scheduler's answer under that token, and gives it again when asked again.
+This machine keeps the token until it has that answer, so that it also holds when the user repeats the command.
+"""
+
+import contextlib
+import dataclasses
+import fcntl
+import hashlib
+import logging
+import os
+import secrets
+import subprocess
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from rlslurm.remote import paths, transport
+from rlslurm.schedulers.base import Launch, Unreachable
+
+_WAIT_SECONDS = 150
+
+
+def _fingerprint(launch: Launch) -> str:
+    """The same when the user repeats a command, unless the code has changed or the run has gone on since."""
+    digest = hashlib.sha256(
+        ascii((launch.script, launch.directory, launch.env | {"CODE_DIR": ""}, launch.args, launch.options)).encode()
+    )
+    if code := launch.env.get("CODE_DIR"):
+        from rlslurm.runs.snapshot import ORIGIN
+
+        for file in sorted(Path(code).rglob("*")):
+            if file.is_file() and (name := file.relative_to(code)).parts[0] != ORIGIN:
+                digest.update(os.fsencode(name) + hashlib.sha256(file.read_bytes()).digest())
+    if (run := launch.env.get("RUN_DIR")) and (events := Path(run, "events.jsonl")).is_file():
+        digest.update(events.read_bytes())
+    return digest.hexdigest()[:32]
+
+
+@contextlib.contextmanager
+def tokened(launch: Launch) -> Iterator[Launch]:
+    """The launch with a token: a new one, or that of the same launch if its outcome never came back."""
+    if launch.token or not launch.host:
+        yield launch if launch.token else dataclasses.replace(launch, token=secrets.token_hex(8))
+        return
+    file = paths.at(launch.host, "/.unanswered") / _fingerprint(launch)
+    paths.make_root()
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with file.open("a+b", buffering=0) as stream:
+        fcntl.flock(stream, fcntl.LOCK_EX)  # The same command in another terminal means another job.
+        stream.seek(0)
+        token, _, code = os.fsdecode(stream.read()).partition(" ")
+        if token:
+            logging.getLogger("rlslurm").warning("this was cut off before: if it made a job then, it makes none now")
+        else:
+            token, code = secrets.token_hex(8), launch.env.get("CODE_DIR", "")
+            stream.write(os.fsencode(f"{token} {code}"))
+        answered = False
+        try:
+            yield dataclasses.replace(launch, token=token, env=launch.env | {"CODE_DIR": code})
+            answered = True
+        except Exception as error:
+            if isinstance(error, Unreachable):
+                fix = "the same command again: if the job is queued already, it gives that job and submits no other"
+                raise type(error)(error.problem, *error.details, fix=fix) from None
+            answered = True
+            raise
+        finally:
+            if answered:
+                stream.truncate(0)
+                file.unlink(missing_ok=True)
+
+
+def once(launch: Launch, code: str, *args: paths.StrPath, env: Mapping[str, str]) -> subprocess.CompletedProcess[bytes]:
+    """Run code on the launch's host, or give what it answered when it was run for this token."""
+    receipt = launch.log_dir / ".receipts" / launch.token
+    program = transport.program("once")
+    return transport.run(launch.host, program, receipt, str(_WAIT_SECONDS), code, *args, env=env, check=False)
