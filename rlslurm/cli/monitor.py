@@ -1,6 +1,5 @@
 """The commands status and logs."""
 
-import os
 import shlex
 import sys
 
@@ -102,12 +101,12 @@ def logs(run: str | None, follow: bool, lines: int | None, quiet: bool, attempt:
     if node is not None and found.run_dir:
         sieve.require_node(found.directory, node, start)
     file = start.log if start else found.log
-    size = run_logs.tail_offset(file, 0) if file else 0
-    backlog = size if follow else sys.maxsize
+    size = run_logs.size(file) if file else None
+    backlog = (size or 0) if follow else sys.maxsize
     chooser = sieve.Sieve(start, node, quiet, lines, backlog) if start or node is not None or quiet else None
     if follow:
         follow_to_end(found, None if chooser else lines, chooser=chooser)
-    elif file and (size or os.path.isfile(file)):
+    elif file and size is not None:
         for block in run_logs.read(file, 0 if chooser else run_logs.tail_offset(file, lines)):
             click.echo(chooser.feed(block) if chooser else block, nl=False)
         click.echo(chooser.finish() if chooser else b"", nl=False)

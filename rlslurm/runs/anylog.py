@@ -59,7 +59,7 @@ class Index:
 
 def _places(log: logfile.Log) -> dict[int, list[tuple[int, int]]]:
     places: dict[int, list[tuple[int, int]]] = {}
-    size, done = 16 * LONGEST_RECORD, 0
+    size, done = 4 * LONGEST_RECORD, 0
     for start in range(0, log.end, size):
         block = log.part(start - LONGEST_RECORD, start + size + LONGEST_RECORD)
         data, stop = block.read(), start + size - block.start

@@ -1,15 +1,19 @@
 """The settings that a run had, read from its own script, and those in which runs differ."""
 
 import contextlib
+import hashlib
+import json
+import os
 import re
 from collections.abc import Sequence
 
 from rlslurm.errors import InputError
+from rlslurm.runs import snapshot
 from rlslurm.runs.directory import Run
 from rlslurm.script import header
 
 _VARIABLES = {"JOB_MODEL": "model", "JOB_DATA": "data.source", "JOB_NODES": "nodes", "JOB_COMMAND": "command"}
-_VARIABLES |= {"IMAGE_REFERENCE": "image", "SITE_DEVICES": "node.devices"}
+_VARIABLES |= {"IMAGE_REFERENCE": "image", "SITE_DEVICES": "node.devices", "JOB_PIP": "code.pip"}
 _LISTS = {"JOB_OVERRIDES": "", "JOB_ENV": "env.", "IMAGE_ARGS": ""}
 _ASSIGNMENT = re.compile(r"^([A-Z_]+)=(?:\(\n(.*?)^\)|\(([^\n]*)\)|([^\n]*))$", re.MULTILINE | re.DOTALL)
 _WORD = re.compile(r"""(?:\$'(?:\\.|[^'\\])*'|'[^']*'|"[^"]*"|[^\s'"])+""")
@@ -26,6 +30,30 @@ def _pairs(words: Sequence[str], prefix: str = "") -> dict[str, str]:
     return {prefix + key.lstrip("+~"): "(removed)" if key.startswith("~") else value for key, _, value in pairs}
 
 
+def _data(recipe: str) -> dict[str, str]:
+    """The columns, templates and limits of each source."""
+    with contextlib.suppress(ValueError, KeyError):
+        return {
+            f"data.more.{index}.{key}" if index else f"data.{key}": value
+            if isinstance(value, str)
+            else json.dumps(value)
+            for index, source in enumerate(json.loads(recipe)["sources"])
+            for key, value in source.items()
+        }
+    return {}
+
+
+def _code(run: Run) -> dict[str, str]:
+    """The commit of each repository in the snapshot, with a hash of the changes to it."""
+    found, origin = {}, run.path / "code" / snapshot.ORIGIN
+    with contextlib.suppress(OSError, ValueError, KeyError):
+        for record in json.loads((origin / "origin.json").read_bytes())["repositories"]:
+            diff = (origin / record["diff"]).read_bytes()
+            changes = f" with changes {hashlib.sha256(diff).hexdigest()[:6]}" if diff else ""
+            found[f"code.{os.path.basename(record['path'])}"] = f"{record['commit'] or 'no commit':.10}{changes}"
+    return found
+
+
 def settings(run: Run) -> dict[str, str]:
     """As of its latest job. The site and job files may have changed since, so they are not read."""
     found, script = {"site": run.facts.site, "job": run.facts.job}, ""
@@ -36,9 +64,11 @@ def settings(run: Run) -> dict[str, str]:
         words = [_unquoted(word) for word in _WORD.findall("".join(texts))]
         if name in _VARIABLES:
             found[_VARIABLES[name]] = " ".join(words)
+        elif name == "JOB_DATA_RECIPE":
+            found |= _data("".join(words))
         elif name in _LISTS:
             found |= _pairs(words, _LISTS[name])
-    return found | _pairs(run.jobs[-1].args if run.jobs else ())
+    return found | _code(run) | _pairs(run.jobs[-1].args if run.jobs else ())
 
 
 def differences(runs: Sequence[dict[str, str]]) -> dict[str, list[str | None]]:

@@ -242,3 +242,17 @@ def test_png_has_a_line_for_each_log(monkeypatch):
         assert (upper == colour).all(axis=2).sum() > 100
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     assert "pip install matplotlib" in cli("metrics", *logs, "--png", "b.png", status=2).stderr
+
+
+def test_runs_differ_in_their_prompts_and_their_code_too(scene):
+    for name, diff in ("a", ""), ("b", "+edit"):
+        run = scene.run(str(ord(name)), DONE, name=name, steps=RISING)
+        data = f'data = {{ source = "rows.csv", prompt = "It\'s {name}: {{q}}", answer = "a" }}'
+        write("jobs/j.toml", f'extends = "grpo-qwen3-8b"\n{data}')
+        write(run / "job.sbatch", cli("render", "--site", "sunk", "j").stdout)
+        record = {"path": "/home/lab", "commit": "0123456789abc", "diff": "1.diff"}
+        write(run / "code/_origin/origin.json", json.dumps({"repositories": [record]}))
+        write(run / "code/_origin/1.diff", diff)
+    prompts, code = (" ".join(line) for line in words("a", "b")[5:])
+    assert prompts == "data.prompt It's a: {q} It's b: {q}"
+    assert code.startswith("code.lab 0123456789 0123456789 with changes ")
