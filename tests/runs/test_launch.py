@@ -81,7 +81,7 @@ def test_resume_keeps_the_runs_variables_and_overrides_not_the_shells(scene, pro
 
 def test_resume_refuses_a_world_size_that_cannot_load_the_checkpoint(scene):
     run = json.loads(cli(*SUBMIT, "trainer.n_gpus_per_node=4").stdout)["run_dir"]
-    checkpoint(run, 4, "actor/model_world_size_4_rank_0.pt")
+    checkpoint(run, 4, *(f"actor/model_world_size_4_rank_{rank}.pt" for rank in range(4)))
     assert "saved on 4 devices, and this job has 2" in cli("resume", "trainer.n_gpus_per_node=2", status=2).stderr
     cli("resume")
 
