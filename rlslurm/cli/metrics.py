@@ -124,3 +124,6 @@ def metrics(
         elif png is None and len(empty) < len(found):
             output.say("steps were logged, but no numbers with them")
         sys.stdout.flush()
+        for source in (source for source in found if source.damaged):
+            count, first = len(source.damaged), min(source.damaged)
+            output.say(f"warning: {source.name} has broken JSON for {count} step(s), from step {first}; it is left out")

@@ -3,7 +3,7 @@
 import contextlib
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from rlslurm.diagnosis import logfile
 from rlslurm.errors import InputError
@@ -49,12 +49,17 @@ def _record(data: bytes, mark: re.Match[bytes]) -> tuple[int, int]:
 class Index:
     log: logfile.Log
     places: dict[int, list[tuple[int, int]]]
+    damaged: set[int] = field(default_factory=set)
+    """The steps, of those read so far, with a line that begins as JSON and is not."""
 
     def rows(self, keep: metrics.Keep) -> Iterator[tuple[int, metrics.Row]]:
         for step, places in sorted(self.places.items()):
-            records = (self.log.part(*place).read().decode(errors="replace").splitlines() for place in places)
-            if (row := metrics.merge(*records, keep=keep).get(step)) is not None:
-                yield step, row
+            texts = [self.log.part(*place).read().decode(errors="replace") for place in places]
+            found = [metrics.merge(text.splitlines(), keep=keep).get(step) for text in texts]
+            if any(row is None and text.startswith('{"step"') for row, text in zip(found, texts, strict=True)):
+                self.damaged.add(step)
+            if rows := [row for row in found if row is not None]:
+                yield step, rows[0] if len(rows) == 1 else {key: value for row in rows for key, value in row.items()}
 
 
 def _places(log: logfile.Log) -> dict[int, list[tuple[int, int]]]:

@@ -44,6 +44,8 @@ class Source:
     rows: Callable[[Keep], Iterable[tuple[int, Row]]]
     """Reads its steps, in order."""
     settings: dict[str, str] = field(default_factory=dict)
+    damaged: set[int] = field(default_factory=set)
+    """Filled by reading: the steps with a line that could not be read."""
 
 
 @dataclass(frozen=True)

@@ -50,7 +50,7 @@ def of_log(file: str) -> Iterator[Source]:
                 "looked for verl's console lines (step:1 - name:0.5), JSON Lines with a step, and SkyRL's and RLinf's",
                 fix="verl prints them only with console in trainer.logger; if the job failed, rlslurm why --log FILE",
             )
-        yield Source("stdin" if file == "-" else file, index.rows)
+        yield Source("stdin" if file == "-" else file, index.rows, damaged=index.damaged)
 
 
 def differences(found: Sequence[Source]) -> dict[str, list[str | None]]:

@@ -256,3 +256,10 @@ def test_runs_differ_in_their_prompts_and_their_code_too(scene):
     prompts, code = (" ".join(line) for line in words("a", "b")[5:])
     assert prompts == "data.prompt It's a: {q} It's b: {q}"
     assert code.startswith("code.lab 0123456789 0123456789 with changes ")
+
+
+def test_a_broken_line_is_left_out_with_a_warning():
+    done = cli(
+        "metrics", "--csv", "--log", saved('{"step":1,"a":1}\n{"step":2,"a":2,}\n{"step":3,"a":3}\n{"step":4,"a')
+    )
+    assert done.stdout == "step,a\n1,1\n3,3\n" and "broken JSON for 2 step(s), from step 2" in done.stderr
