@@ -50,7 +50,7 @@ def _reward(plan: Plan, file: Path, name: str) -> Iterator[Finding]:
         tree = ast.parse(file.read_bytes(), file.name)
     except (SyntaxError, ValueError, RecursionError) as error:
         # The image's Python may be newer than this one, and 3.12 takes more in an f-string.
-        yield Finding("warning" if "f-string" in str(error) else "error", "code", f"{file} is not Python: {error}")
+        yield Finding("warning" if "f-string:" in str(error) else "error", "code", f"{file} is not Python: {error}")
         return
     if line := next((node.lineno for node in tree.body if isinstance(node, ast.ImportFrom) and node.level), 0):
         problem = f"{file}, line {line} has a relative import, and verl loads the file outside its package"

@@ -13,8 +13,8 @@ from typing import Any
 Spec = dict[str, Any]
 GSM8K_PROMPT = '{question} Let\'s think step by step and output the final answer after "####".'
 GSM8K_ANSWER = r"#### (-?[0-9.,]+)"
-# {column}; {{text}} for braces around a word. Other braces, as in \boxed{} or JSON, are text.
-FIELD = re.compile(r"\{\{([^{}]*)\}\}|\{(\w[\w ()#?/.-]*)\}")
+# {column}; {{word}} and {{{column}}} keep one pair. Other braces, as in \boxed{} or JSON, are text.
+FIELD = re.compile(r"\{\{(?P<word>[^{}]*)\}\}|(?P<braced>\{\{)?\{(?P<column>\w[\w ()#?/.-]*)\}(?(braced)\}\})")
 
 
 class Row(dict[str, Any]):
@@ -29,15 +29,16 @@ def templates(spec: Spec) -> dict[str, str]:
 
 
 def columns(spec: Spec) -> list[str]:
-    fields = [match[2] for text in templates(spec).values() for match in FIELD.finditer(text)]
+    fields = [match["column"] for text in templates(spec).values() for match in FIELD.finditer(text)]
     return list(dict.fromkeys(filter(None, [*fields, spec.get("answer", "answer")])))
 
 
 def _sheet(text: str, file: Path, needed: list[str]) -> Iterator[tuple[int, Any]]:
     """The header is the line with most of the job's columns, which also tells the separator. Every cell is text."""
     csv.field_size_limit(1 << 30)
+    spelled = {name.lower(): name for name in needed}
     headers = (
-        (sum(cell.strip() in needed for cell in cells), len(cells), -number, separator)
+        (sum(cell.strip().lower() in spelled for cell in cells), len(cells), -number, separator)
         for number, line in enumerate(itertools.islice(io.StringIO(text), 30))
         for separator in ",;\t|"
         for cells in csv.reader([line], delimiter=separator, skipinitialspace=True)
@@ -48,6 +49,7 @@ def _sheet(text: str, file: Path, needed: list[str]) -> Iterator[tuple[int, Any]
     reader, line = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True), 1 - above
     try:
         names = [name.strip() for name in next(reader, [])]
+        names = [name if (meant := spelled.get(name.lower(), name)) in names else meant for name in names]
         if twice := [name for name in needed if names.count(name) > 1]:
             sys.exit(f"{file} has two columns named {twice[0]}")
         line += 1
@@ -123,14 +125,16 @@ def convert(row: Spec, spec: Spec, where: str) -> Spec:
     where, texts, column = getattr(row, "where", where), templates(spec), spec.get("answer", "answer")
     require_columns(row, spec, where)
     empty = [name for name in columns(spec) if row[name] is None or row[name] != row[name] or row[name] == ""]
-    asked = [match[2] for match in FIELD.finditer(texts["user"]) if match[2]]
+    asked = [match["column"] for match in FIELD.finditer(texts["user"]) if match["column"]]
     if not asked:
         sys.exit("data.prompt has no {column} in it, so every prompt would be the same")
     if column in empty or set(asked) <= set(empty):
         sys.exit(f"{where} has nothing in the column {column if column in empty else asked[0]!r}")
 
     def fill(match: re.Match[str]) -> str:
-        return f"{{{match[1]}}}" if match[2] is None else "" if match[2] in empty else _text(row[match[2]])
+        name = match["column"]
+        text = match["word"] if not name else "" if name in empty else _text(row[name])
+        return text if name and not match["braced"] else f"{{{text}}}"
 
     filled = {role: FIELD.sub(fill, text) for role, text in texts.items()}
     chat = row[asked[0]] if texts["user"] == f"{{{asked[0]}}}" else None

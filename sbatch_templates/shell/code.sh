@@ -4,6 +4,7 @@ code::begin() {
   CODE=() CODE_HOME=$SUBMIT_DIR
   [[ -z ${CODE_DIR:-} ]] || JOB_CODE=("${JOB_CODE_IN_SNAPSHOT[@]/#/"$CODE_DIR"/}")
   for path in "${JOB_CODE[@]}"; do
+    [[ -e $path || ${JOB_RUN_PREFIX:-} != tasks/* ]] || continue # Preparing and merging can do without it.
     [[ -e $path ]] || die "the job's code, $path, does not exist${CODE_DIR:+; CODE_DIR must be its snapshot}"
     path=$(realpath -s -- "$path") && CODE+=("$path")
     [[ $path != *:* ]] || die "PYTHONPATH cannot hold $path, which has a : in it"
@@ -53,7 +54,7 @@ code::activate() {
     roots+=$path:
   done
   export PYTHONPATH=$roots${CODE_DIR:-$SUBMIT_DIR}${PYTHONPATH:+:$PYTHONPATH}
-  [[ ${VERL_FORK:-} != true ]] || IMAGE_SOURCE=${CODE[-1]}
+  [[ ${VERL_FORK:-} != true || -z $roots ]] || IMAGE_SOURCE=${CODE[-1]}
   [[ $IMAGE_SOURCE != ../* ]] || IMAGE_SOURCE=$SUBMIT_DIR/$IMAGE_SOURCE
   cd "$CODE_HOME" || die "this node cannot see $CODE_HOME; is it on shared storage?"
 }

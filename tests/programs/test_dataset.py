@@ -105,7 +105,7 @@ def test_images_pass_through_as_bytes(convert):
         "\ufeff" + SHEET.replace("\n", "\r\n"),
         "sep=;\n" + SHEET.replace(",", ";").replace("a;", "a,"),
         "My problems\n\n" + SHEET.replace(",", "\t").replace("a\t", "a,"),
-        SHEET.replace("id,problem,", "id , problem, ") + ",,\n\n",
+        SHEET.replace("id,problem,", "id , Problem, ") + ",,\n\n",
     ],
 )
 def test_a_sheet_is_read_however_it_was_saved_and_its_cells_stay_text(convert, project, text):
@@ -129,13 +129,13 @@ def test_a_template_fills_columns_and_leaves_other_braces(convert):
         prompt = '{q}{hint} In \\boxed{}, \\boxed{{a}} or {"k": {"j": 1}}'
         answer = "a"
         answer_pattern = 'x=(\\d)'
-        reference = "So: {a}"
+        reference = "So: {{{a}}}"
     """
     (row,) = convert("a.jsonl", table)["train"]
     asked = '{a}? In \\boxed{}, \\boxed{a} or {"k": {"j": 1}}'
     assert row["prompt"] == [{"role": "system", "content": "Level 3."}, {"role": "user", "content": asked}]
     assert (row["data_source"], row["reward_model"]["ground_truth"]) == ("a", "2")
-    assert (row["extra_info"]["level"], row["extra_info"]["reference_response"]) == (3, "So: x=1 so x=2")
+    assert (row["extra_info"]["level"], row["extra_info"]["reference_response"]) == (3, "So: {x=1 so x=2}")
 
 
 def test_a_column_of_messages_is_the_prompt_less_its_answer(convert):
