@@ -92,11 +92,13 @@ def size(file: paths.StrPath) -> int | None:
     return int(answer) if answer else None
 
 
-def read(file: paths.StrPath, start: int, length: int = BLOCK) -> bytes:
-    """A part of a file, from its end if `start` is negative. A missing file is empty."""
+def read(file: paths.StrPath, start: int, length: int = 0) -> bytes:
+    """A part of a file, by default a BLOCK; from its end if `start` is negative. A missing file is empty."""
     host, there = paths.split(file)
     code = '[[ ! -f $1 ]] || tail -c "$2" -- "$1" | head -c "$3"'
-    return transport.run(host, code, there, f"{start + 1 if start >= 0 else start:+}", str(length), login=False).stdout
+    return transport.run(
+        host, code, there, f"{start + 1 if start >= 0 else start:+}", str(length or BLOCK), login=False
+    ).stdout
 
 
 def fetch(file: paths.StrPath) -> Path:

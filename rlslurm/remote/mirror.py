@@ -2,7 +2,6 @@
 
 import base64
 import glob
-import hashlib
 import os
 from collections.abc import Collection, Iterable
 from pathlib import Path
@@ -48,6 +47,8 @@ def store(file: Path, start: int, data: bytes) -> bool:
 
 def link(home: Path, target: Path) -> None:
     """Let `status` find a run, or a directory of submission on another host, from `home`."""
+    import hashlib
+
     name = home / LINKS / hashlib.sha256(os.fsencode(target)).hexdigest()[:12]
     if not name.is_symlink():
         name.parent.mkdir(parents=True, exist_ok=True)

@@ -8,7 +8,6 @@ import contextlib
 import dataclasses
 import fcntl
 import hashlib
-import logging
 import os
 import secrets
 import subprocess
@@ -51,7 +50,7 @@ def tokened(launch: Launch) -> Iterator[Launch]:
         stream.seek(0)
         token, _, code = os.fsdecode(stream.read()).partition(" ")
         if token:
-            logging.getLogger("rlslurm").warning("this was cut off before: if it made a job then, it makes none now")
+            transport.warn("an earlier try was cut off; if it made a job, that job is this one")
         else:
             token, code = secrets.token_hex(8), launch.env.get("CODE_DIR", "")
             stream.write(os.fsencode(f"{token} {code}"))

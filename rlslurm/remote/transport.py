@@ -2,9 +2,7 @@
 
 import base64
 import functools
-import logging
 import os
-import secrets
 import shlex
 import shutil
 import stat
@@ -30,6 +28,13 @@ _FIND_SLURM = """type sbatch &>/dev/null || [[ $SHELL == */bash ]] ||
   PATH+=:$(echo 'echo; exec printenv PATH' | timeout 30 "$SHELL" -l 2>/dev/null | tail -n 1)"""
 _reached: set[str] = set()
 _down: dict[str, tuple[float, Unreachable]] = {}
+
+
+def warn(message: str) -> None:
+    """To stderr, unless a program that uses rlslurm has set logging up."""
+    import logging
+
+    logging.getLogger("rlslurm").warning(message)
 
 
 def _socket_folder() -> str:
@@ -86,12 +91,14 @@ def _may_ask(host: str) -> bool:
 
 
 def _attempt(host: str, script: str, data: bytes, login: bool) -> subprocess.CompletedProcess[bytes]:
-    mark = secrets.token_hex(16)
+    mark = os.urandom(16).hex()
     # The marks set the answer apart from banners, and tell a whole one from a part. bash runs nothing inside the
     # braces until it has read them all, so a script that is cut short does nothing.
     framed = f"""{{ printf {mark}; errors=$({{\n{script}\n}} 2>&1 >&3 3>&-)
 printf '{mark}%s %s{mark}' $? "$errors"; exit; }} 3>&1\n"""
-    argv = [*_ssh(host), "-T", "--", host, _remote_command("exec bash --norc -s", login)]
+    # A jump host's ssh stays in this process group, where Ctrl-C would end it, and with it the shared connection.
+    shielded = ("sh", "-c", 'trap "" INT HUP; exec "$@"', "sh")
+    argv = [*shielded, *_ssh(host), "-T", "--", host, _remote_command("exec bash --norc -s", login)]
     with tempfile.TemporaryFile() as said:  # Not a pipe, which the shared connection could hold open.
         stderr = None if _may_ask(host) else said
         done = subprocess.run(argv, input=os.fsencode(framed) + data, stdout=subprocess.PIPE, stderr=stderr)
@@ -138,7 +145,7 @@ def run(
                 _down[host] = time.monotonic() + _REST_SECONDS, error
                 raise
             if len(pauses) == len(RETRY_SECONDS) and host not in _down:
-                logging.getLogger("rlslurm").warning("lost the connection to %s; trying again", host)
+                warn(f"lost the connection to {host}; trying again")
             time.sleep(pauses.pop(0))
     _down.pop(host, None)
     if check and done.returncode:

@@ -12,6 +12,7 @@ from rlslurm import schedulers
 from rlslurm.remote import files, paths, receipts
 from rlslurm.runs.directory import Event, Facts, Run
 from rlslurm.schedulers.base import Launch
+from rlslurm.script.directives import plain
 
 # The variables that shape a run, and so must be the same when it resumes.
 REMEMBERED: tuple[str, ...] = (
@@ -45,8 +46,8 @@ def environment(remembered: dict[str, str], run_dir: Path | None = None) -> dict
 def start(launch: Launch, facts: Facts, prefix: str, prepare: Submitted | None = None) -> Submitted:
     """Unless the launch names a RUN_DIR, the script will use CHECKPOINT_DIR/<prefix><job id>."""
     with receipts.tokened(launch) as launch:
-        # A training job and its preparation share a token.
-        return _start(dataclasses.replace(launch, token=f"{launch.token}.{launch.name}"), facts, prefix, prepare)
+        # A training job and its preparation are given the same token.
+        return _start(dataclasses.replace(launch, token=f"{launch.token}.{plain(prefix)}"), facts, prefix, prepare)
 
 
 def _start(launch: Launch, facts: Facts, prefix: str, prepare: Submitted | None) -> Submitted:

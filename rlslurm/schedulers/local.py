@@ -54,7 +54,7 @@ def _living(handles: list[Handle]) -> dict[str, str]:
 
 def _submit_there(launch: Launch, job_id: str, log: Path, script: Path, command: list[str]) -> Handle:
     env = account.secrets(launch.script) | launch.env | {"RLSLURM_JOB_ID": job_id}
-    args = (launch.directory, log, script, launch.script, *command)
+    args = (str(launch.directory), str(log), str(script), launch.script, *command)
     done = receipts.once(launch, transport.program("local"), "start", *args, env=env)
     if done.returncode:
         raise SchedulerError(f"the job did not start on {launch.host}", *os.fsdecode(done.stderr).splitlines())

@@ -65,6 +65,8 @@ def call(*command: str, script: str = "", cwd: Path | None = None, host: str = "
         raise SchedulerError(f"{command[0]} is not on PATH on {host}", fix="load Slurm in your login profile there")
     if status == _NOT_FOUND:
         fix = "run this on a login node, give the site a `host`, or use --site local"
+        if command[0] in ("scontrol", "sinfo", "srun"):
+            fix = "run this on a login node: `init` and `doctor` do not work through a site's `host`"
         raise SchedulerError(f"{command[0]} is not on PATH", fix=fix)
     if status == _TIMED_OUT:
         raise SchedulerError(f"{command[0]} timed out after {TIMEOUT} s")
