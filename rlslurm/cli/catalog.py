@@ -19,6 +19,10 @@ def _description(file: Path) -> str:
         return "(this file cannot be read)"
 
 
+def _place(kind: Kind, file: Path) -> str:
+    return "built in" if kind.is_built_in(file) else str(file).removeprefix(f"{Path.cwd()}/")
+
+
 def _list(kind: Kind, as_json: bool) -> None:
     files = kind.available(Path.cwd())
     if as_json:
@@ -26,9 +30,7 @@ def _list(kind: Kind, as_json: bool) -> None:
             [{"name": n, "file": str(file), "description": _description(file)} for n, file in files.items()]
         )
     else:
-        rows = (
-            (n, _description(file), "built in" if kind.is_built_in(file) else str(file)) for n, file in files.items()
-        )
+        rows = ((n, _description(file), _place(kind, file)) for n, file in files.items())
         output.show_table((kind.noun.upper(), "DESCRIPTION", "FILE"), rows)
 
 

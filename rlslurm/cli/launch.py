@@ -7,7 +7,7 @@ import click
 
 from rlslurm import api, checks
 from rlslurm.checks.resume import resumed
-from rlslurm.cli import options, output, sweep
+from rlslurm.cli import completion, options, output, sweep
 from rlslurm.cli.monitor import follow_to_end
 from rlslurm.config import units
 from rlslurm.errors import InputError
@@ -40,7 +40,7 @@ def _idle_seconds(text: str | None) -> int:
 @options.follow
 @click.option("--dry-run", is_flag=True, help="Print the script; submit and create nothing.")
 @click.option("--no-check", is_flag=True, help="Skip the checks.")
-@click.option("--after", multiple=True, metavar="RUN", help="Start once that run has succeeded.")
+@click.option("--after", multiple=True, metavar="RUN", shell_complete=completion.runs, help="Start once that run has succeeded.")
 @click.option("--interactive", is_flag=True, help="Bring Ray up and hold the allocation for `rlslurm shell`.")
 @click.option("--idle", metavar="TIME", help="End an interactive job after this long unused. [default: 30m]")
 @options.as_json
@@ -81,7 +81,7 @@ def prepare(asked: options.Asked, follow: bool, as_json: bool) -> None:
 
 
 @click.command()
-@click.argument("words", nargs=-1, metavar="[RUN] [OVERRIDE]...")
+@click.argument("words", nargs=-1, metavar="[RUN] [OVERRIDE]...", shell_complete=completion.run_first)
 @click.option("--time", metavar="TIME", help="A new time limit.")
 @options.follow
 @options.as_json

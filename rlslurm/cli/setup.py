@@ -57,7 +57,7 @@ def init(name: str | None, partition: str | None, path: str | None, force: bool,
 
 
 @click.command()
-@click.option("--site", envvar="RLSLURM_SITE", metavar="SITE", help="A site's name or file. [env: RLSLURM_SITE]")
+@options.site
 @click.option("--nodes", type=click.IntRange(1, 10_000), default=1, metavar="N", help="How many nodes to probe.")
 @click.option(
     "--wait",

@@ -15,6 +15,9 @@ from rlslurm.errors import InputError, nearest
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 32
 
+_QUOTE = 'put text, times and sizes in straight quotes: time = "36:00:00"'
+_PASTED = {"```": "remove the lines with Markdown's ```", "\xa0": "replace its no-break spaces with plain ones"}
+
 
 @dataclass(frozen=True)
 class Layer:
@@ -27,13 +30,13 @@ def read(file: Path) -> dict[str, Any]:
     if file.stat().st_size > MAX_BYTES:
         raise InputError(f"{file} is larger than the limit for a site or job, {MAX_BYTES // 1024} KB")
     try:
-        table: dict[str, Any] = msgspec.toml.decode(file.read_text(encoding="utf-8-sig"))
+        text = file.read_text(encoding="utf-8-sig")
+        table: dict[str, Any] = msgspec.toml.decode(text)
     except UnicodeDecodeError as error:
         raise InputError(f"{file} is not UTF-8 text: {error}", fix="save it as UTF-8") from None
     except (ValueError, RecursionError) as error:
-        raise InputError(
-            f"{file} is not valid TOML: {error}", fix='put text, times and sizes in straight quotes: time = "36:00:00"'
-        ) from None
+        fix = next((fix for mark, fix in _PASTED.items() if mark in text), _QUOTE)
+        raise InputError(f"{file} is not valid TOML: {error}", fix=fix) from None
     return table
 
 

@@ -123,7 +123,7 @@ def by_submitit(question: Question, options: list[str], folder: str, wait: int) 
     try:
         import submitit
     except ImportError:
-        raise InputError("doctor needs submitit", fix="pip install 'rlslurm[submitit]'") from None
+        raise InputError("doctor needs submitit", fix="pip install '.[submitit]', in the checkout of rlslurm") from None
 
     pairs = (option.removeprefix("--").partition("=") for option in options)
     parameters = {name: value if equals else True for name, equals, value in pairs}

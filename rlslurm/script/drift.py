@@ -35,7 +35,7 @@ def drift(file: Path) -> Drift | None:
     if file.stat().st_size > 10 * MAX_BYTES:
         raise InputError(f"{file} is too large to be a script that rlslurm made")
     raw = file.read_bytes().decode(errors="replace")
-    text = raw.removeprefix("\ufeff").replace("\r\n", "\n")
+    text = raw.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     made = header.read(text, str(file))
     old, new = header.unsealed(text), header.unsealed(_render_again(made.request, file))
     command = shlex.join(["rlslurm", "render", *made.request.arguments(), "-o", str(file)])

@@ -13,7 +13,7 @@ from rlslurm.errors import InputError
 
 FORMAT = 1
 _INPUTS = re.compile(r"^# rlslurm-inputs: (.*)\n", re.MULTILINE)
-_SEAL = re.compile(r"^# rlslurm-seal: format (\d{1,9}), version (\S+), sha256 (\w+)\n", re.MULTILINE)
+_SEAL = re.compile(r"^# rlslurm-seal: format (\d{1,9}), version (\S+), sha256 (\w+)[ \t]*\n", re.MULTILINE)
 
 
 @dataclass(frozen=True)

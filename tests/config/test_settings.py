@@ -110,6 +110,8 @@ def test_a_file_saved_on_windows_reads_the_same():
 @pytest.mark.parametrize(
     ("text", "words"),
     [
+        ("```toml\nnodes = 2\n```", ["Markdown"]),
+        ("nodes\xa0= 2", ["no-break spaces"]),
         ("node = 2", ["'node' is a key of the site"]),
         ("nodez = 2", ["unknown key 'nodez'", "try: nodes"]),
         ("[data]\nsorce = 'x'", ["unknown key 'data.sorce'", "try: data.source"]),

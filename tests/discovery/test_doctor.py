@@ -98,7 +98,7 @@ def test_bad_input_and_a_missing_extra_are_refused_before_any_probe(monkeypatch)
     monkeypatch.setitem(sys.modules, "submitit", None)
     assert "no site was given" in cli("doctor", status=2).output
     assert "has one node" in cli("doctor", "--site", "here", "--nodes", 2, status=2).output
-    assert "pip install 'rlslurm[submitit]'" in cli("doctor", "--site", "there", status=2).output
+    assert "pip install '.[submitit]'" in cli("doctor", "--site", "there", status=2).output
 
 
 def judged(site, *reports):

@@ -115,6 +115,11 @@ def test_an_upgrade_is_named_only_where_it_changes_the_script(committed):
     assert "rendered by rlslurm 0.0." in cli("render", "--check", committed, status=1).stderr
 
 
+def test_check_knows_its_own_script_behind_trailing_spaces(committed):
+    committed.write_text(committed.read_text().replace("\n", " \n"))
+    assert "was edited" in cli("render", "--check", committed, status=1).stderr
+
+
 def test_check_names_windows_line_endings_and_foreign_files(committed):
     committed.write_bytes(committed.read_bytes().replace(b"\n", b"\r\n"))
     assert "Windows line endings" in cli("render", "--check", committed, status=1).stderr
