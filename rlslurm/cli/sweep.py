@@ -50,10 +50,15 @@ def _show_tables(ranked: ranking.Ranking) -> None:
                 f"{now.step or 0}/{now.total_steps}" if now.total_steps else str(now.step or ""),
                 *entry.point.values.values(),
                 _seed(entry.point),
-                "" if now.state in ("COMPLETED", "RUNNING") else now.reason or "",
             )
         )
-    output.show_table(("#", "RUN", ranked.metric.upper(), "AT", "STATE", "STEP", *keys, "seed", "NOTE"), rows, keep=6)
+    heading = ranked.metric.upper() if len(ranked.metric) < 12 else "SCORE"
+    if heading == "SCORE":
+        output.say(f"the score is {ranked.metric}")
+    output.show_table(("#", "RUN", heading, "AT", "STATE", "STEP", *keys, "seed"), rows, keep=6)
+    for now in (entry.status for entry in ranked.entries):
+        if now.reason and now.state not in ("COMPLETED", "RUNNING", "CANCELLED") and now.reason != "Dependency":
+            output.say(f"{now.run}: {now.reason}")
     groups = ranked.over_seeds()
     if any(len(scores) > 1 for _, scores in groups):
         output.show()
@@ -177,7 +182,9 @@ def sweep(
     record = draft.sweep
     jobs = {}
     if not dry_run:
-        with output.working(f"submitting {len(record.points)} runs as sweep {record.name}"):
+        # Said for good, and first: after Ctrl-C, `resume` and `cancel` need the name.
+        output.say(f"sweep {record.name} has {len(record.points)} runs")
+        with output.working("submitting"):
             jobs = {job.run: vars(job) for job in sweeping.submit(draft, output.say)}
     if as_json:
         output.show_json(

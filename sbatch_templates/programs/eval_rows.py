@@ -5,11 +5,13 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import datasets
 from dataset import load
 from own_rows import convert, table
 
 
 def main(spec: dict[str, Any], source: str, folder: Path) -> None:
+    datasets.disable_progress_bars()
     names = [spec["test_split"]] if "test_split" in spec else ["test", "validation", "train"]
     if not (rows := load(source, spec, names)):
         sys.exit(f"{source} has no rows in a split or file named {' or '.join(names)}")

@@ -59,12 +59,14 @@ def test_functions_run_in_the_sites_image_and_give_their_values_back(user, image
 @pytest.mark.long
 def test_auto_executor_takes_it_only_by_name_and_a_cancelled_job_leaves_nothing(user):
     user.write("helper.py", "import time\ndef hold():\n    open('holding', 'w').close()\n    time.sleep(600)")
+    user.program("", toml='code.paths = ["helper.py"]')
     program = """
         import submitit, helper
         assert submitit.AutoExecutor.which() == "slurm"
-        executor = submitit.AutoExecutor("calls", cluster="rlslurm", rlslurm_site="bed")
+        executor = submitit.AutoExecutor("calls", cluster="rlslurm", rlslurm_site="bed", rlslurm_job="job")
         executor.update_parameters(timeout_min=7, name="mine")
         print(executor.submit(helper.hold).job_id)
+        open("helper.py", "w").write("raise ImportError('this edit came after the snapshot')")
     """
     job = user.run(sys.executable, user.write("main.py", program)).stdout.strip()
     wait_until((user.dir / "holding").exists, 120, "the function to start")

@@ -35,7 +35,7 @@ def answer(user, *args, **options):
 
 
 def contents(folder):
-    return {file: (file.stat().st_mtime_ns, file.stat().st_size) for file in Path(folder).rglob("*")}
+    return {file: (file.lstat().st_mtime_ns, file.lstat().st_size) for file in Path(folder).rglob("*")}
 
 
 def scores(found, key=ACCURACY):

@@ -23,7 +23,7 @@ def validate(step, weights):
 
 while Path("hold").exists():
     time.sleep(0.1)
-if given.get("trainer.val_only") != "true":
+if given.get("trainer.val_only", "").lower() != "true":
     run = Path(given["trainer.default_local_dir"])
     for step in 1, 2:
         (folder := run / f"global_step_{step}").joinpath("actor").mkdir(parents=True, exist_ok=True)
