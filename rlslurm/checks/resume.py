@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from rlslurm.checks.finding import Finding
+from rlslurm.remote import paths
 from rlslurm.workloads import verl
 
 
@@ -18,7 +19,7 @@ def shards(step: Path, devices: int) -> list[Finding]:
             "error",
             "resume",
             f"{step.name} was saved on {sizes[0]} devices, and this job has {devices}",
-            (f"its shards are {step}/actor/model_world_size_{sizes[0]}_rank_*.pt",),
+            (f"its shards are {paths.address(step)}/actor/model_world_size_{sizes[0]}_rank_*.pt",),
             f"{sizes[0]} devices again; or `rlslurm merge`, and a new run from that model",
             "checkpoint-world-size",
         )

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from rlslurm.cli import options, output
+from rlslurm.cli import completion, options, output
 from rlslurm.config.settings import load_site
 from rlslurm.diagnosis import explain, report, signatures
 from rlslurm.diagnosis.report import Diagnosis
@@ -35,7 +35,12 @@ def _site_file(site: str | None) -> Path | None:
 @click.command()
 @options.run
 @click.option("--log", metavar="FILE", help="Any verl, Ray or Slurm log, in place of a run. - reads a pipe.")
-@click.option("--site", metavar="SITE", help="Use this site's signatures too. [with --log, env: RLSLURM_SITE]")
+@click.option(
+    "--site",
+    metavar="SITE",
+    shell_complete=completion.sites,
+    help="Use this site's signatures too. [with --log, env: RLSLURM_SITE]",
+)
 @options.as_json
 def why(run: str | None, log: str | None, site: str | None, as_json: bool) -> None:
     """Name the first cause of a failure, with its evidence and a fix; or say why a job waits.

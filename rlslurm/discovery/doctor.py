@@ -52,6 +52,8 @@ def _options(name: str, site: Site, nodes: int) -> list[str]:
 
 def examine(name: str, nodes: int, wait: int, project: Path) -> tuple[list[Report], list[Finding]]:
     site = load_site(name, project)
+    if site.host:
+        raise InputError(f"doctor cannot probe {site.host} from here", fix="run it there, with a site that has no host")
     root, extra = _path(site.storage.root, project), []
     if site.scheduler != "slurm" and nodes > 1:
         raise InputError(f"the scheduler {site.scheduler} has one node, and --nodes asks for {nodes}")

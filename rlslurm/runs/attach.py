@@ -34,7 +34,8 @@ def shell_command(status: Status, node: str | None, command: Sequence[str], tty:
         node = nodes[int(node)]
     # A surrounding job's variables would make srun ask for that job's resources.
     clean = 'for name in "${!SLURM_@}"; do [[ $name == SLURM_CONF* ]] || unset "$name"; done'
-    code = f'set -euo pipefail; {clean}; source "$0"\n{parts.load("tasks/shell").text}\nmain "$@"'
+    mine = '[[ -O $0 ]] || { echo "error: $0 is missing, or not yours" >&2; exit 2; }'
+    code = f'set -euo pipefail; {mine}; {clean}; source "$0"\n{parts.load("tasks/shell").text}\nmain "$@"'
     step = str(run.path / ".step")
     argv = ["bash", "-c", code, step, run.facts.scheduler, node or nodes[0], "1" if tty else "", *command]
     return transport.command(run.host, argv, tty) if run.host else argv

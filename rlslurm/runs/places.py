@@ -28,7 +28,7 @@ def link(run: Run, job_id: str, project: Path) -> None:
             files.publish((), [project / LINKS / job_id] if run.host else ())
 
 
-def _roots(project: Path) -> set[str]:
+def storage_roots(project: Path) -> set[str]:
     roots = {"."}
     names = [name for name, file in SITE.available(project).items() if not SITE.is_built_in(file)]
     for name in filter(None, (*names, os.environ.get("RLSLURM_SITE"))):
@@ -60,7 +60,9 @@ def mirrored_runs(homes: set[Path]) -> list[Run]:
 def runs_near(project: Path, others: set[Path]) -> list[Run]:
     """The runs of this project, of its sites' storage, and of other directories of submission."""
     homes = {project, *others}
-    folders = {store("CHECKPOINT_DIR", root, project) for root in _roots(project)} | {h / "checkpoints" for h in homes}
+    folders = {store("CHECKPOINT_DIR", root, project) for root in storage_roots(project)} | {
+        h / "checkpoints" for h in homes
+    }
     found = [path for folder in folders for path in folder.glob("run_*")]
     found += [path for home in homes for path in (home / LINKS).glob("*")]
     found += [Path(os.environ["RUN_DIR"])] if os.environ.get("RUN_DIR") else []

@@ -15,7 +15,7 @@ from rlslurm.schedulers.base import Launch
 from rlslurm.script.directives import plain
 
 # The variables that shape a run, and so must be the same when it resumes.
-REMEMBERED: tuple[str, ...] = (
+REMEMBERED = (
     "DATA_DIR",
     "CHECKPOINT_DIR",
     "CONTAINER_DIR",
@@ -23,8 +23,8 @@ REMEMBERED: tuple[str, ...] = (
     "WANDB_DIR",
     "VERL_TAG",
     "VERL_VERSION",
+    "CODE_DIR",
 )
-REMEMBERED += ("CODE_DIR",)
 
 
 @dataclass(frozen=True)

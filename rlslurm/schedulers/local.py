@@ -94,7 +94,12 @@ def queue(host: str = "") -> dict[str, JobState]:
     return {}
 
 
-def _state(handle: Handle, words: str) -> JobState:
+def _state(handle: Handle, words: str | None) -> JobState | None:
+    if words is None:
+        with contextlib.suppress(OSError), open(handle.log, "rb") as log:
+            if log.read(12) == b"not started:":
+                return JobState(handle.job_id, "CANCELLED", "DependencyNeverSatisfied")
+        return None
     if _WAITING in words.split("\n"):
         return JobState(handle.job_id, "PENDING", "Dependency")
     return JobState(handle.job_id, "RUNNING")
@@ -102,7 +107,8 @@ def _state(handle: Handle, words: str) -> JobState:
 
 def history(handles: list[Handle]) -> dict[str, JobState]:
     alive = _living(handles)
-    return {handle.job_id: _state(handle, alive[handle.process]) for handle in handles if handle.process in alive}
+    states = (_state(handle, alive.get(handle.process)) for handle in handles)
+    return {state.job_id: state for state in states if state}
 
 
 def cancel(handle: Handle) -> None:

@@ -52,7 +52,7 @@ def stores(site: str | None, project: Path) -> Stores:
             f"site {site} keeps its cache on {chosen.host}, and `cache` works only on this host's files",
             fix=f"on {chosen.host}, install rlslurm and run `rlslurm cache` in the directory of submission",
         )
-    roots = [chosen.storage.root] if chosen else sorted(places._roots(project))
+    roots = [chosen.storage.root] if chosen else sorted(places.storage_roots(project))
     return {
         Path(os.path.realpath(places.store(variable, root, project)), "code" if kind == "code" else ""): kind
         for kind, variable in STORES.items()

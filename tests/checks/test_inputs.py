@@ -7,15 +7,13 @@ import subprocess
 import sys
 from pathlib import Path
 
-import click
 import pyarrow
 import pyarrow.parquet
 import pytest
 
 from rlslurm import assets, checks
-from rlslurm.checks import Finding, storage
+from rlslurm.checks import Finding, gate, storage
 from rlslurm.checks.storage import free_bytes
-from rlslurm.cli.check import gate
 from rlslurm.errors import InputError
 from rlslurm.workloads import ray
 from tests.support import ROOT, cli, shared, write
@@ -81,7 +79,7 @@ def test_without_pyarrow_parquet_is_unknown(check, monkeypatch):
     parquet("a.parquet", 1)
     parquet("b.parquet", 1)
     monkeypatch.setitem(sys.modules, "pyarrow", None)
-    assert only(check(OWN, levels=["error", "unknown"]), "unknown")["fix"] .startswith("pip install '.[data]'")
+    assert only(check(OWN, levels=["error", "unknown"]), "unknown")["fix"].startswith("pip install '.[data]'")
 
 
 def test_a_source_is_checked_before_it_is_converted(check):
@@ -223,16 +221,12 @@ def test_without_slurm_the_sites_storage_is_not_judged(check, monkeypatch):
     assert "unknown: there is no sbatch here" in said and said.endswith("no error(s), no warning(s)\n")
 
 
-def test_a_submission_hears_only_the_expected_start_when_all_is_well(check, capsys):
-    findings = [Finding(**found) for found in check(levels=["unknown", "note"])]
-    gate(findings)
-    assert capsys.readouterr() == (
-        "",
-        "Slurm accepts this job and expects it to start at 2026-12-26 19:22:41 in partition gpu\n",
-    )
-    with pytest.raises(click.exceptions.Exit) as stopped:
-        gate([Finding("error", "keys", "\x1b[2J"), *findings])
-    assert stopped.value.exit_code == 2 and capsys.readouterr().err.startswith("error: \\x1b[2J\nnothing was submitted")
+def test_a_submission_hears_only_the_expected_start_when_all_is_well(check):
+    findings, told = [Finding(**found) for found in check(levels=["unknown", "note"])], []
+    gate(findings, told.append)
+    with pytest.raises(InputError, match="^one\nerror: two\nnothing was submitted: 2 error"):
+        gate([Finding("error", "keys", "one"), Finding("error", "keys", "two"), *findings], told.append)
+    assert told == ["Slurm accepts this job and expects it to start at 2026-12-26 19:22:41 in partition gpu"]
 
 
 def test_every_cause_is_a_known_kind_of_failure():

@@ -97,6 +97,7 @@ def test_bad_input_and_a_missing_extra_are_refused_before_any_probe(monkeypatch)
     write("site_configs/there.toml", 'hub.endpoint = "http://127.0.0.1:9"')
     monkeypatch.setitem(sys.modules, "submitit", None)
     assert "no site was given" in cli("doctor", status=2).output
+    assert "cannot probe login" in cli("doctor", "--site", write("far.toml", 'host = "login"'), status=2).output
     assert "has one node" in cli("doctor", "--site", "here", "--nodes", 2, status=2).output
     assert "pip install '.[submitit]'" in cli("doctor", "--site", "there", status=2).output
 
