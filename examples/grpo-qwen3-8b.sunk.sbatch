@@ -1,7 +1,7 @@
 #!/bin/bash
 # Job grpo-qwen3-8b on site sunk. It needs no rlslurm to run.
 # rlslurm-inputs: {"site": "sunk", "job": "grpo-qwen3-8b"}
-# rlslurm-seal: format 1, version 0.1.0, sha256 9c4771fa1666fb4d
+# rlslurm-seal: format 1, version 0.1.0, sha256 5f2f6532078c6ac2
 #SBATCH --job-name=grpo-qwen3-8b
 #SBATCH --nodes=1
 #SBATCH --time=10:00:00
@@ -503,6 +503,7 @@ nodes::listen() {
   case $kind in
     stopped) run::interrupt TERM ;;
     unfit) NODE=$node FAULT=elsewhere && die "$value" ;;
+    flaky) NODE=$node FAULT=yes && die "$value" ;;
     lost) NODE=$node && die "$value" ;;
     total_steps | from_step | wandb_url | warning) event note "\"$kind\":$value" ;;
   esac
@@ -573,8 +574,8 @@ ray::await() {
 
 # The agent has claimed the thousand ports from NODE_PORT on.
 ray::start_node() {
-  local -r port=$NODE_PORT
-  local flags=(--address="$1")
+  local -r port=$NODE_PORT log=$STEP_DIR/ray-start.log
+  local flags=(--address="$1") verdict=lost
   # For `rlslurm shell`, in a directory that only the user can open.
   printf 'export %q\n' RAY_ADDRESS="$1" RAY_AUTH_MODE=token RAY_AUTH_TOKEN="$RAY_AUTH_TOKEN" \
     NODE_IP="$NODE_IP" NODE_PORT="$port" >"$STEP_DIR/session"
@@ -587,16 +588,20 @@ ray::start_node() {
     flags+=(--resources="{\"$RAY_RESOURCE\": $SITE_DEVICES}")
   fi
   # Ray reports even that its usage statistics are off, unless the address is no URL.
-  RAY_USAGE_STATS_REPORT_URL=disabled ray start "${flags[@]}" --node-ip-address="$NODE_IP" --disable-usage-stats \
+  until RAY_USAGE_STATS_REPORT_URL=disabled ray start "${flags[@]}" --node-ip-address="$NODE_IP" --disable-usage-stats \
     --num-cpus="${SITE_RAY_CPUS:-${SLURM_CPUS_ON_NODE:-$(nproc)}}" \
     --node-manager-port=$((port + 4)) --object-manager-port=$((port + 5)) \
     --dashboard-agent-listen-port=$((port + 6)) --dashboard-agent-grpc-port=$((port + 7)) \
     --runtime-env-agent-port=$((port + 8)) --metrics-export-port=$((port + 9)) \
     --min-worker-port=$((port + 20)) --max-worker-port=$((port + 999)) "${SITE_RAY_FLAGS[@]}" \
-    >"$STEP_DIR/ray-start.log" 2>&1 && return
-  cat "$STEP_DIR/ray-start.log"
-  nodes::say lost "ray start failed; the lines above say why"
-  return 1
+    >"$log" 2>&1; do
+    # Workers start beside the head, and Ray gives a slow one only 40 s.
+    ! grep -q 'No node info found for head node' "$log" || continue
+    cat "$log"
+    ! grep -q 'timed out during startup' "$log" || verdict=flaky
+    nodes::say "$verdict" "ray start failed; the lines above say why"
+    return 1
+  done
 }
 
 ray::count() { RAY_ADDRESS=$1 program ready.py "${#NODES[@]}" "$RAY_RESOURCE" "$SITE_DEVICES"; }

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from rlslurm import workloads
-from rlslurm.checks import credentials, remote, slurm, storage, verl
+from rlslurm.checks import code, credentials, remote, slurm, storage, verl
 from rlslurm.checks.finding import LEVELS, Finding
 from rlslurm.checks.resume import world_size
 from rlslurm.errors import InputError
@@ -54,6 +54,7 @@ def run(plan: Plan, project: Path, run_dir: Path | None = None) -> list[Finding]
     found = [
         *storage.check(plan, there, inputs, run_dir),
         *(remote.with_hosts_paths(trainers, plan, project, there) if site.host else trainers),
+        *code.check(plan, project),
         *_workloads_own(plan, inputs),
         *credentials.check(plan, inputs),
         *slurm.check(plan, there, script),

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from rlslurm.checks import code, verl_advice, verl_data, verl_fork, verl_keys, verl_model, verl_paths, verl_rules
+from rlslurm.checks import verl_advice, verl_data, verl_fork, verl_keys, verl_model, verl_paths, verl_rules
 from rlslurm.checks.finding import Finding
 from rlslurm.checks.verl_case import Case
 from rlslurm.config.settings import Settings
@@ -64,7 +64,6 @@ def _unchecked(plan: Plan, version: tuple[int, ...]) -> str:
 def check(plan: Plan, project: Path, inputs: Inputs, run_dir: Path | None) -> Iterator[Finding]:
     settings, backend = plan.settings, verl.backend(plan.settings)
     swapped, fork = _swapped(settings), settings.job.code.verl
-    yield from code.check(plan, project)
     yield from verl_fork.check(plan, project) if fork else ()
     shipped = None if swapped or fork else verl_config.shipped().get(settings.software.version)
     release = None if fork else shipped or _recorded(settings, project, inputs)

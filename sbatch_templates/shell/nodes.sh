@@ -47,6 +47,7 @@ nodes::listen() {
   case $kind in
     stopped) run::interrupt TERM ;;
     unfit) NODE=$node FAULT=elsewhere && die "$value" ;;
+    flaky) NODE=$node FAULT=yes && die "$value" ;;
     lost) NODE=$node && die "$value" ;;
     total_steps | from_step | wandb_url | warning) event note "\"$kind\":$value" ;;
   esac

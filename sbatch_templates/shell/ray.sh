@@ -35,8 +35,8 @@ ray::await() {
 
 # The agent has claimed the thousand ports from NODE_PORT on.
 ray::start_node() {
-  local -r port=$NODE_PORT
-  local flags=(--address="$1")
+  local -r port=$NODE_PORT log=$STEP_DIR/ray-start.log
+  local flags=(--address="$1") verdict=lost
   # For `rlslurm shell`, in a directory that only the user can open.
   printf 'export %q\n' RAY_ADDRESS="$1" RAY_AUTH_MODE=token RAY_AUTH_TOKEN="$RAY_AUTH_TOKEN" \
     NODE_IP="$NODE_IP" NODE_PORT="$port" >"$STEP_DIR/session"
@@ -49,16 +49,20 @@ ray::start_node() {
     flags+=(--resources="{\"$RAY_RESOURCE\": $SITE_DEVICES}")
   fi
   # Ray reports even that its usage statistics are off, unless the address is no URL.
-  RAY_USAGE_STATS_REPORT_URL=disabled ray start "${flags[@]}" --node-ip-address="$NODE_IP" --disable-usage-stats \
+  until RAY_USAGE_STATS_REPORT_URL=disabled ray start "${flags[@]}" --node-ip-address="$NODE_IP" --disable-usage-stats \
     --num-cpus="${SITE_RAY_CPUS:-${SLURM_CPUS_ON_NODE:-$(nproc)}}" \
     --node-manager-port=$((port + 4)) --object-manager-port=$((port + 5)) \
     --dashboard-agent-listen-port=$((port + 6)) --dashboard-agent-grpc-port=$((port + 7)) \
     --runtime-env-agent-port=$((port + 8)) --metrics-export-port=$((port + 9)) \
     --min-worker-port=$((port + 20)) --max-worker-port=$((port + 999)) "${SITE_RAY_FLAGS[@]}" \
-    >"$STEP_DIR/ray-start.log" 2>&1 && return
-  cat "$STEP_DIR/ray-start.log"
-  nodes::say lost "ray start failed; the lines above say why"
-  return 1
+    >"$log" 2>&1; do
+    # Workers start beside the head, and Ray gives a slow one only 40 s.
+    ! grep -q 'No node info found for head node' "$log" || continue
+    cat "$log"
+    ! grep -q 'timed out during startup' "$log" || verdict=flaky
+    nodes::say "$verdict" "ray start failed; the lines above say why"
+    return 1
+  done
 }
 
 ray::count() { RAY_ADDRESS=$1 program ready.py "${#NODES[@]}" "$RAY_RESOURCE" "$SITE_DEVICES"; }

@@ -94,6 +94,25 @@ def test_a_worker_that_never_joins_is_named(user):
     user.assert_nothing_left()
 
 
+SLOW_RAY = """#!/bin/sh
+if [ "$SLURM_PROCID" = 0 ] && mkdir tried 2>/dev/null; then
+  echo "Exception: The current node timed out during startup."; exit 1
+elif [ "$SLURM_PROCID" = 1 ] && mkdir waited 2>/dev/null; then
+  echo "Exception: No node info found for head node in GCS."; exit 1
+fi
+PATH=${PATH#*:} exec ray "$@"
+"""
+
+
+def test_rays_own_start_up_timeouts_cost_a_retry_and_not_the_run(user):
+    user.program("", nodes=2)
+    user.write("slow/ray", SLOW_RAY, 0o755)
+    job = user.submit("job", "--set", """environments.ray.activate=['PATH=$PWD/slow:$PATH']""")
+    log = user.finish(job)
+    assert log.count("timed out during startup") == log.count("requeued after attempt") == 1
+    assert (user.dir / "waited").exists()
+
+
 def test_a_node_that_cannot_start_fails_the_job_without_waiting(user):
     user.program("", nodes=2)
     job = user.submit("job", "--set", "node.interface=ib7")
