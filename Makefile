@@ -20,7 +20,7 @@ demo: .venv/local
 
 test: system lint
 	@$(if $(IS_ROOT),true,echo "Not root: the Slurm cluster cannot start, so tests/cluster is left out.")
-	$(ON_CLUSTER) $(BIN)/pytest -n $(WORKERS) -m 'not long' $(ARGS)
+	$(ON_CLUSTER) $(BIN)/pytest -n $(WORKERS) --maxschedchunk=1 -m 'not long' $(ARGS)
 
 test-long: system .venv/dev
 	$(ON_CLUSTER) $(BIN)/pytest -m long $(ARGS)

@@ -26,6 +26,11 @@ def project(tmp_path, monkeypatch):
     return tmp_path / "project"
 
 
+def pytest_collection_modifyitems(items):
+    """Slow tests go first, so that no worker is left alone with one at the end."""
+    items.sort(key=lambda item: (item.path.parent.name != "cluster", item.path.name != "test_verl.py"))
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
     report = yield
