@@ -40,7 +40,9 @@ def _idle_seconds(text: str | None) -> int:
 @options.follow
 @click.option("--dry-run", is_flag=True, help="Print the script; submit and create nothing.")
 @click.option("--no-check", is_flag=True, help="Skip the checks.")
-@click.option("--after", multiple=True, metavar="RUN", shell_complete=completion.runs, help="Start once that run has succeeded.")
+@click.option(
+    "--after", multiple=True, metavar="RUN", shell_complete=completion.runs, help="Start once that run has succeeded."
+)
 @click.option("--interactive", is_flag=True, help="Bring Ray up and hold the allocation for `rlslurm shell`.")
 @click.option("--idle", metavar="TIME", help="End an interactive job after this long unused. [default: 30m]")
 @options.as_json
