@@ -58,14 +58,14 @@ def test_functions_run_in_the_sites_image_and_give_their_values_back(user, image
 
 @pytest.mark.long
 def test_auto_executor_takes_it_only_by_name_and_a_cancelled_job_leaves_nothing(user):
-    user.write("helper.py", "import time\ndef hold():\n    open('holding', 'w').close()\n    time.sleep(600)")
+    user.write("helper.py", "import time\ndef hold(file):\n    open(file, 'w').close()\n    time.sleep(600)")
     user.program("", toml='code.paths = ["helper.py"]')
     program = """
-        import submitit, helper
+        import os, submitit, helper
         assert submitit.AutoExecutor.which() == "slurm"
         executor = submitit.AutoExecutor("calls", cluster="rlslurm", rlslurm_site="bed", rlslurm_job="job")
         executor.update_parameters(timeout_min=7, name="mine")
-        print(executor.submit(helper.hold).job_id)
+        print(executor.submit(helper.hold, os.path.abspath("holding")).job_id)
         open("helper.py", "w").write("raise ImportError('this edit came after the snapshot')")
     """
     job = user.run(sys.executable, user.write("main.py", program)).stdout.strip()
