@@ -15,7 +15,8 @@ from typing import Any
 from rlslurm import api, assets
 from rlslurm.errors import InputError
 from rlslurm.runs import launch
-from rlslurm.script import arrays, quoting, tasks
+from rlslurm.schedulers import arrays
+from rlslurm.script import quoting, tasks
 
 try:
     import submitit

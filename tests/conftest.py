@@ -6,6 +6,7 @@ import pytest
 from hypothesis import settings
 
 from rlslurm.runs.submission import REMEMBERED
+from tests.scene import scene  # noqa: F401
 from tests.support import SHARED
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)

@@ -6,14 +6,14 @@ from pathlib import Path
 from rlslurm import workloads
 from rlslurm.checks import code, credentials, remote, slurm, storage, verl
 from rlslurm.checks.finding import LEVELS, Finding
-from rlslurm.checks.resume import world_size
+from rlslurm.checks.resume import resumed
 from rlslurm.errors import InputError
 from rlslurm.remote import account
 from rlslurm.script.plan import Plan
 from rlslurm.script.render import render
 from rlslurm.script.tasks import Inputs, locate
 
-__all__ = ["Finding", "gate", "refusal", "run", "world_size"]
+__all__ = ["Finding", "gate", "refusal", "resumed", "run"]
 _TRAINERS = {"verl": verl.check}
 
 

@@ -6,11 +6,12 @@ from pathlib import Path
 
 import click
 
-from rlslurm.cli import options, output
+from rlslurm.cli import completion, options, output
 from rlslurm.cli.sweep import state_cell
 from rlslurm.errors import InputError
-from rlslurm.runs import evaluations, status
-from rlslurm.runs.evaluations import Evaluation
+from rlslurm.experiments import evaluations
+from rlslurm.experiments.evaluations import Evaluation
+from rlslurm.runs import status
 
 _CORE = "val-core/"
 
@@ -52,7 +53,7 @@ def _show(found: list[Evaluation], as_json: bool) -> None:
 
 
 @click.command()
-@click.argument("words", nargs=-1, metavar="[RUN] [OVERRIDE]...")
+@click.argument("words", nargs=-1, metavar="[RUN] [OVERRIDE]...", shell_complete=completion.run_first)
 @click.option("--step", "steps", multiple=True, metavar="STEPS", help="Such as 0,20,40, or all. [default: last]")
 @click.option("--data", default="", metavar="SOURCE", help="A file, a folder or a hub id. [default: the run's]")
 @click.option("--set", "assignments", multiple=True, metavar="data.KEY=VALUE", help="How to read that data.")
@@ -90,7 +91,7 @@ def eval(
         return
     asked = None
     if not show:
-        from rlslurm.runs import evaluating
+        from rlslurm.experiments import evaluating
 
         asked = evaluating.submit(
             run,

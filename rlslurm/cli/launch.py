@@ -6,12 +6,12 @@ from pathlib import Path
 import click
 
 from rlslurm import api, checks
-from rlslurm.checks.resume import resumed
 from rlslurm.cli import completion, options, output, sweep
 from rlslurm.cli.monitor import follow_to_end
 from rlslurm.config import units
 from rlslurm.errors import InputError
-from rlslurm.runs import launch, status, sweeps, tasks
+from rlslurm.experiments import sweeps
+from rlslurm.runs import launch, status, tasks
 from rlslurm.runs.submission import Submitted
 
 
@@ -91,11 +91,13 @@ def resume(words: tuple[str, ...], time: str | None, follow: bool, as_json: bool
     """Submit a run's own script again, to go on from its last whole checkpoint. RUN may be a sweep."""
     named = words and ("=" not in words[0] or Path(words[0]).is_dir())
     if named and sweeps.members(words[0]) is not None:
-        sweep.resume_sweep(words[0], words[1:], time)
+        if follow:
+            raise InputError("a sweep has no one log to follow", fix=f"rlslurm status --watch {words[0]}")
+        sweep.resume_sweep(words[0], words[1:], time, as_json)
         return
     found = status.find(words[0] if named else None)
     order = launch.resumption(found, words[1:] if named else words, time)
-    checks.gate(resumed(found.directory.path, order.launch.script, order.launch.args), output.say)
+    checks.gate(checks.resumed(found.directory.path, order.launch.script, order.launch.args), output.say)
     job = launch.submit(order, output.say)
     if found.checkpoints:
         output.say(f"going on from step {found.checkpoints[-1]}")

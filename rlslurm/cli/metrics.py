@@ -11,8 +11,8 @@ import click
 
 from rlslurm.cli import completion, options, output, plots, views
 from rlslurm.errors import InputError
-from rlslurm.runs import curves, export, sources
-from rlslurm.runs.curves import Curve, Source
+from rlslurm.monitor import curves, export, sources
+from rlslurm.monitor.curves import Curve, Source
 
 SHOWN_STEPS = 12
 

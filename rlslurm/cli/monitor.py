@@ -10,8 +10,9 @@ from rlslurm.cli import options, output, views
 from rlslurm.cli.why import print_diagnosis
 from rlslurm.diagnosis import explain
 from rlslurm.errors import InputError
+from rlslurm.experiments import sweeps
+from rlslurm.monitor import progress, sieve
 from rlslurm.runs import logs as run_logs
-from rlslurm.runs import progress, sieve, sweeps
 from rlslurm.runs import status as statuses
 from rlslurm.runs.status import Status
 
@@ -40,7 +41,7 @@ def follow_to_end(run: Status, lines: int | None, to_stderr: bool = False, choos
 
 def _watch(name: str | None, as_json: bool) -> None:
     from rlslurm.cli import watch
-    from rlslurm.runs.watching import Watched
+    from rlslurm.monitor.watching import Watched
 
     if not (watched := Watched(name)).runs:
         output.say("no run is active here")

@@ -10,7 +10,7 @@ import click
 
 from rlslurm.cli.output import harmless
 from rlslurm.errors import InputError
-from rlslurm.runs.curves import Curve, Points
+from rlslurm.monitor.curves import Curve, Points
 
 _COLOURS = ("cyan", "magenta", "green", "yellow", "blue", "red")
 _MARKS = "*o+x#@%&"

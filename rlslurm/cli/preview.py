@@ -7,8 +7,8 @@ from pathlib import Path
 import click
 
 from rlslurm.cli import options, output
-from rlslurm.runs import preview as previews
-from rlslurm.runs.preview import Row, Score
+from rlslurm.experiments import preview as previews
+from rlslurm.experiments.preview import Row, Score
 
 MAX_CHARACTERS = 2000
 

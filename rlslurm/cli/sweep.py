@@ -8,8 +8,8 @@ import msgspec
 
 from rlslurm.cli import options, output
 from rlslurm.errors import InputError, nearest
+from rlslurm.experiments import ranking, sweeps
 from rlslurm.remote.paths import address
-from rlslurm.runs import ranking, sweeps
 from rlslurm.runs import status as statuses
 
 _STYLES = {"COMPLETED": "green", "RUNNING": "cyan", "PENDING": "yellow", "CANCELLED": "dim"}
@@ -106,14 +106,14 @@ def show_ranking(name: str, as_json: bool, metric: str = "", minimize: bool = Fa
 
 
 def cancel_sweep(name: str) -> None:
-    from rlslurm.runs import sweeping
+    from rlslurm.experiments import sweeping
 
     stopped = sweeping.cancel(sweeps.load(name))
     output.say(f"cancelled {len(stopped)} run(s) of sweep {name}" if stopped else f"sweep {name} has ended already")
 
 
 def resume_sweep(name: str, overrides: tuple[str, ...], time: str | None, as_json: bool = False) -> None:
-    from rlslurm.runs import sweeping
+    from rlslurm.experiments import sweeping
 
     jobs = []
     for job in sweeping.resume(sweeps.load(name), overrides, time, output.say):
@@ -163,7 +163,7 @@ def sweep(
         if asked.words or seeds or vary:
             raise InputError("--rank submits nothing, so it takes no job", fix="rlslurm sweep --rank SWEEP")
         return show_ranking(rank, as_json, metric, minimize)
-    from rlslurm.runs import grid, sweeping
+    from rlslurm.experiments import grid, sweeping
 
     request = asked.request()
     with output.working("checking each point"):

@@ -5,8 +5,10 @@ import sys
 import click
 
 from rlslurm.cli import options, output
+from rlslurm.experiments import sweeps
 from rlslurm.remote import paths
-from rlslurm.runs import offline, status, sweeps
+from rlslurm.runs import status
+from rlslurm.storage import offline
 
 
 @click.command()

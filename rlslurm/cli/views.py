@@ -5,8 +5,9 @@ import time
 from rlslurm import workloads
 from rlslurm.cli import output
 from rlslurm.config import units
-from rlslurm.runs import curves, metrics, timeline
-from rlslurm.runs.progress import Progress
+from rlslurm.monitor import curves
+from rlslurm.monitor.progress import Progress
+from rlslurm.runs import metrics, timeline
 from rlslurm.runs.status import Status
 
 _STYLES = {"COMPLETED": "green", "RUNNING": "cyan", "PENDING": "yellow", "COMPLETING": "cyan", "CANCELLED": "dim"}

@@ -14,7 +14,7 @@ from rich.text import Text
 
 from rlslurm.cli import output, views
 from rlslurm.config import units
-from rlslurm.runs.progress import Progress
+from rlslurm.monitor.progress import Progress
 
 _LEVELS = "▁▂▃▄▅▆▇█"
 

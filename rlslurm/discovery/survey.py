@@ -15,7 +15,7 @@ import msgspec
 
 from rlslurm.discovery import probe
 from rlslurm.errors import InputError
-from rlslurm.schedulers import slurm
+from rlslurm.schedulers import arrays, slurm
 from rlslurm.schedulers.base import FINAL, Handle, SchedulerError
 
 # srun must give up, and the probe finish, before slurm.call would kill it.
@@ -136,7 +136,7 @@ def by_submitit(question: Question, options: list[str], folder: str, wait: int) 
             additional_parameters=parameters,
             srun_args=["--mpi=none"],
         )
-        with submitit.helpers.clean_env():
+        with arrays.environment(""):
             job = executor.submit(probe.look, msgspec.to_builtins(question))
     except RuntimeError as error:
         lines = [line for line in str(error).splitlines() if line.strip()]

@@ -25,7 +25,7 @@ _TIMED_OUT, _NOT_FOUND = 124, 127
 _Answer = tuple[int, bytes, bytes]
 
 
-def _kept(script: str) -> set[str]:
+def kept_variables(script: str) -> set[str]:
     """Slurm's other variables are an outer job's, or change what its commands do or print."""
     return _KEPT | {name for name, option in _DEFAULTS.items() if f"\n#SBATCH --{option}=" not in script}
 
@@ -33,7 +33,7 @@ def _kept(script: str) -> set[str]:
 def _here(command: tuple[str, ...], script: str, env: dict[str, str], cwd: Path | None) -> _Answer:
     if not shutil.which(command[0]):
         return _NOT_FOUND, b"", b""
-    kept = _kept(script)
+    kept = kept_variables(script)
     env = {name: value for name, value in os.environ.items() if name in kept or not name.startswith(_DROPPED)} | env
     try:
         done = subprocess.run(command, input=script.encode(), env=env, cwd=cwd, capture_output=True, timeout=TIMEOUT)
@@ -46,7 +46,7 @@ def _there(host: str, command: tuple[str, ...], script: str, cwd: Path | None, l
     from rlslurm.remote import account, receipts, transport
 
     code = transport.program("slurm")
-    args = (str(TIMEOUT), "|".join(_DROPPED), "|".join(_kept(script)), str(cwd or "."), script, *command)
+    args = (str(TIMEOUT), "|".join(_DROPPED), "|".join(kept_variables(script)), str(cwd or "."), script, *command)
     if launch:
         done = receipts.once(launch, code, *args, env=account.secrets(script) | launch.env)
     else:
@@ -142,7 +142,7 @@ def queue(host: str = "") -> dict[str, JobState]:
     if not host and not shutil.which("squeue"):
         return {}
     columns = _SEPARATOR.join(("%i", "%T", "%r", "%L", "%S", "%k", "%Z"))
-    options = ("--me", "--all", "--noheader", "--states=all", f"--format={columns}")
+    options = ("--me", "--all", "--array", "--noheader", "--states=all", f"--format={columns}")
     return parse_queue(call("squeue", *options, host=host), host)
 
 

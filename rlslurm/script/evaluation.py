@@ -9,7 +9,8 @@ from typing import Any
 from rlslurm.config import layers, overrides
 from rlslurm.config.lookup import JOB, SITE
 from rlslurm.errors import InputError, nearest
-from rlslurm.script import arrays, parts, quoting, tasks
+from rlslurm.schedulers import arrays
+from rlslurm.script import parts, quoting, tasks
 from rlslurm.workloads import verl_config
 
 _MAPPING = ("prompt", "system", "answer", "answer_pattern", "reference")

@@ -11,8 +11,9 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from rlslurm import assets, checks
+from rlslurm import assets
 from rlslurm.checks import Finding, gate, storage
+from rlslurm.checks.resume import world_size
 from rlslurm.checks.storage import free_bytes
 from rlslurm.errors import InputError
 from rlslurm.workloads import ray
@@ -154,10 +155,8 @@ def test_a_checkpoint_of_another_world_size_is_refused(check, project):
                 write(f"run/global_step_{step}/actor/{name}_world_size_{size}_rank_{rank}.pt", "PK")
         write(f"run/global_step_{step}/data.pt", "PK")
     write("run/latest_checkpointed_iteration.txt", "4")
-    assert checks.world_size(project / "run", 8) == checks.world_size(project / "none", 8) == []
-    assert (
-        checks.world_size(project / "run", 16)[0].problem == "global_step_4 was saved on 8 devices, and this job has 16"
-    )
+    assert world_size(project / "run", 8) == world_size(project / "none", 8) == []
+    assert world_size(project / "run", 16)[0].problem == "global_step_4 was saved on 8 devices, and this job has 16"
     assert only(check("--nodes 2", env={"RUN_DIR": "run"}))["cause"] == "checkpoint-world-size"
     words = "trainer.resume_mode=resume_path trainer.resume_from_path=run/global_step_2"
     assert only(check(words))["cause"] == "checkpoint-world-size"

@@ -9,7 +9,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.runs.conftest import scene  # noqa: F401
 from tests.support import write
 
 LINES = {

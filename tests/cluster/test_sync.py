@@ -36,7 +36,7 @@ def laptop(cluster):
 def test_a_resumed_remote_run_reaches_wandb_as_one_run(laptop):
     laptop.new_project()
     laptop.write("train.py", TRAINER)
-    laptop.write("server.py", (ROOT / "tests/runs/wandb_server.py").read_text())
+    laptop.write("server.py", (ROOT / "tests/storage/wandb_server.py").read_text())
     laptop.write(
         "jobs/job.toml",
         'workload = "ray"\ncommand = ["python3", "train.py"]\ncode.paths = ["train.py"]\n'

@@ -14,7 +14,8 @@ from types import SimpleNamespace
 import pytest
 
 from rlslurm.cli.watch import sparkline
-from rlslurm.runs import progress, timeline, watching
+from rlslurm.monitor import progress, watching
+from rlslurm.runs import timeline
 from tests.support import cli, write
 
 TRAIN = {"event": "phase", "phase": "train"}

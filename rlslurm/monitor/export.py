@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import msgspec
 
-from rlslurm.runs.curves import Source
+from rlslurm.monitor.curves import Source
 from rlslurm.runs.metrics import Keep
 
 

@@ -5,9 +5,11 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 
 from rlslurm.errors import InputError
-from rlslurm.runs import anylog, compare, metrics, ranking, sweeps
+from rlslurm.experiments import ranking, sweeps
+from rlslurm.monitor import anylog, compare
+from rlslurm.monitor.curves import Source
+from rlslurm.runs import metrics
 from rlslurm.runs import status as statuses
-from rlslurm.runs.curves import Source
 from rlslurm.runs.status import Status
 
 

@@ -7,9 +7,9 @@ import statistics
 from dataclasses import dataclass
 
 from rlslurm import workloads
+from rlslurm.experiments.sweeps import Point, Sweep
 from rlslurm.runs import metrics
 from rlslurm.runs.status import Status
-from rlslurm.runs.sweeps import Point, Sweep
 
 
 @dataclass(frozen=True)

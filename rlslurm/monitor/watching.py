@@ -7,7 +7,8 @@ from collections.abc import Iterator
 import msgspec
 
 from rlslurm.diagnosis import explain
-from rlslurm.runs import progress, sweeps
+from rlslurm.experiments import sweeps
+from rlslurm.monitor import progress
 from rlslurm.runs import status as statuses
 from rlslurm.runs.status import Status
 from rlslurm.schedulers.base import SchedulerError

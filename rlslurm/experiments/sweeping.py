@@ -12,13 +12,14 @@ from rlslurm import api, checks
 from rlslurm.config import overrides, units
 from rlslurm.config.settings import Request, resolve
 from rlslurm.errors import InputError
-from rlslurm.runs import grid, launch, sweeps
+from rlslurm.experiments import grid, sweeps
+from rlslurm.experiments.sweeps import Point, Sweep
+from rlslurm.runs import launch
 from rlslurm.runs import status as statuses
 from rlslurm.runs.directory import Run
 from rlslurm.runs.launch import Order, Tell
 from rlslurm.runs.status import Status
 from rlslurm.runs.submission import Submitted
-from rlslurm.runs.sweeps import Point, Sweep
 from rlslurm.script.plan import Plan, make_plan
 
 _ERRORS_SHOWN = 3
@@ -201,8 +202,7 @@ def resume(sweep: Sweep, words: tuple[str, ...], time_limit: str | None, tell: T
             except InputError as error:
                 tell(error.problem)
                 continue
-            if order.facts.workload == "verl" and order.facts.devices:
-                checks.gate(checks.world_size(status.directory.path, order.facts.devices), tell)
+            checks.gate(checks.resumed(status.directory.path, order.launch.script, order.launch.args), tell)
             wanted.append((point, order))
     if active:
         tell(f"{len(active)} run(s) are still queued or running, and stay as they are")

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 from rlslurm.diagnosis.logfile import plain
 from rlslurm.errors import InputError
-from rlslurm.runs import curves, metrics
+from rlslurm.monitor import curves
+from rlslurm.runs import metrics
 from rlslurm.runs.directory import Event, Run
 
 _LONGEST_LINE = 1 << 20

@@ -17,14 +17,16 @@ import msgspec
 from rlslurm import assets, workloads
 from rlslurm.config import units
 from rlslurm.errors import InputError, nearest
+from rlslurm.experiments import evaluations
+from rlslurm.experiments.evaluations import Question
 from rlslurm.remote import files, paths
-from rlslurm.runs import evaluations, launch, submission
+from rlslurm.runs import launch, submission
 from rlslurm.runs.directory import Event, Facts, Run
-from rlslurm.runs.evaluations import Question
 from rlslurm.runs.launch import Order, Tell
 from rlslurm.runs.submission import Submitted
+from rlslurm.schedulers import arrays
 from rlslurm.schedulers.base import Launch, Need, SchedulerError
-from rlslurm.script import arrays, evaluation
+from rlslurm.script import evaluation
 
 # Larger files are checked by the job that converts them.
 _CHECKED_BYTES = 20 << 20

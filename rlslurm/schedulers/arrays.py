@@ -50,7 +50,7 @@ def environment(script: str) -> Iterator[None]:
     """Hide an outer job's variables from submitit's sbatch. Its own clean_env would hide SLURM_CONF too."""
     import submitit
 
-    kept = {name: value for name, value in os.environ.items() if name in slurm._kept(script)}
+    kept = {name: value for name, value in os.environ.items() if name in slurm.kept_variables(script)}
     with submitit.helpers.clean_env():
         os.environ.update(kept)
         yield

@@ -14,8 +14,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rlslurm.cli import plots
-from rlslurm.runs import anylog, metrics
-from rlslurm.runs.curves import Curve
+from rlslurm.monitor import anylog
+from rlslurm.monitor.curves import Curve
+from rlslurm.runs import metrics
 from tests.cluster.doubles.rlinf_trainer import table
 from tests.support import cli, shared, write
 

@@ -7,7 +7,8 @@ from pathlib import Path
 import msgspec
 
 from rlslurm import workloads
-from rlslurm.runs import curves, metrics, timeline
+from rlslurm.monitor import curves
+from rlslurm.runs import metrics, timeline
 from rlslurm.runs.directory import Run
 from rlslurm.runs.status import Status
 

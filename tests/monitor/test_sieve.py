@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlslurm.runs.sieve import Sieve
+from rlslurm.monitor.sieve import Sieve
 from tests.support import cli, shared, write
 
 AT = "[2026-01-01 00:00:00] "

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from rlslurm import api
-from rlslurm.runs import grid
+from rlslurm.experiments import grid
 from tests import verl_versions
 from tests.support import cli, write
 

@@ -1,0 +1,1 @@
+"""Work around single runs: sweeps, evaluations and previews."""

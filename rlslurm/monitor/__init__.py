@@ -1,0 +1,1 @@
+"""What runs are doing: their curves, their progress, and the lines of their logs that matter."""

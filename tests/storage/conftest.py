@@ -1,1 +1,0 @@
-from tests.runs.conftest import scene  # noqa: F401
