@@ -1,7 +1,7 @@
 #!/bin/bash
 # Job grpo-qwen3-8b on site sunk. It needs no rlslurm to run.
 # rlslurm-inputs: {"site": "sunk", "job": "grpo-qwen3-8b"}
-# rlslurm-seal: format 1, version 0.1.0, sha256 5f2f6532078c6ac2
+# rlslurm-seal: format 1, version 0.1.0, sha256 bc581ed3d6df201b
 #SBATCH --job-name=grpo-qwen3-8b
 #SBATCH --nodes=1
 #SBATCH --time=10:00:00
@@ -95,7 +95,7 @@ JOB_STEP_TIMEOUT=''
 JOB_REPORTS_STEPS=true
 JOB_FAULTS=$'{"yes":"Failed to start the grpc server|EADDRINUSE|failed to listen on any|\\\\[Errno 98\\\\]|ZMQError: Address already|Failed to bind the IP port|caught collective operation timeout|watchdog got stuck|Timed out waiting \\\\d+ms for|EI000[26]|Notify register times out|Getting socket times out|Got completion (?:from peer|with error)|ibv_modify_qp failed|HCCS LINK ERROR","elsewhere":"uncorrectable (?:ECC|NVLink) error|GPU is lost|fallen off the bus|busy or unavailable|HW Exception by GPU|\\\\bUCE ERROR|MULTI BIT ECC","never":"Too many open files|Could not override|(?:must|should) be divisible|(?:CUDA|HIP|NPU|[Ee]rror:) out of memory|running low on memory|illegal memory access|Memory access fault|MTE instruction is out|file write failed|iostream error|No space left on|quota exceeded"}'
 JOB_PROGRESS=$'\\bstep:(?P<step>\\d{1,12}) - |Total training steps: (?P<total_steps>\\d{1,12})|(?P<saving>Force saving checkpoint)|View run .*?at:? (?P<wandb_url>https?://[!-~]{1,300})'
-JOB_DATA_RECIPE='{"sources":[{}],"program":"f908ccdc30e7"}'
+JOB_DATA_RECIPE='{"sources":[{}],"program":"0d02ab812712"}'
 JOB_MODEL_RECIPE='{"hub":"huggingface","revision":"","skip":["onnx/*","original/*","runs/*","*.onnx","*.gguf","*.h5","*.msgpack"]}'
 SITE_DEVICES=8
 SITE_CHECK_DEVICES=true
@@ -728,11 +728,15 @@ train::judge() {
   [[ -z $4 ]] || ((reached >= $3)) || retry::at_deadline
   # Ray can drop an actor's last line. Without checkpoints, nothing else would tell of that step.
   [[ -z $2 || -n $4 ]] || ((saved)) || reached=$((reached + 1))
-  [[ $JOB_REPORTS_STEPS == false ]] || ((reached >= $3)) || die "the trainer exited with status 0 at step $reached of $3"
+  [[ $JOB_REPORTS_STEPS == false ]] || ((reached >= $3)) ||
+    die "the trainer exited with status 0 at step $reached of $3; its epochs may have run out"
 }
 
+# The number of steps that this job's trainer has announced, if it has.
+train::total() { sed -n "s/.*\"job_id\":\"$JOB_ID\".*\"total_steps\":\([0-9]*\).*/\1/p" "$RUN_DIR/events.jsonl" | tail -n 1; }
+
 train::is_done() {
-  local -r total=$(sed -n "s/.*\"job_id\":\"$JOB_ID\".*\"total_steps\":\([0-9]*\).*/\1/p" "$RUN_DIR/events.jsonl" | tail -n 1)
+  local -r total=$(train::total)
   [[ -n $total ]] && (($(workload::saved) >= total))
 }
 
@@ -756,6 +760,17 @@ workload::saved() {
 }
 
 # ---- Scheduler: Slurm.
+# slurm::ask COMMAND…: a busy controller is asked up to four times.
+slurm::ask() {
+  local pause said
+  for pause in 2 5 10 ''; do
+    { said=$(timeout 60 "$@" 2>&1 >&4); } 4>&1 && return
+    log "${said:-$1 timed out}"
+    [[ -n $pause && ${said:-timed out} =~ timed\ out|Unable\ to\ contact|Zero\ Bytes|temporarily ]] || return 1
+    sleep "$pause"
+  done
+}
+
 scheduler::begin() {
   [[ -n ${SLURM_JOB_ID:-} ]] || die "this script needs an allocation: submit it with sbatch"
   JOB_ID=$SLURM_JOB_ID
@@ -763,9 +778,10 @@ scheduler::begin() {
   ((${#NODES[@]} == JOB_NODES)) ||
     die "this script was made for $JOB_NODES node(s) and got ${#NODES[@]}; render it again with --nodes"
   # SLURM_JOB_END_TIME is too new to rely on. A job without a limit has a word in place of its end.
-  read -r SUBMIT_TIME END_TIME < <(SLURM_TIME_FORMAT=%s timeout 60 squeue -h -j "$JOB_ID" -o '%V %e') || true
+  read -r SUBMIT_TIME END_TIME < <(SLURM_TIME_FORMAT=%s slurm::ask squeue -h -j "$JOB_ID" -o '%V %e') || true
   [[ ${SUBMIT_TIME:-} =~ ^[0-9]+$ ]] || SUBMIT_TIME=
   [[ ${END_TIME:-} =~ ^[0-9]+$ ]] || END_TIME=${SLURM_JOB_END_TIME:-}
+  [[ -n $SUBMIT_TIME$END_TIME ]] || log "warning: Slurm did not say when this job ends, so it cannot save in time"
 }
 
 # scheduler::launch head|all COMMAND…
@@ -784,16 +800,17 @@ scheduler::activate() { :; }
 
 # scheduler::requeue [NODE…]: start this job again, on none of these nodes.
 scheduler::requeue() {
-  local excluded=''
+  local excluded='' all
   if (($#)); then
-    excluded=$(squeue -h -j "$JOB_ID" -o %x) && excluded=${excluded:+$excluded,}$(IFS=, && echo "$*")
+    excluded=$(slurm::ask squeue -h -j "$JOB_ID" -o %x) && excluded=${excluded:+$excluded,}$(IFS=, && echo "$*")
     # Slurm would keep a job that can never fit in the queue for ever.
-    (($(sinfo -h -N -p "$SLURM_JOB_PARTITION" -o %N | sort -u | grep -cvxFf <(scontrol show hostnames "$excluded")) >= JOB_NODES)) ||
+    ! all=$(slurm::ask sinfo -h -N -p "$SLURM_JOB_PARTITION" -o %N) ||
+      (($(sort -u <<<"$all" | grep -cvxFf <(scontrol show hostnames "$excluded")) >= JOB_NODES)) ||
       { log "not retrying: without $excluded the partition has too few nodes" && return 1; }
   fi
-  scontrol requeue "$JOB_ID" || { log "not retrying: Slurm refused to requeue the job" && return 1; }
+  slurm::ask scontrol requeue "$JOB_ID" || { log "not retrying: Slurm refused to requeue the job" && return 1; }
   # Only a pending job can be changed, which it now is.
-  [[ -z $excluded ]] || scontrol update JobId="$JOB_ID" ExcNodeList="$excluded" || log "could not exclude $excluded"
+  [[ -z $excluded ]] || slurm::ask scontrol update JobId="$JOB_ID" ExcNodeList="$excluded" || log "could not exclude $excluded"
 }
 
 # ---- The site's set-up commands, as a script that stops at the first failure.
@@ -967,7 +984,18 @@ workload::train() {
   [[ ! -v DATA_PATH ]] || hydra::set data.train_files "$DATA_PATH/train.parquet"
   [[ ! -v DATA_PATH ]] || hydra::set data.val_files "$DATA_PATH/test.parquet"
   optional reward::set
-  ray::watch "${JOB_COMMAND[@]}" "${HYDRA[@]}" "${JOB_OVERRIDES[@]}" "${RUN_ARGS[@]}"
+  # The run's own progress beats the job's starting point, and after a requeue that of the arguments too.
+  local auto=() total
+  ((step == 0 || ATTEMPT == 1)) || [[ "${JOB_OVERRIDES[*]} ${RUN_ARGS[*]}" != *resume_mode=* ]] || auto=(++trainer.resume_mode=auto)
+  HYDRA+=("${JOB_OVERRIDES[@]}" "${auto[@]}" "${RUN_ARGS[@]}")
+  if ((step)) && total=$(train::total) && [[ -n $total ]]; then
+    # verl 0.7 skips an epoch when it resumes at the end of one, so the steps alone are to end the run.
+    HYDRA+=("${auto[@]}" ++trainer.total_training_steps="$total" ++trainer.total_epochs=$((total + 1)))
+  elif [[ " ${HYDRA[*]} " =~ .*trainer\.resume_mode=([a-z_]+) && ${BASH_REMATCH[1]} == disable ]] && ((step)); then
+    # The curve starts again. The old one's later steps would pass for its end.
+    mv -t "$(mktemp -d "$RUN_DIR/metrics/before-XXXX")" "$RUN_DIR"/metrics/attempt-* || true
+  fi
+  ray::watch "${JOB_COMMAND[@]}" "${HYDRA[@]}"
 }
 
 # ---- Programs. Each step writes them into its own temporary directory.
@@ -1044,8 +1072,10 @@ def splits(source: str, test_source: str, spec: Spec) -> dict[str, tuple[Any, li
     count = math.ceil(share if share >= 1 else round(share * len(train), 6))
     if count >= len(train):
         sys.exit(f"{source} has {len(train)} row(s), too few to hold out {count} (data.held_out)")
-    # A hash does the shuffling because it is the same in every version of every library.
-    deck = sorted(range(len(train)), key=lambda n: hashlib.sha256(f"{spec.get('seed', 0)} {n}".encode()).digest())
+    # By a hash of each row, so that adding or deleting some rows does not turn many trained ones into test rows.
+    texts = (json.dumps([spec.get("seed", 0), row], sort_keys=True, default=str) for row in train)
+    hashes = [hashlib.sha256(text.encode()).digest() for text in texts]
+    deck = sorted(range(len(train)), key=hashes.__getitem__)
     return {"train": (train, sorted(deck[count:])), "test": (train, sorted(deck[:count]))}
 
 

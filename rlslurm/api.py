@@ -53,7 +53,8 @@ def order(
     for run in after:
         wanted = launch.after(wanted, status(run))
     if checked:
-        checks.gate(checks.run(plan, Path.cwd(), wanted.run.path if wanted.run else None), tell)
+        found = checks.run(plan, Path.cwd(), wanted.run.path if wanted.run else None)
+        checks.gate(checks.in_time(found) if wanted.launch.needs else found, tell)
     return wanted if idle_seconds is None else attach.interactive(wanted, idle_seconds)
 
 

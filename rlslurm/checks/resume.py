@@ -32,7 +32,7 @@ def world_size(run_dir: Path, devices: int) -> list[Finding]:
     return shards(run_dir / f"global_step_{steps[-1]}", devices) if steps else []
 
 
-def resumed(run_dir: Path, script: str, args: tuple[str, ...]) -> list[Finding]:
+def devices(run_dir: Path, script: str, args: tuple[str, ...]) -> list[Finding]:
     """For a run's own script with more overrides, of which the last of a key wins."""
     sizes = dict(re.findall(r"\btrainer\.(nnodes|n_gpus_per_node)=(\d{1,9})\b", " ".join((script, *args))))
     return world_size(run_dir, int(sizes["nnodes"]) * int(sizes["n_gpus_per_node"])) if len(sizes) == 2 else []

@@ -9,6 +9,7 @@ from rlslurm.checks.finding import Finding, Level
 from rlslurm.schedulers.base import SchedulerError
 from rlslurm.schedulers.slurm import call
 from rlslurm.script.plan import Plan
+from rlslurm.script.tasks import directives
 
 _SILENT = r"timed out|Unable to contact|connect failure|Zero Bytes|configuration source|temporarily un|Try again"
 # The first that matches: sbatch's words, the level, the kind of failure, and what to change.
@@ -46,16 +47,22 @@ def check(plan: Plan, project: Path, script: str) -> Iterator[Finding]:
     if is_elsewhere(plan) and not plan.settings.site.host:
         yield Finding("unknown", "slurm", "there is no sbatch here, so Slurm and the site's storage were not asked")
     elif plan.settings.site.scheduler == "slurm":
-        try:
-            answer = call("sbatch", "--test-only", script=script, cwd=project, host=plan.settings.site.host)
-        except SchedulerError as error:
-            rows = (row[1:] for row in _ANSWERS if re.search(row[0], str(error)))
-            level, cause, fix = next(rows, ("error", None, ""))
-            problems = {"error": "Slurm refuses this job", "warning": "Slurm cannot start this job for now"}
-            asked = f"the job asks for {' '.join(line for line in plan.directives if '%' not in line)}"
-            details = (*error.details, asked) if level in problems else error.details or (error.problem,)
-            yield Finding(level, "slurm", problems.get(level, "Slurm did not answer"), details, fix, cause)
-        else:
-            start = re.search(r"to start at (\S+).*?( in partition \S+)?$", answer, re.MULTILINE)
-            expected = f" and expects it to start at {start[1].replace('T', ' ')}{start[2] or ''}" if start else ""
-            yield Finding("note", "slurm", f"Slurm accepts this job{expected}")
+        yield from verdict(script, project, plan.settings.site.host)
+
+
+def verdict(script: str, project: Path, host: str, options: tuple[str, ...] = ()) -> Iterator[Finding]:
+    if not (lines := [line for _, line in directives(script)]):
+        return
+    try:
+        answer = call("sbatch", "--test-only", *options, script=script, cwd=project, host=host)
+    except SchedulerError as error:
+        rows = (row[1:] for row in _ANSWERS if re.search(row[0], str(error)))
+        level, cause, fix = next(rows, ("error", None, ""))
+        problems = {"error": "Slurm refuses this job", "warning": "Slurm cannot start this job for now"}
+        asked = f"the job asks for {' '.join(line for line in (*lines, *options) if '%' not in line)}"
+        details = (*error.details, asked) if level in problems else error.details or (error.problem,)
+        yield Finding(level, "slurm", problems.get(level, "Slurm did not answer"), details, fix, cause)
+    else:
+        start = re.search(r"to start at (\S+).*?( in partition \S+)?$", answer, re.MULTILINE)
+        expected = f" and expects it to start at {start[1].replace('T', ' ')}{start[2] or ''}" if start else ""
+        yield Finding("note", "slurm", f"Slurm accepts this job{expected}")

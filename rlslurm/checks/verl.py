@@ -82,6 +82,10 @@ def check(plan: Plan, project: Path, inputs: Inputs, run_dir: Path | None) -> It
         reason = f"${swapped} is set" if swapped else "those of the site's verl are not known"
         known = f"rlslurm has the keys of {', '.join(verl_config.shipped())}, and records any other's in its first job"
         yield Finding("unknown", "keys", f"override keys were not checked: {reason}", () if swapped else (known,))
+    if release and not fork and not settings.software.version:
+        table = "environments" if settings.site.container.runtime == "none" else "images"
+        problem = f"the site's verl is {release.version}, and the overrides were not made for that version"
+        yield Finding("note", "verl", problem, fix=f'version = "{release.version}" in [{table}.verl]')
     case = Case(plan, project, config, release, verl_model.read(plan, project, inputs, config))
     yield from _soften(verl_rules.check(case), sure)
     yield from verl_data.check(case, inputs, sure)

@@ -20,6 +20,7 @@ from rlslurm.workloads.verl_config import Unknown
 from rlslurm.workloads.verl_layout import BATCH
 
 TRAIN, TEST = verl_paths.DATA
+STEPS, EPOCHS = "trainer.total_training_steps", "trainer.total_epochs"
 
 
 def _scored_by_verl(case: Case) -> bool:
@@ -68,6 +69,15 @@ def _rows(case: Case, rows: int) -> Iterator[Finding]:
             f"the training data has at most {rows} rows, and one batch takes {config[key]}",
             case.sources(key),
             f"more data, or {key}={1 << rows.bit_length() - 1} with a mini-batch no larger" if rows else "more data",
+        )
+    elif key == BATCH and (steps := config.count(STEPS)) > (each := rows // config[key]) * config.count(EPOCHS):
+        yield Finding(
+            "error",
+            "rows",
+            f"the epochs end at step {each * config[EPOCHS]} of {steps}: "
+            f"at most {rows} rows in batches of {config[key]} give {each} step(s) each",
+            case.sources(STEPS, EPOCHS, key),
+            f"{EPOCHS}={-(-steps // each)}",
         )
 
 

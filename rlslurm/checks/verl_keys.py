@@ -101,6 +101,10 @@ def _presence(item: Override, before: Config, tables: set[str], release: Release
         releases = [name for name in verl_config.shipped() if key in verl_config.names(name, backend)]
         problem = f"verl {release.version} has no key {key}" + (f"; {', '.join(releases)} do" if releases else "")
         fix = f"+{key}={item.text}" if _OPEN.search(key.rpartition(".")[0]) else _suggestion(item, before)
+        # A real key of another version is no typo. At most it has moved into a table, or out of one.
+        meant = fix.partition("=")[0].lstrip("+")
+        if releases and not (meant.endswith(key) or key.endswith(meant)):
+            fix = "leaving it out, or an image with one of those versions"
     return _finding(item, problem, fix, cause="hydra-unknown-key")
 
 

@@ -41,7 +41,7 @@ def _show(found: list[Evaluation], as_json: bool) -> None:
                 str(question.step),
                 state_cell(item.state),
                 *(scores.get(heading, "") for heading in headings),
-                question.data or ("the run's" if other else ""),
+                question.data or ("the run's (changed)" if question.stamp else "the run's" if other else ""),
                 " ".join(question.settings),
                 "" if item.state == "COMPLETED" else item.job_id,
                 item.reason,

@@ -11,7 +11,7 @@ from rlslurm.cli.monitor import follow_to_end
 from rlslurm.config import units
 from rlslurm.errors import InputError
 from rlslurm.experiments import sweeps
-from rlslurm.runs import launch, status, tasks
+from rlslurm.runs import launch, resuming, status, tasks
 from rlslurm.runs.submission import Submitted
 
 
@@ -85,21 +85,41 @@ def prepare(asked: options.Asked, follow: bool, as_json: bool) -> None:
 @click.command()
 @click.argument("words", nargs=-1, metavar="[RUN] [OVERRIDE]...", shell_complete=completion.run_first)
 @click.option("--time", metavar="TIME", help="A new time limit.")
+@click.option("--render", is_flag=True, help="Render the script again, from the site and the job as they are now.")
+@click.option("--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Change a key of those, and --render.")
+@click.option("--no-check", is_flag=True, help="Skip the checks.")
 @options.follow
 @options.as_json
-def resume(words: tuple[str, ...], time: str | None, follow: bool, as_json: bool) -> None:
+def resume(
+    words: tuple[str, ...],
+    time: str | None,
+    render: bool,
+    assignments: tuple[str, ...],
+    no_check: bool,
+    follow: bool,
+    as_json: bool,
+) -> None:
     """Submit a run's own script again, to go on from its last whole checkpoint. RUN may be a sweep."""
     named = words and ("=" not in words[0] or Path(words[0]).is_dir())
+    render = render or bool(assignments)
     if named and sweeps.members(words[0]) is not None:
         if follow:
             raise InputError("a sweep has no one log to follow", fix=f"rlslurm status --watch {words[0]}")
-        sweep.resume_sweep(words[0], words[1:], time, as_json)
+        if render:
+            raise InputError("a sweep is not rendered again as a whole", fix="resume each of its runs by name")
+        sweep.resume_sweep(words[0], words[1:], time, as_json, not no_check)
         return
     found = status.find(words[0] if named else None)
-    order = launch.resumption(found, words[1:] if named else words, time)
-    checks.gate(checks.resumed(found.directory.path, order.launch.script, order.launch.args), output.say)
+    order = resuming.resumption(found, words[1:] if named else words, time)
+    order = resuming.rendered_again(order, assignments) if render else order
+    if not no_check:
+        checks.gate(checks.resumed(found.directory.path, order.launch, render), output.say)
     job = launch.submit(order, output.say)
-    if found.checkpoints:
+    if resuming.is_interactive(order.launch):
+        output.say(f"the job is interactive, as before: `rlslurm shell {shlex.quote(found.run)} -- train` trains")
+    elif any(word.lstrip("+").startswith("trainer.resume_mode=") for word in order.launch.args):
+        output.say("it starts where trainer.resume_mode says")
+    elif found.checkpoints:
         output.say(f"going on from step {found.checkpoints[-1]}")
     elif found.directory.facts.workload != "ray":
         output.say("there is no whole checkpoint, so training starts from the beginning")

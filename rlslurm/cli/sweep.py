@@ -112,11 +112,11 @@ def cancel_sweep(name: str) -> None:
     output.say(f"cancelled {len(stopped)} run(s) of sweep {name}" if stopped else f"sweep {name} has ended already")
 
 
-def resume_sweep(name: str, overrides: tuple[str, ...], time: str | None, as_json: bool = False) -> None:
+def resume_sweep(name: str, overrides: tuple[str, ...], time: str | None, as_json: bool, checked: bool) -> None:
     from rlslurm.experiments import sweeping
 
     jobs = []
-    for job in sweeping.resume(sweeps.load(name), overrides, time, output.say):
+    for job in sweeping.resume(sweeps.load(name), overrides, time, output.say, checked):
         jobs.append(job)
         if not as_json:
             output.show(f"submitted run {job.run} as job {job.job_id}")

@@ -1,5 +1,6 @@
 """Lay a site, a job and the command line over one another."""
 
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -89,6 +90,23 @@ class Settings:
         return self.origins.get(key, "the default")
 
 
+def _pin(flat: dict[Key, Any], image: Key) -> Any:
+    """The value that decides which version of its trainer an image holds."""
+    trainer = image[1].upper()
+    pins = (("args", f"{trainer}_VERSION"), ("args", f"{trainer}_TAG"), ("tag",), ("reference",))
+    return next((flat[(*image, *pin)] for pin in pins if flat.get((*image, *pin))), "")
+
+
+def _follow_pins(before: dict[Key, Any], flat: dict[Key, Any], layer: Layer, origins: dict[str, str]) -> None:
+    """A version does not outlive its pin. One such as v0.9.0 at the end of the new pin takes its place."""
+    for image in {key[:2] for key in layer.values if key[0] == "images"}:
+        stated = (*image, "version") in flat and origins[".".join((*image, "version"))] == layer.origin
+        if not stated and (pin := _pin(flat, image)) != _pin(before, image):
+            named = re.search(r"(?:^|[-:])v(\d+\.\d+\.\d+)$", str(pin))
+            flat[(*image, "version")] = named[1] if named else ""
+            origins[".".join((*image, "version"))] = f"the image's pin in {layer.origin}"
+
+
 def _merge(stack: list[Layer], schema: type[T], origins: dict[str, str]) -> T:
     flat: dict[Key, Any] = {}
     for layer in stack:
@@ -98,8 +116,9 @@ def _merge(stack: list[Layer], schema: type[T], origins: dict[str, str]) -> T:
                 flat = {old: value for old, value in flat.items() if old[:2] != key[:2]}
         if ("data", "source") in layer.values:  # Other data is not mixed with what it replaces.
             flat = {k: v for k, v in flat.items() if k not in _WITH_SOURCE or origins[".".join(k)] == layer.origin}
-        flat |= layer.values
+        before, flat = flat, flat | layer.values
         origins |= {".".join(key): layer.origin for key in layer.values}
+        _follow_pins(before, flat, layer, origins)
     nested: dict[str, Any] = {}
     for key, value in flat.items():
         if "overrides" not in key[:3]:

@@ -18,6 +18,7 @@ _ATTEMPT = rb", attempt \d{1,9}, on "
 _WIDTH = 400
 _SECRET = re.compile(r"\bhf_\w{20,}|(?<=KEY=)\S{16,}|(?<=TOKEN=)\S{16,}|(?<=://)[^\s/:@]{1,100}:[^\s/@]{1,200}(?=@)")
 _NODE = re.compile(r"\bip=([\w.:]+)|\(IP: ([\d.]+)|slurmstepd-([\w.-]+):|([\w.-]{1,80}):\d+:\d+ \[\d+\]| ON ([\w.-]+) ")
+_OWN_KEY = re.compile(r"(?<![\w.])(node|recovery|ray|slurm|container|storage)\.[a-z_]{3,}|\[env\]")
 _TASK = re.compile(r"srun: error: ([\w.-]+): task")
 _ENDINGS = {
     "finished": "no failure: the job finished",
@@ -132,6 +133,8 @@ def _fix(cause: str, case: advice.Case, signatures: Signatures, subject: Subject
     if worked_out is None or kind.fix != built_in().kinds[cause].fix:
         worked_out = advice.Advice(HOLE.sub(lambda hole: case.words.get(hole[1]) or f"the {hole[1]}", kind.fix))
     overrides = [f"{key}={value}" for key, value in worked_out.overrides.items()]
+    if subject.resume and _OWN_KEY.search(worked_out.text):
+        worked_out = advice.Advice(f"{worked_out.text} `resume --set KEY=VALUE` changes such a key for this run.")
     if subject.resume and (overrides or kind.retry != "no"):
         command = shlex.join(["rlslurm", "resume", subject.resume, *overrides])
         return f"{worked_out.text}\n{command}", overrides, command

@@ -27,6 +27,7 @@ from rlslurm.runs.submission import Submitted
 from rlslurm.schedulers import arrays
 from rlslurm.schedulers.base import Launch, Need, SchedulerError
 from rlslurm.script import evaluation
+from rlslurm.script.tasks import locate
 
 # Larger files are checked by the job that converts them.
 _CHECKED_BYTES = 20 << 20
@@ -80,6 +81,19 @@ def _source(data: str, spec: dict[str, Any], base: Launch) -> tuple[str, str]:
     target = base.directory / "eval-data" / stamp
     files.send(path.parent, [path.name], target)
     return paths.split(target / path.name)[1], stamp
+
+
+def _changed_data(run: Run, script: str, base: Launch) -> str:
+    """The name of the entry that the run's data gives now, if the run never had that one."""
+    used = {Path(event.path).name for event in run.events if event.event == "cache"}
+    now = locate(script, base.directory, base.env).data if used else None
+    return now.name if now and now.name not in used else ""
+
+
+def _saved_again(run: Run, scored: evaluations.Evaluation) -> bool:
+    """Whether the trainer has replaced the checkpoint, as it does after a start from the beginning."""
+    last = run.path / f"global_step_{scored.question.step}" / "data.pt"
+    return not run.host and last.exists() and last.stat().st_mtime > Run(Path(scored.directory)).jobs[0].time
 
 
 def _as_jobs(launches: list[Launch], facts: Facts, prefix: str, cap: int | None, prepare: Submitted | None) -> None:
@@ -159,9 +173,12 @@ def submit(
         spec = evaluation.data_spec(script, assignments)
         source, stamp = _source(data, spec, base)
         script = evaluation.with_data(script, source, spec)
+    elif stamp := _changed_data(run, script, base):
+        tell("warning: the run's data has changed since it trained, and the test rows come from the new data")
     asked = [Question(data=data, settings=(*sorted(assignments), *words), step=step, stamp=stamp) for step in chosen]
     found = evaluations.of_run(run)
-    have = {item.question for item in found if item.active or (item.state == "COMPLETED" and not again)}
+    done = [item for item in found if item.state == "COMPLETED" and not again and not _saved_again(run, item)]
+    have = {item.question for item in found if item.active or item in done}
     if not (new := [question for question in asked if question not in have]):
         return asked
 

@@ -31,12 +31,13 @@ class Ranking:
     """Every metric that the runs could be ranked by."""
 
     def over_seeds(self) -> list[tuple[dict[str, str], list[float]]]:
-        """Each setting with the scores of its seeds, the best mean first."""
-        groups: dict[tuple[tuple[str, str], ...], list[float]] = {}
+        """Each setting with the scores of those of its seeds that have come furthest, the best mean first."""
+        groups: dict[tuple[tuple[str, str], ...], dict[int, list[float]]] = {}
         for entry in self.entries:
             if entry.score is not None:
-                groups.setdefault(tuple(entry.point.values.items()), []).append(entry.score)
-        pairs = ((dict(values), scores) for values, scores in groups.items())
+                by_step = groups.setdefault(tuple(entry.point.values.items()), {})
+                by_step.setdefault(entry.step or 0, []).append(entry.score)
+        pairs = ((dict(values), by_step[max(by_step)]) for values, by_step in groups.items())
         return sorted(pairs, key=lambda pair: statistics.fmean(pair[1]), reverse=not self.minimize)
 
 
@@ -67,6 +68,8 @@ def rank(sweep: Sweep, states: list[Status]) -> Ranking:
         for name in choices:
             scores[name].append(_last(rows, columns.get(name, re.escape(name))))
     metric = next((name for name in choices if any(step for _, step in scores[name])), choices[-1])
+    if any(step for _, step in scores[metric]):  # A score at step 0 is the untrained model's.
+        scores[metric] = [(None, None) if step == 0 else (score, step) for score, step in scores[metric]]
     entries = [
         Entry(point, status, *score) for point, status, score in zip(sweep.points, states, scores[metric], strict=True)
     ]

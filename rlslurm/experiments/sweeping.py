@@ -14,7 +14,7 @@ from rlslurm.config.settings import Request, resolve
 from rlslurm.errors import InputError
 from rlslurm.experiments import grid, sweeps
 from rlslurm.experiments.sweeps import Point, Sweep
-from rlslurm.runs import launch
+from rlslurm.runs import launch, resuming
 from rlslurm.runs import status as statuses
 from rlslurm.runs.directory import Run
 from rlslurm.runs.launch import Order, Tell
@@ -35,6 +35,8 @@ class Draft:
 
 def _plan(cell: grid.Cell, name: str, seed_keys: Sequence[str]) -> Plan:
     settings, added = resolve(cell.request, Path.cwd()), []
+    if named_dir := settings.overrides.get("trainer.default_local_dir"):
+        raise InputError(f"each run of a sweep has its own directory, so {named_dir} cannot hold", fix="CHECKPOINT_DIR")
     if cell.seed is not None:
         added += [f"{key}={cell.seed}" for key in seed_keys or grid.seed_keys(settings)]
     # Otherwise W&B shows all of the runs under one name.
@@ -64,6 +66,9 @@ def draft(
         raise InputError(f"the sweep {name} exists already", fix=f"rlslurm resume {name}, or another --name")
     if seed_keys and not seeds:
         raise InputError("--seed-key needs seeds", fix="--seeds 1,2,3")
+    typed = {overrides.parse(word, overrides.TYPED).key for word in request.overrides}
+    if both := sorted(typed & {key.lstrip("+") for key in seed_keys}):
+        raise InputError(f"{both[0]} is both an override and a --seed-key", fix="give one of them")
     cells = list(grid.cells(request, vary, seeds))
     points, orders = [], []
     told: list[str] = []
@@ -170,7 +175,9 @@ def _first_order(sweep: Sweep, point: Point, words: tuple[str, ...], time_limit:
     return dataclasses.replace(order, launch=dataclasses.replace(order.launch, args=words, options=options))
 
 
-def resume(sweep: Sweep, words: tuple[str, ...], time_limit: str | None, tell: Tell) -> Iterator[Submitted]:
+def resume(
+    sweep: Sweep, words: tuple[str, ...], time_limit: str | None, tell: Tell, checked: bool = True
+) -> Iterator[Submitted]:
     """Submit the runs that never were, and those that stopped short. With overrides, finished ones go on too."""
     added = overrides.merge([overrides.parse(word, overrides.TYPED) for word in words])
     if swept := [key for key in added if key in sweep.points[0].values]:
@@ -198,11 +205,13 @@ def resume(sweep: Sweep, words: tuple[str, ...], time_limit: str | None, tell: T
             active.append((point, status))
         elif words or status.state != "COMPLETED":
             try:
-                order = launch.resumption(status, words, time_limit)
+                order = resuming.resumption(status, words, time_limit)
             except InputError as error:
                 tell(error.problem)
                 continue
-            checks.gate(checks.resumed(status.directory.path, order.launch.script, order.launch.args), tell)
+            if checked:
+                found = checks.resumed(status.directory.path, order.launch)
+                checks.gate([finding for finding in found if finding.level != "note"], tell)
             wanted.append((point, order))
     if active:
         tell(f"{len(active)} run(s) are still queued or running, and stay as they are")

@@ -37,16 +37,12 @@ class Sweep(msgspec.Struct, kw_only=True):
     """The directories of the jobs that fill the cache for its runs."""
 
 
-def _home() -> Path:
-    return Path.cwd() / places.LINKS / "sweeps"
-
-
 def folder(name: str) -> Path:
-    return _home() / name
+    return places.sweeps(Path.cwd()) / name
 
 
 def exists(name: str) -> bool:
-    return bool(NAME.fullmatch(name)) and os.path.isfile(folder(name) / "sweep.json")
+    return places.is_sweep(name, Path.cwd())
 
 
 def free_name() -> str:
@@ -58,7 +54,7 @@ def load(name: str) -> Sweep:
         raise InputError(
             f"there is no sweep {name!r} here",
             "a sweep is known in the directory that it was submitted from",
-            fix=nearest(name, (path.name for path in _home().glob("*"))),
+            fix=nearest(name, (path.name for path in places.sweeps(Path.cwd()).glob("*"))),
         )
     file = folder(name) / "sweep.json"
     try:

@@ -14,7 +14,8 @@ from rlslurm.script import header
 
 _VARIABLES = {"JOB_MODEL": "model", "JOB_DATA": "data.source", "JOB_NODES": "nodes", "JOB_COMMAND": "command"}
 _VARIABLES |= {"IMAGE_REFERENCE": "image", "SITE_DEVICES": "node.devices", "JOB_PIP": "code.pip"}
-_LISTS = {"JOB_OVERRIDES": "", "JOB_ENV": "env.", "IMAGE_ARGS": ""}
+_VARIABLES |= {"JOB_CODE": "code"}
+_LISTS = {"JOB_OVERRIDES": "", "JOB_ENV": "env.", "IMAGE_ARGS": "", "VERL_REWARD_SETTINGS": "reward."}
 _ASSIGNMENT = re.compile(r"^([A-Z_]+)=(?:\(\n(.*?)^\)|\(([^\n]*)\)|([^\n]*))$", re.MULTILINE | re.DOTALL)
 _WORD = re.compile(r"""(?:\$'(?:\\.|[^'\\])*'|'[^']*'|"[^"]*"|[^\s'"])+""")
 
@@ -54,6 +55,12 @@ def _code(run: Run) -> dict[str, str]:
     return found
 
 
+def _files(run: Run) -> dict[str, str]:
+    """A hash of the snapshot, which also shows edits that git knows nothing of."""
+    digest = snapshot.digest(run.path / "code") if (run.path / "code").is_dir() else ""
+    return {"code.files": digest[:6]} if digest else {}
+
+
 def settings(run: Run) -> dict[str, str]:
     """As of its latest job. The site and job files may have changed since, so they are not read."""
     found, script = {"site": run.facts.site, "job": run.facts.job}, ""
@@ -68,7 +75,7 @@ def settings(run: Run) -> dict[str, str]:
             found |= _data("".join(words))
         elif name in _LISTS:
             found |= _pairs(words, _LISTS[name])
-    return found | _code(run) | _pairs(run.jobs[-1].args if run.jobs else ())
+    return found | _code(run) | _files(run) | _pairs(run.jobs[-1].args if run.jobs else ())
 
 
 def differences(runs: Sequence[dict[str, str]]) -> dict[str, list[str | None]]:

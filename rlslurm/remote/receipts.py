@@ -26,14 +26,24 @@ def _fingerprint(launch: Launch) -> str:
         ascii((launch.script, launch.directory, launch.env | {"CODE_DIR": ""}, launch.args, launch.options)).encode()
     )
     if code := launch.env.get("CODE_DIR"):
-        from rlslurm.runs.snapshot import ORIGIN
+        from rlslurm.runs import snapshot
 
-        for file in sorted(Path(code).rglob("*")):
-            if file.is_file() and (name := file.relative_to(code)).parts[0] != ORIGIN:
-                digest.update(os.fsencode(name) + hashlib.sha256(file.read_bytes()).digest())
+        digest.update(snapshot.digest(Path(code)).encode())
     if (run := launch.env.get("RUN_DIR")) and (events := Path(run, "events.jsonl")).is_file():
         digest.update(events.read_bytes())
     return digest.hexdigest()[:32]
+
+
+def _run_mark(launch: Launch) -> str:
+    return hashlib.sha256(os.fsencode(launch.env.get("RUN_DIR", ""))).hexdigest()[:12]
+
+
+def settle(launch: Launch) -> bool:
+    """The launch's run exists on its host. Say whether a try that was cut off made it, and forget that try."""
+    tries = list(paths.at(launch.host, "/.unanswered").glob(f"{_run_mark(launch)}-*"))
+    for file in tries:
+        file.unlink(missing_ok=True)
+    return bool(tries)
 
 
 @contextlib.contextmanager
@@ -42,7 +52,7 @@ def tokened(launch: Launch) -> Iterator[Launch]:
     if launch.token or not launch.host:
         yield launch if launch.token else dataclasses.replace(launch, token=secrets.token_hex(8))
         return
-    file = paths.at(launch.host, "/.unanswered") / _fingerprint(launch)
+    file = paths.at(launch.host, "/.unanswered") / f"{_run_mark(launch)}-{_fingerprint(launch)}"
     paths.make_root()
     file.parent.mkdir(parents=True, exist_ok=True)
     with file.open("a+b", buffering=0) as stream:

@@ -1,4 +1,4 @@
-"""Submit a new run, resume an old one, or cancel one."""
+"""Make the order for a new run, submit an order, or cancel a run."""
 
 import dataclasses
 import os
@@ -11,7 +11,6 @@ from pathlib import Path
 import msgspec
 
 from rlslurm import schedulers
-from rlslurm.config import overrides, units
 from rlslurm.errors import InputError
 from rlslurm.remote import account, files, mirror, paths, receipts, uploads
 from rlslurm.runs import logs, places, snapshot, submission, tasks
@@ -92,10 +91,15 @@ def new_run(plan: Plan, name: str | None = None, project: Path | None = None) ->
 
 
 def refuse_if_taken(order: Order) -> None:
-    if (run := order.run) and files.existing([run.path / "run.json"]):
-        raise InputError(
-            f"the run {run.address} exists already", fix=f"rlslurm resume {shlex.quote(run.name)}, or another --name"
-        )
+    if not (run := order.run):
+        return
+    name = shlex.quote(run.name)
+    if places.is_sweep(run.name, Path.cwd()):
+        raise InputError(f"a sweep is called {name} already", fix="another --name")
+    if files.existing([run.path / "run.json"]):
+        if run.host and receipts.settle(order.launch):
+            raise InputError(f"the try that was cut off did submit run {name}", fix=f"rlslurm status {name}")
+        raise InputError(f"the run {run.address} exists already", fix=f"rlslurm resume {name}, or another --name")
 
 
 def as_before(run: Run) -> Launch:
@@ -114,27 +118,6 @@ def as_before(run: Run) -> Launch:
         last.args,
         last.options,
     )
-
-
-def resumption(status: Status, words: tuple[str, ...] = (), time_limit: str | None = None) -> Order:
-    """The run's own script again. The trainer goes on from its last whole checkpoint."""
-    name = shlex.quote(status.run)
-    if status.active:
-        raise InputError(f"run {status.run} is still {status.state}", fix=f"rlslurm cancel {name}")
-    if not words and status.total_steps and status.total_steps <= max(status.checkpoints, default=0):
-        raise InputError(
-            f"run {status.run} has done all of its {status.total_steps} steps",
-            fix=f"rlslurm resume {name} KEY=VALUE, with more epochs or steps",
-        )
-    launch = as_before(status.directory)
-    try:
-        options = (f"--time={units.duration(time_limit)}",) if time_limit else launch.options
-    except ValueError as error:
-        raise InputError(f"--time {time_limit}: {error}") from None
-    added = overrides.merge([overrides.parse(word, overrides.TYPED) for word in words])
-    kept = [word for word in launch.args if word.lstrip("+~").partition("=")[0] not in added]
-    args = (*kept, *map(str, added.values()))
-    return Order(dataclasses.replace(launch, args=args, options=options), status.directory.facts)
 
 
 def after(order: Order, status: Status, must_succeed: bool = True) -> Order:
@@ -157,6 +140,9 @@ def prepare_if_cold(order: Order, tell: Tell) -> Submitted | None:
     if order.facts.scheduler != "slurm" or order.facts.prepare == "inline" or not (missing := order.missing()):
         return None
     names = ", ".join(path.name for path in missing)
+    if order.launch.needs and locate(order.launch.script, order.launch.directory, order.launch.env).errors:
+        tell(f"an input is still to be made by an earlier job, so the job itself will cache {names}")
+        return None
     if order.facts.prepare == "login":
         tell(f"caching {names} on this host first")
         job = tasks.prepare(order.launch, order.facts)

@@ -19,6 +19,15 @@ def store(variable: str, root: str, project: Path) -> Path:
     return paths.join(project, os.environ.get(variable) or expand(root, project) / folder[variable])
 
 
+def sweeps(project: Path) -> Path:
+    """The folder that has a folder for each sweep."""
+    return project / LINKS / "sweeps"
+
+
+def is_sweep(name: str, project: Path) -> bool:
+    return "/" not in name and os.path.isfile(sweeps(project) / name / "sweep.json")
+
+
 def link(run: Run, job_id: str, project: Path) -> None:
     """Let `status` find, from the project, a run that is stored elsewhere."""
     if run.path.parent != project / "checkpoints" or not run.path.name.startswith("run_"):

@@ -1,6 +1,7 @@
 """A copy of the user's own code, taken at submission."""
 
 import contextlib
+import hashlib
 import json
 import os
 import shutil
@@ -59,6 +60,15 @@ def take(code: tuple[str, ...], project: Path, store: Path, tell: Callable[[str]
     if found.secrets:
         tell(f"left out of it, as they may hold secrets: {', '.join(found.secrets[:10])}")
     return copy
+
+
+def digest(copy: Path) -> str:
+    """A hash of the files in a copy."""
+    total = hashlib.sha256()
+    for file in sorted(copy.rglob("*")):
+        if file.is_file() and not {ORIGIN, "__pycache__"} & set((name := file.relative_to(copy)).parts):
+            total.update(os.fsencode(name) + hashlib.sha256(file.read_bytes()).digest())
+    return total.hexdigest()
 
 
 def link(copy: Path, run_dir: Path) -> None:

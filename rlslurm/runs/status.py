@@ -153,7 +153,7 @@ def _unstarted(job: JobState) -> Status:
     )
 
 
-def _select(name: str, runs: list[Run], unstarted: list[JobState]) -> tuple[list[Run], list[JobState]]:
+def _select(name: str, runs: list[Run], unstarted: list[JobState], project: Path) -> tuple[list[Run], list[JobState]]:
     if (given := Run(Path(name))).exists() and ("/" in name or all(run.name != name for run in runs)):
         return [Run(Path(os.path.abspath(given.path)))], []
     named = [run for run in runs if name in (run.name, run.path.name)]
@@ -161,6 +161,8 @@ def _select(name: str, runs: list[Run], unstarted: list[JobState]) -> tuple[list
         return found[-1:], []
     if waiting := [job for job in unstarted if job.job_id == name]:
         return [], waiting
+    if places.is_sweep(name, project):
+        raise InputError(f"{name} is a sweep, and this needs one run", fix=f"one that `rlslurm status {name}` lists")
     raise InputError(
         f"there is no run {name!r} here",
         "runs are looked for from the directory of submission; from elsewhere, give the run's directory",
@@ -212,7 +214,7 @@ def survey(name: str | None = None, project: Path | None = None) -> Survey:
     unstarted.sort(key=lambda job: job.job_id.zfill(12))
     if name is not None:
         try:
-            runs, unstarted = _select(name, runs, unstarted)
+            runs, unstarted = _select(name, runs, unstarted, project)
         except InputError as error:
             raise next((trouble for trouble in troubles.values() if isinstance(trouble, Unreachable)), error) from None
         troubles = {host: trouble for host, trouble in troubles.items() if all(run.host == host for run in runs)}

@@ -13,11 +13,12 @@ from rlslurm.remote import files, paths
 from rlslurm.runs import submission
 from rlslurm.runs.directory import Facts, Run
 from rlslurm.runs.submission import Submitted
-from rlslurm.schedulers.base import Launch
+from rlslurm.schedulers import slurm
+from rlslurm.schedulers.base import Launch, SchedulerError
 from rlslurm.script import tasks
 
 PREPARE_CPUS, PREPARE_MEGABYTES, PREPARE_SECONDS = 8, 64 << 10, 4 * 3600
-_WHO_PAYS = ("partition", "account", "qos")
+_PLACE = ("partition", "account", "qos", "reservation", "exclude", "wckey")
 _OUTPUT = ("output", "open-mode")
 
 
@@ -45,22 +46,32 @@ def _kept(script: str, names: tuple[str, ...]) -> list[str]:
     return [line for name, line in tasks.directives(script) if name in names]
 
 
+def _fits(launch: Launch, directives: list[str], facts: Facts) -> bool:
+    script = "".join(("#!/bin/bash\n", *(f"#SBATCH {line}\n" for line in directives), "true\n"))
+    try:
+        slurm.call("sbatch", "--test-only", *facts.prepare_options, script=script, host=launch.host)
+    except SchedulerError:
+        return False
+    return True
+
+
 def prepare(launch: Launch, facts: Facts) -> Submitted:
     """Fill the cache for a launch: on this host, or in a job that asks for no accelerator."""
     given = {name: line.partition("=")[2] for name, line in tasks.directives(launch.script)}
     cpus = min(int(given.get("cpus-per-task", PREPARE_CPUS)), PREPARE_CPUS)
     memory = min(units.megabytes(given["mem"]) or PREPARE_MEGABYTES, PREPARE_MEGABYTES) if "mem" in given else 0
-    # With --time-min, a partition whose limit is shorter takes the job all the same.
     least = min(units.seconds(given.get("time", "")) or PREPARE_SECONDS, PREPARE_SECONDS)
     directives = [
-        *_kept(launch.script, _WHO_PAYS + _OUTPUT),
+        *_kept(launch.script, _PLACE + _OUTPUT),
         f"--time={units.clock(PREPARE_SECONDS)}",
-        f"--time-min={units.clock(least)}",
         *([f"--cpus-per-task={cpus}"] if "cpus-per-task" in given else []),
         *([f"--mem={memory}M"] if memory else []),
     ]
     if facts.prepare == "login":
         facts = msgspec.structs.replace(facts, scheduler="local")
+    elif facts.scheduler == "slurm" and least < PREPARE_SECONDS and not _fits(launch, directives, facts):
+        # A partition whose limit is shorter then takes the job all the same.
+        directives.append(f"--time-min={units.clock(least)}")
     return _start("prepare", dataclasses.replace(launch, args=(), options=facts.prepare_options), facts, directives)
 
 
@@ -89,7 +100,7 @@ def merge(run: Run, launch: Launch, step: int | None, target: Path | None) -> tu
     fsdp = any(actor.glob("model_world_size_*.pt"))
     on_device = not fsdp and not any(actor.glob("**/huggingface/*.safetensors"))
     devices = ("gpus-per-node", "gres", "constraint") if on_device else ()
-    directives = _kept(launch.script, (*_WHO_PAYS, *_OUTPUT, "time", "cpus-per-task", "mem", *devices))
+    directives = _kept(launch.script, (*_PLACE, *_OUTPUT, "time", "cpus-per-task", "mem", *devices))
     launch = dataclasses.replace(
         launch,
         args=(str(actor), str(target), "megatron" if on_device else "fsdp"),

@@ -32,6 +32,11 @@ def unsealed(text: str) -> str:
     return _SEAL.sub("", text, count=1)
 
 
+def settings(text: str) -> str:
+    """The block of variables at the top of a script."""
+    return text.partition("\n# ---- Settings")[2].partition("\nSHARED=(")[0]
+
+
 def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 

@@ -34,6 +34,12 @@ def _readers(run: Run, project: Path) -> dict[int | None, str]:
     return readers
 
 
+def _inside(run: Run, start: str = "") -> list[Path]:
+    """The checkpoints' folders, less those that a link leads to from outside the run."""
+    found = (path for pattern in _FOLDERS for path in run.path.glob(pattern.replace("global", f"{start}global")))
+    return [path for path in found if path.parent.resolve().is_relative_to(run.path.resolve())]
+
+
 def plan(run: Run, keep: int, every: int | None, project: Path) -> list[Checkpoint]:
     """Each checkpoint's folder, in order. What is newer than the last whole one may be in the making, and stays."""
     if run.host:
@@ -41,7 +47,7 @@ def plan(run: Run, keep: int, every: int | None, project: Path) -> list[Checkpoi
             f"run {run.name} is on {run.host}, and `cache` works only on this host's files",
             fix=f"on {run.host}, install rlslurm and run `rlslurm cache thin` there",
         )
-    named = ((path.name.rpartition("_")[2], path) for pattern in _FOLDERS for path in run.path.glob(pattern))
+    named = ((path.name.rpartition("_")[2], path) for path in _inside(run))
     folders = sorted((int(step), path) for step, path in named if step.isdecimal())
     whole = workloads.get(run.facts.workload).checkpoints(run.path)
     last: list[int] = []
@@ -62,8 +68,7 @@ def plan(run: Run, keep: int, every: int | None, project: Path) -> list[Checkpoi
             return f"job {job} needs it"
         return "--every" if every and step % every == 0 and step in whole else ""
 
-    # What an interrupted `delete` left.
-    left = [path for pattern in _FOLDERS for path in run.path.glob(pattern.replace("global", f"{_DELETING}global"))]
+    left = _inside(run, _DELETING)  # By an interrupted `delete`.
     return [Checkpoint(0, path, "") for path in left] + [Checkpoint(step, path, kept(step)) for step, path in folders]
 
 

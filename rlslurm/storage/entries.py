@@ -105,8 +105,10 @@ def _cached(kind: str, path: Path, beside: list[Path], wanted: Needs, logged: fl
     return Entry(kind, path, parts, locks, max(logged, *(s.st_mtime for s in stats.values())), next(iter(reasons), ""))
 
 
-def _snapshots(folder: Path, names: list[str], wanted: Needs) -> Iterator[Entry]:
+def _snapshots(folder: Path, names: list[str], wanted: Needs, project: Path) -> Iterator[Entry]:
     had = {Path(job.env.get("CODE_DIR", "")).name for run in wanted.runs for job in run.jobs}
+    for unsubmitted in places.sweeps(project).glob("*/*.json"):
+        had.update(_SNAPSHOT.findall(unsubmitted.read_text(errors="replace")))
     for name in names:
         if _SNAPSHOT.fullmatch(name) and name not in had and not wanted.job_naming(name):
             stat = (path := folder / name).lstat()
@@ -124,7 +126,7 @@ def survey(folders: Stores, project: Path) -> list[Entry]:
     for folder, kind in folders.items():
         names = sorted(os.listdir(folder)) if folder.is_dir() else []
         if kind == "code":
-            found += _snapshots(folder, names, wanted)
+            found += _snapshots(folder, names, wanted, project)
             continue
         for name in (match[1] for match in map(_LOCK.fullmatch, names) if match):
             beside = [folder / other for other in names if other.startswith(name)]

@@ -102,5 +102,6 @@ def plan(settings: Settings) -> Work:
 def checkpoints(run_dir: Path) -> list[int]:
     """RLinf keeps no tracker, but PyTorch renames .metadata into place once every rank has written its shard."""
     files = run_dir.glob("[!.]*/checkpoints/global_step_*/actor/dcp_checkpoint/.metadata")
-    names = (file.parents[2].name.removeprefix("global_step_") for file in files)
+    own = (file for file in files if file.parents[4].name not in ("code", "work"))  # Those lead into the project.
+    names = (file.parents[2].name.removeprefix("global_step_") for file in own)
     return sorted({int(name) for name in names if re.fullmatch("[1-9][0-9]{0,11}", name)})

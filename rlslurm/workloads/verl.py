@@ -74,6 +74,13 @@ def _applies(override: Override, release: str, chosen: str) -> bool:
     return known in verl_config.names(release, chosen)
 
 
+def _for_any_version(override: Override, chosen: str) -> Override:
+    """Hydra refuses a plain override of a key that the image's verl may lack."""
+    everywhere = all(override.key in verl_config.names(name, chosen) for name in verl_config.shipped())
+    ours = override.origin.endswith("(built in)") and not override.prefix
+    return replace(override, prefix="++") if ours and not everywhere else override
+
+
 def _followers(config: Config) -> dict[str, Any]:
     """Settings that have to be the actor's, where verl's default is something else."""
     derived: dict[str, Any] = {}
@@ -141,6 +148,8 @@ def plan(settings: Settings) -> Work:
     job, smoke, example = settings.job, settings.request.smoke, settings.job.verl.example.split()
     release, chosen = verl_config.closest(version_name(settings)).version, backend(settings)
     kept = {key: item for key, item in settings.overrides.items() if _applies(item, release, chosen)}
+    if not version_name(settings):
+        kept = {key: _for_any_version(item, chosen) for key, item in kept.items()}
     settings = replace(settings, overrides=verl_reward.without_others(settings, kept))
     own_model, own_data = f"{MODEL}.path" in kept, {"data.train_files", "data.val_files"} <= set(kept)
     if not (job.model or own_model):

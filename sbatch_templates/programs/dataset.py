@@ -68,8 +68,10 @@ def splits(source: str, test_source: str, spec: Spec) -> dict[str, tuple[Any, li
     count = math.ceil(share if share >= 1 else round(share * len(train), 6))
     if count >= len(train):
         sys.exit(f"{source} has {len(train)} row(s), too few to hold out {count} (data.held_out)")
-    # A hash does the shuffling because it is the same in every version of every library.
-    deck = sorted(range(len(train)), key=lambda n: hashlib.sha256(f"{spec.get('seed', 0)} {n}".encode()).digest())
+    # By a hash of each row, so that adding or deleting some rows does not turn many trained ones into test rows.
+    texts = (json.dumps([spec.get("seed", 0), row], sort_keys=True, default=str) for row in train)
+    hashes = [hashlib.sha256(text.encode()).digest() for text in texts]
+    deck = sorted(range(len(train)), key=hashes.__getitem__)
     return {"train": (train, sorted(deck[count:])), "test": (train, sorted(deck[:count]))}
 
 

@@ -1,4 +1,15 @@
 # ---- Scheduler: Slurm.
+# slurm::ask COMMAND…: a busy controller is asked up to four times.
+slurm::ask() {
+  local pause said
+  for pause in 2 5 10 ''; do
+    { said=$(timeout 60 "$@" 2>&1 >&4); } 4>&1 && return
+    log "${said:-$1 timed out}"
+    [[ -n $pause && ${said:-timed out} =~ timed\ out|Unable\ to\ contact|Zero\ Bytes|temporarily ]] || return 1
+    sleep "$pause"
+  done
+}
+
 scheduler::begin() {
   [[ -n ${SLURM_JOB_ID:-} ]] || die "this script needs an allocation: submit it with sbatch"
   JOB_ID=$SLURM_JOB_ID
@@ -6,9 +17,10 @@ scheduler::begin() {
   ((${#NODES[@]} == JOB_NODES)) ||
     die "this script was made for $JOB_NODES node(s) and got ${#NODES[@]}; render it again with --nodes"
   # SLURM_JOB_END_TIME is too new to rely on. A job without a limit has a word in place of its end.
-  read -r SUBMIT_TIME END_TIME < <(SLURM_TIME_FORMAT=%s timeout 60 squeue -h -j "$JOB_ID" -o '%V %e') || true
+  read -r SUBMIT_TIME END_TIME < <(SLURM_TIME_FORMAT=%s slurm::ask squeue -h -j "$JOB_ID" -o '%V %e') || true
   [[ ${SUBMIT_TIME:-} =~ ^[0-9]+$ ]] || SUBMIT_TIME=
   [[ ${END_TIME:-} =~ ^[0-9]+$ ]] || END_TIME=${SLURM_JOB_END_TIME:-}
+  [[ -n $SUBMIT_TIME$END_TIME ]] || log "warning: Slurm did not say when this job ends, so it cannot save in time"
 }
 
 # scheduler::launch head|all COMMAND…
@@ -27,14 +39,15 @@ scheduler::activate() { :; }
 
 # scheduler::requeue [NODE…]: start this job again, on none of these nodes.
 scheduler::requeue() {
-  local excluded=''
+  local excluded='' all
   if (($#)); then
-    excluded=$(squeue -h -j "$JOB_ID" -o %x) && excluded=${excluded:+$excluded,}$(IFS=, && echo "$*")
+    excluded=$(slurm::ask squeue -h -j "$JOB_ID" -o %x) && excluded=${excluded:+$excluded,}$(IFS=, && echo "$*")
     # Slurm would keep a job that can never fit in the queue for ever.
-    (($(sinfo -h -N -p "$SLURM_JOB_PARTITION" -o %N | sort -u | grep -cvxFf <(scontrol show hostnames "$excluded")) >= JOB_NODES)) ||
+    ! all=$(slurm::ask sinfo -h -N -p "$SLURM_JOB_PARTITION" -o %N) ||
+      (($(sort -u <<<"$all" | grep -cvxFf <(scontrol show hostnames "$excluded")) >= JOB_NODES)) ||
       { log "not retrying: without $excluded the partition has too few nodes" && return 1; }
   fi
-  scontrol requeue "$JOB_ID" || { log "not retrying: Slurm refused to requeue the job" && return 1; }
+  slurm::ask scontrol requeue "$JOB_ID" || { log "not retrying: Slurm refused to requeue the job" && return 1; }
   # Only a pending job can be changed, which it now is.
-  [[ -z $excluded ]] || scontrol update JobId="$JOB_ID" ExcNodeList="$excluded" || log "could not exclude $excluded"
+  [[ -z $excluded ]] || slurm::ask scontrol update JobId="$JOB_ID" ExcNodeList="$excluded" || log "could not exclude $excluded"
 }

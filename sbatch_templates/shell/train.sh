@@ -37,11 +37,15 @@ train::judge() {
   [[ -z $4 ]] || ((reached >= $3)) || retry::at_deadline
   # Ray can drop an actor's last line. Without checkpoints, nothing else would tell of that step.
   [[ -z $2 || -n $4 ]] || ((saved)) || reached=$((reached + 1))
-  [[ $JOB_REPORTS_STEPS == false ]] || ((reached >= $3)) || die "the trainer exited with status 0 at step $reached of $3"
+  [[ $JOB_REPORTS_STEPS == false ]] || ((reached >= $3)) ||
+    die "the trainer exited with status 0 at step $reached of $3; its epochs may have run out"
 }
 
+# The number of steps that this job's trainer has announced, if it has.
+train::total() { sed -n "s/.*\"job_id\":\"$JOB_ID\".*\"total_steps\":\([0-9]*\).*/\1/p" "$RUN_DIR/events.jsonl" | tail -n 1; }
+
 train::is_done() {
-  local -r total=$(sed -n "s/.*\"job_id\":\"$JOB_ID\".*\"total_steps\":\([0-9]*\).*/\1/p" "$RUN_DIR/events.jsonl" | tail -n 1)
+  local -r total=$(train::total)
   [[ -n $total ]] && (($(workload::saved) >= total))
 }
 

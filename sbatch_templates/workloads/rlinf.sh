@@ -33,6 +33,7 @@ rlinf::find_checkpoint() {
   local folder last=0
   RESUME=
   for folder in "$RUN_DIR"/*/checkpoints/global_step_*; do
+    [[ $folder != "$RUN_DIR"/@(code|work)/* ]] || continue # Those lead into the project.
     [[ $folder =~ /global_step_([1-9][0-9]{0,11})$ && -e $folder/actor/dcp_checkpoint/.metadata ]] || continue
     ((BASH_REMATCH[1] < last)) || last=${BASH_REMATCH[1]} RESUME=$folder
   done

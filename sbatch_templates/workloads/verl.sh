@@ -33,5 +33,16 @@ workload::train() {
   [[ ! -v DATA_PATH ]] || hydra::set data.train_files "$DATA_PATH/train.parquet"
   [[ ! -v DATA_PATH ]] || hydra::set data.val_files "$DATA_PATH/test.parquet"
   optional reward::set
-  ray::watch "${JOB_COMMAND[@]}" "${HYDRA[@]}" "${JOB_OVERRIDES[@]}" "${RUN_ARGS[@]}"
+  # The run's own progress beats the job's starting point, and after a requeue that of the arguments too.
+  local auto=() total
+  ((step == 0 || ATTEMPT == 1)) || [[ "${JOB_OVERRIDES[*]} ${RUN_ARGS[*]}" != *resume_mode=* ]] || auto=(++trainer.resume_mode=auto)
+  HYDRA+=("${JOB_OVERRIDES[@]}" "${auto[@]}" "${RUN_ARGS[@]}")
+  if ((step)) && total=$(train::total) && [[ -n $total ]]; then
+    # verl 0.7 skips an epoch when it resumes at the end of one, so the steps alone are to end the run.
+    HYDRA+=("${auto[@]}" ++trainer.total_training_steps="$total" ++trainer.total_epochs=$((total + 1)))
+  elif [[ " ${HYDRA[*]} " =~ .*trainer\.resume_mode=([a-z_]+) && ${BASH_REMATCH[1]} == disable ]] && ((step)); then
+    # The curve starts again. The old one's later steps would pass for its end.
+    mv -t "$(mktemp -d "$RUN_DIR/metrics/before-XXXX")" "$RUN_DIR"/metrics/attempt-* || true
+  fi
+  ray::watch "${JOB_COMMAND[@]}" "${HYDRA[@]}"
 }

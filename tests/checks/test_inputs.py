@@ -53,6 +53,12 @@ def test_rows_are_known_before_the_data_is_cached(check, words, rows):
     assert f"at most {rows} rows" in only(check(words))["problem"]
 
 
+def test_the_epochs_must_reach_the_last_step(check):
+    assert check("trainer.total_training_steps=7") == []
+    assert only(check("trainer.total_training_steps=100"))["fix"] == "trainer.total_epochs=15"
+    assert check("trainer.total_training_steps=100 trainer.total_epochs=15") == []
+
+
 def test_a_missing_column_is_named(check):
     parquet("a.parquet", 1024, prompt=None, prompts="?")
     parquet("b.parquet", 1)

@@ -37,6 +37,8 @@ def test_a_built_in_job_raises_no_alarm(site, job, smoke):
     ("word", "version", "level", "fix"),
     [
         ("trainer.nnode=2", "0.5.0", "error", "trainer.nnodes=2"),
+        ("trainer.use_v1=False", "0.7.1", "error", "leaving it out, or an image with one of those versions"),
+        ("reward.num_workers=2", "0.5.0", "error", "leaving it out, or an image with one of those versions"),
         ("rollout.n=8", "0.9.1", "error", "actor_rollout_ref.rollout.n=8"),
         ("A.actor.lr=1e-5", "0.7.1", "error", "actor_rollout_ref.actor.optim.lr=1e-5"),
         ("A.actor.megatron.seed=1", "0.9.0", "error", "--set backend=megatron"),
@@ -146,3 +148,11 @@ def test_checking_imports_nothing_heavy():
         [sys.executable, "-c", program], env=os.environ | {"PYTHONPATH": str(ROOT)}, capture_output=True
     )
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("version", verl_versions.VERSIONS)
+def test_a_built_in_job_composes_whichever_verl_an_image_of_unknown_version_holds(version):
+    plan = make_plan(Request("sunk", "grpo-qwen3-8b", ("images.verl.file=own.sqsh",)))
+    assert not plan.settings.software.version
+    config = verl_versions.compose(version, verl_versions.arguments(plan), quick=True)
+    assert config.actor_rollout_ref.rollout.checkpoint_engine.update_weights_bucket_megabytes == 4096

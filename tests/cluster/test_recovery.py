@@ -1,5 +1,6 @@
 """The clock, preemption, dead nodes, hangs and faults, with a quick trainer that behaves as verl does."""
 
+import json
 import re
 from pathlib import Path
 
@@ -150,3 +151,22 @@ def test_a_trainer_that_exits_0_with_steps_to_do_has_failed(user):
     job = submit(user, script="if step == 3: sys.exit(0)")
     assert "the trainer exited with status 0 at step 2 of 4" in user.finish(job, "FAILED", 1)
     wait_until(lambda: user.status(job)["state"] == "FAILED", 20, "the job to leave the queue")
+
+
+def test_a_runs_own_progress_beats_the_way_in_which_it_was_started(user):
+    script = 'if step == 3 and attempt == 1: sys.exit("Watchdog caught collective operation timeout")'
+    job = submit(user, "trainer.resume_mode=disable", script=script)
+    assert trained(user.finish(job)) == [1, 2, 3, 4]
+    again = ("trainer.resume_mode=disable", "trainer.total_training_steps=2", "--set", "node.memory=1234M")
+    job = json.loads(user.rlslurm("resume", "--json", "--no-check", *again).stdout)
+    assert trained(user.finish(job)) == [1, 2]
+    assert [row["step"] for row in user.status(job)["steps"]] == [1, 2]
+    assert "--mem=1234M" in Path(job["run_dir"], "job.sbatch").read_text()
+
+
+def test_a_busy_controller_does_not_cost_the_requeue(user):
+    once = "[ $1 != requeue ] || ! mkdir asked 2>/dev/null || { echo Socket timed out on send/recv >&2; exit 1; }"
+    user.write("bin/scontrol", f'#!/bin/sh\n{once}\nPATH=${{PATH#*:}} exec scontrol "$@"', 0o755)
+    user.env["PATH"] = f"{user.dir}/bin:{user.cluster.path}"
+    log = user.finish(submit(user, "--time", "10m", "--set", "recovery.save_seconds=900", "+quick.seconds=4", steps=2))
+    assert "Socket timed out" in log and "attempt 2" in log and trained(log) == [1, 2]

@@ -125,6 +125,15 @@ def test_a_connection_that_breaks_after_sbatch_took_the_job_submits_nothing_twic
     )[1]
     assert json.loads(laptop.rlslurm(*arguments).stdout)["job_id"] == laptop.taken()[2]
 
+    arguments += ("--name", "named")
+    try:
+        cut_off(4, for_good=True)
+    finally:
+        laptop.start_sshd()
+    laptop.cluster.run(["sh", "-c", "echo {} >$0/run.json", there(job["run_dir"]).with_name("run_named")], user="carol")
+    assert "the try that was cut off did submit run named" in laptop.rlslurm(*arguments, status=2).stderr
+    assert len(laptop.taken()) == 4
+
 
 @pytest.mark.long
 def test_a_failed_run_is_explained_resumed_evaluated_and_merged(laptop):

@@ -168,3 +168,22 @@ def test_a_broken_file_does_not_hide_the_others():
     write("jobs/broken.toml", "").write_bytes("nodes = 2".encode("utf-16"))
     assert "grpo-qwen3-8b" in cli("jobs").stdout
     assert "not UTF-8" in refusal("--site", "sunk", "broken")
+
+
+@pytest.mark.parametrize(
+    ("site", "change", "version"),
+    [
+        ("ascend", "tag=verl-8.5.0-910b-ubuntu22.04-py3.11-v0.9.0", "0.9.0"),
+        ("ascend", "tag=latest", ""),
+        ("ascend", "reference=mine/verl:8.5.0", ""),
+        ("ascend-a3", "source=/verl", "0.7.1"),
+        ("sunk", "args.VERL_VERSION=v0.7.1", "0.7.1"),
+        ("sunk", "args.VERL_VERSION=main", ""),
+        ("sunk", "tag=newer-vllm", "0.5.0"),
+        ("rocm", "args.VERL_TAG=v0.9.1", "0.9.1"),
+    ],
+)
+def test_the_version_follows_what_puts_verl_in_the_image(site, change, version):
+    assert settings(site, "grpo-qwen3-8b", f"images.verl.{change}").software.version == version
+    stated = ("images.verl.version=0.8.0", f"images.verl.{change}")
+    assert settings(site, "grpo-qwen3-8b", *stated).software.version == "0.8.0"

@@ -5,6 +5,7 @@ import os
 import pickle
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,7 @@ from rlslurm import api, assets
 from rlslurm.errors import InputError
 from rlslurm.executor import RlslurmExecutor
 from rlslurm.runs import attach, launch
-from rlslurm.script import evaluation
+from rlslurm.script import evaluation, tasks
 from tests import verl_versions
 from tests.runs.test_launch import SUBMIT, checkpoint
 from tests.support import cli, write
@@ -142,3 +143,26 @@ def test_bytecode_from_another_python_is_refused_and_a_function_by_name_runs(fun
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert (done.returncode, "pickled by Python 3.2" in done.stderr) == (status, bool(status))
     assert status or pickle.loads(Path("7_0_result.pkl").read_bytes()) == ("success", os.getcwd())
+
+
+def test_a_score_is_not_reused_for_a_checkpoint_that_was_saved_again(run, scene):
+    (item,) = evaluated()
+    end = {"time": 1, "attempt": 1, "job_id": item["job_id"], "event": "exit", "status": 0}
+    write(Path(item["directory"], "events.jsonl"), json.dumps(end))
+    scene.answer("sbatch", "Submitted batch job 60")
+    assert evaluated()[0]["job_id"] == item["job_id"]
+    os.utime(run / "global_step_4/data.pt", (time.time() + 1,) * 2)
+    assert evaluated()[0]["job_id"].startswith("60")
+
+
+def test_eval_says_when_the_runs_data_has_changed(scene):
+    scene.answer("sbatch", "41")
+    rows = write("rows.csv", "question,answer\n1+1,#### 2\n")
+    run = json.loads(cli(*SUBMIT, "--set", "data.source=rows.csv").stdout)["run_dir"]
+    entry = tasks.locate(Path(run, "job.sbatch").read_text(), Path.cwd()).data
+    write(Path(run, "events.jsonl"), json.dumps({"time": 1, "job_id": "41", "event": "cache", "path": str(entry)}))
+    assert "has changed" not in cli("eval", "41", "--step", "0", "--no-array").stderr
+    rows.write_text("question,answer\n2+2,#### 4\n")
+    scene.answer("sbatch", "42")
+    done = cli("eval", "41", "--step", "0", "--no-array")
+    assert "has changed since it trained" in done.stderr and "(changed" in cli("eval", "41", "--show").stdout

@@ -172,5 +172,18 @@ def test_verl_runs_are_ranked_by_validation_once_there_is_any_after_training(sce
     logged(jobs, f"{start}0.5", f"{start}0.6")
     assert [(run["metric"], run["score"]) for run in answer("status", "sweep1")] == [("reward", 0.6), ("reward", 0.5)]
     logged(jobs, f"{start}0.5 - val-core/a/acc/mean@1:0.5 - val-core/b/acc/mean@1:1", f"{start}0.6")
-    assert [(run["score"], run["score_step"]) for run in answer("status", "sweep1")] == [(0.75, 1), (0.1, 0)]
+    assert [(run["score"], run["score_step"]) for run in answer("status", "sweep1")] == [(0.75, 1), (None, None)]
     assert "trainer.experiment_name=sweep1-2" in Path(jobs[1]["run_dir"], "job.sbatch").read_text()
+
+
+@pytest.mark.parametrize("last", [0, 1])
+def test_a_seed_that_stopped_early_does_not_drag_its_setting_down(scene, last):
+    jobs = answer(*SWEEP, "x.lr=1,2", "--seeds", "1,2", "--seed-key", "seed")
+    logged(jobs, "step:9 - reward:0.8", "step:9 - reward:0.6", f"step:{last} - reward:0.1", "step:9 - reward:0.6")
+    rows = [line.split() for line in cli("status", "sweep1").stdout.splitlines()]
+    assert rows[-2:] == [["1", "0.8", "1", "1"], ["2", "0.6", "0", "2", "2"]]
+
+
+def test_what_cannot_hold_for_every_run_is_refused(scene):
+    assert "both an override and" in cli(*SWEEP, "s=1,2", "--seeds", "1,2", "--seed-key", "s", status=2).stderr
+    assert "its own directory" in cli(*SWEEP, "a=1,2", "trainer.default_local_dir=out", status=2).stderr

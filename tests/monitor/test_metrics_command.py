@@ -259,6 +259,16 @@ def test_runs_differ_in_their_prompts_and_their_code_too(scene):
     assert code.startswith("code.lab 0123456789 0123456789 with changes ")
 
 
+def test_runs_differ_in_a_reward_that_git_knows_nothing_of(scene):
+    for name, bonus in ("a", 0.1), ("b", 0.9):
+        run = scene.run(str(ord(name)), DONE, name=name, steps=RISING)
+        write("jobs/j.toml", f'extends = "grpo-qwen3-8b"\n[code]\nreward = "{name}.py"\nreward_kwargs.bonus = {bonus}')
+        write(run / "job.sbatch", cli("render", "--site", "sunk", "j").stdout)
+        write(run / "code/reward.py", name)
+    shown = {line[0]: line[1:] for line in words("a", "b")[5:]}
+    assert shown.pop("code.files") and shown == {"code": ["a.py", "b.py"], "reward.reward_kwargs.bonus": ["0.1", "0.9"]}
+
+
 def test_a_broken_line_is_left_out_with_a_warning():
     done = cli(
         "metrics", "--csv", "--log", saved('{"step":1,"a":1}\n{"step":2,"a":2,}\n{"step":3,"a":3}\n{"step":4,"a')

@@ -85,6 +85,11 @@ def test_the_held_out_split_follows_the_seed(convert):
         held("held_out = 100")
 
 
+def test_deleting_a_row_leaves_the_other_test_rows_as_they_were(convert):
+    before = set(pairs(convert(write("data.jsonl", problems(100)), "held_out = 20")["test"]))
+    assert len(before & set(pairs(convert(write("data.jsonl", problems(100, 1)), "held_out = 20")["test"]))) >= 19
+
+
 def test_verls_own_files_pass_through(convert, project):
     first = convert(write("data.jsonl", problems(40)))
     assert convert("out0", "max_train_rows = 5") == {"train": first["train"][:5], "test": first["test"]}
@@ -191,9 +196,9 @@ def test_a_bad_file_is_named_with_its_line_by_the_job_and_by_check(convert, proj
     with pytest.raises(SystemExit, match=message) as refusal:
         convert(name, MAPPED)
     found = json.loads(cli("check", "--json", "--site", "local", "job", status=2).stdout)
-    assert any(
-        finding["check"] == "data" and str(refusal.value).startswith(finding["problem"][:-10]) for finding in found
-    )
+    # Where every row is bad, the job names the first that it trains on.
+    said = str(refusal.value).replace("line 3 has no column", "line 2 has no column")
+    assert any(finding["check"] == "data" and said.startswith(finding["problem"][:-10]) for finding in found), said
 
 
 def test_an_answer_that_is_not_in_gsm8ks_form_points_to_the_mapping(convert):

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from rlslurm.runs import launch
+from rlslurm.runs import launch, resuming, status
 from rlslurm.runs.directory import Run
 from rlslurm.script import tasks
+from rlslurm.workloads.verl_config import ACTOR, ROLLOUT
 from tests.support import cli, write
 
 SUBMIT = ("submit", "--site", "sunk", "grpo-qwen3-8b", "--no-check", "--json", "--set", "prepare.where=inline")
@@ -69,9 +70,9 @@ def test_a_directory_that_pyxis_would_misread_is_refused_before_the_queue(scene,
 def test_resume_keeps_the_runs_variables_and_overrides_not_the_shells(scene, project):
     cli(*SUBMIT, env={"VERL_TAG": "first"})
     scene.answer("sbatch", "42")
-    cli("resume", "41", "a=1", "b=1", "--time", "2h", env={"VERL_TAG": "second", "DATA_DIR": "/other"})
+    cli("resume", "41", "a=1", "b=1", "--no-check", "--time", "2h", env={"VERL_TAG": "second", "DATA_DIR": "/other"})
     scene.answer("sbatch", "43")
-    cli("resume", "a=2")
+    cli("resume", "a=2", "--no-check")
     assert scene.calls()[-1].endswith("--time=02:00:00 /dev/stdin b=1 a=2")
     env = seen_by_sbatch(scene)
     assert (env["VERL_TAG"], env["DATA_DIR"], env["RUN_DIR"]) == ("first", "", str(project / "checkpoints/run_41"))
@@ -115,3 +116,74 @@ def test_merge_copies_the_model_that_megatron_has_already_written():
     script = f"source {tasks.parts.assets.TEMPLATES}/tasks/merge.sh; merge::run 'a b' megatron out"
     subprocess.run(["bash", "-euc", script], check=True)
     assert Path("out/model.safetensors").read_text() == "weights"
+
+
+def test_resume_checks_its_overrides_against_the_scripts_own_derived_values(scene):
+    cli(*SUBMIT)
+    assert "try: trainer.total_epochs=3" in cli("resume", "trainer.total_epoch=3", status=2).stderr
+    assert "micro" in cli("resume", f"{ACTOR}.ppo_mini_batch_size=8", f"{ROLLOUT}.n=1", status=2).stderr
+    assert sum(call.startswith("sbatch") for call in scene.calls()) == 1
+    cli("resume", "trainer.total_epoch=3", "--no-check")
+
+
+def test_resume_only_warns_once_the_job_file_has_changed(scene):
+    write("jobs/mine.toml", 'extends = "grpo-qwen3-8b"')
+    cli(*SUBMIT[:3], "mine", *SUBMIT[4:])
+    write("jobs/mine.toml", 'extends = "grpo-qwen3-8b"\nmodel = "Qwen/Qwen3-4B"')
+    assert "warning: verl 0.5.0 has no key" in cli("resume", "trainer.total_epoch=3").stderr
+
+
+def test_resume_asks_slurm_about_a_new_time_limit(scene):
+    cli(*SUBMIT)
+    scene.answer("sbatch", "sbatch: error: Requested time limit is invalid", status=1)
+    assert "a shorter --time" in cli("resume", "--time", "90h", status=2).stderr
+
+
+def test_resume_renders_again_only_when_asked_and_keeps_the_runs_size(scene):
+    write("jobs/mine.toml", 'extends = "grpo-qwen3-8b"')
+    cli(*SUBMIT[:3], "mine", *SUBMIT[4:])
+    write("jobs/mine.toml", 'extends = "grpo-qwen3-8b"\nenv.EDITED = "yes"')
+    order = resuming.resumption(status.find("41"))
+    assert "EDITED" not in order.launch.script
+    again = resuming.rendered_again(order, ("node.memory=999G",)).launch
+    assert "EDITED=yes" in again.script and "--mem=999G" in again.script and again.env == order.launch.env
+    assert "a run keeps its nodes and devices" in cli("resume", "--set", "nodes=2", status=2).stderr
+    assert "a run keeps its code" in cli("resume", "--set", "code.paths=['jobs']", status=2).stderr
+
+
+def test_a_way_to_start_is_not_remembered_once_the_run_has_a_checkpoint(scene):
+    cli(*SUBMIT)
+    scene.answer("sbatch", "42")
+    cli("resume", "trainer.resume_mode=disable", "trainer.total_epochs=2")
+    assert "trainer.resume_mode=disable" in resuming.resumption(status.find("41")).launch.args
+    checkpoint("checkpoints/run_41", 2, "actor/model.pt")
+    assert resuming.resumption(status.find("41")).launch.args == ("trainer.total_epochs=2",)
+
+
+def test_resume_says_that_an_interactive_run_does_not_train_by_itself(scene):
+    cli(*SUBMIT, "--interactive")
+    assert "the job is interactive" in cli("resume").stderr
+
+
+def test_a_job_may_need_what_the_one_before_it_makes(scene):
+    cli(*SUBMIT, "--name", "first")
+    scene.queue(("41", "RUNNING", "None", "1:00"))
+    start = ("trainer.resume_mode=resume_path", "trainer.resume_from_path=checkpoints/run_first/global_step_5")
+    second = ("submit", "--site", "sunk", "grpo-qwen3-8b", "--set", "storage.check_shared=false", "--dry-run", *start)
+    assert "global_step_5 does not exist" in cli(*second, status=2).stderr
+    assert "the job that this one follows" in cli(*second, "--after", "first").stderr
+
+
+def test_a_run_cannot_take_a_sweeps_name_nor_a_sweep_stand_for_one_run(scene):
+    write(".rlslurm/sweeps/lr/sweep.json", "{}")
+    assert "a sweep is called lr" in cli(*SUBMIT, "--name", "lr", status=2).stderr
+    assert "lr is a sweep" in cli("logs", "lr", status=2).stderr
+
+
+@pytest.mark.parametrize("fits", [True, False])
+def test_a_prepare_job_keeps_the_sites_place_and_its_four_hours_where_it_can(scene, fits):
+    write(scene.bin / "sbatch", f'#!/bin/sh\n[ "$1" != --test-only ] || exit {int(not fits)}\necho 41', 0o755)
+    place = "slurm.options=['--reservation=rl', '--exclude=n4', '--nice=5']"
+    job = json.loads(cli("prepare", "--json", "--site", "sunk", "grpo-qwen3-8b", "--smoke", "--set", place).stdout)
+    asked = dict(tasks.directives(Path(job["run_dir"], "job.sbatch").read_text()))
+    assert {"reservation", "exclude"} <= set(asked) and "nice" not in asked and ("time-min" not in asked) == fits

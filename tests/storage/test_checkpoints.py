@@ -68,3 +68,12 @@ def test_rlinf_runs_are_thinned_too(scene):
         write(run / f"libero/checkpoints/global_step_{step}/actor/dcp_checkpoint/{file}", "")
     cli("cache", "thin", "1", "--yes")
     assert steps(run) == [2, 3]
+
+
+@pytest.mark.parametrize("folder", ["work", "other"])
+def test_nothing_goes_that_a_link_leads_to(run, project, folder):
+    saved = write("mine/global_step_3/actor/model.pt", "")
+    (run / folder).mkdir()
+    (run / folder / "checkpoints").symlink_to(project / "mine")
+    cli("cache", "thin", "1", "--yes")
+    assert saved.exists() and not (run / "global_step_10").exists()

@@ -150,6 +150,14 @@ def test_snapshots_go_only_when_asked_for_and_no_run_has_them(scene):
     assert sorted(map(str, Path("checkpoints/code").iterdir())) == [had, new]
 
 
+def test_the_snapshot_of_a_sweep_that_is_not_submitted_yet_stays(scene):
+    write((folder := "checkpoints/code/20260101-000000-000000") + "/reward.py", "")
+    age(folder, 50)
+    write(".rlslurm/sweeps/lr/lr-1.json", json.dumps({"launch": {"env": {"CODE_DIR": os.path.abspath(folder)}}}))
+    cli("cache", "prune", "--yes", "--days", "0", "--kind", "code")
+    assert os.path.exists(folder)
+
+
 def test_a_site_limits_the_stores_and_a_remote_one_is_refused(cache):
     write("site_configs/other.toml", '[storage]\nroot = "other"')
     write("site_configs/far.toml", 'host = "far.invalid"')

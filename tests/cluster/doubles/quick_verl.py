@@ -39,7 +39,7 @@ callback = None
 if style == "v1" and "trainer.checkpoint_callback_class" in given:
     module, _, name = given["trainer.checkpoint_callback_class"].rpartition(".")
     callback = getattr(importlib.import_module(module), name)(config=SimpleNamespace(trainer=settings))
-step = int(tracker.read_text()) if tracker.exists() else 0
+step = int(tracker.read_text()) if tracker.exists() and given.get("trainer.resume_mode") != "disable" else 0
 for shard in run.glob(f"global_step_{step}/actor/*.pt"):
     assert zipfile.ZipFile(shard).read("weights") == str(step).encode()
 print(f"Total training steps: {trainer.total_training_steps}")
