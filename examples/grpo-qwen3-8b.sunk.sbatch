@@ -1,7 +1,7 @@
 #!/bin/bash
 # Job grpo-qwen3-8b on site sunk. It needs no rlslurm to run.
 # rlslurm-inputs: {"site": "sunk", "job": "grpo-qwen3-8b"}
-# rlslurm-seal: format 1, version 0.1.0, sha256 bc581ed3d6df201b
+# rlslurm-seal: format 1, version 0.1.0, sha256 6f4c50d1b4f81bbe
 #SBATCH --job-name=grpo-qwen3-8b
 #SBATCH --nodes=1
 #SBATCH --time=10:00:00
@@ -581,7 +581,10 @@ ray::start_node() {
     NODE_IP="$NODE_IP" NODE_PORT="$port" >"$STEP_DIR/session"
   # Ray rejects these on a worker.
   ((RANK)) || flags=(--head --port=$((port + 1)) --include-dashboard="$SITE_DASHBOARD" --temp-dir="$STEP_DIR"
-    --dashboard-port=$((port + 2)) --ray-client-server-port=$((port + 3)))
+    --dashboard-port=$((port + 2)))
+  # With gRPC, Ray starts its client server, by default on a port that is not ours. Without, it refuses this flag.
+  ((RANK)) || ! python3 -c 'import importlib.util as i; raise SystemExit(not i.find_spec("grpc"))' ||
+    flags+=(--ray-client-server-port=$((port + 3)))
   if [[ $RAY_RESOURCE == GPU ]]; then
     flags+=(--num-gpus="$SITE_DEVICES")
   else

@@ -42,7 +42,10 @@ ray::start_node() {
     NODE_IP="$NODE_IP" NODE_PORT="$port" >"$STEP_DIR/session"
   # Ray rejects these on a worker.
   ((RANK)) || flags=(--head --port=$((port + 1)) --include-dashboard="$SITE_DASHBOARD" --temp-dir="$STEP_DIR"
-    --dashboard-port=$((port + 2)) --ray-client-server-port=$((port + 3)))
+    --dashboard-port=$((port + 2)))
+  # With gRPC, Ray starts its client server, by default on a port that is not ours. Without, it refuses this flag.
+  ((RANK)) || ! python3 -c 'import importlib.util as i; raise SystemExit(not i.find_spec("grpc"))' ||
+    flags+=(--ray-client-server-port=$((port + 3)))
   if [[ $RAY_RESOURCE == GPU ]]; then
     flags+=(--num-gpus="$SITE_DEVICES")
   else

@@ -197,3 +197,10 @@ def test_the_local_site_stays_on_loopback_and_can_be_cancelled(user):
     user.rlslurm("cancel", host="n1")
     assert "is CANCELLED" in user.rlslurm("logs", "-f", host="n1", status=1).stderr
     user.assert_nothing_left()
+
+
+def test_ray_without_its_extras_comes_up(user):
+    # The test cluster's Ray, in a Python that hides gRPC as `pip install ray` would leave it.
+    user.write("hide/sitecustomize.py", "import sys\nsys.modules['grpc'] = None")
+    user.program("print('trained')")
+    assert "trained" in user.finish(user.submit("job", "--set", f"env.PYTHONPATH={user.dir}/hide"))
