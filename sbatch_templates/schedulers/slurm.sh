@@ -3,8 +3,8 @@
 slurm::ask() {
   local pause said
   for pause in 2 5 10 ''; do
-    { said=$(timeout 60 "$@" 2>&1 >&4); } 4>&1 && return
-    log "${said:-$1 timed out}"
+    { said=$("$@" 2>&1 >&4); } 4>&1 && return
+    log "${said:-Slurm timed out}"
     [[ -n $pause && ${said:-timed out} =~ timed\ out|Unable\ to\ contact|Zero\ Bytes|temporarily ]] || return 1
     sleep "$pause"
   done
@@ -17,7 +17,7 @@ scheduler::begin() {
   ((${#NODES[@]} == JOB_NODES)) ||
     die "this script was made for $JOB_NODES node(s) and got ${#NODES[@]}; render it again with --nodes"
   # SLURM_JOB_END_TIME is too new to rely on. A job without a limit has a word in place of its end.
-  read -r SUBMIT_TIME END_TIME < <(SLURM_TIME_FORMAT=%s slurm::ask squeue -h -j "$JOB_ID" -o '%V %e') || true
+  read -r SUBMIT_TIME END_TIME < <(SLURM_TIME_FORMAT=%s slurm::ask timeout 60 squeue -h -j "$JOB_ID" -o '%V %e') || true
   [[ ${SUBMIT_TIME:-} =~ ^[0-9]+$ ]] || SUBMIT_TIME=
   [[ ${END_TIME:-} =~ ^[0-9]+$ ]] || END_TIME=${SLURM_JOB_END_TIME:-}
   [[ -n $SUBMIT_TIME$END_TIME ]] || log "warning: Slurm did not say when this job ends, so it cannot save in time"
@@ -47,7 +47,9 @@ scheduler::requeue() {
       (($(sort -u <<<"$all" | grep -cvxFf <(scontrol show hostnames "$excluded")) >= JOB_NODES)) ||
       { log "not retrying: without $excluded the partition has too few nodes" && return 1; }
   fi
-  slurm::ask scontrol requeue "$JOB_ID" || { log "not retrying: Slurm refused to requeue the job" && return 1; }
+  # Slurm may have done it, though its answer was lost.
+  slurm::ask scontrol requeue "$JOB_ID" || [[ $(slurm::ask squeue -h -j "$JOB_ID" -o %T) =~ PENDING|COMPLETING|REQUEUE ]] ||
+    { log "not retrying: Slurm refused to requeue the job" && return 1; }
   # Only a pending job can be changed, which it now is.
   [[ -z $excluded ]] || slurm::ask scontrol update JobId="$JOB_ID" ExcNodeList="$excluded" || log "could not exclude $excluded"
 }

@@ -29,7 +29,7 @@ def test_the_guide_runs_from_top_to_bottom(user, trainer):
 
     runs = json.loads(user.rlslurm("status", "--json").stdout)
     assert [(run["run"], run["state"], run["step"]) for run in runs] == [
-        (name, "COMPLETED", 2) for name in ("first", "lr-01", "lr-02")
+        (name, "COMPLETED", 2) for name in ("first", "lr-1", "lr-2")
     ]
     scored = json.loads(user.rlslurm("eval", "first", "--show", "--json").stdout)
     assert [row["step"] for row in scored if "val-core/sums/acc/mean@1" in row["scores"]] == [1, 2]

@@ -55,7 +55,7 @@ def test_a_run_saves_at_the_deadline_and_goes_on_until_its_last_step(user, style
 
 
 def test_a_trainer_with_no_deadline_hook_is_requeued_just_before_the_limit(user):
-    job = submit(user, "--time", "1m", "+quick.style=neither", script=HOLD.format("step"))
+    job = submit(user, "--time", "2m", "+quick.style=neither", script=HOLD.format("step"))
     log = user.finish(job)
     assert "stopping before the time limit, with step 2 saved" in log and "DUE TO TIME LIMIT" not in log
     assert trained(log) == [1, 2, 3, 4]

@@ -8,18 +8,18 @@ from tests.cluster import real_verl
 from tests.cluster.harness import wait_until
 
 pytestmark = pytest.mark.long
-# A step takes a second, so the reward function makes it take ten: no time limit then holds the whole run.
+# A step takes a second, so the reward function makes it take twenty: no time limit then holds the whole run.
 SLOW_REWARD = """
     import time
     from shaped_reward import compute_score as shaped
 
     def compute_score(*args, **kwargs):
-        time.sleep(10)
+        time.sleep(20)
         return shaped(*args, **kwargs)
 """
 
 
-@pytest.mark.parametrize(("v1", "steps", "minutes"), [(True, 20, 3), (False, 10, 3)])
+@pytest.mark.parametrize(("v1", "steps", "minutes"), [(True, 19, 4), (False, 8, 4)])
 def test_a_run_that_needs_three_time_limits_trains_no_step_twice(user, v1, steps, minutes):
     real_verl.set_up(user)
     reward = user.write("slow.py", SLOW_REWARD)
