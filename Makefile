@@ -8,7 +8,8 @@ export PATH := $(BIN):$(PATH)
 export DATA
 IS_ROOT := $(filter 0,$(shell id -u))
 ON_CLUSTER := $(if $(IS_ROOT),tests/cluster/bed/with-cluster)
-WORKERS ?= 3
+# More than one for each core, and Ray runs into its own start-up timeouts.
+WORKERS ?= 2
 
 .PHONY: demo test test-long lint system golden
 

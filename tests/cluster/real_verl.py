@@ -20,6 +20,7 @@ def set_up(user):
         node = { cpus = 8, memory = "16G" }
         ray.object_store_memory = "300M"
         env.OMP_NUM_THREADS = 1
+        env.RAY_worker_niceness = 0 # Or the other tests starve them.
         """,
     )
     user.write(

@@ -151,6 +151,7 @@ def test_a_bad_node_fails_the_job_by_name_without_waiting_for_ray(alice, image, 
     containers.assert_nothing_left(alice)
 
 
+@pytest.mark.long
 def test_a_new_accelerator_and_a_new_runtime_are_one_file_each(user, tmp_path, monkeypatch):
     monkeypatch.setattr(assets, "TEMPLATES", shutil.copytree(assets.TEMPLATES, tmp_path / "templates"))
     write(

@@ -38,6 +38,7 @@ PROGRAM = """
 """
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("scheduler", ["slurm", "local"])
 def test_a_chain_of_runs_goes_on_after_a_success_and_stops_at_a_failure(user, scheduler):
     site = user.dir / "site_configs/bed.toml"

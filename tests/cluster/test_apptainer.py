@@ -32,6 +32,7 @@ def note_in(user, sif):
     return user.run("apptainer", "exec", sif, "bash", "-c", 'echo "$(</opt/note)"').stdout.strip()
 
 
+@pytest.mark.long
 def test_verl_trains_on_two_nodes_in_an_image_that_was_built_once(alice, image):
     alice.run("apptainer", "build", "base.sif", f"docker-archive:{image.archive}")
     alice.run(sys.executable, "-m", "tests.tiny_model", "tiny", env={"PYTHONPATH": ROOT})
@@ -87,6 +88,7 @@ def test_the_built_in_site_loads_its_module_and_prepares_on_the_login_node(alice
     alice.assert_nothing_left()
 
 
+@pytest.mark.long
 def test_an_archive_and_a_dockerfile_become_sif_files_and_a_failed_build_leaves_nothing(alice, image):
     site(alice, "apptainer", images={"ray": {"file": str(image.archive), "setup": ["(exit 7) | echo", "echo too far"]}})
     log = prepare(alice, status=1)

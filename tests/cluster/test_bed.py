@@ -64,6 +64,7 @@ def test_two_jobs_share_a_node(cluster: Cluster) -> None:
     assert [cluster.wait_job(job)[0] for job in jobs] == ["CANCELLED", "CANCELLED"]
 
 
+@pytest.mark.long
 def test_an_urgent_job_requeues_a_running_one(cluster: Cluster) -> None:
     victim = submit(cluster, '[ -n "$SLURM_RESTART_COUNT" ] || sleep 60', "-w", "n1", "--exclusive")
     wait_running(cluster, victim)
@@ -72,6 +73,7 @@ def test_an_urgent_job_requeues_a_running_one(cluster: Cluster) -> None:
     assert cluster.run(["sacct", "-nXPD", "-j", victim, "-o", "State"]).stdout.split()[0] in ("PREEMPTED", "REQUEUED")
 
 
+@pytest.mark.long
 def test_a_killed_node_fails_its_job_and_comes_back(cluster: Cluster) -> None:
     job = submit(cluster, "sleep 600", "-w", "n4", "--no-requeue")
     wait_until(lambda: cluster.processes("alice", ["n4"]), 30, "the job's process")
@@ -92,6 +94,7 @@ def rootfs(cluster: Cluster) -> Path:
     return path
 
 
+@pytest.mark.long
 def test_alice_builds_and_runs_an_apptainer_image(cluster: Cluster, rootfs: Path) -> None:
     cwd = cluster.workdir("apptainer")
     (cwd / "next.def").write_text("Bootstrap: localimage\nFrom: base.sif\n%post\necho built >/note\n")
@@ -101,6 +104,7 @@ def test_alice_builds_and_runs_an_apptainer_image(cluster: Cluster, rootfs: Path
     assert cluster.run(argv, cwd=cwd, check=True).stdout == "built\nbuilt\n"
 
 
+@pytest.mark.long
 def test_alice_runs_a_podman_container(cluster: Cluster, rootfs: Path) -> None:
     # `system migrate` ends the pause process that rootless Podman leaves behind.
     script = """

@@ -12,7 +12,7 @@ from tests.cluster.harness import UIDS, wait_until
 from tests.cluster.user import User
 
 image = pytest.fixture(scope="module")(containers.publish)
-both = pytest.mark.parametrize("engine", ["podman", "docker"])
+both = pytest.mark.parametrize("engine", ["podman", pytest.param("docker", marks=pytest.mark.long)])
 SECRETS = {"HF_TOKEN": "hf_s3cr3t", "MY_SECRET": "an0ther"}
 
 
@@ -70,6 +70,7 @@ def test_two_nodes_run_a_mirrored_image_with_set_up_and_a_failed_job_reuses_it(a
 
 
 @both
+@pytest.mark.long
 @pytest.mark.parametrize("how", ["scancel", "kill"])
 def test_no_container_outlives_a_job_that_is_ended_from_outside(alice, image, engine, how):
     # Each agent is up and waits for a Ray that never starts, which saves the time of starting one.
@@ -87,6 +88,7 @@ def test_no_container_outlives_a_job_that_is_ended_from_outside(alice, image, en
     containers.assert_nothing_left(alice)
 
 
+@pytest.mark.long
 def test_a_node_whose_engine_cannot_start_the_container_is_named(alice, image):
     alice.write("bin/ray", "#!/bin/sh\nexec sleep 600", 0o755)
     software = {"file": str(image.archive), "activate": ['PATH="$PWD/bin:$PATH"']}
@@ -100,6 +102,7 @@ def test_a_node_whose_engine_cannot_start_the_container_is_named(alice, image):
     containers.assert_nothing_left(alice)
 
 
+@pytest.mark.long
 def test_a_download_that_runs_out_of_time_loses_its_container_though_srun_kills_the_client(alice, image):
     tables = {"hub": {"models": "modelscope"}, "env": {"PYTHONPATH": "/opt/fake"}, "storage": {"cache_timeout": 8}}
     site(alice, "docker", images={"ray": {"file": str(image.archive)}}, **tables)
@@ -109,6 +112,7 @@ def test_a_download_that_runs_out_of_time_loses_its_container_though_srun_kills_
 
 
 @both
+@pytest.mark.long
 def test_a_dockerfile_is_built_at_its_pinned_commit_with_its_arguments(alice, engine):
     site(alice, engine, images={"ray": containers.recipe(alice) | {"setup": ["echo then set up >>/opt/note"]}})
     prepare(alice)
@@ -118,6 +122,7 @@ def test_a_dockerfile_is_built_at_its_pinned_commit_with_its_arguments(alice, en
 
 
 @both
+@pytest.mark.long
 def test_a_digest_and_a_file_with_set_up_are_cached_and_a_failed_build_leaves_nothing(alice, image, engine):
     site(alice, engine, images={"ray": {"reference": REFERENCE, "setup": ["(exit 7) | echo", "echo too far"]}})
     log = prepare(alice, status=1)
@@ -134,6 +139,7 @@ def test_a_digest_and_a_file_with_set_up_are_cached_and_a_failed_build_leaves_no
     assert note_in(alice, built) == "from a file"
 
 
+@pytest.mark.long
 def test_pyxis_imports_what_docker_built_from_a_dockerfile(alice):
     alice.env |= pyxis.environment(alice.dir, f"{containers.DOUBLES / 'enroot'}:{alice.env['PATH']}")
     alice.env["ENGINE"] = "vllm"  # verl's example scripts read this.
@@ -143,6 +149,7 @@ def test_pyxis_imports_what_docker_built_from_a_dockerfile(alice):
     assert alice.run("unsquashfs", "-cat", built, "opt/note").stdout == "copied it's $(built)\nthen set up\n"
 
 
+@pytest.mark.long
 def test_the_docker_double_refuses_what_docker_does_and_outlives_its_client(alice, image):
     alice.run("docker", "load", "--input", image.archive, host="n1")
     run = ["docker", "run", "--rm", "--network=host", "--entrypoint=", "--name=one"]

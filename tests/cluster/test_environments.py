@@ -29,6 +29,7 @@ def prepare(user, status=0):
     return done.stdout + done.stderr
 
 
+@pytest.mark.long
 def test_two_nodes_use_an_environment_that_was_built_once_on_a_venv_and_a_module(alice):
     alice.program(
         """
@@ -65,6 +66,7 @@ def test_two_nodes_use_an_environment_that_was_built_once_on_a_venv_and_a_module
     alice.assert_nothing_left()
 
 
+@pytest.mark.long
 def test_failed_cancelled_and_killed_builds_leave_no_folder_for_good(alice):
     site(alice, environments={"ray": {"setup": ['touch half "$SLURM_SUBMIT_DIR/began"', 'eval "$THEN"']}})
     alice.env["THEN"] = "exit 7"

@@ -36,7 +36,8 @@ MAIN = """
 """
 
 
-@pytest.mark.parametrize("runtime", ["apptainer", pytest.param("podman", marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("runtime", ["apptainer", "podman"])
 def test_functions_run_in_the_sites_image_and_give_their_values_back(user, image, runtime):
     with containers.engines(User(user.cluster, directory="it's a project")) as alice:
         alice.env["APPTAINER_NOHTTPS"] = "1"

@@ -42,6 +42,7 @@ def scores(found, key=ACCURACY):
     return [(item["step"], item["scores"].get(key)) for item in found]
 
 
+@pytest.mark.long
 def test_a_sweep_is_ranked_and_its_best_run_is_scored_by_an_array_on_its_own_code(alice):
     first, second = answer(alice, "sweep", "--site", "bed", "scored", "+rate=1,3", "--no-check", "--name", "rates")
     alice.write("bonus.py", "POINTS = -1")

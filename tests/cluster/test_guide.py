@@ -16,7 +16,8 @@ overrides."+rate" = 0.25
 """
 
 
-@pytest.mark.parametrize("trainer", ["stand-in", pytest.param("verl", marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("trainer", ["stand-in", "verl"])
 def test_the_guide_runs_from_top_to_bottom(user, trainer):
     real_verl.set_up(user)
     user.write("bonus.py", "POINTS = 0")

@@ -3,6 +3,8 @@
 import json
 import os
 
+import pytest
+
 from rlslurm.config.settings import load_site
 from tests.cluster.harness import wait_until
 
@@ -33,6 +35,7 @@ def test_a_job_runs_unedited_on_the_site_that_init_writes_and_doctor_agrees(user
     assert not list(user.dir.glob(".rlslurm-probe-*"))
 
 
+@pytest.mark.long
 def test_doctor_finds_all_that_is_wrong_with_another_clusters_site(user):
     _, errors = doctor(user, "--site", "sunk", status=2)
     assert errors == {"storage.check_shared", "container.runtime", "node.accelerator", "hub.reachable"}
@@ -52,6 +55,7 @@ def test_doctor_passes_on_slurms_refusal(user):
     assert "Requested node configuration is not available" in user.rlslurm("doctor", "--site", "big", status=2).stderr
 
 
+@pytest.mark.long
 def test_on_a_full_cluster_both_give_up_and_leave_the_queue(user):
     user.run("sbatch", "--nodes=4", "--exclusive", "--job-name=full", "--wrap=sleep 600")
     wait_until(lambda: queue(user) == ["full RUNNING"], 60, "the cluster to fill")

@@ -3,6 +3,8 @@
 import json
 import signal
 
+import pytest
+
 from tests.cluster.harness import wait_until
 from tests.cluster.user import User
 
@@ -104,6 +106,7 @@ PATH=${PATH#*:} exec ray "$@"
 """
 
 
+@pytest.mark.long
 def test_rays_own_start_up_timeouts_cost_a_retry_and_not_the_run(user):
     user.program("", nodes=2)
     user.write("slow/ray", SLOW_RAY, 0o755)
@@ -121,6 +124,7 @@ def test_a_node_that_cannot_start_fails_the_job_without_waiting(user):
     user.assert_nothing_left()
 
 
+@pytest.mark.long
 def test_a_ray_head_that_dies_is_named(user):
     user.program(WAITS, nodes=2)
     job = user.submit("job")
@@ -131,6 +135,7 @@ def test_a_ray_head_that_dies_is_named(user):
     user.assert_nothing_left()
 
 
+@pytest.mark.long
 def test_a_killed_batch_shell_leaves_no_process(user):
     user.program(WAITS)
     job = user.submit("job")
@@ -142,6 +147,7 @@ def test_a_killed_batch_shell_leaves_no_process(user):
     wait_until(lambda: not user.cluster.processes("alice"), 30, "every process to end")
 
 
+@pytest.mark.long
 def test_two_jobs_on_one_node_do_not_disturb_each_other(user):
     user.program(
         WAITS + "    import ray\n    ray.init()\n    print('answer', ray.get(ray.remote(lambda: 42).remote()))"
@@ -168,6 +174,7 @@ def test_two_jobs_on_one_node_do_not_disturb_each_other(user):
     user.assert_nothing_left()
 
 
+@pytest.mark.long
 def test_logs_follow_a_job_across_a_requeue(user):
     user.program(WAITS)
     job = user.submit("job")
@@ -181,6 +188,7 @@ def test_logs_follow_a_job_across_a_requeue(user):
     assert log == user.finish(job) and "attempt 2" in log
 
 
+@pytest.mark.long
 def test_the_local_site_stays_on_loopback_and_can_be_cancelled(user):
     user.program(WAITS)
     with user.cluster.popen(["rlslurm", "submit", "--site", "local", "job", "-f"], cwd=user.dir, host="n1") as follower:
@@ -199,6 +207,7 @@ def test_the_local_site_stays_on_loopback_and_can_be_cancelled(user):
     user.assert_nothing_left()
 
 
+@pytest.mark.long
 def test_ray_without_its_extras_comes_up(user):
     # The test cluster's Ray, in a Python that hides gRPC as `pip install ray` would leave it.
     user.write("hide/sitecustomize.py", "import sys\nsys.modules['grpc'] = None")

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 PROGRAM = """
 import os, pathlib, socket, time, ray
 again = os.path.exists("once")
@@ -25,6 +27,7 @@ raise SystemExit(3)
 """
 
 
+@pytest.mark.long
 def test_a_run_is_watched_and_read_by_attempt_and_node(user):
     user.program(PROGRAM, nodes=2, toml='env.RAY_DEDUP_LOGS = "0"')
     job = user.submit("job", "--name", "mine")

@@ -85,6 +85,7 @@ def with_a_fork(user):
     return write
 
 
+@pytest.mark.long
 def test_edits_after_submit_change_nothing_and_plain_sbatch_uses_the_checkout(user):
     user = User(user.cluster, directory="it's a project")
     write = with_a_fork(user)

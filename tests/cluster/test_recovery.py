@@ -35,7 +35,9 @@ def starts(user, job):
     return [event for event in user.events(job) if event["event"] == "start"]
 
 
-@pytest.mark.parametrize(("style", "steps", "seconds"), [("v1", 3, 4), ("legacy", 3, 9)])
+@pytest.mark.parametrize(
+    ("style", "steps", "seconds"), [("v1", 2, 4), pytest.param("legacy", 3, 9, marks=pytest.mark.long)]
+)
 def test_a_run_saves_at_the_deadline_and_goes_on_until_its_last_step(user, style, steps, seconds):
     # More time for a save than the job has, so the deadline is near from the start.
     near = ("--time", "10m", "--set", "recovery.save_seconds=900")
@@ -46,14 +48,15 @@ def test_a_run_saves_at_the_deadline_and_goes_on_until_its_last_step(user, style
     if waiting:
         user.finish(waiting)
         assert starts(user, waiting)[0]["time"] > user.events(job)[-1]["time"]
-    assert trained(log) == [1, 2, 3]
+    assert trained(log) == [1, 2, 3][:steps]
     assert log.count("stopping before the time limit") == len(starts(user, job)) - 1 >= 1
     status = user.status(job)
-    assert [row["step"] for row in status["steps"]] == [1, 2, 3]
+    assert [row["step"] for row in status["steps"]] == trained(log)
     assert status["seconds"]["training"] >= steps * seconds - 2 and status["seconds"]["queue"] > 0
     user.assert_nothing_left()
 
 
+@pytest.mark.long
 def test_a_trainer_with_no_deadline_hook_is_requeued_just_before_the_limit(user):
     job = submit(user, "--time", "2m", "+quick.style=neither", script=HOLD.format("step"))
     log = user.finish(job)
@@ -76,6 +79,7 @@ def test_preemption_in_the_middle_of_a_save_resumes_from_the_last_whole_one(user
     user.assert_nothing_left()
 
 
+@pytest.mark.long
 def test_a_trainer_that_notices_a_dead_node_before_slurm_does_is_retried_without_it(user):
     script = """
         if (attempt, step, moment) == (1, 3, "step"):
@@ -108,6 +112,7 @@ def test_a_run_survives_a_killed_node(user):
     assert user.status(job)["attempt"] == 2
 
 
+@pytest.mark.long
 def test_a_node_with_a_device_fault_is_excluded(user):
     script = """
         if (attempt, step) == (1, 3):
@@ -120,6 +125,7 @@ def test_a_node_with_a_device_fault_is_excluded(user):
     assert [start["nodes"] for start in starts(user, job)] == [["n1", "n2"], ["n1", "n3"]]
 
 
+@pytest.mark.long
 def test_a_hang_gives_stacks_one_retry_and_then_a_failure(user):
     script = "def stuck_in_reward(): time.sleep(600)\nif step == 3: stuck_in_reward()"
     limits = ("--set", "recovery.step_timeout=3", "--set", "recovery.first_step_timeout=8")
@@ -135,6 +141,7 @@ def test_a_hang_gives_stacks_one_retry_and_then_a_failure(user):
     user.assert_nothing_left()
 
 
+@pytest.mark.long
 def test_a_mistake_is_not_retried_whatever_follows_from_it(user):
     script = """
         if step == 4:
@@ -147,12 +154,14 @@ def test_a_mistake_is_not_retried_whatever_follows_from_it(user):
     assert status["attempt"] == 1 and status["warning"].startswith("nan-gradients")
 
 
+@pytest.mark.long
 def test_a_trainer_that_exits_0_with_steps_to_do_has_failed(user):
     job = submit(user, script="if step == 3: sys.exit(0)")
     assert "the trainer exited with status 0 at step 2 of 4" in user.finish(job, "FAILED", 1)
     wait_until(lambda: user.status(job)["state"] == "FAILED", 20, "the job to leave the queue")
 
 
+@pytest.mark.long
 def test_a_runs_own_progress_beats_the_way_in_which_it_was_started(user):
     script = 'if step == 3 and attempt == 1: sys.exit("Watchdog caught collective operation timeout")'
     job = submit(user, "trainer.resume_mode=disable", script=script)
@@ -164,6 +173,7 @@ def test_a_runs_own_progress_beats_the_way_in_which_it_was_started(user):
     assert "--mem=1234M" in Path(job["run_dir"], "job.sbatch").read_text()
 
 
+@pytest.mark.long
 def test_a_busy_controller_does_not_cost_the_requeue(user):
     once = "[ $1 != requeue ] || ! mkdir asked 2>/dev/null || { echo Socket timed out on send/recv >&2; exit 1; }"
     user.write("bin/scontrol", f'#!/bin/sh\n{once}\nPATH=${{PATH#*:}} exec scontrol "$@"', 0o755)

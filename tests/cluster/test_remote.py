@@ -91,6 +91,7 @@ def test_a_run_is_submitted_followed_through_a_dropped_connection_joined_and_can
     assert cluster.run(["grep", "-rl", "s3cr3t", laptop.storage, laptop.disk], user="root").stdout == ""
 
 
+@pytest.mark.long
 def test_a_connection_that_breaks_after_sbatch_took_the_job_submits_nothing_twice(laptop):
     laptop.write("words.py", "")
     arguments = ("submit", "--json", "--no-check", *WAITING, "--set", 'code.paths=["words.py"]')
@@ -218,6 +219,7 @@ def test_data_is_sent_and_prepared_first(laptop, where):
     assert laptop.json("status", job["run"])[0]["reason"] == "JobHeldUser"
 
 
+@pytest.mark.long
 def test_a_sweep_is_submitted_ranked_and_cancelled(laptop):
     laptop.rlslurm("sweep", *WAITING, "--name", "grid", "--no-check", "a=1,2", "--max-running", "1")
     assert [run["state"] for run in laptop.json("status", "grid")] == ["PENDING"] * 2

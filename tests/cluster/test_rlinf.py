@@ -3,6 +3,8 @@
 import json
 from pathlib import Path
 
+import pytest
+
 from tests.cluster.user import SMALL
 
 TRAINER = Path(__file__).parent / "doubles" / "rlinf_trainer.py"
@@ -46,6 +48,7 @@ def install(user):
     return "libero-grpo", "--set", "model=./my model"
 
 
+@pytest.mark.long
 def test_a_run_that_dies_while_saving_fails_and_resumes_from_its_last_whole_checkpoint(user):
     crash = user.write("crash", "3")
     job = user.submit(*install(user), "--nodes", 2, "runner.max_steps=4")

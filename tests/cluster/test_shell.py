@@ -18,6 +18,7 @@ PROGRAM = """
 """
 
 
+@pytest.mark.long
 def test_an_interactive_job_trains_again_and_again_and_ends_when_idle(user):
     user.program(PROGRAM, nodes=2)
     job = user.submit("job", "a=1", "--interactive", "--idle", "20s")

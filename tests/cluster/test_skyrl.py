@@ -79,12 +79,14 @@ def test_the_client_meets_a_ready_server_and_status_shows_its_reward(user):
     user.assert_nothing_left()
 
 
+@pytest.mark.long
 def test_the_clients_status_is_the_jobs(user):
     log = user.finish(with_client(user, "raise SystemExit(7)"), "FAILED", 7)
     assert "the Tinker client exited with status 7" in log
     user.assert_nothing_left()
 
 
+@pytest.mark.long
 def test_a_dying_server_ends_the_job_while_the_client_still_waits(user):
     client = """
         import contextlib, os, time, urllib.request
@@ -97,6 +99,7 @@ def test_a_dying_server_ends_the_job_while_the_client_still_waits(user):
     user.assert_nothing_left()
 
 
+@pytest.mark.long
 def test_a_server_stays_up_on_loopback_and_prints_the_way_to_it(user):
     job = submit(user, "tinker-server")
     user.wait_for(job, "TINKER_API_KEY=")

@@ -163,6 +163,7 @@ def test_a_preempted_job(user):
     assert_fails_as(user, job, "preempted", "DUE TO PREEMPTION")
 
 
+@pytest.mark.long
 def test_a_job_that_runs_out_of_time(user):
     job = sbatch(user, "touch started; sleep 300", "--time=5")
     wait_until((user.dir / "started").exists, 60, "the job to start")
@@ -170,6 +171,7 @@ def test_a_job_that_runs_out_of_time(user):
     assert_fails_as(user, job, "time-limit", "DUE TO TIME LIMIT")
 
 
+@pytest.mark.long
 def test_a_runs_own_bug_is_named_with_its_node_and_phase(user):
     user.program("import ray\n\nray.init()\nray.get(ray.remote(lambda: {}['answer']).remote())\n")
     job = user.submit("job", "--no-check")
