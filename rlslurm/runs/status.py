@@ -218,6 +218,8 @@ def survey(name: str | None = None, project: Path | None = None) -> Survey:
         except InputError as error:
             raise next((trouble for trouble in troubles.values() if isinstance(trouble, Unreachable)), error) from None
         troubles = {host: trouble for host, trouble in troubles.items() if all(run.host == host for run in runs)}
+        if runs and runs[0].facts.scheduler != "slurm":
+            troubles = {host: trouble for host, trouble in troubles.items() if isinstance(trouble, Unreachable)}
 
     unsettled: dict[tuple[str, str], list[Handle]] = {}
     for run in runs:

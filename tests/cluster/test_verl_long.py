@@ -8,24 +8,24 @@ from tests.cluster import real_verl
 from tests.cluster.harness import wait_until
 
 pytestmark = pytest.mark.long
-# A step takes a second, so the reward function makes it take twenty: no time limit then holds the whole run.
+# An attempt's first step lasts until 70 s before the limit, so no limit holds the whole run on any machine.
 SLOW_REWARD = """
-    import time
+    import os, time
     from shaped_reward import compute_score as shaped
 
     def compute_score(*args, **kwargs):
-        time.sleep(20)
+        time.sleep(max(float(os.environ["MLP_CURRENT_CAPACITY_BLOCK_EXPIRATION_TIMESTAMP"]) - time.time() - 70, 0))
         return shaped(*args, **kwargs)
 """
 
 
-@pytest.mark.parametrize(("v1", "steps", "minutes"), [(True, 19, 4), (False, 8, 4)])
-def test_a_run_that_needs_three_time_limits_trains_no_step_twice(user, v1, steps, minutes):
+@pytest.mark.parametrize(("v1", "steps"), [(True, 3), (False, 4)])
+def test_a_run_that_needs_several_time_limits_trains_no_step_twice(user, v1, steps):
     real_verl.set_up(user)
     reward = user.write("slow.py", SLOW_REWARD)
     overrides = (f"trainer.total_training_steps={steps}", "trainer.save_freq=1000", "trainer.test_freq=-1")
     overrides += (f"trainer.use_v1={v1}", f"reward.custom_reward_function.path={reward}")
-    job = user.submit("tiny", "--time", f"{minutes}m", *overrides)
+    job = user.submit("tiny", "--time", "6m", *overrides)
     log = user.finish(job, timeout=3000)
     print(user.rlslurm("status", job["run"]).stdout, user.run("sacct", "-XD", "-j", job["job_id"]).stdout)
     assert real_verl.trained(job) == list(range(1, steps + 1))
