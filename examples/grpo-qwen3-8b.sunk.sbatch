@@ -1,7 +1,7 @@
 #!/bin/bash
 # Job grpo-qwen3-8b on site sunk. It needs no rlslurm to run.
 # rlslurm-inputs: {"site": "sunk", "job": "grpo-qwen3-8b"}
-# rlslurm-seal: format 1, version 0.1.0, sha256 91870ffe67270ec4
+# rlslurm-seal: format 1, version 0.1.0, sha256 8c950e0b06bbadb1
 #SBATCH --job-name=grpo-qwen3-8b
 #SBATCH --nodes=1
 #SBATCH --time=10:00:00
@@ -496,7 +496,7 @@ nodes::listen() {
   local line node kind value
   IFS= read -r -u "$FROM_NODES" line || return 1
   [[ -n $line ]] || return 0
-  [[ $line == *'@rlslurm '* ]] || { printf '%s\n' "$line" >&2 || true; return; }
+  [[ $line == *'@rlslurm '* ]] || { printf '%s\n' "$line" >&2 || true; return 0; }
   read -r node kind value <<<"${line#*@rlslurm }"
   [[ ${ANSWERS[$kind $node]-none} != "$value" ]] || return 0
   ANSWERS[$kind $node]=$value
@@ -673,7 +673,7 @@ retry::after_fault() {
 retry::requeue() {
   local unfit=()
   [[ $FAULT != elsewhere ]] || read -ra unfit <<<"$NODE"
-  scheduler::requeue "${unfit[@]}" && return
+  scheduler::requeue "${unfit[@]}" && return 0
   REQUEUE='' FAILURE=${FAILURE:-the time limit was near, and the job could not be requeued}
   return 1
 }
@@ -767,7 +767,7 @@ workload::saved() {
 slurm::ask() {
   local pause said
   for pause in 2 5 10 ''; do
-    { said=$("$@" 2>&1 >&4); } 4>&1 && return
+    { said=$("$@" 2>&1 >&4); } 4>&1 && return 0 # In a trap, a bare return gives the status from before the trap.
     log "${said:-Slurm timed out}"
     [[ -n $pause && ${said:-timed out} =~ timed\ out|Unable\ to\ contact|Zero\ Bytes|temporarily ]] || return 1
     sleep "$pause"

@@ -3,7 +3,7 @@
 slurm::ask() {
   local pause said
   for pause in 2 5 10 ''; do
-    { said=$("$@" 2>&1 >&4); } 4>&1 && return
+    { said=$("$@" 2>&1 >&4); } 4>&1 && return 0 # In a trap, a bare return gives the status from before the trap.
     log "${said:-Slurm timed out}"
     [[ -n $pause && ${said:-timed out} =~ timed\ out|Unable\ to\ contact|Zero\ Bytes|temporarily ]] || return 1
     sleep "$pause"

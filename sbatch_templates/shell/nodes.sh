@@ -40,7 +40,7 @@ nodes::listen() {
   local line node kind value
   IFS= read -r -u "$FROM_NODES" line || return 1
   [[ -n $line ]] || return 0
-  [[ $line == *'@rlslurm '* ]] || { printf '%s\n' "$line" >&2 || true; return; }
+  [[ $line == *'@rlslurm '* ]] || { printf '%s\n' "$line" >&2 || true; return 0; }
   read -r node kind value <<<"${line#*@rlslurm }"
   [[ ${ANSWERS[$kind $node]-none} != "$value" ]] || return 0
   ANSWERS[$kind $node]=$value

@@ -53,7 +53,7 @@ retry::after_fault() {
 retry::requeue() {
   local unfit=()
   [[ $FAULT != elsewhere ]] || read -ra unfit <<<"$NODE"
-  scheduler::requeue "${unfit[@]}" && return
+  scheduler::requeue "${unfit[@]}" && return 0
   REQUEUE='' FAILURE=${FAILURE:-the time limit was near, and the job could not be requeued}
   return 1
 }

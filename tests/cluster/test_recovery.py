@@ -112,7 +112,6 @@ def test_a_run_survives_a_killed_node(user):
     assert user.status(job)["attempt"] == 2
 
 
-@pytest.mark.long
 def test_a_node_with_a_device_fault_is_excluded(user):
     script = """
         if (attempt, step) == (1, 3):

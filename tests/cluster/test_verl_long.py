@@ -8,13 +8,13 @@ from tests.cluster import real_verl
 from tests.cluster.harness import wait_until
 
 pytestmark = pytest.mark.long
-# An attempt's first step lasts until 70 s before the limit, so no limit holds the whole run on any machine.
+# An attempt's first step lasts until 90 s before the limit, so no limit holds the whole run on any machine.
 SLOW_REWARD = """
     import os, time
     from shaped_reward import compute_score as shaped
 
     def compute_score(*args, **kwargs):
-        time.sleep(max(float(os.environ["MLP_CURRENT_CAPACITY_BLOCK_EXPIRATION_TIMESTAMP"]) - time.time() - 70, 0))
+        time.sleep(max(float(os.environ["MLP_CURRENT_CAPACITY_BLOCK_EXPIRATION_TIMESTAMP"]) - time.time() - 90, 6))
         return shaped(*args, **kwargs)
 """
 
