@@ -6,7 +6,7 @@ from pathlib import Path
 
 from rlslurm import workloads
 from rlslurm.checks import code, credentials, remote, resume, slurm, storage, verl
-from rlslurm.checks.finding import LEVELS, Finding
+from rlslurm.checks.finding import LEVELS, Finding, soften
 from rlslurm.config import overrides
 from rlslurm.errors import InputError
 from rlslurm.remote import account
@@ -103,6 +103,4 @@ def resumed(run_dir: Path, launch: Launch, rendered: bool = False) -> list[Findi
     old = [] if rendered else _without_slurm(plan, script, project, run_dir)
     new = [finding for finding in _without_slurm(given, script, project, run_dir) if finding not in old]
     # If the site or the job has changed since, the plan may not be the script's.
-    if header.settings(script) != header.settings(launch.script):
-        new = [replace(finding, level="warning") if finding.level == "error" else finding for finding in new]
-    return _sorted(found + new)
+    return _sorted(found + soften(new, sure=header.settings(script) == header.settings(launch.script)))

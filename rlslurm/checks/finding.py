@@ -1,6 +1,7 @@
 """One thing that a check has to say."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import Literal
 
 Level = Literal["error", "warning", "unknown", "note"]
@@ -21,6 +22,11 @@ class Finding:
     def __str__(self) -> str:
         lines = [f"{self.level}: {self.problem}", *(f"  {detail}" for detail in self.details)]
         return "\n".join([*lines, *([f"try: {self.fix}"] if self.fix else [])])
+
+
+def soften(findings: Iterable[Finding], sure: bool) -> list[Finding]:
+    """Errors are only warnings unless what they rest on is `sure`."""
+    return [item if sure or item.level != "error" else replace(item, level="warning") for item in findings]
 
 
 def gigabytes(size: float) -> str:

@@ -3,14 +3,13 @@
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from rlslurm.checks import verl_advice, verl_data, verl_fork, verl_keys, verl_model, verl_paths, verl_rules
-from rlslurm.checks.finding import Finding
+from rlslurm.checks.finding import Finding, soften
 from rlslurm.checks.verl_case import Case
 from rlslurm.config.settings import Settings
 from rlslurm.runs import places
@@ -75,7 +74,7 @@ def check(plan: Plan, project: Path, inputs: Inputs, run_dir: Path | None) -> It
     config = Config(version, release.defaults(backend) if release else _agreed(backend), given)
     sure = _is_certain(settings, shipped, release)
     if release:
-        yield from _soften(verl_keys.check(plan, config, release), sure)
+        yield from soften(verl_keys.check(plan, config, release), sure)
     elif fork:
         yield from verl_fork.keys(plan, project)
     else:
@@ -83,11 +82,11 @@ def check(plan: Plan, project: Path, inputs: Inputs, run_dir: Path | None) -> It
         known = f"rlslurm has the keys of {', '.join(verl_config.shipped())}, and records any other's in its first job"
         yield Finding("unknown", "keys", f"override keys were not checked: {reason}", () if swapped else (known,))
     if release and not fork and not settings.software.version:
-        table = "environments" if settings.site.container.runtime == "none" else "images"
+        table = settings.software_table
         problem = f"the site's verl is {release.version}, and the overrides were not made for that version"
         yield Finding("note", "verl", problem, fix=f'version = "{release.version}" in [{table}.verl]')
     case = Case(plan, project, config, release, verl_model.read(plan, project, inputs, config))
-    yield from _soften(verl_rules.check(case), sure)
+    yield from soften(verl_rules.check(case), sure)
     yield from verl_data.check(case, inputs, sure)
     yield from verl_paths.check(case, run_dir)
     yield from verl_model.check(case, run_dir)
@@ -98,8 +97,3 @@ def _is_certain(settings: Settings, shipped: Release | None, release: Release | 
     """Keys that were recorded from whichever verl was on PATH may not be those of the next job's."""
     container = settings.site.container
     return bool(shipped or (release and (container.runtime != "none" or container.venv)))
-
-
-def _soften(findings: Iterator[Finding], sure: bool) -> Iterator[Finding]:
-    for finding in findings:
-        yield finding if sure or finding.level != "error" else replace(finding, level="warning")

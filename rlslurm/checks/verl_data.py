@@ -5,12 +5,11 @@ import fnmatch
 import importlib.util
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from pathlib import Path
 
 from rlslurm.checks import datafiles, verl_paths, verl_sources
 from rlslurm.checks.datafiles import Contents, Unreadable
-from rlslurm.checks.finding import Finding
+from rlslurm.checks.finding import Finding, soften
 from rlslurm.checks.verl_case import Case
 from rlslurm.errors import nearest
 from rlslurm.script import data
@@ -125,4 +124,4 @@ def check(case: Case, inputs: Inputs, sure: bool) -> Iterator[Finding]:
     with contextlib.suppress(Unknown):
         _survey(case, inputs, certain, found)
     yield from certain
-    yield from (item if sure or item.level != "error" else replace(item, level="warning") for item in found)
+    yield from soften(found, sure)

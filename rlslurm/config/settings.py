@@ -68,6 +68,11 @@ class Settings:
         return self.site.workloads.get(self.job.workload, Tuning())
 
     @property
+    def software_table(self) -> str:
+        """The site's table that `software` comes from."""
+        return "environments" if self.site.container.runtime == "none" else "images"
+
+    @property
     def software(self) -> Environment:
         """The image or environment for this job. A plain Ray program can borrow another workload's image."""
         workload, images = self.job.workload, self.site.images

@@ -15,7 +15,6 @@ from typing import Any
 import msgspec
 
 from rlslurm import assets, workloads
-from rlslurm.config import units
 from rlslurm.errors import InputError, nearest
 from rlslurm.experiments import evaluations
 from rlslurm.experiments.evaluations import Question
@@ -164,10 +163,7 @@ def submit(
     chosen, words, base = _steps(run, steps), evaluation.typed(words), launch.as_before(run)
     if assignments and not data:
         raise InputError("--set says how to read another data set, and none is named", fix="--data SOURCE")
-    try:
-        options = (f"--time={units.duration(time_limit)}",) if time_limit else base.options
-    except ValueError as error:
-        raise InputError(f"--time {time_limit}: {error}") from None
+    options = launch.time_options(time_limit) or base.options
     script, stamp = evaluation.for_training(base.script), ""
     if data:
         spec = evaluation.data_spec(script, assignments)

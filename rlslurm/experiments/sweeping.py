@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from rlslurm import api, checks
-from rlslurm.config import overrides, units
+from rlslurm.config import overrides
 from rlslurm.config.settings import Request, resolve
 from rlslurm.errors import InputError
 from rlslurm.experiments import grid, sweeps
@@ -120,7 +120,7 @@ def _submit(
     for done, (point, order) in enumerate(wanted):
         try:
             order = launch.with_snapshot(order, tell)  # Its code is copied already; another host needs its data too.
-            if (missing := tuple(order.missing())) not in preparations:
+            if (missing := tuple(order.inputs().missing)) not in preparations:
                 preparations[missing] = job = launch.prepare_if_cold(order, tell)
                 sweep.preparations += [str(job.run_dir)] if job else []
             # As a need, not as the run's own preparation, whose log the run would share and which `cancel` would end.
@@ -168,10 +168,10 @@ def _current(sweep: Sweep) -> tuple[list[tuple[Point, Status]], list[Status]]:
     return points, [status for status in found.statuses if not status.run_dir]
 
 
-def _first_order(sweep: Sweep, point: Point, words: tuple[str, ...], time_limit: str | None) -> Order:
+def _first_order(sweep: Sweep, point: Point, words: tuple[str, ...], options: tuple[str, ...]) -> Order:
     file = _order_file(sweep, point)
     order = msgspec.json.decode(file.read_bytes(), type=Order, dec_hook=lambda kind, text: kind(text))
-    options = (f"--time={time_limit}",) if time_limit else order.launch.options
+    options = options or order.launch.options
     return dataclasses.replace(order, launch=dataclasses.replace(order.launch, args=words, options=options))
 
 
@@ -182,17 +182,14 @@ def resume(
     added = overrides.merge([overrides.parse(word, overrides.TYPED) for word in words])
     if swept := [key for key in added if key in sweep.points[0].values]:
         raise InputError(f"{swept[0]} is what the sweep varies, so one value cannot serve all of its runs")
-    try:
-        time_limit = time_limit and units.duration(time_limit)
-    except ValueError as error:
-        raise InputError(f"--time {time_limit}: {error}") from None
+    options = launch.time_options(time_limit)
     points, nameless = _current(sweep)
     wanted, active = [], []
     for point, status in points:
         if status.run_dir is None and not _order_file(sweep, point).exists():
             tell(f"run {point.run} has been deleted")
         elif status.run_dir is None:
-            order = _first_order(sweep, point, tuple(map(str, added.values())), time_limit)
+            order = _first_order(sweep, point, tuple(map(str, added.values())), options)
             # When sbatch times out, the job may be queued all the same.
             twins = [job.job_id for job in nameless if (job.site, job.job) == (order.facts.site, order.facts.job)]
             if twins and Path(point.run_dir).is_dir():

@@ -57,8 +57,7 @@ def _code(run: Run) -> dict[str, str]:
 
 def _files(run: Run) -> dict[str, str]:
     """A hash of the snapshot, which also shows edits that git knows nothing of."""
-    digest = snapshot.digest(run.path / "code") if (run.path / "code").is_dir() else ""
-    return {"code.files": digest[:6]} if digest else {}
+    return {"code.files": snapshot.digest(run.path / "code")[:6]} if (run.path / "code").is_dir() else {}
 
 
 def settings(run: Run) -> dict[str, str]:
@@ -67,7 +66,7 @@ def settings(run: Run) -> dict[str, str]:
     with contextlib.suppress(OSError, InputError):
         script = run.script.read_text(errors="replace")
         found |= _pairs(header.read(script, run.name).request.set)
-    for name, *texts in _ASSIGNMENT.findall(script.partition("\nSHARED=(")[0]):
+    for name, *texts in _ASSIGNMENT.findall(header.settings(script)):
         words = [_unquoted(word) for word in _WORD.findall("".join(texts))]
         if name in _VARIABLES:
             found[_VARIABLES[name]] = " ".join(words)

@@ -11,6 +11,7 @@ from pathlib import Path
 import msgspec
 
 from rlslurm import schedulers
+from rlslurm.config import units
 from rlslurm.errors import InputError
 from rlslurm.remote import account, files, mirror, paths, receipts, uploads
 from rlslurm.runs import logs, places, snapshot, submission, tasks
@@ -22,7 +23,7 @@ from rlslurm.schedulers.base import Handle, Launch, Need, SchedulerError, Unreac
 from rlslurm.script.directives import plain
 from rlslurm.script.plan import Plan
 from rlslurm.script.render import render
-from rlslurm.script.tasks import locate
+from rlslurm.script.tasks import Inputs, locate
 
 Tell = Callable[[str], object]
 
@@ -46,9 +47,9 @@ class Order:
         """The run, unless it will be named after the job."""
         return Run(Path(self.launch.env["RUN_DIR"])) if self.launch.env["RUN_DIR"] else None
 
-    def missing(self) -> list[Path]:
-        """The entries that the cache lacks for this job."""
-        return locate(self.launch.script, self.launch.directory, self.launch.env).missing
+    def inputs(self) -> Inputs:
+        """What this job will read, and what the cache lacks of it."""
+        return locate(self.launch.script, self.launch.directory, self.launch.env)
 
 
 def _check_path(path: Path, containers: bool) -> None:
@@ -120,6 +121,14 @@ def as_before(run: Run) -> Launch:
     )
 
 
+def time_options(time_limit: str | None) -> tuple[str, ...]:
+    """The scheduler's options for a --time as it was typed; none without one."""
+    try:
+        return (f"--time={units.duration(time_limit)}",) if time_limit else ()
+    except ValueError as error:
+        raise InputError(f"--time {time_limit}: {error}") from None
+
+
 def after(order: Order, status: Status, must_succeed: bool = True) -> Order:
     """The same order, to start once another run has ended."""
     if not status.active:
@@ -137,10 +146,10 @@ def after(order: Order, status: Status, must_succeed: bool = True) -> Order:
 
 def prepare_if_cold(order: Order, tell: Tell) -> Submitted | None:
     """See that a cold cache is filled without accelerators. Give the job to wait for, if there is one."""
-    if order.facts.scheduler != "slurm" or order.facts.prepare == "inline" or not (missing := order.missing()):
+    if order.facts.scheduler != "slurm" or order.facts.prepare == "inline" or not (inputs := order.inputs()).missing:
         return None
-    names = ", ".join(path.name for path in missing)
-    if order.launch.needs and locate(order.launch.script, order.launch.directory, order.launch.env).errors:
+    names = ", ".join(path.name for path in inputs.missing)
+    if order.launch.needs and inputs.errors:
         tell(f"an input is still to be made by an earlier job, so the job itself will cache {names}")
         return None
     if order.facts.prepare == "login":

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import msgspec
 
-from rlslurm.config import overrides, units
+from rlslurm.config import overrides
 from rlslurm.errors import InputError
-from rlslurm.runs.launch import Order, as_before
+from rlslurm.runs.launch import Order, as_before, time_options
 from rlslurm.runs.status import Status
 from rlslurm.schedulers.base import Launch
 from rlslurm.script import header
@@ -45,10 +45,7 @@ def resumption(status: Status, words: tuple[str, ...] = (), time_limit: str | No
             fix=f"rlslurm resume {name} KEY=VALUE, with more epochs or steps",
         )
     launch = as_before(status.directory)
-    try:
-        options = (f"--time={units.duration(time_limit)}",) if time_limit else launch.options
-    except ValueError as error:
-        raise InputError(f"--time {time_limit}: {error}") from None
+    options = time_options(time_limit) or launch.options
     added = overrides.merge([overrides.parse(word, overrides.TYPED) for word in words])
     # Where an earlier job was told to start has no say once the run has a checkpoint of its own.
     dropped = {*added, *(["trainer.resume_mode"] if status.checkpoints else [])}

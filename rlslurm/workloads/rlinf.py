@@ -46,7 +46,7 @@ def _smoke(settings: Settings) -> Settings:
 def _refuse_what_cannot_run(settings: Settings, own_model: bool) -> None:
     job, given = settings.job, settings.overrides
     if not settings.software.source:
-        table = "environments" if settings.site.container.runtime == "none" else "images"
+        table = settings.software_table
         raise InputError(
             f"site {settings.site_name} does not say where RLinf's checkout is",
             fix=f'add to the site: [{table}.rlinf] source = "/path/to/RLinf"',

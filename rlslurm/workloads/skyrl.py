@@ -98,7 +98,7 @@ def _check(settings: Settings) -> None:
             f'job {name} has a command or skyrl.options, but skyrl.client is "none"', fix='skyrl.client = "command"'
         )
     if client in EXAMPLES and not (job.command or settings.software.source):
-        table = "environments" if settings.site.container.runtime == "none" else "images"
+        table = settings.software_table
         raise InputError(
             f"site {settings.site_name} does not say where SkyRL's checkout is, which has the {client} client",
             fix=f'add to the site: [{table}.skyrl] source = "/workspace/SkyRL"',

@@ -117,7 +117,7 @@ def _launch(settings: Settings) -> tuple[list[str], dict[str, str]]:
         if job.command:
             raise InputError(f"job {settings.job_name} has both a command and verl.example", fix="keep one of them")
         if not (settings.software.source or job.code.verl):
-            table = "environments" if settings.site.container.runtime == "none" else "images"
+            table = settings.software_table
             raise InputError(
                 f"verl.example needs a checkout of verl, and site {settings.site_name} names none",
                 "verl's wheels have no examples",
