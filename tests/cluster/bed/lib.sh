@@ -4,7 +4,9 @@
 bed=$(dirname "$(realpath "${BASH_SOURCE[0]}")")
 dir=
 # shellcheck disable=SC2034  # read by the scripts that source this file
-readonly nodes=(n1 n2 n3 n4) apptainer_prefix=/opt/rlslurm-test/apptainer
+mapfile -t nodes < <(seq -f n%g "${BED_NODES:-4}")
+# shellcheck disable=SC2034
+readonly nodes apptainer_prefix=/opt/rlslurm-test/apptainer
 readonly system_path=/usr/sbin:/usr/bin:/sbin:/bin
 
 die() {
@@ -30,7 +32,7 @@ await() {
 }
 
 host::number() {
-    if [[ $1 == laptop ]]; then echo 9; else echo "${1#n}"; fi
+    if [[ $1 == laptop ]]; then echo 99; else echo "${1#n}"; fi
 }
 
 host::address() {
@@ -84,7 +86,7 @@ node::connect() {
     host::run ctl ip link delete "to-$node" 2>/dev/null || true
     # A fixed MAC keeps the other hosts' ARP caches right when a node comes back.
     nsenter --target "$(host::pid ctl)" --net ip link add "to-$node" up master eth0 type veth \
-        peer name eth0 address "02:77:00:00:00:0$(host::number "$node")" netns "$(host::pid "$node")"
+        peer name eth0 address "$(printf 02:77:00:00:00:%02x "$(host::number "$node")")" netns "$(host::pid "$node")"
     host::run "$node" ip address add "$(host::address "$node")/24" dev eth0
     host::run "$node" ip link set eth0 up
 }

@@ -3,7 +3,7 @@
 #
 # The hosts are ctl (munged, MariaDB, slurmdbd, slurmctld, login) and n1 to n4 (slurmd). Each has its own
 # network, UTS, IPC, mount and PID namespace, its own /tmp, /run and /dev/shm, and no default route.
-# The rest of the file system is shared.
+# The rest of the file system is shared. BED_NODES sets another number of nodes, up to 98.
 set -euo pipefail
 umask 022
 # shellcheck source-path=SCRIPTDIR source=lib.sh
@@ -74,7 +74,7 @@ make_devices() {
 configure_slurm() {
     local file
     for file in slurm.conf slurmdbd.conf gres.conf; do
-        sed "s|@DIR@|$dir|g" "$bed/etc/$file" >"$dir/etc/$file"
+        sed "s|@DIR@|$dir|g; s|@NODES@|${#nodes[@]}|g" "$bed/etc/$file" >"$dir/etc/$file"
     done
     head -c 1024 /dev/urandom >"$dir/etc/munge.key"
     chmod 600 "$dir/etc"/{slurmdbd.conf,munge.key}
