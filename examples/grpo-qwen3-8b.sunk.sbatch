@@ -1,7 +1,7 @@
 #!/bin/bash
 # Job grpo-qwen3-8b on site sunk. It needs no rlslurm to run.
 # rlslurm-inputs: {"site": "sunk", "job": "grpo-qwen3-8b"}
-# rlslurm-seal: format 1, version 0.1.0, sha256 8c950e0b06bbadb1
+# rlslurm-seal: format 1, version 0.2.0, sha256 7b529efb515371c5
 #SBATCH --job-name=grpo-qwen3-8b
 #SBATCH --nodes=1
 #SBATCH --time=10:00:00
@@ -106,6 +106,7 @@ SITE_MODULES=()
 SITE_MOUNTS=()
 SITE_CONTAINER_FLAGS=()
 SITE_CHECK_SHARED=true
+SITE_TRUSTED_USERS=()
 SITE_CACHE_TIMEOUT=14400
 SITE_RAY_CPUS=128
 SITE_RAY_TIMEOUT=600
@@ -117,7 +118,8 @@ SHARED=(SITE_ROOT JOB_MODEL JOB_DATA JOB_MORE_DATA JOB_COMMAND JOB_OVERRIDES JOB
   JOB_SECRETS JOB_WANDB JOB_OFFLINE JOB_REQUEUES JOB_RETRIES JOB_SAVE_SECONDS JOB_FIRST_STEP_TIMEOUT
   JOB_STEP_TIMEOUT JOB_REPORTS_STEPS JOB_FAULTS JOB_PROGRESS JOB_DATA_RECIPE JOB_MODEL_RECIPE SITE_DEVICES
   SITE_CHECK_DEVICES SITE_ARCHITECTURE SITE_INTERFACE SITE_TMP SITE_MODULES SITE_MOUNTS SITE_CONTAINER_FLAGS
-  SITE_CHECK_SHARED SITE_CACHE_TIMEOUT SITE_RAY_CPUS SITE_RAY_TIMEOUT SITE_RAY_FLAGS SITE_DASHBOARD RUN_FACTS)
+  SITE_CHECK_SHARED SITE_TRUSTED_USERS SITE_CACHE_TIMEOUT SITE_RAY_CPUS SITE_RAY_TIMEOUT SITE_RAY_FLAGS
+  SITE_DASHBOARD RUN_FACTS)
 
 # ---- The log, for people, and events.jsonl, for programs.
 log() { printf '[%(%F %T)T] %s\n' -1 "$*" >&2; }
@@ -161,6 +163,7 @@ run::begin() {
   trap 'run::interrupt TERM' TERM HUP
   trap 'run::interrupt INT' INT
   trap : PIPE
+  umask o-w
   share RUN_ARGS SUBMIT_DIR PHASE ATTEMPT JOB_ID NODE NODES MOUNTS END_TIME
   scheduler::begin
   local name given=''
@@ -229,99 +232,79 @@ run::end() {
   exit "$status"
 }
 
-# ---- Where things are kept, and whether every node can reach them.
-storage::name() {
-  local name
-  : "${DATA_DIR:=$SITE_ROOT/data}" "${MODEL_DIR:=$SITE_ROOT/models}" "${CONTAINER_DIR:=$SITE_ROOT/images}"
-  : "${CHECKPOINT_DIR:=$SITE_ROOT/checkpoints}"
-  : "${RUN_DIR:=${JOB_RUN_DIR:-$CHECKPOINT_DIR/$JOB_RUN_PREFIX${RUN_SUFFIX:-$JOB_ID}}}" "${WANDB_DIR:=$RUN_DIR}"
-  STORES=(RUN_DIR WANDB_DIR DATA_DIR MODEL_DIR CONTAINER_DIR)
-  for name in "${STORES[@]}"; do
-    # Slurm, enroot or Hydra would read these as syntax.
-    [[ ${!name}$PWD != *[[:cntrl:]\\]* && ${!name}$PWD != *\$\{* ]] ||
-      die "$name or the working directory has a control character, a backslash or \${ in it"
-    printf -v "$name" %s "$(realpath -ms -- "${!name}")"
-    MOUNTS+=("${!name}")
+# ---- Scheduler: Slurm.
+# slurm::ask COMMAND…: a busy controller is asked up to four times.
+slurm::ask() {
+  local pause said
+  for pause in 2 5 10 ''; do
+    { said=$("$@" 2>&1 >&4); } 4>&1 && return 0 # In a trap, a bare return gives the status from before the trap.
+    log "${said:-Slurm timed out}"
+    [[ -n $pause && ${said:-timed out} =~ timed\ out|Unable\ to\ contact|Zero\ Bytes|temporarily ]] || return 1
+    sleep "$pause"
   done
-  share "${STORES[@]}"
 }
 
-storage::create() {
-  local name
-  for name in "${STORES[@]}"; do
-    [[ -d ${!name} ]] || mkdir -p "${!name}" || die "cannot create $name, ${!name}"
+# A profile, or the job from which this one was submitted, can leave variables that srun and squeue take for options.
+slurm::forget() {
+  local own
+  unset "${!SQUEUE_@}" "${!SINFO_@}" "${!SCONTROL_@}" "${!SRUN_@}" "${!SLURM_CPU_BIND@}" "${!SLURM_MEM_BIND@}" \
+    SLURM_{JWT,CLUSTERS,WORKING_CLUSTER,HET_SIZE,HOSTFILE,ARBITRARY_NODELIST,DISTRIBUTION,CONSTRAINT,EXCLUSIVE,OVERCOMMIT} \
+    SLURM_{MEM_PER_{CPU,GPU},NTASKS_PER_{GPU,TRES,CORE},CPUS_PER_GPU,GPUS,GPUS_PER_{TASK,SOCKET},GPU_BIND} \
+    SLURM_{GRES,STEP_GRES,GRES_FLAGS,TRES_{BIND,PER_TASK},LABELIO,STD{IN,OUT,ERR}MODE,EXIT_ERROR,TIMELIMIT,SIGNAL} \
+    SLURM_{REMOTE_CWD,WORKING_DIR,BCAST,SRUN_MULTI,TEST_EXEC}
+  for own in MEM_PER_NODE=mem GPUS_PER_NODE=gpus-per-node CPUS_PER_TASK=cpus-per-task; do
+    grep -q "^#SBATCH --${own#*=}=" "$0" || unset "SLURM_${own%=*}"
   done
-  mkdir -p "$RUN_DIR/metrics" || die "cannot write to RUN_DIR, $RUN_DIR"
 }
 
-storage::check() {
-  local name kind
-  for name in "${STORES[@]}"; do
-    kind=$(stat -f -c %T "${!name}")
-    # Local kinds are the short list: stat has no name for several shared ones, such as Weka.
-    if [[ $SITE_CHECK_SHARED == true && $kind =~ ^(ext[234]|xfs|btrfs|zfs|f2fs|tmpfs|ramfs|overlay) ]]; then
-      die "$name, ${!name}, is on $kind, which other nodes cannot see. Put storage.root on shared \
-storage, or set storage.check_shared = false"
-    fi
-  done
-  { echo >"$RUN_DIR/.probe" && rm "$RUN_DIR/.probe"; } || die "cannot write to $RUN_DIR; is the disk full?"
+scheduler::begin() {
+  local listed
+  [[ -n ${SLURM_JOB_ID:-} ]] || die "this script needs an allocation: submit it with sbatch"
+  slurm::forget
+  mapfile -t NODES < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
+  ((${#NODES[@]} == JOB_NODES)) ||
+    die "this script was made for $JOB_NODES node(s) and got ${#NODES[@]}; render it again with --nodes"
+  # SLURM_JOB_END_TIME is too new to rely on. A job without a limit has a word in place of its end.
+  read -r listed SUBMIT_TIME END_TIME < <(SLURM_TIME_FORMAT=%s slurm::ask timeout 60 squeue -h -j "$SLURM_JOB_ID" \
+    -o '%A %i %V %e' | sed -n "s/^$SLURM_JOB_ID //p") || true
+  # To Slurm's commands, the plain id of an array's last element means the whole array.
+  JOB_ID=$SLURM_JOB_ID
+  [[ -z ${SLURM_ARRAY_JOB_ID:-} ]] || JOB_ID=${listed:-${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}
+  [[ ${SUBMIT_TIME:-} =~ ^[0-9]+$ ]] || SUBMIT_TIME=
+  [[ ${END_TIME:-} =~ ^[0-9]+$ ]] || END_TIME=${SLURM_JOB_END_TIME:-}
+  [[ -n $SUBMIT_TIME$END_TIME ]] || log "warning: Slurm did not say when this job ends, so it cannot save in time"
 }
 
-# storage::expose PATH: let containers read a file or folder, and whatever its links point to.
-storage::expose() {
-  local target
-  MOUNTS+=("$1:ro")
-  while IFS= read -r target; do
-    MOUNTS+=("${target%/*}:ro")
-  done < <(find -H "$1" -maxdepth 1 -type l -exec realpath -q {} +)
+# scheduler::launch head|all COMMAND…
+scheduler::launch() {
+  local where=(--nodes="${#NODES[@]}" --ntasks="${#NODES[@]}")
+  [[ $1 == all ]] || where=(--nodes=1 --ntasks=1 --nodelist="${NODES[0]}" --input=none)
+  # Since Slurm 22.05 a step no longer inherits the job's CPUs per task.
+  timeout --foreground "${STEP_TIMEOUT:-0}" srun --job-name="$PHASE" "${where[@]}" --ntasks-per-node=1 \
+    --cpus-per-task="${SLURM_CPUS_PER_TASK:-${SLURM_CPUS_ON_NODE:-1}}" --overlap --export=ALL \
+    --kill-on-bad-exit=1 --wait=0 --mpi=none "${SRUN_FLAGS[@]}" "${@:2}"
 }
 
-# ---- The cache. An entry is built once, under a lock and a temporary name, and renamed when whole.
-cache::key() { printf '%s\0' "$@" | sha256sum | cut -c1-12; }
+scheduler::identify() { NODE=$SLURMD_NODENAME RANK=$SLURM_PROCID; }
 
-# cache::stamp PATH: changes whenever a file at or under PATH does.
-cache::stamp() { find -L "$1" -name .git -prune -o -type f -printf '%p %s %T@\n' | LC_ALL=C sort; }
+scheduler::activate() { :; }
 
-# cache::ensure ENTRY COMMAND…: unless ENTRY exists, run COMMAND with a path at which to make it.
-cache::ensure() {
-  local -r entry=$1
-  local lock status=0
-  event cache "\"path\":$(json "$entry")"
-  # `rlslurm cache` takes this file's time for the last use, and deletes nothing while a job holds its lock.
-  [[ ${entry%/*} != @("$CONTAINER_DIR"|"$DATA_DIR"|"$MODEL_DIR") ]] ||
-    { touch "$entry.$UID.lock" && exec {lock}<"$entry.$UID.lock" && flock -s -w 10 "$lock"; } 2>/dev/null || true
-  if [[ ! -e $entry ]]; then
-    exec {lock}>>"$entry.lock" || die "cannot write to ${entry%/*}"
-    flock -n -E 200 "$lock" || status=$?
-    if ((status == 200)); then
-      log "waiting for another job to build $entry"
-      flock -w "$SITE_CACHE_TIMEOUT" "$lock" || die "another job has held $entry.lock for $SITE_CACHE_TIMEOUT s"
-    elif ((status)); then
-      log "this file system has no locks, so another job may build $entry too"
-    fi
-    ((status && status != 200)) || rm -rf "$entry".partial.*
-    # Writing to the directory also drops NFS's cached answer that the entry is missing.
-    PARTIAL=$(mktemp -d "$entry.partial.XXXXXX") || die "cannot write to ${entry%/*}"
-    touch "$PARTIAL/mine"
-    CLEANUPS+=(cache::discard)
-    [[ -e $entry ]] || { cache::build "$@"; status=built; }
-    cache::discard
-    exec {lock}>&-
+# scheduler::requeue [NODE…]: start this job again, on none of these nodes.
+scheduler::requeue() {
+  local excluded='' all
+  if (($#)); then
+    excluded=$(slurm::ask squeue -h -j "$JOB_ID" -o %x) && excluded=${excluded:+$excluded,}$(IFS=, && echo "$*")
+    # Slurm would keep a job that can never fit in the queue for ever.
+    ! all=$(slurm::ask sinfo -h -N -p "$SLURM_JOB_PARTITION" -o %N) ||
+      (($(sort -u <<<"$all" | grep -cvxFf <(scontrol show hostnames "$excluded")) >= JOB_NODES)) ||
+      { log "not retrying: without $excluded the partition has too few nodes" && return 1; }
   fi
-  [[ $status == built ]] || log "using $entry"
+  # Slurm may have done it, though its answer was lost.
+  slurm::ask scontrol requeue "$JOB_ID" || [[ $(slurm::ask squeue -h -j "$JOB_ID" -o %T) =~ PENDING|COMPLETING|REQUEUE ]] ||
+    { log "not retrying: Slurm refused to requeue the job" && return 1; }
+  # Only a pending job can be changed, which it now is.
+  [[ -z $excluded ]] || slurm::ask scontrol update JobId="$JOB_ID" ExcNodeList="$excluded" || log "could not exclude $excluded"
 }
-
-cache::build() {
-  local status=0
-  log "building $1"
-  STEP_TIMEOUT=$SITE_CACHE_TIMEOUT "${@:2}" "$PARTIAL/new" || status=$?
-  ((status != 124)) || die "building $1 took more than $SITE_CACHE_TIMEOUT s (storage.cache_timeout)"
-  ((status == 0)) || die "building $1 failed with status $status"
-  # Where locks do not reach across nodes, another job may have swept this build away.
-  { [[ -e $PARTIAL/mine ]] && mv -nT "$PARTIAL/new" "$1"; } || [[ -e $1 ]] || die "the build left no $1"
-}
-
-cache::discard() { rm -rf "$PARTIAL"; }
 
 # ---- Secrets travel in the environment alone. A container has no home, so saved logins are read here.
 credentials::load() {
@@ -424,6 +407,200 @@ step::clean() {
 }
 
 program() { python3 "$STEP_DIR/programs/$1" "${@:2}"; }
+
+# ---- Where things are kept, and whether every node can reach them.
+storage::name() {
+  local name
+  : "${DATA_DIR:=$SITE_ROOT/data}" "${MODEL_DIR:=$SITE_ROOT/models}" "${CONTAINER_DIR:=$SITE_ROOT/images}"
+  : "${CHECKPOINT_DIR:=$SITE_ROOT/checkpoints}"
+  : "${RUN_DIR:=${JOB_RUN_DIR:-$CHECKPOINT_DIR/$JOB_RUN_PREFIX${RUN_SUFFIX:-$JOB_ID}}}" "${WANDB_DIR:=$RUN_DIR}"
+  STORES=(RUN_DIR WANDB_DIR DATA_DIR MODEL_DIR CONTAINER_DIR)
+  for name in "${STORES[@]}"; do
+    # Slurm, enroot or Hydra would read these as syntax.
+    [[ ${!name}$PWD != *[[:cntrl:]\\]* && ${!name}$PWD != *\$\{* ]] ||
+      die "$name or the working directory has a control character, a backslash or \${ in it"
+    printf -v "$name" %s "$(realpath -ms -- "${!name}")"
+    MOUNTS+=("${!name}")
+  done
+  share "${STORES[@]}"
+}
+
+# storage::trust PATH…: refuse a file or folder that any user could have put there, above or behind one of these.
+storage::trust() {
+  local path owner
+  while read -r path; do
+    while [[ $path == /?* && $PWD/ != "$path"/* ]]; do
+      if [[ -L $path || -e $path && ! -O $path ]] && owner=$(stat -c %U -- "$path") &&
+        [[ " root $(id -un) ${SITE_TRUSTED_USERS[*]} " != *" $owner "* && $(stat -Lc %A -- "${path%/*}/") == *w? ]]; then
+        die "$path is $owner's, in a folder where anyone can write. Store elsewhere, or add $owner to storage.trusted_users"
+      fi
+      path=${path%/*}
+    done
+  done < <(realpath -ms -- "$@" && realpath -m -- "$@")
+}
+
+storage::create() {
+  local name
+  storage::trust "${MOUNTS[@]}" "$MODEL_DIR/huggingface" ${CODE_DIR:+"$CODE_DIR"}
+  for name in "${STORES[@]}"; do
+    [[ -d ${!name} ]] || mkdir -p "${!name}" || die "cannot create $name, ${!name}"
+  done
+  mkdir -p "$RUN_DIR/metrics" || die "cannot write to RUN_DIR, $RUN_DIR"
+}
+
+storage::check() {
+  local name kind
+  for name in "${STORES[@]}"; do
+    kind=$(stat -f -c %T "${!name}")
+    # Local kinds are the short list: stat has no name for several shared ones, such as Weka.
+    if [[ $SITE_CHECK_SHARED == true && $kind =~ ^(ext[234]|xfs|btrfs|zfs|f2fs|tmpfs|ramfs|overlay) ]]; then
+      die "$name, ${!name}, is on $kind, which other nodes cannot see. Put storage.root on shared \
+storage, or set storage.check_shared = false"
+    fi
+  done
+  { echo >"$RUN_DIR/.probe" && rm "$RUN_DIR/.probe"; } || die "cannot write to $RUN_DIR; is the disk full?"
+}
+
+# storage::expose PATH: let containers read a file or folder, and whatever its links point to.
+storage::expose() {
+  local target
+  MOUNTS+=("$1:ro")
+  while IFS= read -r target; do
+    MOUNTS+=("${target%/*}:ro")
+  done < <(find -H "$1" -maxdepth 1 -type l -exec realpath -q {} +)
+}
+
+# ---- The cache. An entry is built once, under a lock and a temporary name, and renamed when whole.
+cache::key() { printf '%s\0' "$@" | sha256sum | cut -c1-12; }
+
+# cache::stamp PATH: changes whenever a file at or under PATH does.
+cache::stamp() { find -L "$1" -name .git -prune -o -type f -printf '%p %s %T@\n' | LC_ALL=C sort; }
+
+# cache::ensure ENTRY COMMAND…: unless ENTRY exists, run COMMAND with a path at which to make it.
+cache::ensure() {
+  local -r entry=$1
+  local lock status=0
+  event cache "\"path\":$(json "$entry")"
+  # `rlslurm cache` takes this file's time for the last use, and deletes nothing while a job holds its lock.
+  [[ ${entry%/*} != @("$CONTAINER_DIR"|"$DATA_DIR"|"$MODEL_DIR") ]] ||
+    { touch "$entry.$UID.lock" && exec {lock}<"$entry.$UID.lock" && flock -s -w 10 "$lock"; } 2>/dev/null || true
+  if [[ ! -e $entry ]]; then
+    # Another user's lock can still be read.
+    { exec {lock}>>"$entry.lock" || exec {lock}<"$entry.lock"; } 2>/dev/null || die "cannot write to ${entry%/*}"
+    flock -n -E 200 "$lock" || status=$?
+    if ((status == 200)); then
+      log "waiting for another job to build $entry"
+      flock -w "$SITE_CACHE_TIMEOUT" "$lock" || die "another job has held $entry.lock for $SITE_CACHE_TIMEOUT s"
+    elif ((status)); then
+      log "this file system has no locks, so another job may build $entry too"
+    fi
+    ((status && status != 200)) || rm -rf "$entry".partial.* 2>/dev/null || true
+    # Writing to the directory also drops NFS's cached answer that the entry is missing.
+    PARTIAL=$(mktemp -d "$entry.partial.XXXXXX") || die "cannot write to ${entry%/*}"
+    touch "$PARTIAL/mine"
+    CLEANUPS+=(cache::discard)
+    [[ -e $entry ]] || { cache::build "$@"; status=built; }
+    cache::discard
+    exec {lock}>&-
+  fi
+  storage::trust "$entry"
+  [[ $status == built ]] || log "using $entry"
+}
+
+cache::build() {
+  local status=0
+  log "building $1"
+  STEP_TIMEOUT=$SITE_CACHE_TIMEOUT "${@:2}" "$PARTIAL/new" || status=$?
+  ((status != 124)) || die "building $1 took more than $SITE_CACHE_TIMEOUT s (storage.cache_timeout)"
+  ((status == 0)) || die "building $1 failed with status $status"
+  # Where locks do not reach across nodes, another job may have swept this build away.
+  { [[ -e $PARTIAL/mine ]] && mv -nT "$PARTIAL/new" "$1"; } || [[ -e $1 ]] || die "the build left no $1"
+}
+
+cache::discard() { rm -rf "$PARTIAL"; }
+
+# ---- The site's set-up commands, as a script that stops at the first failure.
+setup::script() {
+  printf 'set -eo pipefail\n'
+  ((${#IMAGE_ARGS[@]} == 0)) || printf 'export %q\n' "${IMAGE_ARGS[@]}"
+  printf '%s\n' "${IMAGE_SETUP[@]}"
+}
+
+# ---- What all container runtimes share: the image's place in the cache, its mounts and its start.
+# container::ensure SUFFIX: set IMAGE, building it with runtime::build where that is needed.
+container::ensure() {
+  container::image "$1"
+  optional packages::ensure
+}
+
+container::image() {
+  local stamp='' name
+  workload::image
+  share IMAGE
+  if [[ -n $IMAGE_FILE ]]; then
+    [[ -e $IMAGE_FILE ]] || die "the image $IMAGE_FILE does not exist"
+    IMAGE_FILE=$(realpath -- "$IMAGE_FILE") IMAGE=$IMAGE_FILE
+    # Only Docker and Podman can run an archive as it is.
+    ((${#IMAGE_SETUP[@]})) || [[ $IMAGE == *.tar && $1 != tar ]] || { log "using $IMAGE" && return; }
+    stamp=$(cache::stamp "$IMAGE_FILE")
+  fi
+  name=${IMAGE_REFERENCE:-${IMAGE_FILE:-${IMAGE_RECIPE[0]%.git}}} name=${name##*/}
+  IMAGE=$CONTAINER_DIR/${name//[^[:alnum:]._-]/_}-$(cache::key "$IMAGE_REFERENCE" "${IMAGE_RECIPE[@]}" "$stamp" \
+    "$(setup::script)" "$(uname -m)").$1
+  cache::ensure "$IMAGE" runtime::build
+}
+
+# container::needs RUNTIME: set BINDS (SOURCE:TARGET[:ro]), and what the accelerator asks of the runtime.
+# shellcheck disable=SC2034 # Each runtime reads those that it has a use for.
+container::needs() {
+  local mount path
+  local -A seen=()
+  BINDS=("${SITE_MOUNTS[@]}") DEVICE_MOUNTS=() DEVICE_FLAGS=() DEVICE_FILES=() DEVICE_GROUPS=() DEVICE_LISTS=()
+  accelerator::needs "$1"
+  [[ $STEP_NODES == all ]] || DEVICE_FLAGS=() DEVICE_FILES=() # Other steps may run where there are no devices.
+  for mount in "${SITE_MOUNTS[@]}"; do path=${mount#*:} && seen[${path%%:*}]=1; done
+  for mount in "$SITE_TMP" "$SUBMIT_DIR" "${MOUNTS[@]}" "${DEVICE_MOUNTS[@]/%/:ro}"; do
+    path=${mount%:ro}
+    [[ $path != *[,:\$\`\"]* ]] || die "a container cannot mount $path: it has one of , : \$ \` \" in it"
+    [[ -n ${seen[$path]:-} || ! -e $path ]] || BINDS+=("$path:$mount")
+    seen[$path]=1
+  done
+}
+
+runtime::activate() {
+  export PYTHONNOUSERSITE=1 HF_HOME=$MODEL_DIR/huggingface HOME=$STEP_DIR
+  # Even with usage statistics off, Ray asks the cloud metadata addresses unless its home has this file.
+  echo {} >"$HOME/ray_bootstrap_config.yaml"
+}
+
+# ---- Runtime: Pyxis and enroot. An image is cached as a squashfs file.
+runtime::prepare() { container::ensure sqsh; }
+
+# Pyxis saves on every node, in place, even after a failure: so one node, and the cache's temporary name.
+runtime::build() {
+  local base=${IMAGE_FILE:-docker://$IMAGE_REFERENCE}
+  # Enroot sets a registry apart with #; without it, older versions ask Docker Hub.
+  [[ ! $IMAGE_REFERENCE =~ ^([^/]*[.:][^/]*|localhost)/(.*) ]] || base=docker://${BASH_REMATCH[1]}#${BASH_REMATCH[2]}
+  ((${#IMAGE_RECIPE[@]} == 0)) || { base=${1%/*}/base.sqsh && step::launch head pyxis::import "$base"; } || return
+  local -r SRUN_FLAGS=(--container-image="$base" --container-save="$1" --container-writable --container-remap-root
+    --no-container-mount-home)
+  # Enroot's hook would look for a driver that this node may not have.
+  NVIDIA_VISIBLE_DEVICES=void scheduler::launch head bash -c "$(setup::script)"
+}
+
+pyxis::import() {
+  dockerfile::build "${1%/*}"
+  enroot import --output "$1" "${ENGINE/docker/dockerd}://$BUILT"
+}
+
+runtime::flags() {
+  container::needs pyxis
+  local -r IFS=, names=("${PASSED[@]}" "${DEVICE_LISTS[@]}" RAY_AUTH_TOKEN RAY_AUTH_MODE)
+  SRUN_FLAGS=(--container-image="$IMAGE" --container-mounts="${BINDS[*]}" --container-workdir="$SUBMIT_DIR"
+    --no-container-mount-home --container-env="${names[*]}" "${SITE_CONTAINER_FLAGS[@]}")
+}
+
+runtime::enter() { "$@"; }
 
 # ---- The data set, as the parquet files that the trainer reads.
 data::ensure() {
@@ -538,6 +715,56 @@ nodes::close() {
   ((status == 0)) || log "a node is slow to stop; the scheduler will end it"
 }
 
+# ---- The device check. It runs on every node, inside the image, while Ray starts.
+# devices::check BACKEND: BACKEND is torch's module for these devices.
+devices::check() {
+  local listing verdict status=0
+  [[ $SITE_CHECK_DEVICES == true ]] || return 0
+  # The vendor's tool runs first, or it would list this check among the processes that hold devices.
+  listing=${DEVICE_LISTING:-$(devices::list)}
+  verdict=$(timeout 180 python3 "$STEP_DIR/programs/devices.py" "$NODE" "$1" "$SITE_DEVICES" "$SITE_ARCHITECTURE" \
+    <<<"$listing") || status=$?
+  verdict=${verdict##*$'\n'} # Drivers write to stdout too.
+  ((status == 0)) || nodes::say unfit "the device check failed: ${verdict:-it hung or crashed, with status $status}"
+  return "$status"
+}
+
+# On a bad node the vendor's tool can hang beyond the reach of any signal, so nothing waits for it.
+devices::list() {
+  [[ $SITE_CHECK_DEVICES == true ]] || return 0
+  timeout 20 cat < <(set +e && exec </dev/null 2>/dev/null 3>&- && accelerator::list) ||
+    echo "health the vendor's tool gave no answer in 20 s"
+}
+
+# ---- Accelerator: NVIDIA GPUs.
+# accelerator::needs RUNTIME: outside the container, say what it must be given.
+# shellcheck disable=SC2034 # Each runtime reads those that it has a use for.
+accelerator::needs() {
+  DEVICE_LISTS=(CUDA_VISIBLE_DEVICES)
+  case $1 in
+    apptainer) DEVICE_FLAGS=(--nv) ;;
+    docker) DEVICE_FLAGS=(--gpus=all) ;;
+    podman) DEVICE_FLAGS=(--device=nvidia.com/gpu=all) ;;
+  esac
+  # Enroot adds the driver if, and only if, this asks for devices.
+  export NVIDIA_VISIBLE_DEVICES=void NVIDIA_DRIVER_CAPABILITIES=compute,utility
+  [[ $STEP_NODES != all ]] || NVIDIA_VISIBLE_DEVICES=all
+}
+
+accelerator::activate() {
+  export RAY_RESOURCE=GPU
+  # Slurm sets AMD's list on NVIDIA nodes too, and verl refuses to see both.
+  unset ROCR_VISIBLE_DEVICES HIP_VISIBLE_DEVICES
+}
+
+accelerator::check() { devices::check cuda; }
+
+accelerator::list() {
+  nvidia-smi -L | sed -n 's/^GPU [0-9]*: \(.*\) (UUID.*/device \1/p'
+  nvidia-smi --query-compute-apps=pid,process_name,used_gpu_memory --format=csv |
+    awk -F', ' 'NR > 1 && NF > 2 { print "process", $(NF - 2), $(NF - 1), $NF }'
+}
+
 # ---- Ray.
 ray::start() {
   local -r deadline=$((SECONDS + SITE_RAY_TIMEOUT)) head=${NODES[0]}
@@ -550,8 +777,8 @@ ray::start() {
   ray::await hello "the node did not answer" "$head"
   RAY_HEAD=${ANSWERS[hello $head]}
   nodes::call all ray::start_node "$RAY_HEAD"
-  ray::await ray::start_node "Ray's head did not start" "$head"
   nodes::call head ray::count "$RAY_HEAD"
+  ray::await ray::start_node "Ray's head did not start" "$head"
   ray::await ray::start_node "the node did not join Ray" "${NODES[@]}"
   ray::await accelerator::check "the device check did not end" "${NODES[@]}"
   ray::await ray::count "Ray did not show every node and device" "$head"
@@ -605,6 +832,7 @@ ray::start_node() {
     nodes::say "$verdict" "ray start failed; the lines above say why"
     return 1
   done
+  touch "$STEP_DIR/started"
 }
 
 ray::count() { RAY_ADDRESS=$1 program ready.py "${#NODES[@]}" "$RAY_RESOURCE" "$SITE_DEVICES"; }
@@ -760,195 +988,6 @@ ray::watch() { program watch.py "$NODE" "$RUN_DIR/metrics/attempt-$ATTEMPT.log" 
 workload::saved() {
   touch "$RUN_DIR/.probe" && rm "$RUN_DIR/.probe" # Drops NFS's cached answer that the file is missing.
   grep -sxE '[1-9][0-9]{0,11}' "$RUN_DIR/latest_checkpointed_iteration.txt" || echo 0
-}
-
-# ---- Scheduler: Slurm.
-# slurm::ask COMMAND…: a busy controller is asked up to four times.
-slurm::ask() {
-  local pause said
-  for pause in 2 5 10 ''; do
-    { said=$("$@" 2>&1 >&4); } 4>&1 && return 0 # In a trap, a bare return gives the status from before the trap.
-    log "${said:-Slurm timed out}"
-    [[ -n $pause && ${said:-timed out} =~ timed\ out|Unable\ to\ contact|Zero\ Bytes|temporarily ]] || return 1
-    sleep "$pause"
-  done
-}
-
-scheduler::begin() {
-  [[ -n ${SLURM_JOB_ID:-} ]] || die "this script needs an allocation: submit it with sbatch"
-  JOB_ID=$SLURM_JOB_ID
-  mapfile -t NODES < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
-  ((${#NODES[@]} == JOB_NODES)) ||
-    die "this script was made for $JOB_NODES node(s) and got ${#NODES[@]}; render it again with --nodes"
-  # SLURM_JOB_END_TIME is too new to rely on. A job without a limit has a word in place of its end.
-  read -r SUBMIT_TIME END_TIME < <(SLURM_TIME_FORMAT=%s slurm::ask timeout 60 squeue -h -j "$JOB_ID" -o '%V %e') || true
-  [[ ${SUBMIT_TIME:-} =~ ^[0-9]+$ ]] || SUBMIT_TIME=
-  [[ ${END_TIME:-} =~ ^[0-9]+$ ]] || END_TIME=${SLURM_JOB_END_TIME:-}
-  [[ -n $SUBMIT_TIME$END_TIME ]] || log "warning: Slurm did not say when this job ends, so it cannot save in time"
-}
-
-# scheduler::launch head|all COMMAND…
-scheduler::launch() {
-  local where=(--nodes="${#NODES[@]}" --ntasks="${#NODES[@]}")
-  [[ $1 == all ]] || where=(--nodes=1 --ntasks=1 --nodelist="${NODES[0]}" --input=none)
-  # Since Slurm 22.05 a step no longer inherits the job's CPUs per task.
-  timeout --foreground "${STEP_TIMEOUT:-0}" srun --job-name="$PHASE" "${where[@]}" --ntasks-per-node=1 \
-    --cpus-per-task="${SLURM_CPUS_PER_TASK:-${SLURM_CPUS_ON_NODE:-1}}" --overlap --export=ALL \
-    --kill-on-bad-exit=1 --wait=0 --mpi=none "${SRUN_FLAGS[@]}" "${@:2}"
-}
-
-scheduler::identify() { NODE=$SLURMD_NODENAME RANK=$SLURM_PROCID; }
-
-scheduler::activate() { :; }
-
-# scheduler::requeue [NODE…]: start this job again, on none of these nodes.
-scheduler::requeue() {
-  local excluded='' all
-  if (($#)); then
-    excluded=$(slurm::ask squeue -h -j "$JOB_ID" -o %x) && excluded=${excluded:+$excluded,}$(IFS=, && echo "$*")
-    # Slurm would keep a job that can never fit in the queue for ever.
-    ! all=$(slurm::ask sinfo -h -N -p "$SLURM_JOB_PARTITION" -o %N) ||
-      (($(sort -u <<<"$all" | grep -cvxFf <(scontrol show hostnames "$excluded")) >= JOB_NODES)) ||
-      { log "not retrying: without $excluded the partition has too few nodes" && return 1; }
-  fi
-  # Slurm may have done it, though its answer was lost.
-  slurm::ask scontrol requeue "$JOB_ID" || [[ $(slurm::ask squeue -h -j "$JOB_ID" -o %T) =~ PENDING|COMPLETING|REQUEUE ]] ||
-    { log "not retrying: Slurm refused to requeue the job" && return 1; }
-  # Only a pending job can be changed, which it now is.
-  [[ -z $excluded ]] || slurm::ask scontrol update JobId="$JOB_ID" ExcNodeList="$excluded" || log "could not exclude $excluded"
-}
-
-# ---- The site's set-up commands, as a script that stops at the first failure.
-setup::script() {
-  printf 'set -eo pipefail\n'
-  ((${#IMAGE_ARGS[@]} == 0)) || printf 'export %q\n' "${IMAGE_ARGS[@]}"
-  printf '%s\n' "${IMAGE_SETUP[@]}"
-}
-
-# ---- What all container runtimes share: the image's place in the cache, its mounts and its start.
-# container::ensure SUFFIX: set IMAGE, building it with runtime::build where that is needed.
-container::ensure() {
-  container::image "$1"
-  optional packages::ensure
-}
-
-container::image() {
-  local stamp='' name
-  workload::image
-  share IMAGE
-  if [[ -n $IMAGE_FILE ]]; then
-    [[ -e $IMAGE_FILE ]] || die "the image $IMAGE_FILE does not exist"
-    IMAGE_FILE=$(realpath -- "$IMAGE_FILE") IMAGE=$IMAGE_FILE
-    # Only Docker and Podman can run an archive as it is.
-    ((${#IMAGE_SETUP[@]})) || [[ $IMAGE == *.tar && $1 != tar ]] || { log "using $IMAGE" && return; }
-    stamp=$(cache::stamp "$IMAGE_FILE")
-  fi
-  name=${IMAGE_REFERENCE:-${IMAGE_FILE:-${IMAGE_RECIPE[0]%.git}}} name=${name##*/}
-  IMAGE=$CONTAINER_DIR/${name//[^[:alnum:]._-]/_}-$(cache::key "$IMAGE_REFERENCE" "${IMAGE_RECIPE[@]}" "$stamp" \
-    "$(setup::script)" "$(uname -m)").$1
-  cache::ensure "$IMAGE" runtime::build
-}
-
-# container::needs RUNTIME: set BINDS (SOURCE:TARGET[:ro]), and what the accelerator asks of the runtime.
-# shellcheck disable=SC2034 # Each runtime reads those that it has a use for.
-container::needs() {
-  local mount path
-  local -A seen=()
-  BINDS=("${SITE_MOUNTS[@]}") DEVICE_MOUNTS=() DEVICE_FLAGS=() DEVICE_FILES=() DEVICE_GROUPS=() DEVICE_LISTS=()
-  accelerator::needs "$1"
-  [[ $STEP_NODES == all ]] || DEVICE_FLAGS=() DEVICE_FILES=() # Other steps may run where there are no devices.
-  for mount in "${SITE_MOUNTS[@]}"; do path=${mount#*:} && seen[${path%%:*}]=1; done
-  for mount in "$SITE_TMP" "$SUBMIT_DIR" "${MOUNTS[@]}" "${DEVICE_MOUNTS[@]/%/:ro}"; do
-    path=${mount%:ro}
-    [[ $path != *[,:\$\`\"]* ]] || die "a container cannot mount $path: it has one of , : \$ \` \" in it"
-    [[ -n ${seen[$path]:-} || ! -e $path ]] || BINDS+=("$path:$mount")
-    seen[$path]=1
-  done
-}
-
-runtime::activate() {
-  export PYTHONNOUSERSITE=1 HF_HOME=$MODEL_DIR/huggingface HOME=$STEP_DIR
-  # Even with usage statistics off, Ray asks the cloud metadata addresses unless its home has this file.
-  echo {} >"$HOME/ray_bootstrap_config.yaml"
-}
-
-# ---- Runtime: Pyxis and enroot. An image is cached as a squashfs file.
-runtime::prepare() { container::ensure sqsh; }
-
-# Pyxis saves on every node, in place, even after a failure: so one node, and the cache's temporary name.
-runtime::build() {
-  local base=${IMAGE_FILE:-docker://$IMAGE_REFERENCE}
-  # Enroot sets a registry apart with #; without it, older versions ask Docker Hub.
-  [[ ! $IMAGE_REFERENCE =~ ^([^/]*[.:][^/]*|localhost)/(.*) ]] || base=docker://${BASH_REMATCH[1]}#${BASH_REMATCH[2]}
-  ((${#IMAGE_RECIPE[@]} == 0)) || { base=${1%/*}/base.sqsh && step::launch head pyxis::import "$base"; } || return
-  local -r SRUN_FLAGS=(--container-image="$base" --container-save="$1" --container-writable --container-remap-root
-    --no-container-mount-home)
-  # Enroot's hook would look for a driver that this node may not have.
-  NVIDIA_VISIBLE_DEVICES=void scheduler::launch head bash -c "$(setup::script)"
-}
-
-pyxis::import() {
-  dockerfile::build "${1%/*}"
-  enroot import --output "$1" "${ENGINE/docker/dockerd}://$BUILT"
-}
-
-runtime::flags() {
-  container::needs pyxis
-  local -r IFS=, names=("${PASSED[@]}" "${DEVICE_LISTS[@]}" RAY_AUTH_TOKEN RAY_AUTH_MODE)
-  SRUN_FLAGS=(--container-image="$IMAGE" --container-mounts="${BINDS[*]}" --container-workdir="$SUBMIT_DIR"
-    --no-container-mount-home --container-env="${names[*]}" "${SITE_CONTAINER_FLAGS[@]}")
-}
-
-runtime::enter() { "$@"; }
-
-# ---- The device check. It runs on every node, inside the image, while Ray starts.
-# devices::check BACKEND: BACKEND is torch's module for these devices.
-devices::check() {
-  local listing verdict status=0
-  [[ $SITE_CHECK_DEVICES == true ]] || return 0
-  # The vendor's tool runs first, or it would list this check among the processes that hold devices.
-  listing=${DEVICE_LISTING:-$(devices::list)}
-  verdict=$(timeout 180 python3 "$STEP_DIR/programs/devices.py" "$NODE" "$1" "$SITE_DEVICES" "$SITE_ARCHITECTURE" \
-    <<<"$listing") || status=$?
-  verdict=${verdict##*$'\n'} # Drivers write to stdout too.
-  ((status == 0)) || nodes::say unfit "the device check failed: ${verdict:-it hung or crashed, with status $status}"
-  return "$status"
-}
-
-# On a bad node the vendor's tool can hang beyond the reach of any signal, so nothing waits for it.
-devices::list() {
-  [[ $SITE_CHECK_DEVICES == true ]] || return 0
-  timeout 20 cat < <(set +e && exec </dev/null 2>/dev/null 3>&- && accelerator::list) ||
-    echo "health the vendor's tool gave no answer in 20 s"
-}
-
-# ---- Accelerator: NVIDIA GPUs.
-# accelerator::needs RUNTIME: outside the container, say what it must be given.
-# shellcheck disable=SC2034 # Each runtime reads those that it has a use for.
-accelerator::needs() {
-  DEVICE_LISTS=(CUDA_VISIBLE_DEVICES)
-  case $1 in
-    apptainer) DEVICE_FLAGS=(--nv) ;;
-    docker) DEVICE_FLAGS=(--gpus=all) ;;
-    podman) DEVICE_FLAGS=(--device=nvidia.com/gpu=all) ;;
-  esac
-  # Enroot adds the driver if, and only if, this asks for devices.
-  export NVIDIA_VISIBLE_DEVICES=void NVIDIA_DRIVER_CAPABILITIES=compute,utility
-  [[ $STEP_NODES != all ]] || NVIDIA_VISIBLE_DEVICES=all
-}
-
-accelerator::activate() {
-  export RAY_RESOURCE=GPU
-  # Slurm sets AMD's list on NVIDIA nodes too, and verl refuses to see both.
-  unset ROCR_VISIBLE_DEVICES HIP_VISIBLE_DEVICES
-}
-
-accelerator::check() { devices::check cuda; }
-
-accelerator::list() {
-  nvidia-smi -L | sed -n 's/^GPU [0-9]*: \(.*\) (UUID.*/device \1/p'
-  nvidia-smi --query-compute-apps=pid,process_name,used_gpu_memory --format=csv |
-    awk -F', ' 'NR > 1 && NF > 2 { print "process", $(NF - 2), $(NF - 1), $NF }'
 }
 
 # ---- Hydra's syntax. hydra::set KEY TEXT adds an override to HYDRA, quoted so that TEXT stays text.
@@ -1244,21 +1283,82 @@ finally:
         for pid in left:
             os.waitpid(pid, 0)
 PYTHON
+  cat >programs/devices.py <<'PYTHON'
+"""Check a node's devices. Stdin has the vendor tool's "device NAME" and "process …" lines; stdout gets any fault."""
+
+import contextlib
+import importlib.metadata
+import importlib.util
+import sys
+
+NODE, BACKEND, WANTED, ARCHITECTURES = sys.argv[1], sys.argv[2], int(sys.argv[3]), sys.argv[4]
+
+
+def tell(text: str) -> None:
+    print(f"devices on {NODE}: {text}", file=sys.stderr)
+
+
+def tested_devices() -> list[str]:
+    """The names of the devices that torch sees, each of which has run a kernel."""
+    import torch
+
+    if not hasattr(torch, BACKEND):
+        importlib.import_module(f"torch_{BACKEND}")
+    backend, names = getattr(torch, BACKEND), []
+    for index in range(min(backend.device_count(), WANTED)):
+        try:
+            found = getattr(backend.get_device_properties(index), "gcnArchName", "").partition(":")[0]
+            if ARCHITECTURES and found and found not in ARCHITECTURES.split(";"):
+                raise RuntimeError(f"it is a {found}, and the site's node.architecture is {ARCHITECTURES}")
+            ones = torch.ones(8, 8, device=f"{BACKEND}:{index}")
+            if (total := (ones @ ones).sum().item()) != 512:
+                raise RuntimeError(f"it computed {total} in place of 512")
+        except RuntimeError as error:
+            raise RuntimeError(f"device {index}: {error}") from None
+        names.append(backend.get_device_name(index))
+    return names
+
+
+listing = [line.strip().partition(" ")[::2] for line in sys.stdin]
+for kind, text in dict.fromkeys(listing):
+    if kind in ("process", "health"):
+        tell(f"warning: another process holds a device: {text}" if kind == "process" else f"warning: {text}")
+has_torch = importlib.util.find_spec("torch")
+try:
+    # Partitioned and virtual devices confuse the vendors' tools, so torch has the last word where there is one.
+    names = tested_devices() if has_torch else [text for kind, text in listing if kind == "device"]
+    if len(names) < WANTED:
+        raise RuntimeError(f"found {len(names)} of {WANTED} devices (node.devices)")
+except Exception as error:
+    print(f"{type(error).__name__}: {' '.join(str(error).split())}".removeprefix("RuntimeError: ")[:400])
+    sys.exit(1)
+versions = []
+for package in ("torch", "torch_npu", "vllm", "ray", "verl"):
+    with contextlib.suppress(ImportError):
+        versions.append(f"{package} {importlib.metadata.version(package)}")
+kernels = "each ran a kernel" if has_torch else "no kernel was run, as python3 has no torch"
+tell(f"{len(names)} x {' and '.join(sorted(set(names)))}; {kernels}; {', '.join(versions)}".rstrip("; "))
+PYTHON
   cat >programs/ready.py <<'PYTHON'
 """Wait until Ray shows every node, each with its devices. The batch script keeps the deadline."""
 
+import os
 import sys
 import time
 
 import ray
 
 count, resource, devices = int(sys.argv[1]), sys.argv[2], int(sys.argv[3])
+# This starts beside `ray start`, so that the import is done by the time that ends.
+while not os.path.exists(f"{os.environ['RLSLURM_STEP']}/started"):
+    time.sleep(0.02)
 ray.init(logging_level="ERROR", log_to_driver=False)
 while len(nodes := [node for node in ray.nodes() if node["Alive"]]) < count:
     time.sleep(0.05)
 for node in nodes:
     if (found := node["Resources"].get(resource, 0)) < devices:
         sys.exit(f"Ray counts {found:g} of {devices} {resource}s on {node['NodeManagerHostname']}")
+os._exit(0)  # Ray sleeps for half a second in an orderly exit.
 PYTHON
   cat >programs/stacks.py <<'PYTHON'
 """Print where each Python process under the agent is stuck: stacks.py AGENT_PID. The processes may not survive it."""
@@ -1369,62 +1469,6 @@ while rounds_left:
         for line in lines:
             read(re.sub(r"\x1b\[[0-9;]*[A-Za-z]", "", line.decode(errors="replace")))
 sys.exit(status if (status := trainer.wait()) >= 0 else 128 - status)
-PYTHON
-  cat >programs/devices.py <<'PYTHON'
-"""Check a node's devices. Stdin has the vendor tool's "device NAME" and "process …" lines; stdout gets any fault."""
-
-import contextlib
-import importlib.metadata
-import importlib.util
-import sys
-
-NODE, BACKEND, WANTED, ARCHITECTURES = sys.argv[1], sys.argv[2], int(sys.argv[3]), sys.argv[4]
-
-
-def tell(text: str) -> None:
-    print(f"devices on {NODE}: {text}", file=sys.stderr)
-
-
-def tested_devices() -> list[str]:
-    """The names of the devices that torch sees, each of which has run a kernel."""
-    import torch
-
-    if not hasattr(torch, BACKEND):
-        importlib.import_module(f"torch_{BACKEND}")
-    backend, names = getattr(torch, BACKEND), []
-    for index in range(min(backend.device_count(), WANTED)):
-        try:
-            found = getattr(backend.get_device_properties(index), "gcnArchName", "").partition(":")[0]
-            if ARCHITECTURES and found and found not in ARCHITECTURES.split(";"):
-                raise RuntimeError(f"it is a {found}, and the site's node.architecture is {ARCHITECTURES}")
-            ones = torch.ones(8, 8, device=f"{BACKEND}:{index}")
-            if (total := (ones @ ones).sum().item()) != 512:
-                raise RuntimeError(f"it computed {total} in place of 512")
-        except RuntimeError as error:
-            raise RuntimeError(f"device {index}: {error}") from None
-        names.append(backend.get_device_name(index))
-    return names
-
-
-listing = [line.strip().partition(" ")[::2] for line in sys.stdin]
-for kind, text in dict.fromkeys(listing):
-    if kind in ("process", "health"):
-        tell(f"warning: another process holds a device: {text}" if kind == "process" else f"warning: {text}")
-has_torch = importlib.util.find_spec("torch")
-try:
-    # Partitioned and virtual devices confuse the vendors' tools, so torch has the last word where there is one.
-    names = tested_devices() if has_torch else [text for kind, text in listing if kind == "device"]
-    if len(names) < WANTED:
-        raise RuntimeError(f"found {len(names)} of {WANTED} devices (node.devices)")
-except Exception as error:
-    print(f"{type(error).__name__}: {' '.join(str(error).split())}".removeprefix("RuntimeError: ")[:400])
-    sys.exit(1)
-versions = []
-for package in ("torch", "torch_npu", "vllm", "ray", "verl"):
-    with contextlib.suppress(ImportError):
-        versions.append(f"{package} {importlib.metadata.version(package)}")
-kernels = "each ran a kernel" if has_torch else "no kernel was run, as python3 has no torch"
-tell(f"{len(names)} x {' and '.join(sorted(set(names)))}; {kernels}; {', '.join(versions)}".rstrip("; "))
 PYTHON
   cat >programs/checkpoints.py <<'PYTHON'
 """Point verl at its last whole checkpoint, and print that step: checkpoints.py RUN_DIR OVERRIDE…."""

@@ -1,3 +1,3 @@
 """Render, submit and follow reinforcement-learning jobs on Slurm."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

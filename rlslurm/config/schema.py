@@ -48,6 +48,7 @@ class Storage(Table, frozen=True):
     root: str = "."
     check_shared: bool = True
     cache_timeout: Count = 14400
+    trusted_users: list[str] = []
 
 
 class Ray(Table, frozen=True):

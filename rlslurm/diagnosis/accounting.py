@@ -25,14 +25,14 @@ class Record:
         return f"sacct: {self.name} {self.state}, exit code {self.exit_code}, on {self.nodes}"
 
 
-def records(job_id: str, directory: str = "") -> list[Record]:
+def records(job_id: str, directory: str = "", cluster: str = "") -> list[Record]:
     """The job, then its steps. None where there is no accounting, or the id is now that of a job from elsewhere."""
-    if not job_id.isdecimal():
+    if not re.fullmatch(slurm.JOB_ID, job_id):
         return []
     host, directory = paths.split(directory)
     try:
-        columns = "JobIDRaw,State,ExitCode,NodeList,WorkDir"
-        answer = slurm.call("sacct", "-P", "-n", "-o", columns, "-j", job_id, host=host)
+        columns = f"{'JobID' if '_' in job_id else 'JobIDRaw'},State,ExitCode,NodeList,WorkDir"
+        answer = slurm.call("sacct", *slurm.on(cluster), "-P", "-n", "-o", columns, "-j", job_id, host=host)
     except SchedulerError:
         return []
     rows = (line.split("|", 4) for line in answer.split("\n"))
@@ -43,7 +43,7 @@ def records(job_id: str, directory: str = "") -> list[Record]:
 
 def foreign(job_id: str) -> Status | None:
     """A job that has no run directory: someone's own script, or one of ours that never began."""
-    if not job_id.isdecimal():
+    if not re.fullmatch(slurm.JOB_ID, job_id):
         return None
     with contextlib.suppress(SchedulerError):
         shown = slurm.call("scontrol", "show", "job", job_id)

@@ -161,7 +161,8 @@ def of_run(status: Status, site_file: Path | None = None) -> Diagnosis:
     run = _run(status)
     known, subject = _signatures(run, site_file), _subject(status, run)
     ask = not status.active and status.state != "COMPLETED" and (run is None or run.facts.scheduler == "slurm")
-    records = accounting.records(status.job_id, run.jobs[-1].dir if run and run.jobs else "") if ask else []
+    where = (run.jobs[-1].dir, run.jobs[-1].cluster) if run and run.jobs else ()
+    records = accounting.records(status.job_id, *where) if ask else []
     with contextlib.ExitStack() as stack:
         whole = _open(stack, status.log and logs.local(status.log))
         found = report.attempts(whole) if whole else []

@@ -57,17 +57,11 @@ def _end(job: Run) -> Event | None:
 
 
 def _asked(jobs: list[Run]) -> dict[str, JobState]:
-    """The scheduler's word on these jobs. Slurm lists the waiting elements of an array as one, such as 7_[2-5]."""
+    """The scheduler's word on these jobs."""
     if not jobs:
         return {}
     scheduler = schedulers.get(jobs[0].facts.scheduler)
-    queue = scheduler.queue(jobs[0].host)
-    waiting = {job_id.partition("[")[0]: state for job_id, state in queue.items() if "[" in job_id}
-    found = {}
-    for job in jobs:
-        job_id = job.handle.job_id
-        if state := queue.get(job_id) or (not job.events and waiting.get(job_id.rstrip("0123456789"))):
-            found[job_id] = state
+    found = scheduler.queue(jobs[0].host, jobs[0].handle.cluster)
     unlisted = [job.handle for job in jobs if job.handle.job_id not in found and not _end(job)]
     return found | (scheduler.history(unlisted) if unlisted else {})
 

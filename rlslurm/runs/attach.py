@@ -33,7 +33,7 @@ def shell_command(status: Status, node: str | None, command: Sequence[str], tty:
             raise InputError(f"run {status.run} is on {', '.join(nodes)}, not on {node}", fix=nearest(node, nodes))
         node = nodes[int(node)]
     # A surrounding job's variables would make srun ask for that job's resources.
-    clean = 'for name in "${!SLURM_@}"; do [[ $name == SLURM_CONF* ]] || unset "$name"; done'
+    clean = 'for name in "${!SLURM_@}" "${!SRUN_@}"; do [[ $name == SLURM_CONF* ]] || unset "$name"; done'
     mine = '[[ -O $0 ]] || { echo "error: $0 is missing, or not yours" >&2; exit 2; }'
     code = f'set -euo pipefail; {mine}; {clean}; source "$0"\n{parts.load("tasks/shell").text}\nmain "$@"'
     step = str(run.path / ".step")

@@ -50,6 +50,7 @@ class Event(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     args: tuple[str, ...] = ()
     options: tuple[str, ...] = ()
     process: str = ""
+    cluster: str = ""
     nodes: tuple[str, ...] = ()
     status: int | None = None
     signal: str = ""
@@ -155,7 +156,8 @@ class Run:
         """The latest job."""
         if not self.jobs:
             return Handle(self.facts.job_id, host=self.host)
-        return Handle(self.jobs[-1].job_id, self.jobs[-1].log, self.jobs[-1].process, self.host)
+        last = self.jobs[-1]
+        return Handle(last.job_id, last.log, last.process, self.host, last.cluster)
 
     @property
     def preparation(self) -> "Run | None":

@@ -200,8 +200,7 @@ def _submit(order: Order, tell: Tell, prepare_by: Callable[[Order, Tell], Submit
     launch = order.launch
     files.make(order.run.path if order.run else Path(launch.env["CHECKPOINT_DIR"]))
     if prepare := prepare_by(order, tell):
-        log = paths.at(*paths.split(str(prepare.log)))
-        launch = dataclasses.replace(launch, after=Handle(str(prepare.job_id), str(log), host=launch.host))
+        launch = dataclasses.replace(launch, after=Run(Path(str(prepare.run_dir))).handle)
     try:
         job = submission.start(launch, order.facts, order.prefix, prepare)
     except SchedulerError as error:

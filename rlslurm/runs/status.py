@@ -13,7 +13,7 @@ from rlslurm.remote import mirror, paths
 from rlslurm.runs import metrics, places
 from rlslurm.runs.directory import Event, Run
 from rlslurm.schedulers import slurm
-from rlslurm.schedulers.base import FINAL, Handle, JobState, SchedulerError, Unreachable
+from rlslurm.schedulers.base import FINAL, JobState, SchedulerError, Unreachable
 from rlslurm.script.directives import MARK
 
 
@@ -80,11 +80,14 @@ def _recorded(run: Run) -> JobState:
     return JobState(end.job_id, state, exit_code=end.status)
 
 
-def _listed(run: Run, queue: dict[str, JobState]) -> JobState | None:
-    job = queue.get(run.handle.job_id) if run.facts.scheduler == "slurm" else None
-    # Slurm reuses ids, and so does another cluster with the same storage.
-    same = job and (not run.jobs or os.path.realpath(job.directory) == os.path.realpath(run.jobs[-1].dir))
-    return job if same else None
+def _own(run: Run, jobs: dict[str, JobState]) -> JobState | None:
+    """The run's job among these. Slurm reuses ids, and so does another cluster with the same storage."""
+    job = jobs.get(run.handle.job_id)
+    if job and job.directory and run.jobs and os.path.realpath(job.directory) != os.path.realpath(run.jobs[-1].dir):
+        return None
+    # A job that has completed can be requeued by hand, and then still has its mark.
+    unmarked = job and job.directory and not job.comment.startswith(MARK)
+    return None if unmarked and _recorded(run).state == "COMPLETED" else job
 
 
 def _describe(run: Run, job: JobState) -> Status:
@@ -174,9 +177,9 @@ def _ours(queue: dict[str, JobState]) -> list[JobState]:
     return [job for job in queue.values() if job.comment.startswith(MARK) and job.state not in FINAL]
 
 
-def _queue(host: str, troubles: dict[str, SchedulerError]) -> dict[str, JobState]:
+def _queue(host: str, troubles: dict[str, SchedulerError], cluster: str = "") -> dict[str, JobState]:
     try:
-        return slurm.queue(host)
+        return slurm.queue(host, cluster)
     except SchedulerError as error:
         troubles[host] = error
         return {}
@@ -194,8 +197,32 @@ def _remote_runs(host: str, homes: set[Path], runs: list[Run], troubles: dict[st
     return places.mirrored_runs(homes)
 
 
+def _key(run: Run) -> tuple[str, str, str]:
+    return run.host, run.handle.cluster, run.facts.scheduler
+
+
+def _told(
+    runs: list[Run], queues: dict[str, dict[str, JobState]], troubles: dict[str, SchedulerError]
+) -> dict[Run, JobState | None]:
+    """The schedulers' word on these runs: from each cluster's queue, and for the rest from its history."""
+    groups: dict[tuple[str, str, str], list[Run]] = {}
+    for run in runs:
+        groups.setdefault(_key(run), []).append(run)
+    told: dict[Run, JobState | None] = {}
+    for (host, cluster, scheduler), group in groups.items():
+        queue = {} if scheduler != "slurm" else _queue(host, troubles, cluster) if cluster else queues[host]
+        told |= {run: _own(run, queue) for run in group}
+        if rest := [run for run in group if not told[run] and _recorded(run).state not in ("COMPLETED", "FAILED")]:
+            try:
+                history = schedulers.get(scheduler).history([run.handle for run in rest])
+                told |= {run: _own(run, history) for run in rest}
+            except Unreachable as error:
+                troubles[host] = error
+    return told
+
+
 def survey(name: str | None = None, project: Path | None = None) -> Survey:
-    """Every run, oldest first, or the one that `name` stands for. Each host's Slurm is asked at most twice."""
+    """Every run, oldest first, or the one that `name` stands for. Each cluster is asked at most twice."""
     project, given = project or Path.cwd(), Run(Path(name or "."))
     troubles: dict[str, SchedulerError] = {}
     queues = {given.host: _queue(given.host, troubles)}
@@ -209,6 +236,9 @@ def survey(name: str | None = None, project: Path | None = None) -> Survey:
             queues[host] = _queue(host, troubles)
             runs += _remote_runs(host, homes | {Path(job.directory) for job in _ours(queues[host])}, [], troubles)
     runs.sort(key=lambda run: run.jobs[-1].time if run.jobs else run.facts.created)
+    # Of runs with the same id, only the latest can still have it.
+    latest = {(*_key(run), run.handle.job_id): run.path for run in runs}
+    superseded = {run.path for run in runs} - set(latest.values())
     known = {(run.host, job.job_id) for run in runs for job in run.jobs}
     unstarted = [job for host, queue in queues.items() for job in _ours(queue) if (host, job.job_id) not in known]
     unstarted.sort(key=lambda job: job.job_id.zfill(12))
@@ -221,19 +251,10 @@ def survey(name: str | None = None, project: Path | None = None) -> Survey:
         if runs and runs[0].facts.scheduler != "slurm":
             troubles = {host: trouble for host, trouble in troubles.items() if isinstance(trouble, Unreachable)}
 
-    unsettled: dict[tuple[str, str], list[Handle]] = {}
-    for run in runs:
-        if not _listed(run, queues[run.host]) and _recorded(run).state not in ("COMPLETED", "FAILED"):
-            unsettled.setdefault((run.host, run.facts.scheduler), []).append(run.handle)
-    history = {}
-    for (host, scheduler), handles in unsettled.items():
-        try:
-            history[host, scheduler] = schedulers.get(scheduler).history(handles)
-        except Unreachable as error:
-            troubles[host] = error
+    told = _told([run for run in runs if run.path not in superseded], queues, troubles)
     statuses = []
     for run in runs:
-        job = _listed(run, queues[run.host]) or history.get((run.host, run.facts.scheduler), {}).get(run.handle.job_id)
+        job = told.get(run)
         if job is None and _recorded(run).state == "UNKNOWN":
             if run.host and run.facts.scheduler != "slurm":
                 _remote_runs(run.host, set(), [run], troubles)

@@ -9,6 +9,7 @@ from pathlib import Path
 import msgspec
 
 from rlslurm import schedulers
+from rlslurm.errors import InputError
 from rlslurm.remote import files, paths, receipts
 from rlslurm.runs.directory import Event, Facts, Run
 from rlslurm.schedulers.base import Launch
@@ -53,14 +54,24 @@ def start(launch: Launch, facts: Facts, prefix: str, prepare: Submitted | None =
 def _start(launch: Launch, facts: Facts, prefix: str, prepare: Submitted | None) -> Submitted:
     files.make(launch.directory, launch.log_dir)
     submitted = time.time()
+    earlier = set() if launch.env["RUN_DIR"] else set(Path(launch.env["CHECKPOINT_DIR"]).glob(f"{prefix}[0-9]*"))
     handle = schedulers.get(facts.scheduler).submit(launch)
     run = Run(Path(launch.env["RUN_DIR"] or os.path.join(launch.env["CHECKPOINT_DIR"], prefix + handle.job_id)))
+    # Of another host, the mirror may hold the job of a try that was cut off.
+    if run.path in earlier and not run.host:
+        schedulers.get(facts.scheduler).cancel(handle)
+        raise InputError(
+            f"Slurm gave this job the id {handle.job_id} a second time, and {run.path} is the earlier job's",
+            "the new job has been cancelled",
+            fix="submit again; give a run a --name, or move the old directories away",
+        )
     job = Event(
         time=submitted,
         job_id=handle.job_id,
         event="submit",
         log=handle.log,
         process=handle.process,
+        cluster=handle.cluster,
         dir=str(launch.directory),
         env={name: launch.env[name] for name in REMEMBERED if launch.env.get(name)},
         args=launch.args,

@@ -18,7 +18,7 @@ from rlslurm.schedulers.base import Launch, SchedulerError
 from rlslurm.script import tasks
 
 PREPARE_CPUS, PREPARE_MEGABYTES, PREPARE_SECONDS = 8, 64 << 10, 4 * 3600
-_PLACE = ("partition", "account", "qos", "reservation", "exclude", "wckey")
+_PLACE = ("partition", "account", "qos", "reservation", "exclude", "wckey", "clusters")
 _OUTPUT = ("output", "open-mode")
 
 

@@ -32,6 +32,8 @@ class Handle:
     log: str = ""
     process: str = ""
     host: str = ""
+    cluster: str = ""
+    """If sbatch was told a cluster: the one that took the job."""
 
 
 @dataclass(frozen=True)
@@ -80,10 +82,10 @@ class JobState:
 class Scheduler(Protocol):
     def submit(self, launch: Launch) -> Handle: ...
 
-    def queue(self, host: str = "") -> dict[str, JobState]:
+    def queue(self, host: str = "", cluster: str = "") -> dict[str, JobState]:
         """The user's jobs that the scheduler still lists, in one call."""
 
     def history(self, handles: list[Handle]) -> dict[str, JobState]:
-        """What else is known of these jobs of one host, in at most one call."""
+        """What else is known of these jobs of one cluster, in at most one call."""
 
     def cancel(self, handle: Handle) -> None: ...

@@ -90,7 +90,7 @@ def submit(launch: Launch) -> Handle:
     return Handle(job_id, str(log), _identity(str(process.pid)))
 
 
-def queue(host: str = "") -> dict[str, JobState]:
+def queue(host: str = "", cluster: str = "") -> dict[str, JobState]:
     return {}
 
 

@@ -11,7 +11,9 @@ from rlslurm.remote import paths
 from rlslurm.schedulers.base import Handle, JobState, Launch, SchedulerError, Unreachable
 from rlslurm.script.directives import MARK
 
-TIMEOUT = 120
+# sbatch itself tries for 120 s while the queue is full, and then says so.
+TIMEOUT = 130
+JOB_ID = r"[0-9]+(?:_[0-9]+)?"
 TOKEN = "#"
 """What comes before a submission's token, at the end of a job's comment."""
 # Names, comments and paths may hold any printable separator.
@@ -21,6 +23,12 @@ _KEPT = {"SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS"}
 _DEFAULTS = {"SBATCH_ACCOUNT": "account", "SBATCH_PARTITION": "partition", "SBATCH_QOS": "qos"}
 _DEFAULTS |= {"SBATCH_RESERVATION": "reservation", "SBATCH_CONSTRAINT": "constraint", "SBATCH_WCKEY": "wckey"}
 _DROPPED = ("SLURM_", "SLURMD_", "SBATCH_", "SRUN_", "SQUEUE_", "SACCT_", "SCANCEL_", "SINFO_")
+_ANSWER_LOST = (
+    r"timed out|Zero Bytes|\((?:send|receive|shutdown) failure\)|Unexpected (?:message|missing socket)|Header lengths"
+    r"|Insane message|authentication error|Connection reset|Broken pipe"
+)
+_ID = re.compile(r"^(?:Submitted batch job )?([0-9]+)(?:(?:;| on cluster )(\S+))?\s*$", re.MULTILINE)
+_RECORD = re.compile(r"^([0-9]+)\|([^|\n]*)\|([A-Z_]+)[^|\n]*\|([0-9]{1,3}):([0-9]{1,3})\|(.*)", re.MULTILINE)
 _TIMED_OUT, _NOT_FOUND = 124, 127
 _Answer = tuple[int, bytes, bytes]
 
@@ -33,7 +41,9 @@ def kept_variables(script: str) -> set[str]:
 def _here(command: tuple[str, ...], script: str, env: dict[str, str], cwd: Path | None) -> _Answer:
     if not shutil.which(command[0]):
         return _NOT_FOUND, b"", b""
-    kept = kept_variables(script)
+    # Given several clusters, scancel would cancel that id on each. srun cannot work with a token.
+    several = command[0] != "sbatch" and re.search(",|^all$", os.environ.get("SLURM_CLUSTERS", ""))
+    kept = kept_variables(script) - {"SLURM_CLUSTERS" if several else "", "SLURM_JWT" if command[0] == "srun" else ""}
     env = {name: value for name, value in os.environ.items() if name in kept or not name.startswith(_DROPPED)} | env
     try:
         done = subprocess.run(command, input=script.encode(), env=env, cwd=cwd, capture_output=True, timeout=TIMEOUT)
@@ -82,18 +92,41 @@ def _comment(launch: Launch) -> list[str]:
     return [f"--comment={given[-1]}{TOKEN}{launch.token}"] if ours else []
 
 
-def _taken(launch: Launch, error: SchedulerError) -> str:
-    """After sbatch has failed: the job's id, if Slurm took it and only the answer was lost."""
-    if isinstance(error, Unreachable):
-        raise error
-    if "timed out" not in str(error):
-        raise SchedulerError(error.problem, *error.details) from None
+def on(cluster: str) -> list[str]:
+    """The option for a command about a job of this cluster."""
+    return [f"--clusters={cluster}"] if cluster else []
+
+
+def _with_token(launch: Launch) -> str:
+    """The id of the launch's job, if Slurm has it."""
     with contextlib.suppress(SchedulerError):
         for job in queue(launch.host).values():
             if launch.token and job.comment.endswith(TOKEN + launch.token):
                 return job.job_id
+    return ""
+
+
+def _sbatch(launch: Launch, *options: str) -> tuple[str, str]:
+    """The new job's id and cluster. Slurm may take a job though its answer is lost, so there is one try."""
+    try:
+        # The script goes on stdin, as /dev/stdin, because only a named script can take arguments.
+        words = ("sbatch", *options, "/dev/stdin", *launch.args)
+        answer = call(*words, script=launch.script, host=launch.host, launch=launch)
+        # Sites print banners around the answer, and a banner may hold a bare number too.
+        ids = _ID.findall(answer)
+        problem = SchedulerError("sbatch gave no job id", *answer.splitlines()[-10:])
+    except SchedulerError as error:
+        if isinstance(error, Unreachable):
+            raise
+        if not re.search(_ANSWER_LOST, str(error)):
+            raise SchedulerError(error.problem, *error.details) from None
+        ids, problem = [], error
+    if len(ids) != 1 and (known := _with_token(launch)):
+        return known, dict(ids).get(known, "")
+    if ids:
+        return max(reversed(ids), key=lambda found: bool(found[1]))
     fix = "the job may be queued all the same: look at `rlslurm status` before you submit again"
-    raise SchedulerError(error.problem, *error.details, fix=fix) from None
+    raise SchedulerError(problem.problem, *problem.details, fix=fix)
 
 
 def submit(launch: Launch) -> Handle:
@@ -104,27 +137,18 @@ def submit(launch: Launch) -> Handle:
         needs.append(f"afterok:{launch.after.job_id}")
     # By default, Slurm leaves a job pending for ever once the job before it has failed.
     chain = [f"--dependency={','.join(needs)}", "--kill-on-invalid-dep=yes"] if needs else []
-    options = (
-        "--parsable",
-        "--export=ALL",
-        f"--chdir={launch.directory}",
-        f"--output={pattern}",
+    # An id means a job only on its own cluster.
+    before = [handle.cluster for handle in (launch.after, *(need.handle for need in launch.needs)) if handle]
+    job_id, cluster = _sbatch(
+        launch,
+        *("--parsable", "--export=ALL", f"--chdir={launch.directory}", f"--output={pattern}"),
         *_comment(launch),
         *chain,
+        *on(max(before, default="")),
         *launch.options,
     )
-    try:
-        # The script goes on stdin, as /dev/stdin, because only a named script can take arguments.
-        words = ("sbatch", *options, "/dev/stdin", *launch.args)
-        answer = call(*words, script=launch.script, host=launch.host, launch=launch)
-    except SchedulerError as error:
-        answer = _taken(launch, error)
-    # Sites print banners around the answer.
-    ids = re.findall(r"^(?:Submitted batch job )?(\d+)(?:;\S+)?\s*$", answer, re.MULTILINE)
-    if not ids:
-        raise SchedulerError("sbatch gave no job id", *answer.splitlines()[-10:])
-    log = launch.after.log if launch.after else f"{launch.log_dir}/{launch.name}_{ids[-1]}.out"
-    return Handle(ids[-1], log, host=launch.host)
+    log = launch.after.log if launch.after else f"{launch.log_dir}/{launch.name}_{job_id}.out"
+    return Handle(job_id, log, host=launch.host, cluster=cluster)
 
 
 def parse_queue(text: str, host: str = "") -> dict[str, JobState]:
@@ -138,33 +162,36 @@ def parse_queue(text: str, host: str = "") -> dict[str, JobState]:
     return jobs
 
 
-def queue(host: str = "") -> dict[str, JobState]:
+def queue(host: str = "", cluster: str = "") -> dict[str, JobState]:
     if not host and not shutil.which("squeue"):
         return {}
     columns = _SEPARATOR.join(("%i", "%T", "%r", "%L", "%S", "%k", "%Z"))
     options = ("--me", "--all", "--array", "--noheader", "--states=all", f"--format={columns}")
-    return parse_queue(call("squeue", *options, host=host), host)
+    return parse_queue(call("squeue", *on(cluster), *options, host=host), host)
 
 
-def parse_history(text: str) -> dict[str, JobState]:
+def parse_history(text: str, host: str = "") -> dict[str, JobState]:
+    """Each job under its plain id and, if it is an array's element, under its name there."""
     jobs = {}
-    for job_id, state, status, signal in re.findall(
-        r"^(\d+)\|([A-Z_]+)[^|\n]*\|(\d{1,3}):(\d{1,3})", text, re.MULTILINE
-    ):
-        jobs[job_id] = JobState(job_id, state, exit_code=int(status) or (int(signal) and 128 + int(signal)))
+    for raw, name, state, status, signal, directory in _RECORD.findall(text):
+        code = int(status) or (int(signal) and 128 + int(signal))
+        where = directory and str(paths.at(host, directory))
+        jobs |= {job_id: JobState(job_id, state, exit_code=code, directory=where) for job_id in (raw, name)}
     return jobs
 
 
 def history(handles: list[Handle]) -> dict[str, JobState]:
-    ids = ",".join(handle.job_id for handle in handles if handle.job_id.isdecimal())
-    options = ("-X", "-P", "-n", "-o", "JobIDRaw,State,ExitCode", "-j", ids)
+    if not (ids := ",".join(handle.job_id for handle in handles if re.fullmatch(JOB_ID, handle.job_id))):
+        return {}
+    host, columns = handles[0].host, "JobIDRaw,JobID,State,ExitCode,WorkDir"
     try:
-        return parse_history(call("sacct", *options, host=handles[0].host)) if ids else {}
+        answer = call("sacct", *on(handles[0].cluster), "-X", "-P", "-n", "-o", columns, "-j", ids, host=host)
     except Unreachable:
         raise
     except SchedulerError:
         return {}  # Not every cluster has an accounting database.
+    return parse_history(answer, host)
 
 
 def cancel(handle: Handle) -> None:
-    call("scancel", handle.job_id, host=handle.host)
+    call("scancel", *on(handle.cluster), handle.job_id, host=handle.host)

@@ -17,7 +17,6 @@ from rlslurm.script.variables import run_prefix, variables
 from rlslurm.workloads.base import Work
 
 RUN_FORMAT = 1
-_CORE = ("log", "lifecycle", "storage", "cache", "credentials", "modules", "step")
 
 
 @dataclass(frozen=True)
@@ -79,10 +78,14 @@ def make_plan(request: Request, project: Path | None = None) -> Plan:
     inputs = [name for name, source in (("data", work.data), ("model", work.model)) if source]
     recipe = ["dockerfile"] if getattr(settings.software, "repository", "") else []
     own = [name for name, wanted in (("code", code.paths(settings)), ("packages", code.packages(settings))) if wanted]
-    used = parts.with_needs(
-        [f"shell/{name}" for name in (*_CORE, *recipe, *own, *inputs, "nodes", "ray", "train", *work.parts)]
-        + [scheduler.name, runtime.name, accelerator.name, f"workloads/{job.workload}"]
-    )
+    # In the order in which a job comes to them.
+    names = [
+        *("log", "lifecycle", scheduler.name, "credentials", "modules", "step"),
+        *("storage", "cache", *recipe, runtime.name, *own, *inputs),
+        *("nodes", accelerator.name, "ray"),
+        *("train", *work.parts, f"workloads/{job.workload}"),
+    ]
+    used = parts.with_needs([name if "/" in name else f"shell/{name}" for name in names])
     programs = _programs(settings, work, used)
     facts = {
         "format": RUN_FORMAT,

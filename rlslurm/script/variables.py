@@ -137,6 +137,7 @@ def variables(
         "SITE_MOUNTS": _mounts(settings),
         "SITE_CONTAINER_FLAGS": site.container.flags,
         "SITE_CHECK_SHARED": site.storage.check_shared,
+        "SITE_TRUSTED_USERS": site.storage.trusted_users,
         "SITE_CACHE_TIMEOUT": site.storage.cache_timeout,
         "SITE_RAY_CPUS": site.ray.cpus or site.node.cpus or "",
         "SITE_RAY_TIMEOUT": site.ray.timeout,

@@ -2,5 +2,6 @@
 for name in $(compgen -e); do
   [[ ! $name =~ ^($2) || $name =~ ^($3)$ ]] || unset "$name"
 done
+[[ $6 == sbatch || ! ${SLURM_CLUSTERS:-} =~ ,|^all$ ]] || unset SLURM_CLUSTERS
 cd "$4" 2>/dev/null || true
 printf %s "$5" | timeout "$1" "${@:6}"

@@ -10,14 +10,32 @@ slurm::ask() {
   done
 }
 
+# A profile, or the job from which this one was submitted, can leave variables that srun and squeue take for options.
+slurm::forget() {
+  local own
+  unset "${!SQUEUE_@}" "${!SINFO_@}" "${!SCONTROL_@}" "${!SRUN_@}" "${!SLURM_CPU_BIND@}" "${!SLURM_MEM_BIND@}" \
+    SLURM_{JWT,CLUSTERS,WORKING_CLUSTER,HET_SIZE,HOSTFILE,ARBITRARY_NODELIST,DISTRIBUTION,CONSTRAINT,EXCLUSIVE,OVERCOMMIT} \
+    SLURM_{MEM_PER_{CPU,GPU},NTASKS_PER_{GPU,TRES,CORE},CPUS_PER_GPU,GPUS,GPUS_PER_{TASK,SOCKET},GPU_BIND} \
+    SLURM_{GRES,STEP_GRES,GRES_FLAGS,TRES_{BIND,PER_TASK},LABELIO,STD{IN,OUT,ERR}MODE,EXIT_ERROR,TIMELIMIT,SIGNAL} \
+    SLURM_{REMOTE_CWD,WORKING_DIR,BCAST,SRUN_MULTI,TEST_EXEC}
+  for own in MEM_PER_NODE=mem GPUS_PER_NODE=gpus-per-node CPUS_PER_TASK=cpus-per-task; do
+    grep -q "^#SBATCH --${own#*=}=" "$0" || unset "SLURM_${own%=*}"
+  done
+}
+
 scheduler::begin() {
+  local listed
   [[ -n ${SLURM_JOB_ID:-} ]] || die "this script needs an allocation: submit it with sbatch"
-  JOB_ID=$SLURM_JOB_ID
+  slurm::forget
   mapfile -t NODES < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
   ((${#NODES[@]} == JOB_NODES)) ||
     die "this script was made for $JOB_NODES node(s) and got ${#NODES[@]}; render it again with --nodes"
   # SLURM_JOB_END_TIME is too new to rely on. A job without a limit has a word in place of its end.
-  read -r SUBMIT_TIME END_TIME < <(SLURM_TIME_FORMAT=%s slurm::ask timeout 60 squeue -h -j "$JOB_ID" -o '%V %e') || true
+  read -r listed SUBMIT_TIME END_TIME < <(SLURM_TIME_FORMAT=%s slurm::ask timeout 60 squeue -h -j "$SLURM_JOB_ID" \
+    -o '%A %i %V %e' | sed -n "s/^$SLURM_JOB_ID //p") || true
+  # To Slurm's commands, the plain id of an array's last element means the whole array.
+  JOB_ID=$SLURM_JOB_ID
+  [[ -z ${SLURM_ARRAY_JOB_ID:-} ]] || JOB_ID=${listed:-${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}
   [[ ${SUBMIT_TIME:-} =~ ^[0-9]+$ ]] || SUBMIT_TIME=
   [[ ${END_TIME:-} =~ ^[0-9]+$ ]] || END_TIME=${SLURM_JOB_END_TIME:-}
   [[ -n $SUBMIT_TIME$END_TIME ]] || log "warning: Slurm did not say when this job ends, so it cannot save in time"

@@ -13,7 +13,8 @@ cache::ensure() {
   [[ ${entry%/*} != @("$CONTAINER_DIR"|"$DATA_DIR"|"$MODEL_DIR") ]] ||
     { touch "$entry.$UID.lock" && exec {lock}<"$entry.$UID.lock" && flock -s -w 10 "$lock"; } 2>/dev/null || true
   if [[ ! -e $entry ]]; then
-    exec {lock}>>"$entry.lock" || die "cannot write to ${entry%/*}"
+    # Another user's lock can still be read.
+    { exec {lock}>>"$entry.lock" || exec {lock}<"$entry.lock"; } 2>/dev/null || die "cannot write to ${entry%/*}"
     flock -n -E 200 "$lock" || status=$?
     if ((status == 200)); then
       log "waiting for another job to build $entry"
@@ -21,7 +22,7 @@ cache::ensure() {
     elif ((status)); then
       log "this file system has no locks, so another job may build $entry too"
     fi
-    ((status && status != 200)) || rm -rf "$entry".partial.*
+    ((status && status != 200)) || rm -rf "$entry".partial.* 2>/dev/null || true
     # Writing to the directory also drops NFS's cached answer that the entry is missing.
     PARTIAL=$(mktemp -d "$entry.partial.XXXXXX") || die "cannot write to ${entry%/*}"
     touch "$PARTIAL/mine"
@@ -30,6 +31,7 @@ cache::ensure() {
     cache::discard
     exec {lock}>&-
   fi
+  storage::trust "$entry"
   [[ $status == built ]] || log "using $entry"
 }
 

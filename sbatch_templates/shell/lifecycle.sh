@@ -6,6 +6,7 @@ run::begin() {
   trap 'run::interrupt TERM' TERM HUP
   trap 'run::interrupt INT' INT
   trap : PIPE
+  umask o-w
   share RUN_ARGS SUBMIT_DIR PHASE ATTEMPT JOB_ID NODE NODES MOUNTS END_TIME
   scheduler::begin
   local name given=''

@@ -11,8 +11,8 @@ ray::start() {
   ray::await hello "the node did not answer" "$head"
   RAY_HEAD=${ANSWERS[hello $head]}
   nodes::call all ray::start_node "$RAY_HEAD"
-  ray::await ray::start_node "Ray's head did not start" "$head"
   nodes::call head ray::count "$RAY_HEAD"
+  ray::await ray::start_node "Ray's head did not start" "$head"
   ray::await ray::start_node "the node did not join Ray" "${NODES[@]}"
   ray::await accelerator::check "the device check did not end" "${NODES[@]}"
   ray::await ray::count "Ray did not show every node and device" "$head"
@@ -66,6 +66,7 @@ ray::start_node() {
     nodes::say "$verdict" "ray start failed; the lines above say why"
     return 1
   done
+  touch "$STEP_DIR/started"
 }
 
 ray::count() { RAY_ADDRESS=$1 program ready.py "${#NODES[@]}" "$RAY_RESOURCE" "$SITE_DEVICES"; }

@@ -15,8 +15,23 @@ storage::name() {
   share "${STORES[@]}"
 }
 
+# storage::trust PATH…: refuse a file or folder that any user could have put there, above or behind one of these.
+storage::trust() {
+  local path owner
+  while read -r path; do
+    while [[ $path == /?* && $PWD/ != "$path"/* ]]; do
+      if [[ -L $path || -e $path && ! -O $path ]] && owner=$(stat -c %U -- "$path") &&
+        [[ " root $(id -un) ${SITE_TRUSTED_USERS[*]} " != *" $owner "* && $(stat -Lc %A -- "${path%/*}/") == *w? ]]; then
+        die "$path is $owner's, in a folder where anyone can write. Store elsewhere, or add $owner to storage.trusted_users"
+      fi
+      path=${path%/*}
+    done
+  done < <(realpath -ms -- "$@" && realpath -m -- "$@")
+}
+
 storage::create() {
   local name
+  storage::trust "${MOUNTS[@]}" "$MODEL_DIR/huggingface" ${CODE_DIR:+"$CODE_DIR"}
   for name in "${STORES[@]}"; do
     [[ -d ${!name} ]] || mkdir -p "${!name}" || die "cannot create $name, ${!name}"
   done

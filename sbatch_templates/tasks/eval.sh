@@ -3,7 +3,7 @@
 eval "training::$(declare -f scheduler::begin)"
 scheduler::begin() {
   training::scheduler::begin
-  # An array's element goes by the name that squeue gives it.
+  # An array's element goes by the name that squeue gives it, which the scripts of 0.1 do not see to.
   [[ $JOB_ID != "${SLURM_JOB_ID:-}" || -z ${SLURM_ARRAY_JOB_ID:-} ]] || JOB_ID=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID
 }
 

@@ -50,7 +50,7 @@ def test_each_release_of_verl_is_told_to_validate_and_to_write_nothing_of_the_ru
 
 
 def test_an_array_has_the_runs_allocation_and_its_waiting_elements_are_not_submitted_again(run, scene):
-    scene.queue(("50_[0-1%1]", "PENDING", "Resources", "1:00"))
+    scene.queue(*((job_id, "PENDING", "Resources", "1:00") for job_id in ("50_0", "50_1")))
     found = evaluated("--step", "all", "--max-running", "1", "--time", "20m")
     assert [(item["step"], item["job_id"], item["state"]) for item in found] == [
         (2, "50_0", "PENDING"),

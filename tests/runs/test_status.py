@@ -20,7 +20,7 @@ def test_any_number_of_runs_takes_one_squeue_and_one_sacct(scene):
     for job_id in range(1, 31):
         scene.run(str(job_id), TRAIN, *([DONE] if job_id > 3 else []))
     scene.queue(("1", "RUNNING", "None", "9:58:00"), ("40", "PENDING", "Priority", "1:00:00"))
-    scene.answer("sacct", "2|CANCELLED by 2001|0:0\n")
+    scene.answer("sacct", f"2|2|CANCELLED by 2001|0:0|{scene.project}\n")
     found = {run["run"]: run for run in statuses()}
     assert [found[name]["state"] for name in ("1", "2", "3", "4", "40")] == [
         "RUNNING",
@@ -114,7 +114,7 @@ def test_logs_gives_the_latest_runs_bytes(scene):
 
 def test_real_sacct_output_is_read():
     rows = (line.split("|") for line in shared("samples/slurm/accounting.txt").read_text().splitlines())
-    jobs = slurm.parse_history("\n".join("|".join(row[:3]) for row in rows if len(row) == 10))
+    jobs = slurm.parse_history("\n".join("|".join([row[0], *row[:3], "/"]) for row in rows if len(row) == 10))
     assert {key: (job.state, job.exit_code) for key, job in jobs.items() if key in "2578"} == {
         "2": ("FAILED", 3),
         "5": ("FAILED", 181),
