@@ -81,6 +81,9 @@ def _settle(verdict: Verdict, status: Status, records: list[Record], known: Sign
         return Verdict("log-dir-unwritable", [states[status.state], _said(f"there is no log at {status.log}")])
     last = [_said(line) for line in log.last_lines(3)] if log else []
     ended = f"the job ended as {status.state}" + (f": {status.reason}" if status.reason else "")
+    # Slurm's words for it, before 23.02 and since.
+    if last and re.match("JobLaunchFailure|RaisedSignal", status.reason or ""):
+        ended = "a signal killed the batch script itself, so it left no last word"
     return Verdict(UNKNOWN, [_said(ended), *last, states[status.state]])
 
 

@@ -82,7 +82,8 @@ class Trial:
             self.user.rlslurm("prepare", "--site", "bed", "job", "--follow")
             self.check_cache()
         elif "from" in self.ledger() and not self.is_trained():
-            self.job = json.loads(self.user.rlslurm("resume", "--json", self.job["run_dir"]).stdout)
+            # The stand-in saves two shards whatever the job's size, which the checks would refuse.
+            self.job = json.loads(self.user.rlslurm("resume", "--json", "--no-check", self.job["run_dir"]).stdout)
             assert (state := self.wait()) == "COMPLETED", f"the resumed job is {state}"
             self.check(state)
 
