@@ -30,9 +30,10 @@ lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	@# A part's settings are set and read by other parts. The tests check whole scripts, with nothing left out.
 	$(BIN)/shellcheck --shell=bash --exclude=SC2034,SC2153,SC2154 $$(find sbatch_templates -name '*.sh')
-	$(BIN)/shellcheck -x .ci/run tests/cluster/bed/with-cluster $$(find scripts tests -name '*.sh')
+	$(BIN)/shellcheck -x .ci/run tests/cluster/bed/with-cluster $$(find benchmarks scripts tests -name '*.sh')
 
 golden: .venv/dev
 	$(BIN)/python -m tests.script.golden

@@ -1,7 +1,7 @@
 #!/bin/bash
 # Job grpo-qwen3-8b on site sunk. It needs no rlslurm to run.
 # rlslurm-inputs: {"site": "sunk", "job": "grpo-qwen3-8b"}
-# rlslurm-seal: format 1, version 0.2.0, sha256 7b529efb515371c5
+# rlslurm-seal: format 1, version 0.2.0, sha256 02931931df62ea76
 #SBATCH --job-name=grpo-qwen3-8b
 #SBATCH --nodes=1
 #SBATCH --time=10:00:00
@@ -233,13 +233,15 @@ run::end() {
 }
 
 # ---- Scheduler: Slurm.
+slurm::is_busy() { [[ $1 =~ timed\ out|Unable\ to\ contact|Zero\ Bytes|temporarily ]]; }
+
 # slurm::ask COMMAND…: a busy controller is asked up to four times.
 slurm::ask() {
   local pause said
   for pause in 2 5 10 ''; do
     { said=$("$@" 2>&1 >&4); } 4>&1 && return 0 # In a trap, a bare return gives the status from before the trap.
     log "${said:-Slurm timed out}"
-    [[ -n $pause && ${said:-timed out} =~ timed\ out|Unable\ to\ contact|Zero\ Bytes|temporarily ]] || return 1
+    { [[ -n $pause ]] && slurm::is_busy "${said:-timed out}"; } || return 1
     sleep "$pause"
   done
 }
@@ -277,12 +279,19 @@ scheduler::begin() {
 
 # scheduler::launch head|all COMMAND…
 scheduler::launch() {
-  local where=(--nodes="${#NODES[@]}" --ntasks="${#NODES[@]}")
+  local where=(--nodes="${#NODES[@]}" --ntasks="${#NODES[@]}") status tries=20
   [[ $1 == all ]] || where=(--nodes=1 --ntasks=1 --nodelist="${NODES[0]}" --input=none)
   # Since Slurm 22.05 a step no longer inherits the job's CPUs per task.
-  timeout --foreground "${STEP_TIMEOUT:-0}" srun --job-name="$PHASE" "${where[@]}" --ntasks-per-node=1 \
+  until timeout --foreground "${STEP_TIMEOUT:-0}" srun --job-name="$PHASE" "${where[@]}" --ntasks-per-node=1 \
     --cpus-per-task="${SLURM_CPUS_PER_TASK:-${SLURM_CPUS_ON_NODE:-1}}" --overlap --export=ALL \
-    --kill-on-bad-exit=1 --wait=0 --mpi=none "${SRUN_FLAGS[@]}" "${@:2}"
+    --kill-on-bad-exit=1 --wait=0 --mpi=none "${SRUN_FLAGS[@]}" "${@:2}"; do
+    status=$?
+    # The end of the log tells whether the step never began, for want of a controller.
+    { ((--tries)) && [[ -f /dev/fd/2 ]] &&
+      slurm::is_busy "$(tail -n 2 /dev/fd/2 | grep -aE 'Unable to (confirm allocation|create step)')"; } || return "$status"
+    log "waiting for Slurm's controller"
+    sleep 5
+  done
 }
 
 scheduler::identify() { NODE=$SLURMD_NODENAME RANK=$SLURM_PROCID; }
@@ -349,7 +358,7 @@ optional() { if declare -F "$1" >/dev/null; then "$1"; fi; }
 
 # step::run head|all FUNCTION [ARG…]
 step::run() {
-  STEP_DIR=$SITE_TMP/rl-$(od -An -N4 -tx1 /dev/urandom | tr -d ' ') STEP_NODES=$1
+  STEP_DIR=$SITE_TMP/rl-$(od -An -N3 -tx1 /dev/urandom | tr -d ' ') STEP_NODES=$1
   # shellcheck disable=SC2034 # Only Slurm reads it.
   local SRUN_FLAGS=()
   runtime::flags
@@ -379,6 +388,7 @@ step::main() {
   ulimit -Sn "$(ulimit -Hn)" -Su "$(ulimit -Hu)" || true
   # Variables are set here, not in the batch script, where an image's own values would beat them.
   export RLSLURM_STEP=$STEP_DIR TMPDIR=$STEP_DIR PYTHONUNBUFFERED=1 RUN_DIR
+  export SPT_NOENV=1 # Or Ray writes its processes' titles over the variable by which step::clean finds them.
   # Ranks that share a compiler cache over NFS corrupt it.
   export TRITON_CACHE_DIR=$STEP_DIR/triton TORCHINDUCTOR_CACHE_DIR=$STEP_DIR/inductor
   export VLLM_CACHE_ROOT=$STEP_DIR/vllm HF_DATASETS_CACHE=$STEP_DIR/datasets
@@ -430,8 +440,9 @@ storage::trust() {
   local path owner
   while read -r path; do
     while [[ $path == /?* && $PWD/ != "$path"/* ]]; do
-      if [[ -L $path || -e $path && ! -O $path ]] && owner=$(stat -c %U -- "$path") &&
-        [[ " root $(id -un) ${SITE_TRUSTED_USERS[*]} " != *" $owner "* && $(stat -Lc %A -- "${path%/*}/") == *w? ]]; then
+      if [[ -L $path || -e $path && ! -O $path ]] && owner=$(stat -c '%U %u' -- "$path") &&
+        owner=${owner#UNKNOWN } owner=${owner% *} &&
+        [[ " root $UID $(id -un) ${SITE_TRUSTED_USERS[*]} " != *" $owner "* && $(stat -Lc %A -- "${path%/*}/") == *w? ]]; then
         die "$path is $owner's, in a folder where anyone can write. Store elsewhere, or add $owner to storage.trusted_users"
       fi
       path=${path%/*}
@@ -806,8 +817,8 @@ ray::start_node() {
   # For `rlslurm shell`, in a directory that only the user can open.
   printf 'export %q\n' RAY_ADDRESS="$1" RAY_AUTH_MODE=token RAY_AUTH_TOKEN="$RAY_AUTH_TOKEN" \
     NODE_IP="$NODE_IP" NODE_PORT="$port" >"$STEP_DIR/session"
-  # Ray rejects these on a worker.
-  ((RANK)) || flags=(--head --port=$((port + 1)) --include-dashboard="$SITE_DASHBOARD" --temp-dir="$STEP_DIR"
+  # Ray rejects these on a worker. It opens its directory to every user, so that lies inside the step's private one.
+  ((RANK)) || flags=(--head --port=$((port + 1)) --include-dashboard="$SITE_DASHBOARD" --temp-dir="$STEP_DIR/r"
     --dashboard-port=$((port + 2)))
   # With gRPC, Ray starts its client server, by default on a port that is not ours. Without, it refuses this flag.
   ((RANK)) || ! python3 -c 'import importlib.util as i; raise SystemExit(not i.find_spec("grpc"))' ||
@@ -841,7 +852,7 @@ ray::count() { RAY_ADDRESS=$1 program ready.py "${#NODES[@]}" "$RAY_RESOURCE" "$
 ray::keep_logs() {
   local -r kept=$RUN_DIR/ray-logs/attempt-$ATTEMPT/$NODE
   local file
-  for file in "$STEP_DIR"/{ray-start.log,session_2*/logs/{gcs_server.out,raylet.out,*agent.log,*.err}}; do
+  for file in "$STEP_DIR"/{ray-start.log,r/session_2*/logs/{gcs_server.out,raylet.out,*agent.log,*.err}}; do
     [[ ! -s $file ]] || { mkdir -p "$kept" && tail -c 1M "$file" >"$kept/${file##*/}"; } || true
   done
 }
@@ -1393,7 +1404,7 @@ for process in psutil.Process(int(sys.argv[1])).children(recursive=True):
                 aborted.append(process)
 psutil.wait_procs(aborted, timeout=10)
 time.sleep(0.5)  # For the trainer's last words to pass through its pipe.
-for file in (step / "trainer-output", *step.glob("session_2*/logs/worker-*.err")):
+for file in (step / "trainer-output", *step.glob("r/session_2*/logs/worker-*.err")):
     with contextlib.suppress(OSError, ValueError):
         text = file.read_bytes()[-200_000:].decode(errors="replace")
         print(f"==== {file.name}\n{text[text.index('Fatal Python error') :]}")

@@ -1,4 +1,4 @@
-"""The one error that users see in place of a traceback."""
+"""The errors that users see in place of a traceback."""
 
 import difflib
 from collections.abc import Iterable
@@ -11,6 +11,18 @@ class InputError(Exception):
         self.problem, self.details, self.fix = problem, details, fix
         lines = [problem, *(f"  {detail}" for detail in details), *([f"try: {fix}"] if fix else [])]
         super().__init__("\n".join(lines))
+
+
+class SchedulerError(InputError):
+    """The scheduler refused, or did not answer."""
+
+
+class Unreachable(SchedulerError):
+    """There is no connection to a site's host, or it broke. The command may have run all the same."""
+
+
+class Refused(Unreachable):
+    """The host and the user did not accept each other. Trying again could lock the account."""
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:

@@ -21,7 +21,7 @@ def shared(relative):
 def cli(*args, status=0, env=None, input=None):
     """Run a command in this process, and check its exit status. An exception other than an exit is raised."""
     result = CliRunner().invoke(main, list(map(str, args)), env=env, input=input, catch_exceptions=False)
-    assert result.exit_code == status, result.output
+    assert status in (None, result.exit_code), result.output
     return result
 
 

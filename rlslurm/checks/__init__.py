@@ -5,19 +5,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from rlslurm import workloads
-from rlslurm.checks import code, credentials, remote, resume, slurm, storage, verl
-from rlslurm.checks.finding import LEVELS, Finding, soften
-from rlslurm.config import overrides
+from rlslurm.checks import code, credentials, remote, slurm, storage, verl
+from rlslurm.checks.finding import LEVELS, Finding
 from rlslurm.errors import InputError
 from rlslurm.remote import account
-from rlslurm.runs import resuming
-from rlslurm.schedulers.base import Launch
-from rlslurm.script import header
+from rlslurm.runs.inputs import Inputs, locate
 from rlslurm.script.plan import Plan
 from rlslurm.script.render import render
-from rlslurm.script.tasks import Inputs, locate
 
-__all__ = ["Finding", "gate", "in_time", "refusal", "resumed", "run"]
+__all__ = ["Finding", "gate", "in_time", "refusal", "run"]
 _TRAINERS = {"verl": verl.check}
 
 
@@ -47,7 +43,7 @@ def _workloads_own(plan: Plan, inputs: Inputs) -> Iterator[Finding]:
         yield refusal(error, name)
 
 
-def _without_slurm(plan: Plan, script: str, project: Path, run_dir: Path | None) -> list[Finding]:
+def without_slurm(plan: Plan, script: str, project: Path, run_dir: Path | None) -> list[Finding]:
     site = plan.settings.site
     there = account.directory(site.host, site.storage.root, project)
     inputs = remote.inputs(plan, script, project, there) if site.host else locate(script, project)
@@ -63,7 +59,7 @@ def _without_slurm(plan: Plan, script: str, project: Path, run_dir: Path | None)
     ]
 
 
-def _sorted(found: list[Finding]) -> list[Finding]:
+def gravest_first(found: list[Finding]) -> list[Finding]:
     return sorted(dict.fromkeys(found), key=lambda finding: LEVELS.index(finding.level))
 
 
@@ -71,7 +67,7 @@ def run(plan: Plan, project: Path, run_dir: Path | None = None) -> list[Finding]
     """All findings, the gravest first. `run_dir` is the run's directory, where that is known already."""
     script, site = render(plan), plan.settings.site
     there = account.directory(site.host, site.storage.root, project)
-    return _sorted([*_without_slurm(plan, script, project, run_dir), *slurm.check(plan, there, script)])
+    return gravest_first([*without_slurm(plan, script, project, run_dir), *slurm.check(plan, there, script)])
 
 
 def in_time(findings: list[Finding]) -> list[Finding]:
@@ -83,24 +79,3 @@ def in_time(findings: list[Finding]) -> list[Finding]:
         else finding
         for finding in findings
     ]
-
-
-def resumed(run_dir: Path, launch: Launch, rendered: bool = False) -> list[Finding]:
-    """For a run's next job: what its arguments bring about, or everything if its script was `rendered` just now."""
-    found = resume.devices(run_dir, launch.script, launch.args)
-    if launch.options or rendered:
-        found += slurm.verdict(launch.script, launch.directory, launch.host, launch.options)
-    if not (launch.args or rendered):
-        return found
-    try:
-        plan, project = resuming.plan_of(launch), resuming.project_of(launch)
-    except InputError as error:
-        return [*found, Finding("warning", "resume", "the overrides were not checked", (error.problem,))]
-    # The script's derived values stay as they are, so the arguments are laid over the plan, not planned with.
-    merged = overrides.merge([*plan.work.overrides, *(overrides.parse(word, overrides.TYPED) for word in launch.args)])
-    given = replace(plan, work=replace(plan.work, overrides=list(merged.values())))
-    script = render(plan)
-    old = [] if rendered else _without_slurm(plan, script, project, run_dir)
-    new = [finding for finding in _without_slurm(given, script, project, run_dir) if finding not in old]
-    # If the site or the job has changed since, the plan may not be the script's.
-    return _sorted(found + soften(new, sure=header.settings(script) == header.settings(launch.script)))

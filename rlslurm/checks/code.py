@@ -11,6 +11,7 @@ from rlslurm.runs import code_files
 from rlslurm.script import code
 from rlslurm.script.plan import Plan
 from rlslurm.script.quoting import expand
+from rlslurm.workloads import verl_reward
 
 SAMPLE = ("data_source", "solution_str", "ground_truth", "extra_info")
 
@@ -57,7 +58,7 @@ def _reward(plan: Plan, file: Path, name: str) -> Iterator[Finding]:
         yield Finding("error", "code", problem, fix="import it by its whole name")
     functions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)}
     if not {name, "*", "__getattr__"} & _bound(tree):
-        fix = f'reward = "{code.reward(plan.settings)[0]}:{nearest(name, functions)}"' if functions else ""
+        fix = f'reward = "{verl_reward.named(plan.settings)[0]}:{nearest(name, functions)}"' if functions else ""
         yield Finding("error", "code", f"{file} has no function {name}", fix=fix)
     # Another reward manager or a decorator may call it in any way.
     managed = any(
@@ -73,6 +74,6 @@ def check(plan: Plan, project: Path) -> Iterator[Finding]:
     except InputError as error:
         yield Finding("error", "code", error.problem, error.details, error.fix)
         return
-    file, name = code.reward(plan.settings)
+    file, name = verl_reward.named(plan.settings)
     if file:
         yield from _reward(plan, expand(file, project), name)

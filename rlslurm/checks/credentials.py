@@ -7,9 +7,9 @@ from pathlib import Path
 
 from rlslurm.checks.finding import Finding
 from rlslurm.remote import transport
+from rlslurm.runs.inputs import Inputs
 from rlslurm.script import parts
 from rlslurm.script.plan import Plan
-from rlslurm.script.tasks import Inputs
 
 # Families on the Hugging Face hub that ask each user to accept a licence.
 _GATED = ("meta-llama/", "google/gemma")

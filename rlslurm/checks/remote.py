@@ -10,8 +10,8 @@ from rlslurm.checks.finding import Finding
 from rlslurm.checks.verl_paths import DATA, MODELS, RESUME
 from rlslurm.remote import files, paths, uploads
 from rlslurm.runs import places, submission
+from rlslurm.runs.inputs import Inputs, locate
 from rlslurm.script.plan import Plan
-from rlslurm.script.tasks import Inputs, locate
 
 
 def inputs(plan: Plan, script: str, project: Path, there: Path) -> Inputs:

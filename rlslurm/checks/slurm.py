@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rlslurm.checks.finding import Finding, Level
-from rlslurm.schedulers.base import SchedulerError
+from rlslurm.errors import SchedulerError
 from rlslurm.schedulers.slurm import call
 from rlslurm.script.plan import Plan
 from rlslurm.script.tasks import directives

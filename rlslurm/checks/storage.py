@@ -13,8 +13,8 @@ from rlslurm.checks.finding import Finding, gigabytes
 from rlslurm.checks.slurm import is_elsewhere
 from rlslurm.remote import paths, transport
 from rlslurm.runs import places
+from rlslurm.runs.inputs import Inputs
 from rlslurm.script.plan import Plan
-from rlslurm.script.tasks import Inputs
 
 CACHES = ("DATA_DIR", "MODEL_DIR", "CONTAINER_DIR")
 # The kinds that shell/storage.sh refuses.

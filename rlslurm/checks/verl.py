@@ -13,8 +13,8 @@ from rlslurm.checks.finding import Finding, soften
 from rlslurm.checks.verl_case import Case
 from rlslurm.config.settings import Settings
 from rlslurm.runs import places
+from rlslurm.runs.inputs import Inputs
 from rlslurm.script.plan import Plan
-from rlslurm.script.tasks import Inputs
 from rlslurm.workloads import verl, verl_config
 from rlslurm.workloads.verl_config import Config, Release
 

@@ -12,8 +12,8 @@ from rlslurm.checks.datafiles import Contents, Unreadable
 from rlslurm.checks.finding import Finding, soften
 from rlslurm.checks.verl_case import Case
 from rlslurm.errors import nearest
+from rlslurm.runs.inputs import Inputs
 from rlslurm.script import data
-from rlslurm.script.tasks import Inputs
 from rlslurm.workloads import verl_reward
 from rlslurm.workloads.verl_config import Unknown
 from rlslurm.workloads.verl_layout import BATCH

@@ -13,8 +13,8 @@ from rlslurm.checks.slurm import is_elsewhere
 from rlslurm.checks.verl_case import Case
 from rlslurm.checks.verl_sizes import LENGTHS, ROLLOUT_TP
 from rlslurm.config import units
+from rlslurm.runs.inputs import Inputs
 from rlslurm.script.plan import Plan
-from rlslurm.script.tasks import Inputs
 from rlslurm.workloads import verl_layout as layout
 from rlslurm.workloads.verl_config import ACTOR, MODEL, ROLLOUT, Config, Unknown
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from rlslurm.checks import resume, storage
+from rlslurm.checks import shards, storage
 from rlslurm.checks.finding import Finding
 from rlslurm.checks.verl_case import Case
 from rlslurm.config.overrides import Override
@@ -107,9 +107,9 @@ def check(case: Case, run_dir: Path | None) -> Iterator[Finding]:
                 for text in texts(case, key):
                     yield from _path(case, key, text)
         if mode == "auto" and run_dir:
-            yield from resume.world_size(run_dir, layout.devices(config))
+            yield from shards.world_size(run_dir, layout.devices(config))
         elif mode == "resume_path":
             if "global_step_" not in str(config[RESUME]):
                 yield Finding("error", "resume", f"{RESUME} must name a global_step_N folder", case.sources(RESUME))
             for step in filter(None, (on_host(case, text) for text in texts(case, RESUME))):
-                yield from resume.shards(step, layout.devices(config))
+                yield from shards.of_step(step, layout.devices(config))

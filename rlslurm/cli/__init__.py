@@ -1,5 +1,7 @@
 """The command line. A command's module is imported only when that command runs."""
 
+import atexit
+import gc
 import os
 import sys
 from importlib import import_module
@@ -64,6 +66,13 @@ class Commands(click.Group):
         for title, section in COMMANDS.items():
             with formatter.section(title):
                 formatter.write_dl([(name.ljust(8), summary) for name, (_, summary) in section.items()])
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        """As the program. Looking for garbage among its imports, and again at exit, would take a tenth of its time."""
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
+        os.umask(os.umask(0) | 0o002)  # As in a job: what other users can write, they can poison.
+        return super().__call__(*args, **options)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:

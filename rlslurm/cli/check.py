@@ -1,8 +1,10 @@
 """The command check."""
 
+from pathlib import Path
+
 import click
 
-from rlslurm import api, checks
+from rlslurm import checks
 from rlslurm.checks import Finding
 from rlslurm.cli import options, output
 from rlslurm.errors import InputError
@@ -18,7 +20,7 @@ def _count(findings: list[Finding], level: str) -> int:
 def check(asked: options.Asked, as_json: bool) -> None:
     """Find what would fail, without an allocation. Exit status 2 means that there is an error."""
     try:
-        findings = api.check(asked.plan())
+        findings = checks.run(asked.plan(), Path.cwd())
     except InputError as error:
         if not as_json:
             raise

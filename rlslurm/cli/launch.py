@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 
 from rlslurm import api, checks
+from rlslurm.checks import resumption
 from rlslurm.cli import completion, options, output, sweep
 from rlslurm.cli.monitor import follow_to_end
 from rlslurm.config import units
@@ -113,7 +114,7 @@ def resume(
     order = resuming.resumption(found, words[1:] if named else words, time)
     order = resuming.rendered_again(order, assignments) if render else order
     if not no_check:
-        checks.gate(checks.resumed(found.directory.path, order.launch, render), output.say)
+        checks.gate(resumption.check(found.directory.path, order.launch, render), output.say)
     job = launch.submit(order, output.say)
     if resuming.is_interactive(order.launch):
         output.say(f"the job is interactive, as before: `rlslurm shell {shlex.quote(found.run)} -- train` trains")

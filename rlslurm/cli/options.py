@@ -43,10 +43,9 @@ class Asked:
         return Request(self.site, self.words[0], self.assignments, self.words[1:], self.smoke)
 
     def plan(self) -> "Plan":
-        from rlslurm import api
+        from rlslurm.script.plan import make_plan
 
-        asked = self.request()
-        return api.plan(asked.site, asked.job, *asked.overrides, set=asked.set, smoke=asked.smoke)
+        return make_plan(self.request())
 
 
 def site_and_job(command: Callable[..., None]) -> Callable[..., None]:

@@ -8,7 +8,6 @@ import click
 from rlslurm.cli import options, output
 from rlslurm.errors import InputError
 from rlslurm.script.drift import drift
-from rlslurm.script.plan import make_plan
 from rlslurm.script.render import render as render_plan
 
 
@@ -40,7 +39,7 @@ def render(asked: options.Asked, file: Path | None, check: bool) -> None:
     """Write the standalone script for a job on a site."""
     if check:
         sys.exit(_check(asked.words))
-    script = render_plan(make_plan(asked.request())).encode()
+    script = render_plan(asked.plan()).encode()
     if file is None or str(file) == "-":
         click.echo(script, nl=False)
     else:

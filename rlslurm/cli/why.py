@@ -7,8 +7,9 @@ from pathlib import Path
 import click
 
 from rlslurm.cli import completion, options, output
+from rlslurm.config import signatures
 from rlslurm.config.settings import load_site
-from rlslurm.diagnosis import explain, report, signatures
+from rlslurm.diagnosis import explain, report
 from rlslurm.diagnosis.report import Diagnosis
 from rlslurm.errors import InputError
 from rlslurm.runs.places import expand

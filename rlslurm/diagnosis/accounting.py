@@ -5,10 +5,10 @@ import os
 import re
 from dataclasses import dataclass
 
+from rlslurm.errors import SchedulerError
 from rlslurm.remote import paths
 from rlslurm.runs.status import Status
 from rlslurm.schedulers import slurm
-from rlslurm.schedulers.base import SchedulerError
 
 
 @dataclass(frozen=True)

@@ -9,20 +9,20 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from rlslurm.diagnosis import accounting, logfile, report, signatures, trainer_settings
+from rlslurm.config import signatures
+from rlslurm.config.signatures import Signatures
+from rlslurm.diagnosis import accounting, logfile, report, trainer_settings
 from rlslurm.diagnosis.accounting import Record
 from rlslurm.diagnosis.hits import Hit
 from rlslurm.diagnosis.logfile import Log
 from rlslurm.diagnosis.report import Diagnosis, Subject
-from rlslurm.diagnosis.signatures import Signatures
 from rlslurm.diagnosis.verdict import UNKNOWN, Verdict, judge
-from rlslurm.errors import InputError
+from rlslurm.errors import InputError, Unreachable
 from rlslurm.remote import files, mirror, paths
 from rlslurm.runs import logs, places
 from rlslurm.runs import status as statuses
 from rlslurm.runs.directory import Run
 from rlslurm.runs.status import Status
-from rlslurm.schedulers.base import Unreachable
 
 # Slurm ends a job whose log it cannot open with this made-up signal.
 _NO_LOG_SIGNAL = 53

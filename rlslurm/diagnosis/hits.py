@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from msgspec import structs
 
+from rlslurm.config.signatures import HOLE, Signatures, anchor, regex
 from rlslurm.diagnosis.logfile import BLOCK, Log
-from rlslurm.diagnosis.signatures import HOLE, Signatures, anchor, regex
 
 # What `log` and `die` write, in sbatch_templates/shell/log.sh.
 DIED = re.compile(r"\d\] error: phase (?P<phase>\S+) on (?P<node>[^:]{1,300}): (?P<message>.*)")

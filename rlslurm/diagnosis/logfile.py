@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from rlslurm.diagnosis.signatures import regex
+from rlslurm.config.signatures import regex
 from rlslurm.errors import InputError
 
 BLOCK = 1 << 20

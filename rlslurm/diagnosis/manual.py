@@ -2,12 +2,12 @@
 
 from itertools import groupby
 
-from rlslurm.diagnosis.signatures import HOLE, Kind, Signatures, built_in
+from rlslurm.config.signatures import HOLE, Kind, Signatures, built_in
 
 _HEAD = """\
 # Failures
 
-<!-- Generated from rlslurm/diagnosis/signatures.toml: python -m rlslurm.diagnosis.manual > docs/failures.md -->
+<!-- Generated from rlslurm/config/signatures.toml: python -m rlslurm.diagnosis.manual > docs/failures.md -->
 
     rlslurm why [RUN]            a run, or any Slurm job id; the default is the latest run
     rlslurm why --log FILE       any verl, Ray or Slurm log; - reads a pipe

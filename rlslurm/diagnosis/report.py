@@ -8,10 +8,10 @@ from pathlib import Path
 
 import msgspec
 
+from rlslurm.config.signatures import HOLE, Signatures, built_in
 from rlslurm.diagnosis import advice, logfile, trainer_settings
 from rlslurm.diagnosis.hits import DIED
 from rlslurm.diagnosis.logfile import BLOCK, LONGEST_LINE, Log
-from rlslurm.diagnosis.signatures import HOLE, Signatures, built_in
 from rlslurm.diagnosis.verdict import UNKNOWN, Verdict, judge
 
 _ATTEMPT = rb", attempt \d{1,9}, on "

@@ -4,10 +4,10 @@ import re
 from dataclasses import dataclass, field
 from itertools import pairwise
 
+from rlslurm.config.signatures import Signatures, regex
 from rlslurm.diagnosis import hits as finder
 from rlslurm.diagnosis.hits import Hit
 from rlslurm.diagnosis.logfile import BLOCK, LONGEST_LINE, Log
-from rlslurm.diagnosis.signatures import Signatures, regex
 
 UNKNOWN, NAN = "unknown", "nan-gradients"
 _NAN_STEPS = 3

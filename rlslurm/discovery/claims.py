@@ -10,9 +10,8 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from rlslurm.config import units
-from rlslurm.errors import InputError, nearest
+from rlslurm.errors import InputError, SchedulerError, nearest
 from rlslurm.schedulers import slurm
-from rlslurm.schedulers.base import SchedulerError
 
 Fields = dict[str, str]
 

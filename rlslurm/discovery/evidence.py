@@ -15,7 +15,7 @@ from rlslurm.config.settings import load_site
 from rlslurm.discovery import axes, claims, survey
 from rlslurm.discovery.claims import Claims
 from rlslurm.discovery.survey import Question, Report
-from rlslurm.schedulers.base import SchedulerError
+from rlslurm.errors import SchedulerError
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,9 @@ from pathlib import Path
 import msgspec
 
 from rlslurm.discovery import probe
-from rlslurm.errors import InputError
+from rlslurm.errors import InputError, SchedulerError
 from rlslurm.schedulers import arrays, slurm
-from rlslurm.schedulers.base import FINAL, Handle, SchedulerError
+from rlslurm.schedulers.base import FINAL, Handle
 
 # srun must give up, and the probe finish, before slurm.call would kill it.
 MAX_SRUN_WAIT = 60

@@ -15,18 +15,18 @@ from typing import Any
 import msgspec
 
 from rlslurm import assets, workloads
-from rlslurm.errors import InputError, nearest
+from rlslurm.errors import InputError, SchedulerError, nearest
 from rlslurm.experiments import evaluations
 from rlslurm.experiments.evaluations import Question
 from rlslurm.remote import files, paths
 from rlslurm.runs import launch, submission
 from rlslurm.runs.directory import Event, Facts, Run
+from rlslurm.runs.inputs import locate
 from rlslurm.runs.launch import Order, Tell
 from rlslurm.runs.submission import Submitted
 from rlslurm.schedulers import arrays
-from rlslurm.schedulers.base import Launch, Need, SchedulerError
+from rlslurm.schedulers.base import Launch, Need
 from rlslurm.script import evaluation
-from rlslurm.script.tasks import locate
 
 # Larger files are checked by the job that converts them.
 _CHECKED_BYTES = 20 << 20

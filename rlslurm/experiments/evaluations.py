@@ -8,11 +8,12 @@ from pathlib import Path
 import msgspec
 
 from rlslurm import schedulers
+from rlslurm.errors import Refused, SchedulerError
 from rlslurm.remote import mirror, paths
 from rlslurm.runs import metrics
 from rlslurm.runs.directory import Event, Run
 from rlslurm.runs.logs import MAX_POLL_SECONDS
-from rlslurm.schedulers.base import FINAL, JobState, Refused, SchedulerError
+from rlslurm.schedulers.base import FINAL, JobState
 from rlslurm.script.directives import plain
 
 

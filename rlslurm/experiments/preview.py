@@ -15,10 +15,10 @@ from rlslurm.checks import verl_paths
 from rlslurm.checks.finding import Finding
 from rlslurm.errors import InputError
 from rlslurm.runs import snapshot
+from rlslurm.runs.inputs import locate
 from rlslurm.script import code, data, parts, quoting
 from rlslurm.script.plan import Plan
 from rlslurm.script.render import render
-from rlslurm.script.tasks import locate
 from rlslurm.workloads import verl, verl_reward
 
 INSTALL = "pip install '.[data]', in the checkout of rlslurm"
@@ -97,7 +97,7 @@ def _reward(plan: Plan, copy: Path) -> tuple[tuple[str, str] | None, dict[str, A
     settings = plan.settings
     if settings.job.workload != "verl":
         return None, {}
-    file, function = code.reward(settings)
+    file, function = verl_reward.named(settings)
     if file:
         return (str(copy / code.place(file)), function), settings.job.code.reward_kwargs
     for key in verl_reward.keys_read(verl.version(settings)):

@@ -9,6 +9,7 @@ from pathlib import Path
 import msgspec
 
 from rlslurm import api, checks
+from rlslurm.checks import resumption
 from rlslurm.config import overrides
 from rlslurm.config.settings import Request, resolve
 from rlslurm.errors import InputError
@@ -207,7 +208,7 @@ def resume(
                 tell(error.problem)
                 continue
             if checked:
-                found = checks.resumed(status.directory.path, order.launch)
+                found = resumption.check(status.directory.path, order.launch)
                 checks.gate([finding for finding in found if finding.level != "note"], tell)
             wanted.append((point, order))
     if active:

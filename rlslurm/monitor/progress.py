@@ -39,11 +39,7 @@ def eta_seconds(status: Status, run: Run) -> int | None:
 def device_hours(status: Status, run: Run) -> float | None:
     """Held by all attempts, whether or not they trained."""
     seconds = sum(spent for name, spent in timeline.breakdown(run, status.active).items() if name != "queue")
-    return (
-        round(seconds * run.facts.nodes * run.facts.devices / 3600, 4)
-        if run.facts.nodes and run.facts.devices
-        else None
-    )
+    return round(seconds * run.facts.devices / 3600, 4) if run.facts.devices else None
 
 
 class Reader:

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 import msgspec
 
 from rlslurm.diagnosis import explain
+from rlslurm.errors import SchedulerError
 from rlslurm.experiments import sweeps
 from rlslurm.monitor import progress
 from rlslurm.runs import status as statuses
 from rlslurm.runs.status import Status
-from rlslurm.schedulers.base import SchedulerError
 
 TICK_SECONDS, ASK_SECONDS = 2, 30
 

@@ -14,11 +14,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from rlslurm import assets
-from rlslurm.errors import InputError
+from rlslurm.errors import InputError, Refused, Unreachable
 from rlslurm.remote import paths
 from rlslurm.remote.paths import StrPath
-from rlslurm.schedulers.base import Refused, Unreachable
 
+_RECEIPT_SECONDS = 150
 RETRY_SECONDS = (0.5, 2, 4)
 _REST_SECONDS = 2
 # What scp too sets aside of a config that was written for logging in.
@@ -162,3 +162,10 @@ def fields(
 
 def program(name: str) -> str:
     return (assets.TEMPLATES / "remote" / f"{name}.sh").read_text(encoding="utf-8")
+
+
+def once(
+    host: str, receipt: Path, code: str, *args: StrPath, env: Mapping[str, str]
+) -> subprocess.CompletedProcess[bytes]:
+    """Run code on the host, or give what it answered when it was first run with this receipt."""
+    return run(host, program("once"), receipt, str(_RECEIPT_SECONDS), code, *args, env=env, check=False)

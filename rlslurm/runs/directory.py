@@ -27,6 +27,7 @@ class Facts(msgspec.Struct, frozen=True, kw_only=True):
     scheduler: str = "slurm"
     nodes: int | None = None
     devices: int | None = None
+    """On all nodes together."""
     total_steps: int | None = None
     signatures: str = ""
     """The site's own failure signatures, as the site names them: relative to the directory of submission."""

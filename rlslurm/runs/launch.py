@@ -12,18 +12,18 @@ import msgspec
 
 from rlslurm import schedulers
 from rlslurm.config import units
-from rlslurm.errors import InputError
-from rlslurm.remote import account, files, mirror, paths, receipts, uploads
-from rlslurm.runs import logs, places, snapshot, submission, tasks
+from rlslurm.errors import InputError, SchedulerError, Unreachable
+from rlslurm.remote import account, files, mirror, paths, uploads
+from rlslurm.runs import logs, places, receipts, snapshot, submission, tasks
 from rlslurm.runs import status as statuses
 from rlslurm.runs.directory import Facts, Run
+from rlslurm.runs.inputs import Inputs, locate
 from rlslurm.runs.status import Status
 from rlslurm.runs.submission import Submitted
-from rlslurm.schedulers.base import Handle, Launch, Need, SchedulerError, Unreachable
+from rlslurm.schedulers.base import Handle, Launch, Need
 from rlslurm.script.directives import plain
 from rlslurm.script.plan import Plan
 from rlslurm.script.render import render
-from rlslurm.script.tasks import Inputs, locate
 
 Tell = Callable[[str], object]
 

@@ -6,10 +6,10 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
+from rlslurm.errors import Refused, SchedulerError, Unreachable
 from rlslurm.remote import files, mirror, paths
 from rlslurm.runs import status as statuses
 from rlslurm.runs.status import Status
-from rlslurm.schedulers.base import Refused, SchedulerError, Unreachable
 
 _BLOCK = 64 * 1024
 MAX_POLL_SECONDS = 30

@@ -8,12 +8,12 @@ from pathlib import Path
 import msgspec
 
 from rlslurm import schedulers, workloads
-from rlslurm.errors import InputError, nearest
+from rlslurm.errors import InputError, SchedulerError, Unreachable, nearest
 from rlslurm.remote import mirror, paths
 from rlslurm.runs import metrics, places
 from rlslurm.runs.directory import Event, Run
 from rlslurm.schedulers import slurm
-from rlslurm.schedulers.base import FINAL, JobState, SchedulerError, Unreachable
+from rlslurm.schedulers.base import FINAL, JobState
 from rlslurm.script.directives import MARK
 
 

@@ -10,7 +10,8 @@ import msgspec
 
 from rlslurm import schedulers
 from rlslurm.errors import InputError
-from rlslurm.remote import files, paths, receipts
+from rlslurm.remote import files, paths
+from rlslurm.runs import receipts
 from rlslurm.runs.directory import Event, Facts, Run
 from rlslurm.schedulers.base import Launch
 from rlslurm.script.directives import plain

@@ -8,13 +8,13 @@ import msgspec
 
 from rlslurm import workloads
 from rlslurm.config import units
-from rlslurm.errors import InputError, nearest
+from rlslurm.errors import InputError, SchedulerError, nearest
 from rlslurm.remote import files, paths
 from rlslurm.runs import submission
 from rlslurm.runs.directory import Facts, Run
 from rlslurm.runs.submission import Submitted
 from rlslurm.schedulers import slurm
-from rlslurm.schedulers.base import Launch, SchedulerError
+from rlslurm.schedulers.base import Launch
 from rlslurm.script import tasks
 
 PREPARE_CPUS, PREPARE_MEGABYTES, PREPARE_SECONDS = 8, 64 << 10, 4 * 3600

@@ -12,20 +12,13 @@ from rlslurm.schedulers import slurm
 from rlslurm.schedulers.base import Launch
 from rlslurm.script import tasks
 
-# A comment would make `status` list the job as a run.
-_NOT_KEPT = ("output", "open-mode", "comment", "requeue", "signal")
 _INTEGERS = ("nodes", "ntasks_per_node", "cpus_per_task")
 _TEXTS = ("job_name", "partition", "account", "qos", "constraint", "mem", "gres", "gpus_per_node", "wckey", "exclusive")
 
 
-def allocation(script: str) -> list[str]:
-    """The #SBATCH options that say what a job gets, and who pays."""
-    return [line for name, line in tasks.directives(script) if name not in _NOT_KEPT]
-
-
 def parameters(launch: Launch, options: Sequence[str] = ()) -> dict[str, Any]:
     """For SlurmExecutor.update_parameters. `options` are sbatch's, over the script's own."""
-    words = [*(word for line in allocation(launch.script) for word in shlex.split(line)), *options]
+    words = [*(word for line in tasks.allocation(launch.script) for word in shlex.split(line)), *options]
     pairs = (word.removeprefix("--").partition("=") for word in words)
     given: dict[str, Any] = {name.replace("-", "_"): value if equals else True for name, equals, value in pairs}
     named = {name: int(given.pop(name)) for name in _INTEGERS if name in given}

@@ -4,24 +4,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
-from rlslurm.errors import InputError
 from rlslurm.remote import paths
 
 # Any other state may still change, so a state that a later Slurm adds counts as active.
 FINAL = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "OUT_OF_MEMORY", "NODE_FAIL", "PREEMPTED", "BOOT_FAIL"}
 FINAL |= {"DEADLINE", "REVOKED", "UNKNOWN"}
-
-
-class SchedulerError(InputError):
-    """The scheduler refused, or did not answer."""
-
-
-class Unreachable(SchedulerError):
-    """There is no connection to a site's host, or it broke. The command may have run all the same."""
-
-
-class Refused(Unreachable):
-    """The host and the user did not accept each other. Trying again could lock the account."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +52,11 @@ class Launch:
     def host(self) -> str:
         """Empty for this host. For another, the launch's paths are in its mirror."""
         return paths.host_of(self.directory)
+
+    @property
+    def receipt(self) -> Path:
+        """Where another host keeps its scheduler's answer."""
+        return self.log_dir / ".receipts" / self.token
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,9 @@ import sys
 import time
 from pathlib import Path
 
-from rlslurm.remote import account, paths, receipts, transport
-from rlslurm.schedulers.base import Handle, JobState, Launch, SchedulerError
+from rlslurm.errors import SchedulerError
+from rlslurm.remote import account, paths, transport
+from rlslurm.schedulers.base import Handle, JobState, Launch
 
 _WAITING = "rlslurm-waiting"
 # Arguments: a count; that many pairs of a process and, if it must succeed, its events; then the command.
@@ -55,7 +56,7 @@ def _living(handles: list[Handle]) -> dict[str, str]:
 def _submit_there(launch: Launch, job_id: str, log: Path, script: Path, command: list[str]) -> Handle:
     env = account.secrets(launch.script) | launch.env | {"RLSLURM_JOB_ID": job_id}
     args = (str(launch.directory), str(log), str(script), launch.script, *command)
-    done = receipts.once(launch, transport.program("local"), "start", *args, env=env)
+    done = transport.once(launch.host, launch.receipt, transport.program("local"), "start", *args, env=env)
     if done.returncode:
         raise SchedulerError(f"the job did not start on {launch.host}", *os.fsdecode(done.stderr).splitlines())
     job_id, there, process = os.fsdecode(done.stdout).splitlines()

@@ -7,8 +7,9 @@ import shutil
 import subprocess
 from pathlib import Path
 
+from rlslurm.errors import SchedulerError, Unreachable
 from rlslurm.remote import paths
-from rlslurm.schedulers.base import Handle, JobState, Launch, SchedulerError, Unreachable
+from rlslurm.schedulers.base import Handle, JobState, Launch
 from rlslurm.script.directives import MARK
 
 # sbatch itself tries for 120 s while the queue is full, and then says so.
@@ -53,12 +54,12 @@ def _here(command: tuple[str, ...], script: str, env: dict[str, str], cwd: Path 
 
 
 def _there(host: str, command: tuple[str, ...], script: str, cwd: Path | None, launch: Launch | None) -> _Answer:
-    from rlslurm.remote import account, receipts, transport
+    from rlslurm.remote import account, transport
 
     code = transport.program("slurm")
     args = (str(TIMEOUT), "|".join(_DROPPED), "|".join(kept_variables(script)), str(cwd or "."), script, *command)
     if launch:
-        done = receipts.once(launch, code, *args, env=account.secrets(script) | launch.env)
+        done = transport.once(launch.host, launch.receipt, code, *args, env=account.secrets(script) | launch.env)
     else:
         done = transport.run(host, code, *args, check=False)
     return done.returncode, done.stdout, done.stderr
@@ -113,7 +114,7 @@ def _sbatch(launch: Launch, *options: str) -> tuple[str, str]:
         words = ("sbatch", *options, "/dev/stdin", *launch.args)
         answer = call(*words, script=launch.script, host=launch.host, launch=launch)
         # Sites print banners around the answer, and a banner may hold a bare number too.
-        ids = _ID.findall(answer)
+        ids: list[tuple[str, str]] = _ID.findall(answer)
         problem = SchedulerError("sbatch gave no job id", *answer.splitlines()[-10:])
     except SchedulerError as error:
         if isinstance(error, Unreachable):
@@ -172,7 +173,7 @@ def queue(host: str = "", cluster: str = "") -> dict[str, JobState]:
 
 def parse_history(text: str, host: str = "") -> dict[str, JobState]:
     """Each job under its plain id and, if it is an array's element, under its name there."""
-    jobs = {}
+    jobs: dict[str, JobState] = {}
     for raw, name, state, status, signal, directory in _RECORD.findall(text):
         code = int(status) or (int(signal) and 128 + int(signal))
         where = directory and str(paths.at(host, directory))

@@ -6,19 +6,7 @@ import re
 from rlslurm.config.settings import Settings
 from rlslurm.errors import InputError
 from rlslurm.script import quoting
-
-
-def reward(settings: Settings) -> tuple[str, str]:
-    """The reward's file and function, or two empty texts."""
-    text = settings.job.code.reward
-    match = re.fullmatch(r"(.+\.py)(?::([A-Za-z_]\w*))?", text, re.ASCII)
-    if text and not match:
-        raise InputError(
-            f"code.reward = {text!r} is not a Python file, with or without a function",
-            f"it comes from {settings.origin('code.reward')}",
-            fix='reward = "reward.py", or "reward.py:my_score"',
-        )
-    return (match[1], match[2] or "compute_score") if match else ("", "")
+from rlslurm.workloads import verl_reward
 
 
 def paths(settings: Settings) -> list[str]:
@@ -26,7 +14,7 @@ def paths(settings: Settings) -> list[str]:
     code = settings.job.code
     if settings.job.workload != "verl" and (code.reward or code.verl):
         raise InputError(f"code.reward and code.verl are for verl, not {settings.job.workload}", fix="code.paths")
-    return [posixpath.normpath(text) for text in (reward(settings)[0], *code.paths, code.verl) if text]
+    return [posixpath.normpath(text) for text in (verl_reward.named(settings)[0], *code.paths, code.verl) if text]
 
 
 def place(path: str) -> str:

@@ -9,7 +9,6 @@ from typing import Any
 from rlslurm.config import layers, overrides
 from rlslurm.config.lookup import JOB, SITE
 from rlslurm.errors import InputError, nearest
-from rlslurm.schedulers import arrays
 from rlslurm.script import parts, quoting, tasks
 from rlslurm.workloads import verl_config
 
@@ -79,5 +78,5 @@ def script_for(script: str, name: str, prefix: str) -> str:
     """It has the run's allocation, because FSDP loads a checkpoint only on as many devices as saved it."""
     variables: dict[str, quoting.Value] = {"JOB_RUN_DIR": "", "JOB_RUN_PREFIX": prefix}
     variables |= {"JOB_WANDB": False, "JOB_REPORTS_STEPS": False, "JOB_REQUEUES": 0, "JOB_RETRIES": 0}
-    kept = [line for line in arrays.allocation(script) if not line.startswith("--job-name=")]
+    kept = [line for line in tasks.allocation(script) if not line.startswith("--job-name=")]
     return tasks.with_task(script, "eval", [f"--job-name={name}", *kept, "--open-mode=append"], variables)

@@ -7,7 +7,7 @@ from typing import Any
 
 from rlslurm import workloads
 from rlslurm.config.settings import Request, Settings, resolve
-from rlslurm.diagnosis.signatures import retry_patterns
+from rlslurm.config.signatures import retry_patterns
 from rlslurm.errors import InputError
 from rlslurm.script import code, data, parts
 from rlslurm.script.directives import directives

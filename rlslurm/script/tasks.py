@@ -1,36 +1,25 @@
 """Other work in a job's image and storage: the job's own script, with another `main`."""
 
-import os
 import re
-import subprocess
 from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
 
 from rlslurm.errors import InputError
-from rlslurm.remote import files, paths, transport
 from rlslurm.script import header, parts, quoting
 
+# A comment would make `status` list the job as a run.
+_NOT_KEPT = ("output", "open-mode", "comment", "requeue", "signal")
 _ENTRY = '\nmain "$@"\n'
 _DIRECTIVE = re.compile(r"^#SBATCH (--([\w-]+).*)\n", re.MULTILINE)
-
-
-@dataclass(frozen=True)
-class Inputs:
-    """Where a script will look for what it needs. A path may not exist yet."""
-
-    image: Path | None
-    data: Path | None
-    model: Path | None
-    missing: list[Path]
-    """The cache entries that the script would have to build."""
-    errors: list[str]
-    """Why the script would fail before it built anything."""
 
 
 def directives(script: str) -> list[tuple[str, str]]:
     """Each #SBATCH line's option name, and the whole option."""
     return [(name, line) for line, name in _DIRECTIVE.findall(script)]
+
+
+def allocation(script: str) -> list[str]:
+    """The #SBATCH options that say what a job gets, and who pays."""
+    return [line for name, line in directives(script) if name not in _NOT_KEPT]
 
 
 def with_task(
@@ -49,28 +38,3 @@ def with_task(
     pieces += [f"{name}={quoting.bash(value)}" for name, value in (variables or {}).items()]
     pieces += [parts.load(name).text for name in ([f"schedulers/{scheduler}"] if scheduler else []) + [f"tasks/{task}"]]
     return "\n".join(pieces) + "\n" + entry
-
-
-def locate(script: str, project: Path, env: dict[str, str] | None = None) -> Inputs:
-    """Ask the script itself, so that cache keys are computed in one place."""
-    code = with_task(script, "locate").encode()
-    if host := paths.host_of(project):
-        # Before the first submission, the directory does not exist.
-        done = transport.run(host, 'cd "$1" 2>/dev/null || cd /; bash -s', project, env=env, data=code, check=False)
-    else:
-        done = subprocess.run(
-            ["bash", "-s"], input=code, cwd=project, env=os.environ | (env or {}), capture_output=True
-        )
-    words = os.fsdecode(done.stdout).split("\0")
-    answers = list(zip(words[::2], words[1::2], strict=False))
-    found = {kind: paths.at(host, text) for kind, text in answers if text}
-    entries = [paths.at(host, text) for kind, text in answers if kind == "entry"]
-    built = files.existing(entries)
-    errors = [text for kind, text in answers if kind == "error"]
-    return Inputs(
-        found.get("image"),
-        found.get("data"),
-        found.get("model"),
-        [entry for entry in entries if entry not in built],
-        errors + ([done.stderr.decode(errors="replace").strip()] if done.returncode else []),
-    )

@@ -27,8 +27,11 @@ def number(version: str) -> tuple[int, ...]:
 def flatten(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, value in table.items():
-        key = f"{prefix}.{name}".lstrip(".")
-        flat |= flatten(value, key) if isinstance(value, dict) and value else {key: value}
+        key = f"{prefix}.{name}" if prefix else name
+        if isinstance(value, dict) and value:
+            flat |= flatten(value, key)
+        else:
+            flat[key] = value
     return flat
 
 
@@ -70,7 +73,9 @@ def closest(version: str) -> Release:
 @functools.cache
 def names(version: str, backend: str) -> frozenset[str]:
     """Every key and table of a shipped release."""
-    return frozenset(name for key in shipped()[version].defaults(backend) for name in ancestry(key))
+    keys = shipped()[version].defaults(backend)
+    tables = {key.rpartition(".")[0] for key in keys} - {""}
+    return frozenset(keys).union(*map(ancestry, tables))
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,28 @@
 """How a job's reward function reaches verl."""
 
+import re
+
 from rlslurm.config import overrides
 from rlslurm.config.overrides import Override
 from rlslurm.config.settings import Settings
 from rlslurm.errors import InputError
-from rlslurm.script import code
 
 OLD, NEW = "custom_reward_function", "reward.custom_reward_function"
 # 0.7.1 reads the new key, and copies the old one over it. 0.9 accepts the old key and ignores it.
 NEW_SINCE, OLD_IGNORED_SINCE = (0, 7, 1), (0, 9)
+
+
+def named(settings: Settings) -> tuple[str, str]:
+    """The reward's file and function, or two empty texts."""
+    text = settings.job.code.reward
+    match = re.fullmatch(r"(.+\.py)(?::([A-Za-z_]\w*))?", text, re.ASCII)
+    if text and not match:
+        raise InputError(
+            f"code.reward = {text!r} is not a Python file, with or without a function",
+            f"it comes from {settings.origin('code.reward')}",
+            fix='reward = "reward.py", or "reward.py:my_score"',
+        )
+    return (match[1], match[2] or "compute_score") if match else ("", "")
 
 
 def keys_read(version: tuple[int, ...]) -> list[str]:
@@ -39,7 +53,7 @@ def variables(settings: Settings, version: tuple[int, ...]) -> dict[str, str | i
     return {
         "VERL_REWARD_KEYS": [NEW] if version >= NEW_SINCE else [OLD, NEW],
         "VERL_REWARD_SETTINGS": [
-            str(overrides.of("name", code.reward(settings)[1])),
+            str(overrides.of("name", named(settings)[1])),
             *(str(overrides.of(f"reward_kwargs.{name}", value, origin)) for name, value in arguments.items()),
         ],
     }

@@ -30,7 +30,7 @@ for process in psutil.Process(int(sys.argv[1])).children(recursive=True):
                 aborted.append(process)
 psutil.wait_procs(aborted, timeout=10)
 time.sleep(0.5)  # For the trainer's last words to pass through its pipe.
-for file in (step / "trainer-output", *step.glob("session_2*/logs/worker-*.err")):
+for file in (step / "trainer-output", *step.glob("r/session_2*/logs/worker-*.err")):
     with contextlib.suppress(OSError, ValueError):
         text = file.read_bytes()[-200_000:].decode(errors="replace")
         print(f"==== {file.name}\n{text[text.index('Fatal Python error') :]}")

@@ -1,11 +1,13 @@
 # ---- Scheduler: Slurm.
+slurm::is_busy() { [[ $1 =~ timed\ out|Unable\ to\ contact|Zero\ Bytes|temporarily ]]; }
+
 # slurm::ask COMMAND…: a busy controller is asked up to four times.
 slurm::ask() {
   local pause said
   for pause in 2 5 10 ''; do
     { said=$("$@" 2>&1 >&4); } 4>&1 && return 0 # In a trap, a bare return gives the status from before the trap.
     log "${said:-Slurm timed out}"
-    [[ -n $pause && ${said:-timed out} =~ timed\ out|Unable\ to\ contact|Zero\ Bytes|temporarily ]] || return 1
+    { [[ -n $pause ]] && slurm::is_busy "${said:-timed out}"; } || return 1
     sleep "$pause"
   done
 }
@@ -43,12 +45,19 @@ scheduler::begin() {
 
 # scheduler::launch head|all COMMAND…
 scheduler::launch() {
-  local where=(--nodes="${#NODES[@]}" --ntasks="${#NODES[@]}")
+  local where=(--nodes="${#NODES[@]}" --ntasks="${#NODES[@]}") status tries=20
   [[ $1 == all ]] || where=(--nodes=1 --ntasks=1 --nodelist="${NODES[0]}" --input=none)
   # Since Slurm 22.05 a step no longer inherits the job's CPUs per task.
-  timeout --foreground "${STEP_TIMEOUT:-0}" srun --job-name="$PHASE" "${where[@]}" --ntasks-per-node=1 \
+  until timeout --foreground "${STEP_TIMEOUT:-0}" srun --job-name="$PHASE" "${where[@]}" --ntasks-per-node=1 \
     --cpus-per-task="${SLURM_CPUS_PER_TASK:-${SLURM_CPUS_ON_NODE:-1}}" --overlap --export=ALL \
-    --kill-on-bad-exit=1 --wait=0 --mpi=none "${SRUN_FLAGS[@]}" "${@:2}"
+    --kill-on-bad-exit=1 --wait=0 --mpi=none "${SRUN_FLAGS[@]}" "${@:2}"; do
+    status=$?
+    # The end of the log tells whether the step never began, for want of a controller.
+    { ((--tries)) && [[ -f /dev/fd/2 ]] &&
+      slurm::is_busy "$(tail -n 2 /dev/fd/2 | grep -aE 'Unable to (confirm allocation|create step)')"; } || return "$status"
+    log "waiting for Slurm's controller"
+    sleep 5
+  done
 }
 
 scheduler::identify() { NODE=$SLURMD_NODENAME RANK=$SLURM_PROCID; }

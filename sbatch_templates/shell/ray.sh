@@ -40,8 +40,8 @@ ray::start_node() {
   # For `rlslurm shell`, in a directory that only the user can open.
   printf 'export %q\n' RAY_ADDRESS="$1" RAY_AUTH_MODE=token RAY_AUTH_TOKEN="$RAY_AUTH_TOKEN" \
     NODE_IP="$NODE_IP" NODE_PORT="$port" >"$STEP_DIR/session"
-  # Ray rejects these on a worker.
-  ((RANK)) || flags=(--head --port=$((port + 1)) --include-dashboard="$SITE_DASHBOARD" --temp-dir="$STEP_DIR"
+  # Ray rejects these on a worker. It opens its directory to every user, so that lies inside the step's private one.
+  ((RANK)) || flags=(--head --port=$((port + 1)) --include-dashboard="$SITE_DASHBOARD" --temp-dir="$STEP_DIR/r"
     --dashboard-port=$((port + 2)))
   # With gRPC, Ray starts its client server, by default on a port that is not ours. Without, it refuses this flag.
   ((RANK)) || ! python3 -c 'import importlib.util as i; raise SystemExit(not i.find_spec("grpc"))' ||
@@ -75,7 +75,7 @@ ray::count() { RAY_ADDRESS=$1 program ready.py "${#NODES[@]}" "$RAY_RESOURCE" "$
 ray::keep_logs() {
   local -r kept=$RUN_DIR/ray-logs/attempt-$ATTEMPT/$NODE
   local file
-  for file in "$STEP_DIR"/{ray-start.log,session_2*/logs/{gcs_server.out,raylet.out,*agent.log,*.err}}; do
+  for file in "$STEP_DIR"/{ray-start.log,r/session_2*/logs/{gcs_server.out,raylet.out,*agent.log,*.err}}; do
     [[ ! -s $file ]] || { mkdir -p "$kept" && tail -c 1M "$file" >"$kept/${file##*/}"; } || true
   done
 }

@@ -7,7 +7,7 @@ optional() { if declare -F "$1" >/dev/null; then "$1"; fi; }
 
 # step::run head|all FUNCTION [ARG…]
 step::run() {
-  STEP_DIR=$SITE_TMP/rl-$(od -An -N4 -tx1 /dev/urandom | tr -d ' ') STEP_NODES=$1
+  STEP_DIR=$SITE_TMP/rl-$(od -An -N3 -tx1 /dev/urandom | tr -d ' ') STEP_NODES=$1
   # shellcheck disable=SC2034 # Only Slurm reads it.
   local SRUN_FLAGS=()
   runtime::flags
@@ -37,6 +37,7 @@ step::main() {
   ulimit -Sn "$(ulimit -Hn)" -Su "$(ulimit -Hu)" || true
   # Variables are set here, not in the batch script, where an image's own values would beat them.
   export RLSLURM_STEP=$STEP_DIR TMPDIR=$STEP_DIR PYTHONUNBUFFERED=1 RUN_DIR
+  export SPT_NOENV=1 # Or Ray writes its processes' titles over the variable by which step::clean finds them.
   # Ranks that share a compiler cache over NFS corrupt it.
   export TRITON_CACHE_DIR=$STEP_DIR/triton TORCHINDUCTOR_CACHE_DIR=$STEP_DIR/inductor
   export VLLM_CACHE_ROOT=$STEP_DIR/vllm HF_DATASETS_CACHE=$STEP_DIR/datasets

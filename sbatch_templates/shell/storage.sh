@@ -20,8 +20,9 @@ storage::trust() {
   local path owner
   while read -r path; do
     while [[ $path == /?* && $PWD/ != "$path"/* ]]; do
-      if [[ -L $path || -e $path && ! -O $path ]] && owner=$(stat -c %U -- "$path") &&
-        [[ " root $(id -un) ${SITE_TRUSTED_USERS[*]} " != *" $owner "* && $(stat -Lc %A -- "${path%/*}/") == *w? ]]; then
+      if [[ -L $path || -e $path && ! -O $path ]] && owner=$(stat -c '%U %u' -- "$path") &&
+        owner=${owner#UNKNOWN } owner=${owner% *} &&
+        [[ " root $UID $(id -un) ${SITE_TRUSTED_USERS[*]} " != *" $owner "* && $(stat -Lc %A -- "${path%/*}/") == *w? ]]; then
         die "$path is $owner's, in a folder where anyone can write. Store elsewhere, or add $owner to storage.trusted_users"
       fi
       path=${path%/*}

@@ -40,7 +40,10 @@ def main():
     seeds = collections.deque(seed for span in spans for seed in range(span[0], span[-1] + 1))
     with ThreadPoolExecutor(given.workers) as pool:
         workers = [pool.submit(work, seeds, given.keep) for _ in range(given.workers)]
-        ends = collections.Counter(end for worker in workers for end in worker.result())
+        try:
+            ends = collections.Counter(end for worker in workers for end in worker.result())
+        finally:
+            seeds.clear()  # After Ctrl-C, each worker ends its trial and removes its cluster.
     print(", ".join(f"{count} {end}" for end, count in ends.most_common()))
     sys.exit("FINDING" in ends)
 

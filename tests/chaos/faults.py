@@ -132,7 +132,7 @@ def crowd(trial):
 
 
 # After these the job must finish by itself. After the others it may fail, if it says so.
-SURVIVED = (dead_node, preemption, restarted_controller, stale_lock, crowd)
-ALL = (*SURVIVED, killed_head, killed_worker, killed_batch_shell, scancel, full_disk, cut_link, taken_ports)
+SURVIVED = (dead_node, preemption, restarted_controller, stale_lock, crowd, taken_ports)
+ALL = (*SURVIVED, killed_head, killed_worker, killed_batch_shell, scancel, full_disk, cut_link)
 COLD_ONLY = (stale_lock, crowd)
 TWO_NODES = (killed_worker, cut_link)

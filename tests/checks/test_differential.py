@@ -15,8 +15,8 @@ import pytest
 from rlslurm.checks import verl
 from rlslurm.checks.verl_rules import RULES
 from rlslurm.config.settings import Request
+from rlslurm.runs.inputs import Inputs
 from rlslurm.script.plan import make_plan
-from rlslurm.script.tasks import Inputs
 from rlslurm.workloads import verl_config
 from tests import tiny_model, verl_versions
 from tests.support import ROOT, write

@@ -13,7 +13,7 @@ import pytest
 
 from rlslurm import assets
 from rlslurm.checks import Finding, gate, storage
-from rlslurm.checks.resume import world_size
+from rlslurm.checks.shards import world_size
 from rlslurm.checks.storage import free_bytes
 from rlslurm.errors import InputError
 from rlslurm.workloads import ray

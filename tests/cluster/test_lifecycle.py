@@ -136,6 +136,16 @@ def test_a_ray_head_that_dies_is_named(user):
 
 
 @pytest.mark.long
+def test_a_killed_agent_leaves_none_of_rays_renamed_processes(user):
+    user.program(WAITS)
+    user.wait_for(job := user.submit("job"), "step:1")
+    (agent,) = (process for process in user.cluster.processes() if "/programs/agent.py" in process.cmdline)
+    user.run("kill", "-KILL", agent.pid, host=agent.host)
+    user.finish(job, "FAILED", 1)
+    user.assert_nothing_left()
+
+
+@pytest.mark.long
 def test_a_killed_batch_shell_leaves_no_process(user):
     user.program(WAITS)
     job = user.submit("job")

@@ -58,8 +58,7 @@ def sunk(cluster, user, tmp_path):
 
 def sbatch(user, *options, **env):
     user.rlslurm("render", "--site", "bed", "job", *options, "-o", "job.sbatch")
-    job_id = user.run("sbatch", "--parsable", "job.sbatch", env=env).stdout.strip()
-    return {"job_id": job_id, "log": user.dir / f"job_{job_id}.out", "run_dir": user.dir / f"checkpoints/run_{job_id}"}
+    return user.sbatch("job.sbatch", **env)
 
 
 def report(job):

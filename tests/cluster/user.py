@@ -7,6 +7,7 @@ from pathlib import Path
 from tests.cluster.harness import UIDS, wait_until
 from tests.support import write
 
+LIGHT_RAY = Path(__file__).parent / "doubles/light_ray"
 # The nodes share two real cores and one local disk, whatever they claim.
 SMALL = """
 [storage]
@@ -41,6 +42,15 @@ class User:
             f"jobs/{name}.toml", f'workload = "ray"\nnodes = {nodes}\ncommand = ["python3", "{name}.py"]\n{toml}'
         )
 
+    def without_ray(self):
+        """Use the stand-in for Ray, with which a job takes a second or two."""
+        self.env |= {"PATH": f"{self.dir}/bin:{LIGHT_RAY}:{self.cluster.path}", "PYTHONPATH": LIGHT_RAY}
+        return self
+
+    def wrap(self, command, code):
+        """Put shell code in front of one of the system's commands. It needs `without_ray`, which sets PATH."""
+        self.write(f"bin/{command}", f'#!/bin/bash\n{code}\nexec /usr/bin/{command} "$@"\n', 0o755)
+
     def run(self, *argv, status=0, env=None, timeout=300, **options):
         env = self.env | (env or {})
         done = self.cluster.run(list(map(str, argv)), user=self.name, cwd=self.dir, env=env, timeout=timeout, **options)
@@ -52,6 +62,15 @@ class User:
 
     def submit(self, *args, site="bed", **options):
         return json.loads(self.rlslurm("submit", "--json", "--site", site, *args, **options).stdout)
+
+    def sbatch(self, script, *options, **env):
+        """Plain sbatch, on a script of a job called `job`."""
+        job_id = self.run("sbatch", "--parsable", *options, script, env=env).stdout.strip()
+        return {
+            "job_id": job_id,
+            "log": self.dir / f"job_{job_id}.out",
+            "run_dir": self.dir / f"checkpoints/run_{job_id}",
+        }
 
     def status(self, job):
         (status,) = json.loads(self.rlslurm("status", "--json", job["run_dir"]).stdout)

@@ -11,7 +11,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from rlslurm.diagnosis import logfile, report, signatures
+from rlslurm.config import signatures
+from rlslurm.diagnosis import logfile, report
 from tests.diagnosis.logs import ACTOR_DIED, OOM, of_lines, step, why
 from tests.diagnosis.test_verdict import CASES
 from tests.diagnosis.wordings import WORDINGS

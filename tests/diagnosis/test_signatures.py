@@ -5,8 +5,9 @@ import re
 
 import pytest
 
-from rlslurm.diagnosis import manual, signatures
-from rlslurm.diagnosis.signatures import built_in, retry_patterns
+from rlslurm.config import signatures
+from rlslurm.config.signatures import built_in, retry_patterns
+from rlslurm.diagnosis import manual
 from tests.diagnosis.logs import OOM, of_lines, why
 from tests.diagnosis.wordings import WORDINGS
 from tests.support import ROOT, cli, shared, write

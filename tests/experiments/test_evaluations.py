@@ -15,7 +15,8 @@ from rlslurm import api, assets
 from rlslurm.errors import InputError
 from rlslurm.executor import RlslurmExecutor
 from rlslurm.runs import attach, launch
-from rlslurm.script import evaluation, tasks
+from rlslurm.runs.inputs import locate
+from rlslurm.script import evaluation
 from tests import verl_versions
 from tests.runs.test_launch import SUBMIT, checkpoint
 from tests.support import cli, write
@@ -159,7 +160,7 @@ def test_eval_says_when_the_runs_data_has_changed(scene):
     scene.answer("sbatch", "41")
     rows = write("rows.csv", "question,answer\n1+1,#### 2\n")
     run = json.loads(cli(*SUBMIT, "--set", "data.source=rows.csv").stdout)["run_dir"]
-    entry = tasks.locate(Path(run, "job.sbatch").read_text(), Path.cwd()).data
+    entry = locate(Path(run, "job.sbatch").read_text(), Path.cwd()).data
     write(Path(run, "events.jsonl"), json.dumps({"time": 1, "job_id": "41", "event": "cache", "path": str(entry)}))
     assert "has changed" not in cli("eval", "41", "--step", "0", "--no-array").stderr
     rows.write_text("question,answer\n2+2,#### 4\n")

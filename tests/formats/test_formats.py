@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 from rlslurm.runs import resuming, status
-from rlslurm.script import header, tasks
+from rlslurm.runs.inputs import locate
+from rlslurm.script import header
 from tests.support import cli
 
 RUN = Path("checkpoints/run_demo")
@@ -39,7 +40,7 @@ def test_a_local_run_has_no_need_of_slurm(scene):
 def test_the_run_can_be_resumed_with_its_own_script(project):
     launch = resuming.resumption(status.find("demo"), ("trainer.total_training_steps=5",)).launch
     assert launch.script == (RUN / "job.sbatch").read_text() and launch.env["RUN_DIR"] == str(project / RUN)
-    inputs = tasks.locate(launch.script, project, launch.env)
+    inputs = locate(launch.script, project, launch.env)
     assert not inputs.errors and inputs.data.name == "generated-e609279258f7"
 
 

@@ -13,6 +13,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from rlslurm import api
 from rlslurm.cli.watch import sparkline
 from rlslurm.monitor import progress, watching
 from rlslurm.runs import timeline
@@ -47,7 +48,7 @@ def append(file, text):
 
 def running(scene, steps, left="1:00:00"):
     run = scene.run("100", TRAIN, TOTAL, steps=steps)
-    write(run / "run.json", json.dumps({"workload": "verl", "job_id": "100", "nodes": 2, "devices": 8}))
+    write(run / "run.json", json.dumps(api.plan("sunk", "grpo-qwen3-8b", set=["nodes=2"]).facts | {"job_id": "100"}))
     scene.queue(("100", "RUNNING", "None", left))
     return run
 

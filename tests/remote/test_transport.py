@@ -4,8 +4,8 @@ import subprocess
 
 import pytest
 
+from rlslurm.errors import Refused, Unreachable
 from rlslurm.remote import paths, transport
-from rlslurm.schedulers.base import Refused, Unreachable
 from tests.support import cli, write
 
 WORDS = ["", "a b", "it's", '"$(touch ran)"', "new\nline", "!x \\ `y`", "é\udcff"]

@@ -1,13 +1,18 @@
 """Metrics from verl's lines, JSON Lines and RLinf's table."""
 
+import json
 import math
+from pathlib import Path
 
 import pytest
+from hypothesis import HealthCheck, example, given, settings
+from hypothesis import strategies as st
 
 from rlslurm.runs import metrics
 from rlslurm.runs.directory import Run
 from tests.cluster.doubles.rlinf_trainer import table
-from tests.support import shared, write
+from tests.diagnosis.test_logfile import DRIVES_A_TERMINAL
+from tests.support import cli, shared, write
 
 
 def read(*files):
@@ -100,3 +105,34 @@ def test_the_tail_of_a_long_rlinf_run_has_only_its_last_whole_tables(project):
     assert list(whole) == list(range(1, 201))
     assert 10 < len(tail) < 50 and max(tail) == 200
     assert all(row == {"env/success_once": step / 1000} for step, row in tail.items())
+
+
+PIECES = [
+    "step:",
+    "Step ",
+    " step ",
+    "│ Global Step: ",
+    "├── Time ─",
+    "│",
+    "╰",
+    " - ",
+    ":",
+    "=",
+    "/",
+    "{",
+    "}",
+    "'a': ",
+]
+PIECES += ['{"step": ', '"data": ', '"a": ', "1", "9" * 400, "1e999", "nan", "-", "²", "np.float64(", "\n", "\x1b[2J"]
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.lists(st.sampled_from(PIECES).map(str.encode) | st.binary(max_size=4), max_size=25))
+@example([b"step:1 - a\x1b]0;x\x07:1e999\nstep:2 - a:1"])
+def test_any_log_gives_numbers_or_a_refusal(pieces):
+    Path("job.log").write_bytes(b"".join(pieces))
+    for options in [], ["--json"]:
+        result = cli("metrics", "--log", "job.log", *options, status=None)
+        assert result.exit_code in (0, 2) and not DRIVES_A_TERMINAL.search(result.output)
+    rows = json.loads(result.stdout or "[]")
+    assert all(value is None or isinstance(value, int | float) for row in rows for value in row.values())

@@ -8,9 +8,9 @@ import pytest
 from rlslurm import assets
 from rlslurm.config.settings import Request
 from rlslurm.errors import InputError
+from rlslurm.runs.inputs import locate
 from rlslurm.script.plan import make_plan
 from rlslurm.script.render import render
-from rlslurm.script.tasks import locate
 from tests.support import ROOT, write
 
 DIGEST = "sha256:" + "ab" * 32

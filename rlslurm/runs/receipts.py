@@ -10,14 +10,13 @@ import fcntl
 import hashlib
 import os
 import secrets
-import subprocess
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 
+from rlslurm.errors import Unreachable
 from rlslurm.remote import paths, transport
-from rlslurm.schedulers.base import Launch, Unreachable
-
-_WAIT_SECONDS = 150
+from rlslurm.runs import snapshot
+from rlslurm.schedulers.base import Launch
 
 
 def _fingerprint(launch: Launch) -> str:
@@ -26,8 +25,6 @@ def _fingerprint(launch: Launch) -> str:
         ascii((launch.script, launch.directory, launch.env | {"CODE_DIR": ""}, launch.args, launch.options)).encode()
     )
     if code := launch.env.get("CODE_DIR"):
-        from rlslurm.runs import snapshot
-
         digest.update(snapshot.digest(Path(code)).encode())
     if (run := launch.env.get("RUN_DIR")) and (events := Path(run, "events.jsonl")).is_file():
         digest.update(events.read_bytes())
@@ -78,10 +75,3 @@ def tokened(launch: Launch) -> Iterator[Launch]:
             if answered:
                 stream.truncate(0)
                 file.unlink(missing_ok=True)
-
-
-def once(launch: Launch, code: str, *args: paths.StrPath, env: Mapping[str, str]) -> subprocess.CompletedProcess[bytes]:
-    """Run code on the launch's host, or give what it answered when it was run for this token."""
-    receipt = launch.log_dir / ".receipts" / launch.token
-    program = transport.program("once")
-    return transport.run(launch.host, program, receipt, str(_WAIT_SECONDS), code, *args, env=env, check=False)

@@ -8,7 +8,7 @@ from rlslurm.remote import paths
 from rlslurm.workloads import verl
 
 
-def shards(step: Path, devices: int) -> list[Finding]:
+def of_step(step: Path, devices: int) -> list[Finding]:
     """FSDP writes a file for each rank, and loads them only on as many. Megatron's checkpoints have no such names."""
     names = " ".join(file.name for file in step.glob("actor/model_world_size_*"))
     sizes = sorted({int(size) for size in re.findall(r"world_size_(\d{1,9})_rank_", names)})
@@ -29,7 +29,7 @@ def shards(step: Path, devices: int) -> list[Finding]:
 def world_size(run_dir: Path, devices: int) -> list[Finding]:
     """For the checkpoint that a run would go on from."""
     steps = verl.checkpoints(run_dir)
-    return shards(run_dir / f"global_step_{steps[-1]}", devices) if steps else []
+    return of_step(run_dir / f"global_step_{steps[-1]}", devices) if steps else []
 
 
 def devices(run_dir: Path, script: str, args: tuple[str, ...]) -> list[Finding]:

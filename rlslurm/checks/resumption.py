@@ -1,0 +1,34 @@
+"""The checks for a run's next job."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from rlslurm.checks import gravest_first, shards, slurm, without_slurm
+from rlslurm.checks.finding import Finding, soften
+from rlslurm.config import overrides
+from rlslurm.errors import InputError
+from rlslurm.runs import resuming
+from rlslurm.schedulers.base import Launch
+from rlslurm.script import header
+from rlslurm.script.render import render
+
+
+def check(run_dir: Path, launch: Launch, rendered: bool = False) -> list[Finding]:
+    """What the job's arguments bring about, or everything if its script was `rendered` just now."""
+    found = shards.devices(run_dir, launch.script, launch.args)
+    if launch.options or rendered:
+        found += slurm.verdict(launch.script, launch.directory, launch.host, launch.options)
+    if not (launch.args or rendered):
+        return found
+    try:
+        plan, project = resuming.plan_of(launch), resuming.project_of(launch)
+    except InputError as error:
+        return [*found, Finding("warning", "resume", "the overrides were not checked", (error.problem,))]
+    # The script's derived values stay as they are, so the arguments are laid over the plan, not planned with.
+    merged = overrides.merge([*plan.work.overrides, *(overrides.parse(word, overrides.TYPED) for word in launch.args)])
+    given = replace(plan, work=replace(plan.work, overrides=list(merged.values())))
+    script = render(plan)
+    old = [] if rendered else without_slurm(plan, script, project, run_dir)
+    new = [finding for finding in without_slurm(given, script, project, run_dir) if finding not in old]
+    # If the site or the job has changed since, the plan may not be the script's.
+    return gravest_first(found + soften(new, sure=header.settings(script) == header.settings(launch.script)))

@@ -1,0 +1,47 @@
+"""Where a script will find its image, data and model, and which of them the cache lacks."""
+
+import os
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from rlslurm.remote import files, paths, transport
+from rlslurm.script.tasks import with_task
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Where a script will look for what it needs. A path may not exist yet."""
+
+    image: Path | None
+    data: Path | None
+    model: Path | None
+    missing: list[Path]
+    """The cache entries that the script would have to build."""
+    errors: list[str]
+    """Why the script would fail before it built anything."""
+
+
+def locate(script: str, project: Path, env: dict[str, str] | None = None) -> Inputs:
+    """Ask the script itself, so that cache keys are computed in one place."""
+    code = with_task(script, "locate").encode()
+    if host := paths.host_of(project):
+        # Before the first submission, the directory does not exist.
+        done = transport.run(host, 'cd "$1" 2>/dev/null || cd /; bash -s', project, env=env, data=code, check=False)
+    else:
+        done = subprocess.run(
+            ["bash", "-s"], input=code, cwd=project, env=os.environ | (env or {}), capture_output=True
+        )
+    words = os.fsdecode(done.stdout).split("\0")
+    answers = list(zip(words[::2], words[1::2], strict=False))
+    found = {kind: paths.at(host, text) for kind, text in answers if text}
+    entries = [paths.at(host, text) for kind, text in answers if kind == "entry"]
+    built = files.existing(entries)
+    errors = [text for kind, text in answers if kind == "error"]
+    return Inputs(
+        found.get("image"),
+        found.get("data"),
+        found.get("model"),
+        [entry for entry in entries if entry not in built],
+        errors + ([done.stderr.decode(errors="replace").strip()] if done.returncode else []),
+    )
