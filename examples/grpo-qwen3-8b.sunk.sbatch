@@ -1,7 +1,7 @@
 #!/bin/bash
 # Job grpo-qwen3-8b on site sunk. It needs no rlslurm to run.
 # rlslurm-inputs: {"site": "sunk", "job": "grpo-qwen3-8b"}
-# rlslurm-seal: format 1, version 0.2.0, sha256 02931931df62ea76
+# rlslurm-seal: format 1, version 0.2.0, sha256 69dacf2453c374bc
 #SBATCH --job-name=grpo-qwen3-8b
 #SBATCH --nodes=1
 #SBATCH --time=10:00:00
@@ -839,7 +839,7 @@ ray::start_node() {
     # Workers start beside the head, and Ray gives a slow one only 40 s.
     ! grep -q 'No node info found for head node' "$log" || continue
     cat "$log"
-    ! grep -q 'timed out during startup' "$log" || verdict=flaky
+    ! grep -qE 'timed out during startup|Failed to start the grpc server' "$log" || verdict=flaky
     nodes::say "$verdict" "ray start failed; the lines above say why"
     return 1
   done

@@ -62,7 +62,7 @@ ray::start_node() {
     # Workers start beside the head, and Ray gives a slow one only 40 s.
     ! grep -q 'No node info found for head node' "$log" || continue
     cat "$log"
-    ! grep -q 'timed out during startup' "$log" || verdict=flaky
+    ! grep -qE 'timed out during startup|Failed to start the grpc server' "$log" || verdict=flaky
     nodes::say "$verdict" "ray start failed; the lines above say why"
     return 1
   done

@@ -116,6 +116,23 @@ def test_rays_own_start_up_timeouts_cost_a_retry_and_not_the_run(user):
     assert (user.dir / "waited").exists()
 
 
+TAKES_THE_PORT = """#!/bin/sh
+if mkdir taken 2>/dev/null; then
+  python3 -m http.server $((NODE_PORT + 1)) 2>/dev/null &
+  sleep 2
+fi
+PATH=${PATH#*:} exec ray "$@"
+"""
+
+
+@pytest.mark.long
+def test_a_port_that_is_taken_after_the_claim_costs_a_retry(user):
+    user.program("")
+    user.write("late/ray", TAKES_THE_PORT, 0o755)
+    log = user.finish(user.submit("job", "--set", """environments.ray.activate=['PATH=$PWD/late:$PATH']"""))
+    assert "Failed to start the grpc server" in log and log.count("requeued after attempt") == 1
+
+
 def test_a_node_that_cannot_start_fails_the_job_without_waiting(user):
     user.program("", nodes=2)
     job = user.submit("job", "--set", "node.interface=ib7")
