@@ -1,7 +1,7 @@
 #!/bin/bash
 # Job grpo-qwen3-8b on site sunk. It needs no rlslurm to run.
 # rlslurm-inputs: {"site": "sunk", "job": "grpo-qwen3-8b"}
-# rlslurm-seal: format 1, version 0.2.0, sha256 69dacf2453c374bc
+# rlslurm-seal: format 1, version 0.2.0, sha256 15c21029bbe5b31d
 #SBATCH --job-name=grpo-qwen3-8b
 #SBATCH --nodes=1
 #SBATCH --time=10:00:00
@@ -693,6 +693,7 @@ nodes::listen() {
     unfit) NODE=$node FAULT=elsewhere && die "$value" ;;
     flaky) NODE=$node FAULT=yes && die "$value" ;;
     lost) NODE=$node && die "$value" ;;
+    ray::start_node) ((value == 0)) || { NODE=$node && die "ray start ended with status $value"; } ;;
     total_steps | from_step | wandb_url | warning) event note "\"$kind\":$value" ;;
   esac
 }
@@ -789,8 +790,11 @@ ray::start() {
   RAY_HEAD=${ANSWERS[hello $head]}
   nodes::call all ray::start_node "$RAY_HEAD"
   nodes::call head ray::count "$RAY_HEAD"
-  ray::await ray::start_node "Ray's head did not start" "$head"
-  ray::await ray::start_node "the node did not join Ray" "${NODES[@]}"
+  # Ray shows a node seconds before its `ray start` returns, so that is awaited only to learn what went wrong.
+  if ! nodes::gather "$deadline" ray::count "$head" || [[ ${ANSWERS[ray::count $head]} != 0 ]]; then
+    ray::await ray::start_node "Ray's head did not start" "$head"
+    ray::await ray::start_node "the node did not join Ray" "${NODES[@]}"
+  fi
   ray::await accelerator::check "the device check did not end" "${NODES[@]}"
   ray::await ray::count "Ray did not show every node and device" "$head"
   log "Ray is up at $RAY_HEAD: ${#NODES[@]} node(s) with $SITE_DEVICES device(s) each"
@@ -821,8 +825,7 @@ ray::start_node() {
   ((RANK)) || flags=(--head --port=$((port + 1)) --include-dashboard="$SITE_DASHBOARD" --temp-dir="$STEP_DIR/r"
     --dashboard-port=$((port + 2)))
   # With gRPC, Ray starts its client server, by default on a port that is not ours. Without, it refuses this flag.
-  ((RANK)) || ! python3 -c 'import importlib.util as i; raise SystemExit(not i.find_spec("grpc"))' ||
-    flags+=(--ray-client-server-port=$((port + 3)))
+  [[ $RANK != 0 || $NODE_HAS_GRPC == False ]] || flags+=(--ray-client-server-port=$((port + 3)))
   if [[ $RAY_RESOURCE == GPU ]]; then
     flags+=(--num-gpus="$SITE_DEVICES")
   else
@@ -1201,6 +1204,7 @@ PYTHON
 import contextlib
 import ctypes
 import fcntl
+import importlib.util
 import os
 import select
 import signal
@@ -1235,20 +1239,19 @@ def claim_ports() -> socket.socket:
     raise OSError("every block of ports from 11000 to 31999 is in use")
 
 
-def children() -> dict[int, str]:
-    found = {}
+def children() -> list[int]:
+    found = []
     for stat in Path("/proc").glob("[0-9]*/stat"):
         with contextlib.suppress(OSError, IndexError):
-            name, _, rest = stat.read_text(errors="replace").partition("(")[2].rpartition(")")
-            if int(rest.split()[1]) == os.getpid():
-                found[int(stat.parent.name)] = name
+            if int(stat.read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
+                found.append(int(stat.parent.name))
     return found
 
 
 def serve() -> int:
     """Take orders until told to stop (0) or until the batch script hangs up (1)."""
     orders, calls = os.fdopen(0, "rb", buffering=0), {}
-    daemons: dict[int, str] = {}
+    started, dead = False, ""
     while True:
         if select.select([orders], [], [], 0.05)[0]:
             who, *call = orders.readline().decode().split() or ["all"]
@@ -1258,14 +1261,18 @@ def serve() -> int:
                 child = subprocess.Popen([*SHELL, *call], stdin=subprocess.DEVNULL, pass_fds=[3])
                 calls[child.pid] = call[0], child
         with contextlib.suppress(ChildProcessError):
-            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                status = os.waitstatus_to_exitcode(ended[1])
+            while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                name = Path(f"/proc/{ended.si_pid}/comm").read_text(errors="replace").strip()
+                status = os.waitstatus_to_exitcode(os.waitpid(ended.si_pid, 0)[1])
                 status = status if status >= 0 else 128 - status
-                if ended[0] in daemons:
-                    say("lost", f"Ray's {daemons[ended[0]]} died with status {status}")
-                elif ended[0] in calls:
-                    daemons.update({p: name for p, name in children().items() if name in ("raylet", "gcs_server")})
-                    say(calls[ended[0]][0], status)
+                if ended.si_pid in calls:
+                    say(calls[ended.si_pid][0], status)
+                    started |= calls[ended.si_pid][0] == "ray::start_node"
+                elif name in ("raylet", "gcs_server"):
+                    dead = dead or f"Ray's {name} died with status {status}"
+        if started and dead:  # Until then, `ray start` may give a better reason.
+            say("lost", dead)
+            dead = ""
 
 
 def stop(*_: object) -> None:
@@ -1280,8 +1287,9 @@ for number in SIGNALS:
     signal.signal(number, stop)
 try:
     claim, address = claim_ports(), own_address()
-    os.environ.update(NODE_IP=address, NODE_PORT=str(claim.getsockname()[1]))
-    say("hello", f"{address}:{claim.getsockname()[1] + 1}")
+    first, has_grpc = claim.getsockname()[1], bool(importlib.util.find_spec("grpc"))
+    os.environ.update(NODE_IP=address, NODE_PORT=str(first), NODE_HAS_GRPC=str(has_grpc))
+    say("hello", f"{address}:{first + 1}")
     sys.exit(serve())
 except OSError as error:
     say("lost", f"no address or ports on {INTERFACE or socket.gethostname()} (node.interface): {error}")
@@ -1360,8 +1368,9 @@ import time
 import ray
 
 count, resource, devices = int(sys.argv[1]), sys.argv[2], int(sys.argv[3])
-# This starts beside `ray start`, so that the import is done by the time that ends.
-while not os.path.exists(f"{os.environ['RLSLURM_STEP']}/started"):
+# This starts beside `ray start`. Ray gives a driver little time to find the raylet, so first wait for a sign of it.
+signs = [f"{os.environ['RLSLURM_STEP']}/{name}" for name in ("r/session_latest/sockets/raylet", "started")]
+while not any(map(os.path.exists, signs)):
     time.sleep(0.02)
 ray.init(logging_level="ERROR", log_to_driver=False)
 while len(nodes := [node for node in ray.nodes() if node["Alive"]]) < count:

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import fcntl
+import importlib.util
 import os
 import select
 import signal
@@ -37,20 +38,19 @@ def claim_ports() -> socket.socket:
     raise OSError("every block of ports from 11000 to 31999 is in use")
 
 
-def children() -> dict[int, str]:
-    found = {}
+def children() -> list[int]:
+    found = []
     for stat in Path("/proc").glob("[0-9]*/stat"):
         with contextlib.suppress(OSError, IndexError):
-            name, _, rest = stat.read_text(errors="replace").partition("(")[2].rpartition(")")
-            if int(rest.split()[1]) == os.getpid():
-                found[int(stat.parent.name)] = name
+            if int(stat.read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
+                found.append(int(stat.parent.name))
     return found
 
 
 def serve() -> int:
     """Take orders until told to stop (0) or until the batch script hangs up (1)."""
     orders, calls = os.fdopen(0, "rb", buffering=0), {}
-    daemons: dict[int, str] = {}
+    started, dead = False, ""
     while True:
         if select.select([orders], [], [], 0.05)[0]:
             who, *call = orders.readline().decode().split() or ["all"]
@@ -60,14 +60,18 @@ def serve() -> int:
                 child = subprocess.Popen([*SHELL, *call], stdin=subprocess.DEVNULL, pass_fds=[3])
                 calls[child.pid] = call[0], child
         with contextlib.suppress(ChildProcessError):
-            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                status = os.waitstatus_to_exitcode(ended[1])
+            while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                name = Path(f"/proc/{ended.si_pid}/comm").read_text(errors="replace").strip()
+                status = os.waitstatus_to_exitcode(os.waitpid(ended.si_pid, 0)[1])
                 status = status if status >= 0 else 128 - status
-                if ended[0] in daemons:
-                    say("lost", f"Ray's {daemons[ended[0]]} died with status {status}")
-                elif ended[0] in calls:
-                    daemons.update({p: name for p, name in children().items() if name in ("raylet", "gcs_server")})
-                    say(calls[ended[0]][0], status)
+                if ended.si_pid in calls:
+                    say(calls[ended.si_pid][0], status)
+                    started |= calls[ended.si_pid][0] == "ray::start_node"
+                elif name in ("raylet", "gcs_server"):
+                    dead = dead or f"Ray's {name} died with status {status}"
+        if started and dead:  # Until then, `ray start` may give a better reason.
+            say("lost", dead)
+            dead = ""
 
 
 def stop(*_: object) -> None:
@@ -82,8 +86,9 @@ for number in SIGNALS:
     signal.signal(number, stop)
 try:
     claim, address = claim_ports(), own_address()
-    os.environ.update(NODE_IP=address, NODE_PORT=str(claim.getsockname()[1]))
-    say("hello", f"{address}:{claim.getsockname()[1] + 1}")
+    first, has_grpc = claim.getsockname()[1], bool(importlib.util.find_spec("grpc"))
+    os.environ.update(NODE_IP=address, NODE_PORT=str(first), NODE_HAS_GRPC=str(has_grpc))
+    say("hello", f"{address}:{first + 1}")
     sys.exit(serve())
 except OSError as error:
     say("lost", f"no address or ports on {INTERFACE or socket.gethostname()} (node.interface): {error}")

@@ -7,8 +7,9 @@ import time
 import ray
 
 count, resource, devices = int(sys.argv[1]), sys.argv[2], int(sys.argv[3])
-# This starts beside `ray start`, so that the import is done by the time that ends.
-while not os.path.exists(f"{os.environ['RLSLURM_STEP']}/started"):
+# This starts beside `ray start`. Ray gives a driver little time to find the raylet, so first wait for a sign of it.
+signs = [f"{os.environ['RLSLURM_STEP']}/{name}" for name in ("r/session_latest/sockets/raylet", "started")]
+while not any(map(os.path.exists, signs)):
     time.sleep(0.02)
 ray.init(logging_level="ERROR", log_to_driver=False)
 while len(nodes := [node for node in ray.nodes() if node["Alive"]]) < count:

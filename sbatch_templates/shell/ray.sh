@@ -12,8 +12,11 @@ ray::start() {
   RAY_HEAD=${ANSWERS[hello $head]}
   nodes::call all ray::start_node "$RAY_HEAD"
   nodes::call head ray::count "$RAY_HEAD"
-  ray::await ray::start_node "Ray's head did not start" "$head"
-  ray::await ray::start_node "the node did not join Ray" "${NODES[@]}"
+  # Ray shows a node seconds before its `ray start` returns, so that is awaited only to learn what went wrong.
+  if ! nodes::gather "$deadline" ray::count "$head" || [[ ${ANSWERS[ray::count $head]} != 0 ]]; then
+    ray::await ray::start_node "Ray's head did not start" "$head"
+    ray::await ray::start_node "the node did not join Ray" "${NODES[@]}"
+  fi
   ray::await accelerator::check "the device check did not end" "${NODES[@]}"
   ray::await ray::count "Ray did not show every node and device" "$head"
   log "Ray is up at $RAY_HEAD: ${#NODES[@]} node(s) with $SITE_DEVICES device(s) each"
@@ -44,8 +47,7 @@ ray::start_node() {
   ((RANK)) || flags=(--head --port=$((port + 1)) --include-dashboard="$SITE_DASHBOARD" --temp-dir="$STEP_DIR/r"
     --dashboard-port=$((port + 2)))
   # With gRPC, Ray starts its client server, by default on a port that is not ours. Without, it refuses this flag.
-  ((RANK)) || ! python3 -c 'import importlib.util as i; raise SystemExit(not i.find_spec("grpc"))' ||
-    flags+=(--ray-client-server-port=$((port + 3)))
+  [[ $RANK != 0 || $NODE_HAS_GRPC == False ]] || flags+=(--ray-client-server-port=$((port + 3)))
   if [[ $RAY_RESOURCE == GPU ]]; then
     flags+=(--num-gpus="$SITE_DEVICES")
   else
