@@ -11,7 +11,7 @@ ON_CLUSTER := $(if $(IS_ROOT),tests/cluster/bed/with-cluster)
 # More than one for each core, and Ray runs into its own start-up timeouts.
 WORKERS ?= 2
 
-.PHONY: demo test test-long lint system golden
+.PHONY: demo test test-long bench chaos lint system golden
 
 demo: .venv/local
 	@mkdir -p demo
@@ -25,6 +25,13 @@ test: system lint
 
 test-long: system .venv/dev
 	$(ON_CLUSTER) $(BIN)/pytest -m long $(ARGS)
+
+bench: system .venv/dev
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# Its small disks are mounted in a namespace of their own.
+chaos: system .venv/dev
+	unshare --mount $(BIN)/python -m tests.chaos --workers 3 $(or $(ARGS),0-199)
 
 lint: .venv/dev
 	$(BIN)/ruff check .

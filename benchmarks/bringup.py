@@ -2,16 +2,14 @@
 
 import functools
 import json
-import os
 import re
 import statistics
 import time
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.measure import in_turn, report, report_ratio
+from benchmarks.measure import cluster, in_turn, report, report_ratio
 from tests.cluster.containers import DOUBLES
-from tests.cluster.harness import Cluster
 from tests.cluster.user import User
 
 PEERS = Path(__file__).with_name("peers")
@@ -67,21 +65,31 @@ def scripts(user, nodes, peers):
     return [functools.partial(run, user, f"{name}.sbatch") for name in texts]
 
 
-def main(repeats=3, sizes=(1, 2, 4), peers=("floor", "fixed-sleep", "symmetric-run")):
-    user = User(Cluster(os.environ["RLSLURM_TEST_CLUSTER"]))
+def compare(user, nodes, peers, repeats):
+    ours, *theirs = in_turn(repeats, *scripts(user, nodes, peers))
+    for peer, times in zip(peers, theirs, strict=True):
+        ready, limit = [t.ready for t in times], 1.1 if peer == "floor" else 1
+        report_ratio(f"{nodes} node(s): ready, to {peer}", [t.ready for t in ours], ready, limit)
+        if peer != "floor":
+            released = [t.released for t in times]
+            report_ratio(f"{nodes} node(s): released, to {peer}", [t.released for t in ours], released, 1)
+    return ours
+
+
+def measure(user):
     user.write("site_configs/bed.toml", SITE)
     user.write("model/config.json", "{}")
     user.program((PEERS / "driver.py").read_text(), "driver", toml='model = "model"\ndata.source = "generated"')
     user.rlslurm("prepare", "--site", "bed", "driver", "--follow")
-    for nodes in sizes:
-        ours, *theirs = in_turn(repeats, *scripts(user, nodes, peers))
-        for peer, times in zip(peers, theirs, strict=True):
-            ready, limit = [t.ready for t in times], 1.1 if peer == "floor" else 1
-            report_ratio(f"{nodes} node(s): ready, to {peer}", [t.ready for t in ours], ready, limit)
-            if peer != "floor":
-                released = [t.released for t in times]
-                report_ratio(f"{nodes} node(s): released, to {peer}", [t.released for t in ours], released, 1)
+    for nodes in 1, 2, 4:
+        # Ray polls once a second, so the close race needs more rounds.
+        ours = compare(user, nodes, ["floor"], 7) + compare(user, nodes, ["fixed-sleep", "symmetric-run"], 3)
         released = statistics.median(t.released for t in ours)
         report(f"{nodes} node(s): released", f"{released:.2f} s", "under 2 s", released < 2)
         later = statistics.median(t.connected - t.ready for t in ours)
         print(f"      the trainer then takes {later:.1f} s to import Ray and connect")
+
+
+def main():
+    with cluster() as bed:
+        measure(User(bed))

@@ -1,14 +1,56 @@
-"""Paired repeats, and the line that reports them."""
+"""What a benchmark runs on, paired repeats, and the line that reports them."""
 
+import atexit
+import contextlib
+import functools
 import os
+import shutil
 import statistics
 import subprocess
-import sys
+import tempfile
 import time
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
-RLSLURM = str(Path(sys.executable).with_name("rlslurm"))
+from tests import installs
+from tests.cluster.harness import BED, Cluster
+from tests.scene import Scene
+
+
+@functools.cache
+def installed():
+    """A venv with the wheel. Unlike a checkout, it is sure to have compiled bytecode."""
+    folder = tempfile.mkdtemp(prefix="rlslurm-bench.")
+    atexit.register(shutil.rmtree, folder)
+    return installs.install(Path(folder))
+
+
+@contextlib.contextmanager
+def scene():
+    """An empty project as the working directory, and Slurm commands that answer at once."""
+    before = os.getcwd()
+    with tempfile.TemporaryDirectory(prefix="rlslurm-bench.", dir="/var/tmp") as folder:
+        (project := Path(folder, "project")).mkdir()
+        slurm = Scene(project)
+        env = {"PATH": f"{slurm.bin}:{os.defpath}", "HOME": folder, "USER": "bench", "SLURM_CONF": os.devnull}
+        os.chdir(project)
+        try:
+            with mock.patch.dict(os.environ, env | {"LANG": "C.UTF-8"}, clear=True):
+                yield slurm
+        finally:
+            os.chdir(before)
+
+
+@contextlib.contextmanager
+def cluster(nodes=4):
+    folder = tempfile.mkdtemp(prefix="rlslurm-bench.", dir="/var/tmp")
+    env = os.environ | {"BED_NODES": str(nodes)}
+    try:
+        subprocess.run([BED / "up.sh", folder], env=env, check=True, stdin=subprocess.DEVNULL)
+        yield Cluster(folder)
+    finally:
+        subprocess.run([BED / "down.sh", "--purge", folder], env=env)
 
 
 class Cost(NamedTuple):
@@ -21,13 +63,14 @@ def cost(*argv, statuses=(0,), **options):
     """Of a whole process and the children that it waited for."""
     start = time.perf_counter()
     process = subprocess.Popen(argv, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **options)
+    last = b""
     # grep stops at its first match if it writes to /dev/null.
     while block := process.stdout.read(1 << 16):
         last = block
     _, status, usage = os.wait4(process.pid, 0)
     process.returncode = os.waitstatus_to_exitcode(status)
     assert process.returncode in statuses, (argv, last[-2000:])
-    return Cost(time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)
+    return Cost(time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1000)
 
 
 def in_turn(repeats, *work):

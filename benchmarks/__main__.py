@@ -1,0 +1,11 @@
+"""Measure each figure beside its baseline: python -m benchmarks [PART…]. The last two parts need root."""
+
+import importlib
+import sys
+
+PARTS = ("commands", "logs", "calls", "bringup")
+
+if unknown := set(sys.argv[1:]) - set(PARTS):
+    sys.exit(f"unknown part {unknown.pop()!r}; the parts are {', '.join(PARTS)}")
+for part in sys.argv[1:] or PARTS:
+    importlib.import_module(f"benchmarks.{part}").main()

@@ -1,0 +1,43 @@
+"""rlslurm as users install it: from a wheel or from git, into a new venv, on any Python."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import ROOT
+
+
+def _run(*argv, **options):
+    return subprocess.run(argv, check=True, stdout=subprocess.PIPE, text=True, umask=0o022, **options).stdout
+
+
+def python(package):
+    """An interpreter from conda-forge, such as `python=3.10`, which is downloaded once."""
+    prefix = ROOT / ".cache" / package.replace("=", "-")
+    if not (prefix / "bin/python3").exists():
+        if not shutil.which("micromamba"):
+            pytest.skip("needs micromamba, to get other versions of Python")
+        _run("micromamba", "create", "--quiet", "-y", "-p", prefix, "-c", "conda-forge", package)
+    return prefix / "bin/python3"
+
+
+def install(folder, source="wheel", interpreter=sys.executable):
+    """Install the working tree into the venv `folder`/venv, and leave nothing that it was built from."""
+    tree, venv = folder / "tree", folder / "venv"
+    for name in _run("git", "ls-files", "-zco", "--exclude-standard", cwd=ROOT).split("\0"):
+        if (ROOT / name).is_file():
+            (tree / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, tree / name)
+    _run(interpreter, "-m", "venv", "--without-pip", venv)
+    pip = (sys.executable, "-m", "pip", "--quiet", "--python", venv / "bin/python")
+    if source == "wheel":
+        _run(sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", tree / "dist", tree)
+        _run(*pip, "install", *tree.glob("dist/*.whl"))
+    else:
+        for command in "init -q", "add .", "-c user.name=test -c user.email=test@localhost commit -qm test":
+            _run("git", *command.split(), cwd=tree)
+        _run(*pip, "install", f"git+file://{tree}")
+    shutil.rmtree(tree)
+    return venv
