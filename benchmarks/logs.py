@@ -18,7 +18,7 @@ CHATTER = (
     "\x1b[36m(vLLMHttpServer pid={}, ip=10.0.0.2)\x1b[0m INFO 01-02 03:04:05 [loggers.py:123] Engine 000: Avg prompt "
     "throughput: {} tokens/s, Running: 12 reqs, Waiting: 0 reqs, GPU KV cache usage: 4.2%\n",
     "node2:{}:{} [3] NCCL INFO Channel 04/0 : 3[3] -> 4[4] via P2P/CUMEM\n",
-    "\x1b[36m(TaskRunner pid={})\x1b[0m [response] First, let's think step by step. She sells {} eggs, so the answer is\n",
+    "\x1b[36m(TaskRunner pid={})\x1b[0m [response] Let's think step by step. She sells {} eggs, so the answer is\n",
     "\x1b[36m(WorkerDict pid={})\x1b[0m WARNING:2026-01-02 03:04:05,{}:After sleep, memory allocated (GB): 31.02\n",
 )
 FAILURE = f"{TRACEBACK}\n{OOM}\n{died('the trainer exited with status 1')}\n"

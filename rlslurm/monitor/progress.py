@@ -1,5 +1,6 @@
 """How far a run has come, when it will end, and what it has cost."""
 
+import itertools
 import math
 import time
 from pathlib import Path
@@ -27,9 +28,9 @@ def eta_seconds(status: Status, run: Run) -> int | None:
     """By the clock over this attempt's last steps, which takes in the validation and saving between them."""
     if status.state != "RUNNING" or status.phase != "train" or not status.total_steps:
         return None
-    if not (steps := timeline.step_times(run, status.attempt)[-_RECENT_STEPS - 1 :]):
+    if not (steps := list(itertools.islice(timeline.steps(run, status.attempt, last_first=True), _RECENT_STEPS + 1))):
         return None
-    (began, first, _), (logged, last, took) = steps[0], steps[-1]
+    (began, first, _), (logged, last, took) = steps[-1], steps[0]
     if not (pace := (logged - began) / (last - first) if last > first else took) or pace < 0:
         return None
     seconds = pace * (status.total_steps - last) - min(max(time.time() - logged, 0), pace)
@@ -76,4 +77,7 @@ class Reader:
 
 
 def of(status: Status) -> Progress:
-    return Reader().read(status)
+    """For a status that was just taken. It leaves out the rewards, for which every step must be read."""
+    if not status.run_dir:
+        return Progress(status)
+    return Progress(status, {}, eta_seconds(status, status.directory), device_hours(status, status.directory))

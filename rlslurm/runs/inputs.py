@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,9 +30,12 @@ def locate(script: str, project: Path, env: dict[str, str] | None = None) -> Inp
         # Before the first submission, the directory does not exist.
         done = transport.run(host, 'cd "$1" 2>/dev/null || cd /; bash -s', project, env=env, data=code, check=False)
     else:
-        done = subprocess.run(
-            ["bash", "-s"], input=code, cwd=project, env=os.environ | (env or {}), capture_output=True
-        )
+        with tempfile.TemporaryFile() as file:  # From a pipe, bash reads one byte at a time.
+            file.write(code)
+            file.seek(0)
+            done = subprocess.run(
+                ["bash", "-s"], stdin=file, cwd=project, env=os.environ | (env or {}), capture_output=True
+            )
     words = os.fsdecode(done.stdout).split("\0")
     answers = list(zip(words[::2], words[1::2], strict=False))
     found = {kind: paths.at(host, text) for kind, text in answers if text}

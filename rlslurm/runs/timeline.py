@@ -1,40 +1,59 @@
 """Where a run's time went."""
 
 import itertools
+import os
 import re
 import time
 from collections import Counter
+from collections.abc import Iterator
+from typing import BinaryIO, NamedTuple
 
 from rlslurm.runs.directory import Event, Run
 
 ORDER = ("queue", "image", "data", "model", "ray", "trainer start", "training", "lost to restarts", "other")
-_STAMPED = re.compile(r"(\d+\.\d) \D*(\d{1,12})", re.ASCII)
-_TOOK = re.compile(r"(?:timing_s/step:(?:np\.\w+\()?|time/step_seconds': )(\d{1,12}(?:\.\d+)?(?:e-\d+)?)", re.ASCII)
+_STAMPED = re.compile(rb"(\d+\.\d) \D*(\d{1,12})")
+_TOOK = re.compile(rb"(?:timing_s/step:(?:np\.\w+\()?|time/step_seconds': )(\d{1,12}(?:\.\d+)?(?:e-\d+)?)")
+_BLOCK, _LONGEST_LINE = 1 << 16, 1 << 20
 
 
-def step_times(run: Run, attempt: int) -> list[tuple[float, int, float | None]]:
-    """When each step was logged, its number, and the seconds that the trainer says it took."""
-    found = []
+class Step(NamedTuple):
+    logged: float
+    number: int
+    took: float | None
+    """The seconds that the trainer says it took."""
+
+
+def _backwards(stream: BinaryIO) -> Iterator[bytes]:
+    rest = b""
+    for end in range(stream.seek(0, os.SEEK_END), 0, -_BLOCK):
+        start = stream.seek(max(end - _BLOCK, 0))
+        rest, *lines = (stream.read(end - start) + rest[:_LONGEST_LINE]).split(b"\n")
+        yield from reversed(lines)
+    yield rest
+
+
+def steps(run: Run, attempt: int, last_first: bool = False) -> Iterator[Step]:
+    """An attempt's steps. Only those that are asked for are read, however long the run."""
     for file in run.metric_files():
         if file.name == f"attempt-{attempt}.log":
-            with file.open(encoding="utf-8", errors="replace") as lines:
-                for match in filter(None, map(_STAMPED.match, lines)):
+            with file.open("rb") as stream:
+                for match in filter(None, map(_STAMPED.match, _backwards(stream) if last_first else stream)):
                     took = _TOOK.search(match.string)
-                    found.append((float(match[1]), int(match[2]), float(took[1]) if took else None))
-    return found
+                    yield Step(float(match[1]), int(match[2]), float(took[1]) if took else None)
 
 
 def _from_step(events: list[Event]) -> int | None:
     return next((event.from_step for event in events if event.from_step is not None), None)
 
 
-def _training(begin: float, end: float, steps: list[tuple[float, int, float | None]], kept: int | None) -> Counter[str]:
+def _training(run: Run, attempt: int, begin: float, end: float, kept: int | None) -> Counter[str]:
     """Split the train phase. Steps after `kept` were done again by a later attempt."""
-    if not steps:
+    if not (first := next(steps(run, attempt), None)):
         return Counter({"trainer start": round(end - begin)})
-    first, _, took = steps[0]
-    started = min(max(first - (took if took and took > 0 else 0), begin), end)
-    useful = end if kept is None else min(max([started, *(at for at, step, _ in steps if step <= kept)]), end)
+    started, useful = min(max(first.logged - (first.took or 0), begin), end), end
+    if kept is not None:
+        saved = (step.logged for step in steps(run, attempt, last_first=True) if step.number <= kept)
+        useful = min(max(started, next(saved, 0)), end)
     seconds = {"trainer start": started - begin, "training": useful - started, "lost to restarts": end - useful}
     return Counter({name: round(value) for name, value in seconds.items()})
 
@@ -47,18 +66,18 @@ def breakdown(run: Run, active: bool) -> dict[str, int]:
     ended = 0.0
     for index, events in enumerate(attempts):
         start, later = events[0], attempts[index + 1 :]
-        steps = step_times(run, start.attempt)
+        last = next(steps(run, start.attempt, last_first=True), None)
         requeued = index and attempts[index - 1][0].job_id == start.job_id
         queued = ended if requeued else submitted.get(start.job_id) or start.queued or start.time
         total["queue"] += round(max(start.time - queued, 0))
         running = active and not later and events[-1].event != "exit" and start.job_id == run.handle.job_id
         # An attempt whose node died left no record of its end.
-        ended = time.time() if running else max([events[-1].time, *(at for at, _, _ in steps)])
+        ended = time.time() if running else max(events[-1].time, last.logged if last else 0)
         marks = [event for event in events if event.event in ("start", "phase")]
         for mark, end in zip(marks, [*(mark.time for mark in marks[1:]), ended], strict=False):
             if mark.phase == "train":
                 kept = next((step for step in map(_from_step, later) if step is not None), None)
-                total += _training(mark.time, end, steps, kept)
+                total += _training(run, start.attempt, mark.time, end, kept)
             else:
                 total[mark.phase if mark.phase in ORDER else "other"] += round(end - mark.time)
     if active and run.jobs and (not attempts or attempts[-1][-1].event == "exit"):
