@@ -29,7 +29,7 @@ def project(tmp_path, monkeypatch):
 
 def pytest_collection_modifyitems(items):
     """Slow tests go first, so that no worker is left alone with one at the end."""
-    items.sort(key=lambda item: (item.path.parent.name != "cluster", item.path.name != "test_verl.py"))
+    items.sort(key=lambda item: (item.path.parent.name not in ("chaos", "cluster"), item.path.name != "test_verl.py"))
 
 
 @pytest.hookimpl(wrapper=True)

@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from rlslurm.runs import logs
+from rlslurm.runs import logs, timeline
+from rlslurm.runs.directory import Run
 from rlslurm.schedulers import slurm
 from tests.support import cli, shared, write
 
@@ -93,6 +94,14 @@ def test_time_is_put_down_to_phases_and_to_work_done_twice(scene):
     write(run / "metrics/attempt-2.log", step(620, 2) + step(660, 3))
     expected = {"queue": 220, "image": 30, "ray": 20, "trainer start": 130, "training": 120, "lost to restarts": 40}
     assert statuses("100")[0]["seconds"] == expected
+
+
+@pytest.mark.parametrize("ending", ["", "\n"])
+def test_a_long_runs_steps_read_the_same_from_either_end(scene, ending):
+    lines = (f"{n}.0 step:{n} - x:{'9' * (70000 if n % 50 == 0 else n)} - timing_s/step:{n}" for n in range(500))
+    run = Run(scene.run("1", DONE, steps="\n".join(lines) + ending))
+    assert list(timeline.steps(run, 1)) == [(n, n, n) for n in range(500)]
+    assert list(timeline.steps(run, 1, last_first=True)) == [(n, n, n) for n in reversed(range(500))]
 
 
 @pytest.mark.parametrize("ending", ["", "\n"])
