@@ -1,7 +1,7 @@
 #!/bin/bash
 # Job grpo-qwen3-8b on site sunk. It needs no rlslurm to run.
 # rlslurm-inputs: {"site": "sunk", "job": "grpo-qwen3-8b"}
-# rlslurm-seal: format 1, version 0.2.0, sha256 15c21029bbe5b31d
+# rlslurm-seal: format 1, version 0.2.0, sha256 e44eb5bb7055b560
 #SBATCH --job-name=grpo-qwen3-8b
 #SBATCH --nodes=1
 #SBATCH --time=10:00:00
@@ -445,6 +445,7 @@ storage::trust() {
         [[ " root $UID $(id -un) ${SITE_TRUSTED_USERS[*]} " != *" $owner "* && $(stat -Lc %A -- "${path%/*}/") == *w? ]]; then
         die "$path is $owner's, in a folder where anyone can write. Store elsewhere, or add $owner to storage.trusted_users"
       fi
+      [[ ! -L $path || ! -e $path ]] || storage::trust "$(cd -P -- "${path%/*}/" && realpath -ms -- "$(readlink -- "$path")")"
       path=${path%/*}
     done
   done < <(realpath -ms -- "$@" && realpath -m -- "$@")
@@ -1251,7 +1252,8 @@ def children() -> list[int]:
 def serve() -> int:
     """Take orders until told to stop (0) or until the batch script hangs up (1)."""
     orders, calls = os.fdopen(0, "rb", buffering=0), {}
-    started, dead = False, ""
+    daemons: list[int] | None = None  # Known once `ray start` has returned. The job may start another Ray later.
+    dead = ""
     while True:
         if select.select([orders], [], [], 0.05)[0]:
             who, *call = orders.readline().decode().split() or ["all"]
@@ -1262,15 +1264,17 @@ def serve() -> int:
                 calls[child.pid] = call[0], child
         with contextlib.suppress(ChildProcessError):
             while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-                name = Path(f"/proc/{ended.si_pid}/comm").read_text(errors="replace").strip()
-                status = os.waitstatus_to_exitcode(os.waitpid(ended.si_pid, 0)[1])
+                pid, name = ended.si_pid, ""
+                with contextlib.suppress(OSError):
+                    name = Path(f"/proc/{pid}/comm").read_text(errors="replace").strip()
+                status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
                 status = status if status >= 0 else 128 - status
-                if ended.si_pid in calls:
-                    say(calls[ended.si_pid][0], status)
-                    started |= calls[ended.si_pid][0] == "ray::start_node"
-                elif name in ("raylet", "gcs_server"):
+                if pid in calls:
+                    say(function := calls.pop(pid)[0], status)
+                    daemons = children() if function == "ray::start_node" else daemons
+                elif name in ("raylet", "gcs_server") and (daemons is None or pid in daemons):
                     dead = dead or f"Ray's {name} died with status {status}"
-        if started and dead:  # Until then, `ray start` may give a better reason.
+        if daemons is not None and dead:  # Until then, `ray start` may give a better reason.
             say("lost", dead)
             dead = ""
 

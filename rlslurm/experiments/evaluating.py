@@ -24,7 +24,7 @@ from rlslurm.runs.directory import Event, Facts, Run
 from rlslurm.runs.inputs import locate
 from rlslurm.runs.launch import Order, Tell
 from rlslurm.runs.submission import Submitted
-from rlslurm.schedulers import arrays
+from rlslurm.schedulers import arrays, slurm
 from rlslurm.schedulers.base import Launch, Need
 from rlslurm.script import evaluation
 
@@ -179,8 +179,8 @@ def submit(
         return asked
 
     store, prefix, name = evaluations.store(run), evaluations.prefix(run), f"eval-{base.name}"
-    # submitit would read a % in its folder's name as a pattern.
-    array = array and run.facts.scheduler == "slurm" and not run.host and "%" not in str(store)
+    # submitit would read a % in its folder's name as a pattern, and does not tell which cluster took a job.
+    array = array and run.facts.scheduler == "slurm" and not (run.host or "%" in str(store) or slurm.clusters(base))
     if array and not arrays.has_submitit():
         fix = "pip install '.[submitit]' in rlslurm's checkout; or --no-array"
         raise InputError("eval submits its job array through submitit, which is not installed", fix=fix)

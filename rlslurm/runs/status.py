@@ -201,6 +201,10 @@ def _key(run: Run) -> tuple[str, str, str]:
     return run.host, run.handle.cluster, run.facts.scheduler
 
 
+def _submitted(run: Run) -> float:
+    return run.jobs[-1].time if run.jobs else run.facts.created
+
+
 def _told(
     runs: list[Run], queues: dict[str, dict[str, JobState]], troubles: dict[str, SchedulerError]
 ) -> dict[Run, JobState | None]:
@@ -210,9 +214,12 @@ def _told(
         groups.setdefault(_key(run), []).append(run)
     told: dict[Run, JobState | None] = {}
     for (host, cluster, scheduler), group in groups.items():
+        unsettled = [run for run in group if _recorded(run).state not in ("COMPLETED", "FAILED")]
+        if cluster and not unsettled:
+            continue  # That cluster may be long gone.
         queue = {} if scheduler != "slurm" else _queue(host, troubles, cluster) if cluster else queues[host]
         told |= {run: _own(run, queue) for run in group}
-        if rest := [run for run in group if not told[run] and _recorded(run).state not in ("COMPLETED", "FAILED")]:
+        if rest := [run for run in unsettled if not told[run]]:
             try:
                 history = schedulers.get(scheduler).history([run.handle for run in rest])
                 told |= {run: _own(run, history) for run in rest}
@@ -235,10 +242,10 @@ def survey(name: str | None = None, project: Path | None = None) -> Survey:
         for host, homes in places.remote_homes(project).items():
             queues[host] = _queue(host, troubles)
             runs += _remote_runs(host, homes | {Path(job.directory) for job in _ours(queues[host])}, [], troubles)
-    runs.sort(key=lambda run: run.jobs[-1].time if run.jobs else run.facts.created)
-    # Of runs with the same id, only the latest can still have it.
-    latest = {(*_key(run), run.handle.job_id): run.path for run in runs}
-    superseded = {run.path for run in runs} - set(latest.values())
+    runs.sort(key=_submitted)
+    # Of runs with the same id, only the latest can still have it. A copy of its directory is just as late.
+    latest = {(*_key(run), run.handle.job_id): _submitted(run) for run in runs}
+    superseded = {run.path for run in runs if _submitted(run) < latest[(*_key(run), run.handle.job_id)]}
     known = {(run.host, job.job_id) for run in runs for job in run.jobs}
     unstarted = [job for host, queue in queues.items() for job in _ours(queue) if (host, job.job_id) not in known]
     unstarted.sort(key=lambda job: job.job_id.zfill(12))

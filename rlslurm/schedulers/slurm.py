@@ -98,13 +98,20 @@ def on(cluster: str) -> list[str]:
     return [f"--clusters={cluster}"] if cluster else []
 
 
-def _with_token(launch: Launch) -> str:
-    """The id of the launch's job, if Slurm has it."""
-    with contextlib.suppress(SchedulerError):
-        for job in queue(launch.host).values():
-            if launch.token and job.comment.endswith(TOKEN + launch.token):
-                return job.job_id
-    return ""
+def clusters(launch: Launch) -> str:
+    """Those among which sbatch is told to choose, if any, with commas."""
+    named = re.findall(r"^#SBATCH (?:--clusters?=|-M ?)['\"]?([\w,.-]+)", launch.script, re.MULTILINE)
+    return named[-1] if named else "" if launch.host else os.environ.get("SLURM_CLUSTERS", "")
+
+
+def _with_token(launch: Launch) -> tuple[str, str] | None:
+    """The id and the cluster of the launch's job, if Slurm has it."""
+    for cluster in re.sub("^all$", "", clusters(launch)).split(",") if launch.token else ():
+        with contextlib.suppress(SchedulerError):
+            for job in queue(launch.host, cluster).values():
+                if job.comment.endswith(TOKEN + launch.token):
+                    return job.job_id, cluster
+    return None
 
 
 def _sbatch(launch: Launch, *options: str) -> tuple[str, str]:
@@ -123,10 +130,11 @@ def _sbatch(launch: Launch, *options: str) -> tuple[str, str]:
             raise SchedulerError(error.problem, *error.details) from None
         ids, problem = [], error
     if len(ids) != 1 and (known := _with_token(launch)):
-        return known, dict(ids).get(known, "")
+        return known[0], dict(ids).get(known[0]) or known[1]
     if ids:
         return max(reversed(ids), key=lambda found: bool(found[1]))
-    fix = "the job may be queued all the same: look at `rlslurm status` before you submit again"
+    look = f"squeue --me --clusters={clusters(launch)}" if clusters(launch) else "rlslurm status"
+    fix = f"the job may be queued all the same: look at `{look}` before you submit again"
     raise SchedulerError(problem.problem, *problem.details, fix=fix)
 
 

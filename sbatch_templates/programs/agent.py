@@ -50,7 +50,8 @@ def children() -> list[int]:
 def serve() -> int:
     """Take orders until told to stop (0) or until the batch script hangs up (1)."""
     orders, calls = os.fdopen(0, "rb", buffering=0), {}
-    started, dead = False, ""
+    daemons: list[int] | None = None  # Known once `ray start` has returned. The job may start another Ray later.
+    dead = ""
     while True:
         if select.select([orders], [], [], 0.05)[0]:
             who, *call = orders.readline().decode().split() or ["all"]
@@ -61,15 +62,17 @@ def serve() -> int:
                 calls[child.pid] = call[0], child
         with contextlib.suppress(ChildProcessError):
             while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-                name = Path(f"/proc/{ended.si_pid}/comm").read_text(errors="replace").strip()
-                status = os.waitstatus_to_exitcode(os.waitpid(ended.si_pid, 0)[1])
+                pid, name = ended.si_pid, ""
+                with contextlib.suppress(OSError):
+                    name = Path(f"/proc/{pid}/comm").read_text(errors="replace").strip()
+                status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
                 status = status if status >= 0 else 128 - status
-                if ended.si_pid in calls:
-                    say(calls[ended.si_pid][0], status)
-                    started |= calls[ended.si_pid][0] == "ray::start_node"
-                elif name in ("raylet", "gcs_server"):
+                if pid in calls:
+                    say(function := calls.pop(pid)[0], status)
+                    daemons = children() if function == "ray::start_node" else daemons
+                elif name in ("raylet", "gcs_server") and (daemons is None or pid in daemons):
                     dead = dead or f"Ray's {name} died with status {status}"
-        if started and dead:  # Until then, `ray start` may give a better reason.
+        if daemons is not None and dead:  # Until then, `ray start` may give a better reason.
             say("lost", dead)
             dead = ""
 

@@ -8,7 +8,9 @@ main() {
   [[ -z $TTY || -z ${ENGINE:-} ]] || SITE_CONTAINER_FLAGS+=(--tty)
   # shellcheck disable=SC2317,SC2329 # This replaces the job's own.
   [[ $1 != slurm ]] || scheduler::launch() {
-    srun --jobid="$JOB_ID" --job-name=shell --overlap --nodes=1 --ntasks=1 --nodelist="$NODE" --export=ALL --mpi=none \
+    local id=$JOB_ID
+    [[ $id != *_* ]] || id=$(squeue -h -j "$id" -o %A) # srun takes no array element's name.
+    srun --jobid="$id" --job-name=shell --overlap --nodes=1 --ntasks=1 --nodelist="$NODE" --export=ALL --mpi=none \
       --quiet --disable-status ${TTY:+--pty} "${SRUN_FLAGS[@]}" "${@:2}"
   }
   # Slurm kills this step outright when the job ends, so its directory goes where the job will remove it.

@@ -78,6 +78,12 @@ def test_failed_training_fails_the_job_and_its_strays_end(user):
     user.assert_nothing_left()
 
 
+def test_a_ray_that_the_program_starts_for_itself_may_die(user):
+    user.run("cp", "/bin/sleep", "raylet")
+    user.without_ray().program("import os, time\nos.system('./raylet 0.2 &')\ntime.sleep(2)\nprint('trained')")
+    assert "trained" in user.finish(user.submit("job"))
+
+
 def test_storage_that_is_not_shared_fails_before_any_step(user):
     user.program("")
     user.rlslurm("render", "--site", "bed", "job", "--set", "storage.check_shared=true", "-o", "job.sbatch")

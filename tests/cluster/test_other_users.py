@@ -1,6 +1,7 @@
 """Bob shares the nodes and the file system with Alice's job."""
 
 import json
+import os
 import re
 
 import pytest
@@ -63,6 +64,16 @@ def test_what_bob_plants_on_a_shared_scratch_is_refused_until_alice_trusts_him(c
     log = user.finish(user.submit(*site[2:], "--no-check"), "FAILED", 1)
     assert "add bob to storage.trusted_users" in log and "tool:" not in log
     assert "tool: bobs" in user.finish(user.submit(*site[2:], "--set=storage.trusted_users=['bob']"))
+
+
+def test_a_link_of_bobs_is_refused_behind_a_link_of_alices(cluster, user):
+    bob, scratch = User(cluster, "bob"), cluster.shared / f"scratch-{user.dir.parent.name}"
+    scratch.mkdir()
+    scratch.chmod(0o1777)
+    bob.run("ln", "-s", bob.dir, scratch / "rl")
+    user.run("ln", "-s", os.path.relpath(scratch / "rl", user.dir), "data")
+    user.program(USES)
+    assert f"{scratch}/rl is bob's" in user.rlslurm("check", "--site", "bed", "job", status=2).stdout
 
 
 def test_alices_files_are_not_for_bob_to_write_whatever_her_umask(cluster, user):

@@ -114,6 +114,8 @@ def test_each_element_of_an_array_is_a_run_of_its_own(user):
     assert states(user) == dict.fromkeys(ids, "PENDING")
     user.run("scontrol", "release", array)
     wait_until(lambda: sum("training" in log.read_text() for log in user.dir.glob("job_*.out")) == 3)
+    for element in ids[0], ids[2]:
+        assert user.rlslurm("shell", element, "--", "printenv", "SLURM_JOB_ID").stdout.strip().isdecimal()
     user.rlslurm("cancel", ids[2])  # The last has the array's own plain id.
     wait_until(lambda: states(user) == dict(zip(ids, ("RUNNING", "RUNNING", "CANCELLED"), strict=True)))
 

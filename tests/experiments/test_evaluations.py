@@ -50,6 +50,13 @@ def test_each_release_of_verl_is_told_to_validate_and_to_write_nothing_of_the_ru
     assert trainer.logger == (["console"] if version == "0.5.0" else ["console", "file"])
 
 
+def test_an_evaluation_is_followed_on_the_cluster_that_took_it(run, scene, monkeypatch):
+    monkeypatch.setenv("SLURM_CLUSTERS", "east,west")
+    scene.answer("sbatch", "50;west")
+    evaluated("--step", "2")
+    assert any(call.startswith("squeue --clusters=west") for call in scene.calls())
+
+
 def test_an_array_has_the_runs_allocation_and_its_waiting_elements_are_not_submitted_again(run, scene):
     scene.queue(*((job_id, "PENDING", "Resources", "1:00") for job_id in ("50_0", "50_1")))
     found = evaluated("--step", "all", "--max-running", "1", "--time", "20m")

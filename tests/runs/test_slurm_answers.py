@@ -1,6 +1,7 @@
 """Whatever Slurm's commands print."""
 
 import json
+import shutil
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 from tests.diagnosis.test_logfile import DRIVES_A_TERMINAL
 from tests.runs.test_launch import SUBMIT
 from tests.runs.test_status import DONE, TRAIN, statuses
-from tests.support import cli
+from tests.support import cli, write
 
 # From squeue's manual, 22.05 to 26.05.
 ENDED = "BOOT_FAIL CANCELLED COMPLETED DEADLINE FAILED NODE_FAIL OUT_OF_MEMORY PREEMPTED REVOKED TIMEOUT"
@@ -56,6 +57,31 @@ def test_only_the_latest_run_with_an_id_can_still_have_it(scene):
     new.write_text(new.read_text().replace('"time": 7', '"time": 70'))
     scene.queue(("7", "RUNNING", "None", "1:00"))
     assert [(run["run"], run["state"]) for run in statuses()] == [("old", "UNKNOWN"), ("new", "RUNNING")]
+
+
+def test_a_copy_of_a_running_run_does_not_hide_it(scene):
+    shutil.copytree(scene.run("7", TRAIN, name="live"), "checkpoints/run_copy")
+    scene.queue(("7", "RUNNING", "None", "1:00"))
+    assert [run["state"] for run in statuses()] == ["RUNNING", "RUNNING"]
+
+
+def test_a_cluster_whose_runs_have_all_ended_is_not_asked(scene):
+    scene.answer("sbatch", "41;east")
+    run = json.loads(cli(*SUBMIT).stdout)["run_dir"]
+    write(f"{run}/events.jsonl", json.dumps(DONE | {"time": 2e9, "attempt": 1, "job_id": "41"}) + "\n")
+    assert statuses()[0]["state"] == "COMPLETED"
+    assert not [call for call in scene.calls() if "--clusters" in call]
+
+
+def test_a_lost_answer_is_looked_up_on_each_cluster_that_may_have_the_job(scene):
+    scene.answer("sbatch", "Socket timed out on send/recv operation", status=1)
+    submit = (*SUBMIT, "--set", 'slurm.options=["--clusters=west,east"]')
+    assert "`squeue --me --clusters=west,east`" in cli(*submit, status=2).stderr
+    comment = f"$(grep -o -- '--comment=[^ ]*' {scene.bin}/calls | tail -n 1)"
+    lists = f'printf "41\\037PENDING\\037\\037\\037\\037%s\\037%s\\n" "{comment}" {scene.project}'
+    write(scene.bin / "squeue", f'#!/bin/sh\n[ "$1" != --clusters=east ] || {lists}\n', 0o755)
+    assert json.loads(cli(*submit).stdout)["job_id"] == "41"
+    assert statuses()[0]["state"] == "PENDING"
 
 
 @pytest.mark.parametrize("reason", ["JobLaunchFailure", "RaisedSignal"])
