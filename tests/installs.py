@@ -19,7 +19,7 @@ def python(package):
     if not (prefix / "bin/python3").exists():
         if not shutil.which("micromamba"):
             pytest.skip("needs micromamba, to get other versions of Python")
-        _run("micromamba", "create", "--quiet", "-y", "-p", prefix, "-c", "conda-forge", package)
+        _run("micromamba", "create", "--quiet", "-y", "-p", prefix, "-c", "conda-forge", package, "pip")
     return prefix / "bin/python3"
 
 
@@ -31,7 +31,7 @@ def install(folder, source="wheel", interpreter=sys.executable):
             (tree / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(ROOT / name, tree / name)
     _run(interpreter, "-m", "venv", "--without-pip", venv)
-    pip = (sys.executable, "-m", "pip", "--quiet", "--python", venv / "bin/python")
+    pip = (interpreter, "-m", "pip", "--quiet", "--python", venv / "bin/python")
     if source == "wheel":
         _run(sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", tree / "dist", tree)
         _run(*pip, "install", *tree.glob("dist/*.whl"))
