@@ -1,0 +1,1601 @@
+#!/bin/bash
+# Job grpo-qwen3-8b on site sunk. It needs no rlslurm to run.
+# rlslurm-inputs: {"site": "sunk", "job": "grpo-qwen3-8b"}
+# rlslurm-seal: format 1, version 0.2.0, sha256 e44eb5bb7055b560
+#SBATCH --job-name=grpo-qwen3-8b
+#SBATCH --nodes=1
+#SBATCH --time=10:00:00
+#SBATCH --ntasks-per-node=1
+#SBATCH --gpus-per-node=8
+#SBATCH --cpus-per-task=128
+#SBATCH --mem=512G
+#SBATCH --output=%x_%j.out
+#SBATCH --open-mode=append
+#SBATCH --comment=rlslurm:sunk/grpo-qwen3-8b
+#SBATCH --requeue
+#SBATCH --exclusive
+set -euo pipefail
+
+# ---- Settings. To change one for good, edit the site or the job and render again.
+# The environment can set DATA_DIR, CHECKPOINT_DIR, CONTAINER_DIR, MODEL_DIR, RUN_DIR, RUN_SUFFIX
+# and WANDB_DIR. Arguments after the script's name go to the trainer.
+SITE_ROOT=.
+JOB_MODEL=Qwen/Qwen3-8B
+JOB_DATA=openai/gsm8k
+JOB_MORE_DATA=()
+JOB_COMMAND=(python3 -m verl.trainer.main_ppo)
+JOB_OVERRIDES=(
+  trainer.nnodes=1
+  trainer.n_gpus_per_node=8
+  'trainer.logger=[console,wandb]'
+  actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=32
+  actor_rollout_ref.rollout.log_prob_micro_batch_size_per_gpu=32
+  actor_rollout_ref.ref.log_prob_micro_batch_size_per_gpu=32
+  algorithm.adv_estimator=grpo
+  algorithm.use_kl_in_reward=False
+  data.train_batch_size=1024
+  data.max_prompt_length=512
+  data.max_response_length=1024
+  data.filter_overlong_prompts=True
+  data.truncation=error
+  actor_rollout_ref.model.use_remove_padding=True
+  actor_rollout_ref.model.enable_gradient_checkpointing=True
+  actor_rollout_ref.actor.optim.lr=1e-06
+  actor_rollout_ref.actor.ppo_mini_batch_size=256
+  actor_rollout_ref.actor.use_kl_loss=True
+  actor_rollout_ref.actor.kl_loss_coef=0.001
+  actor_rollout_ref.actor.kl_loss_type=low_var_kl
+  actor_rollout_ref.actor.entropy_coeff=0
+  actor_rollout_ref.actor.fsdp_config.param_offload=False
+  actor_rollout_ref.actor.fsdp_config.optimizer_offload=False
+  actor_rollout_ref.rollout.name=vllm
+  actor_rollout_ref.rollout.n=5
+  actor_rollout_ref.rollout.tensor_model_parallel_size=2
+  actor_rollout_ref.rollout.gpu_memory_utilization=0.6
+  actor_rollout_ref.ref.fsdp_config.param_offload=True
+  trainer.critic_warmup=0
+  trainer.project_name=verl_grpo_example_gsm8k
+  trainer.experiment_name=qwen3_8b_function_rm
+  trainer.total_epochs=1
+  trainer.test_freq=5
+  trainer.save_freq=2
+  trainer.max_actor_ckpt_to_keep=2
+)
+JOB_ENV=(
+  NCCL_SOCKET_IFNAME=eth0
+  NCCL_IB_HCA=ibp
+  UCX_TLS=tcp
+  UCX_NET_DEVICES=eth0
+  OMPI_MCA_coll_hcoll_enable=0
+  'PMIX_MCA_gds=^ds12'
+)
+IMAGE_ARGS=(VERL_VERSION=8fdc4d3f202f41461f4de9f42a637228e342668b)
+IMAGE_SETUP=(
+  'git clone https://github.com/verl-project/verl.git /opt/verl'
+  $'git -C /opt/verl checkout "$VERL_VERSION"'
+  'pip install --no-deps click==8.1.7 "typing_extensions>=4.14,<5"'
+  'pip install --no-deps -e /opt/verl'
+)
+IMAGE_ACTIVATE=()
+IMAGE_SOURCE=/opt/verl
+IMAGE_REFERENCE=verlai/verl:app-verl0.5-transformers4.55.4-vllm0.10.0-mcore0.13.0-te2.2
+IMAGE_RECIPE=()
+IMAGE_FILE=''
+JOB_NODES=1
+JOB_RUN_DIR=''
+JOB_RUN_PREFIX=run_
+JOB_SECRETS=()
+JOB_WANDB=true
+JOB_OFFLINE=true
+JOB_REQUEUES=100
+JOB_RETRIES=3
+JOB_SAVE_SECONDS=''
+JOB_FIRST_STEP_TIMEOUT=5400
+JOB_STEP_TIMEOUT=''
+JOB_REPORTS_STEPS=true
+JOB_FAULTS=$'{"yes":"Failed to start the grpc server|EADDRINUSE|failed to listen on any|\\\\[Errno 98\\\\]|ZMQError: Address already|Failed to bind the IP port|caught collective operation timeout|watchdog got stuck|Timed out waiting \\\\d+ms for|EI000[26]|Notify register times out|Getting socket times out|Got completion (?:from peer|with error)|ibv_modify_qp failed|HCCS LINK ERROR","elsewhere":"uncorrectable (?:ECC|NVLink) error|GPU is lost|fallen off the bus|busy or unavailable|HW Exception by GPU|\\\\bUCE ERROR|MULTI BIT ECC","never":"Too many open files|Could not override|(?:must|should) be divisible|(?:CUDA|HIP|NPU|[Ee]rror:) out of memory|running low on memory|illegal memory access|Memory access fault|MTE instruction is out|file write failed|iostream error|No space left on|quota exceeded"}'
+JOB_PROGRESS=$'\\bstep:(?P<step>\\d{1,12}) - |Total training steps: (?P<total_steps>\\d{1,12})|(?P<saving>Force saving checkpoint)|View run .*?at:? (?P<wandb_url>https?://[!-~]{1,300})'
+JOB_DATA_RECIPE='{"sources":[{}],"program":"0d02ab812712"}'
+JOB_MODEL_RECIPE='{"hub":"huggingface","revision":"","skip":["onnx/*","original/*","runs/*","*.onnx","*.gguf","*.h5","*.msgpack"]}'
+SITE_DEVICES=8
+SITE_CHECK_DEVICES=true
+SITE_ARCHITECTURE=''
+SITE_INTERFACE=''
+SITE_TMP=/tmp
+SITE_MODULES=()
+SITE_MOUNTS=()
+SITE_CONTAINER_FLAGS=()
+SITE_CHECK_SHARED=true
+SITE_TRUSTED_USERS=()
+SITE_CACHE_TIMEOUT=14400
+SITE_RAY_CPUS=128
+SITE_RAY_TIMEOUT=600
+SITE_RAY_FLAGS=()
+SITE_DASHBOARD=false
+RUN_FACTS='"format":1,"site":"sunk","job":"grpo-qwen3-8b","workload":"verl","scheduler":"slurm","nodes":1,"devices":8,"total_steps":null,"signatures":"","prepare":"job","prepare_options":[]'
+SHARED=(SITE_ROOT JOB_MODEL JOB_DATA JOB_MORE_DATA JOB_COMMAND JOB_OVERRIDES JOB_ENV IMAGE_ARGS IMAGE_SETUP
+  IMAGE_ACTIVATE IMAGE_SOURCE IMAGE_REFERENCE IMAGE_RECIPE IMAGE_FILE JOB_NODES JOB_RUN_DIR JOB_RUN_PREFIX
+  JOB_SECRETS JOB_WANDB JOB_OFFLINE JOB_REQUEUES JOB_RETRIES JOB_SAVE_SECONDS JOB_FIRST_STEP_TIMEOUT
+  JOB_STEP_TIMEOUT JOB_REPORTS_STEPS JOB_FAULTS JOB_PROGRESS JOB_DATA_RECIPE JOB_MODEL_RECIPE SITE_DEVICES
+  SITE_CHECK_DEVICES SITE_ARCHITECTURE SITE_INTERFACE SITE_TMP SITE_MODULES SITE_MOUNTS SITE_CONTAINER_FLAGS
+  SITE_CHECK_SHARED SITE_TRUSTED_USERS SITE_CACHE_TIMEOUT SITE_RAY_CPUS SITE_RAY_TIMEOUT SITE_RAY_FLAGS
+  SITE_DASHBOARD RUN_FACTS)
+
+# ---- The log, for people, and events.jsonl, for programs.
+log() { printf '[%(%F %T)T] %s\n' -1 "$*" >&2; }
+
+# die MESSAGE [STATUS]
+die() {
+  FAILURE=$1
+  log "error: phase $PHASE on $NODE: $1"
+  exit "${2:-1}"
+}
+
+# json TEXT…: JSON strings, with commas between them.
+json() {
+  local text all=
+  for text; do
+    text=${text//\\/\\\\} text=${text//\"/\\\"} text=${text//$'\n'/\\n} text=${text//$'\t'/\\t}
+    all+=,\"${text//[[:cntrl:]]/ }\"
+  done
+  printf %s "${all#,}"
+}
+
+# event KIND [MEMBERS]. A full disk must not hide the failure that it causes, so this never fails.
+event() {
+  [[ -n $ATTEMPT ]] || return 0
+  printf '{"time":%s,"attempt":%s,"job_id":"%s","event":"%s","phase":"%s"%s}\n' \
+    "$(date +%s.%3N)" "$ATTEMPT" "$JOB_ID" "$1" "$PHASE" "${2:+,$2}" >>"$RUN_DIR/events.jsonl" || true
+}
+
+phase() {
+  PHASE=$1
+  log "phase $PHASE"
+  event phase
+  "${@:2}"
+}
+
+# ---- One attempt of a run: its directory, its record and its exit status.
+run::begin() {
+  RUN_ARGS=("$@") SUBMIT_DIR=$PWD PHASE=start NODE=${SLURMD_NODENAME:-$HOSTNAME}
+  ATTEMPT='' FAILURE='' SIGNAL='' FAULT='' REQUEUE='' CLEANUPS=() MOUNTS=() SRUN_FLAGS=()
+  trap run::end EXIT
+  trap 'run::interrupt TERM' TERM HUP
+  trap 'run::interrupt INT' INT
+  trap : PIPE
+  umask o-w
+  share RUN_ARGS SUBMIT_DIR PHASE ATTEMPT JOB_ID NODE NODES MOUNTS END_TIME
+  scheduler::begin
+  local name given=''
+  for name in DATA_DIR CHECKPOINT_DIR CONTAINER_DIR MODEL_DIR WANDB_DIR CODE_DIR VERL_TAG VERL_VERSION; do
+    [[ -z ${!name:-} ]] || given+=,\"$name\":$(json "${!name}")
+  done
+  RUN_IS_NAMED=${RUN_DIR:-}${RUN_SUFFIX:-}$JOB_RUN_DIR
+  storage::name
+  storage::create
+  run::record "${given#,}"
+  credentials::load
+  modules::load
+  optional code::begin
+}
+
+run::record() {
+  local -r log_file=$(readlink "/proc/$$/fd/2") stat=$(<"/proc/$$/stat")
+  local lock status=0 fields
+  exec {lock}>>"$RUN_DIR/.lock"
+  flock -w 10 -E 200 "$lock" 2>/dev/null || status=$?
+  ((status != 200)) || die "another job is writing to $RUN_DIR; give this one its own RUN_SUFFIX"
+  touch "$RUN_DIR/events.jsonl"
+  # A new job that is named by its id must not take over the run of an older job with the same id.
+  [[ ! -s $RUN_DIR/events.jsonl || -n $RUN_IS_NAMED ]] || ((${SLURM_RESTART_COUNT:-0})) ||
+    die "$RUN_DIR is an earlier job's with the same id; give this one a RUN_SUFFIX or a --name"
+  ATTEMPT=$(($(grep -c '"event":"start"' "$RUN_DIR/events.jsonl" || true) + 1))
+  cmp -s "$0" "$RUN_DIR/job.sbatch" || cp --backup=numbered "$0" "$RUN_DIR/job.sbatch"
+  if [[ ! -s $RUN_DIR/run.json ]]; then
+    printf '{%s,"job_id":"%s","created":%(%s)T}\n' "$RUN_FACTS" "$JOB_ID" -1 >"$RUN_DIR/.run.json"
+    mv "$RUN_DIR/.run.json" "$RUN_DIR/run.json"
+  fi
+  RUN_ID=$(cache::key "$(<"$RUN_DIR/run.json")") && share RUN_ID
+  # `rlslurm status` follows these links to runs that are stored elsewhere.
+  [[ $RUN_DIR == "$SUBMIT_DIR"/checkpoints/run_* || $JOB_RUN_PREFIX == tasks/* ]] ||
+    { mkdir -p .rlslurm && ln -sfT "$RUN_DIR" ".rlslurm/$JOB_ID"; } 2>/dev/null || true
+  read -ra fields <<<"${stat##*) }"
+  event start "\"nodes\":[$(json "${NODES[@]}")],\"log\":$(json "$log_file"),\"dir\":$(json "$PWD"),\
+\"env\":{$1},\"args\":[$(json "${RUN_ARGS[@]}")],\"process\":\"$$:${fields[19]}\",\"queued\":${SUBMIT_TIME:-null}"
+  log "job $JOB_ID, attempt $ATTEMPT, on ${NODES[*]}, in $RUN_DIR"
+}
+
+run::interrupt() {
+  trap '' TERM HUP INT
+  SIGNAL=$1
+  exit $((128 + $(kill -l "$1")))
+}
+
+run::end() {
+  local status=$? cleanup
+  trap '' TERM HUP INT
+  set +e
+  if [[ -n $SIGNAL ]]; then
+    log "stopped by SIG$SIGNAL in phase $PHASE"
+  elif ((status)) && [[ -z $FAILURE ]]; then
+    FAILURE="a command failed with status $status"
+    log "error: phase $PHASE on $NODE: $FAILURE"
+  fi
+  for cleanup in "${CLEANUPS[@]}"; do "$cleanup"; done
+  [[ -z $FAULT || -n $SIGNAL ]] || retry::after_fault
+  [[ -z $REQUEUE ]] || retry::requeue || status=$((status ? status : 1))
+  event exit "\"status\":$status,\"signal\":\"$SIGNAL\",\"node\":\"$NODE\",\"message\":$(json "$FAILURE"),\
+\"requeue\":\"$REQUEUE\""
+  if [[ -n $REQUEUE ]]; then log "requeued after attempt $ATTEMPT"
+  elif ((status)); then log "ended in phase $PHASE with status $status"
+  else log finished; fi
+  exit "$status"
+}
+
+# ---- Scheduler: Slurm.
+slurm::is_busy() { [[ $1 =~ timed\ out|Unable\ to\ contact|Zero\ Bytes|temporarily ]]; }
+
+# slurm::ask COMMAND…: a busy controller is asked up to four times.
+slurm::ask() {
+  local pause said
+  for pause in 2 5 10 ''; do
+    { said=$("$@" 2>&1 >&4); } 4>&1 && return 0 # In a trap, a bare return gives the status from before the trap.
+    log "${said:-Slurm timed out}"
+    { [[ -n $pause ]] && slurm::is_busy "${said:-timed out}"; } || return 1
+    sleep "$pause"
+  done
+}
+
+# A profile, or the job from which this one was submitted, can leave variables that srun and squeue take for options.
+slurm::forget() {
+  local own
+  unset "${!SQUEUE_@}" "${!SINFO_@}" "${!SCONTROL_@}" "${!SRUN_@}" "${!SLURM_CPU_BIND@}" "${!SLURM_MEM_BIND@}" \
+    SLURM_{JWT,CLUSTERS,WORKING_CLUSTER,HET_SIZE,HOSTFILE,ARBITRARY_NODELIST,DISTRIBUTION,CONSTRAINT,EXCLUSIVE,OVERCOMMIT} \
+    SLURM_{MEM_PER_{CPU,GPU},NTASKS_PER_{GPU,TRES,CORE},CPUS_PER_GPU,GPUS,GPUS_PER_{TASK,SOCKET},GPU_BIND} \
+    SLURM_{GRES,STEP_GRES,GRES_FLAGS,TRES_{BIND,PER_TASK},LABELIO,STD{IN,OUT,ERR}MODE,EXIT_ERROR,TIMELIMIT,SIGNAL} \
+    SLURM_{REMOTE_CWD,WORKING_DIR,BCAST,SRUN_MULTI,TEST_EXEC}
+  for own in MEM_PER_NODE=mem GPUS_PER_NODE=gpus-per-node CPUS_PER_TASK=cpus-per-task; do
+    grep -q "^#SBATCH --${own#*=}=" "$0" || unset "SLURM_${own%=*}"
+  done
+}
+
+scheduler::begin() {
+  local listed
+  [[ -n ${SLURM_JOB_ID:-} ]] || die "this script needs an allocation: submit it with sbatch"
+  slurm::forget
+  mapfile -t NODES < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
+  ((${#NODES[@]} == JOB_NODES)) ||
+    die "this script was made for $JOB_NODES node(s) and got ${#NODES[@]}; render it again with --nodes"
+  # SLURM_JOB_END_TIME is too new to rely on. A job without a limit has a word in place of its end.
+  read -r listed SUBMIT_TIME END_TIME < <(SLURM_TIME_FORMAT=%s slurm::ask timeout 60 squeue -h -j "$SLURM_JOB_ID" \
+    -o '%A %i %V %e' | sed -n "s/^$SLURM_JOB_ID //p") || true
+  # To Slurm's commands, the plain id of an array's last element means the whole array.
+  JOB_ID=$SLURM_JOB_ID
+  [[ -z ${SLURM_ARRAY_JOB_ID:-} ]] || JOB_ID=${listed:-${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}
+  [[ ${SUBMIT_TIME:-} =~ ^[0-9]+$ ]] || SUBMIT_TIME=
+  [[ ${END_TIME:-} =~ ^[0-9]+$ ]] || END_TIME=${SLURM_JOB_END_TIME:-}
+  [[ -n $SUBMIT_TIME$END_TIME ]] || log "warning: Slurm did not say when this job ends, so it cannot save in time"
+}
+
+# scheduler::launch head|all COMMAND…
+scheduler::launch() {
+  local where=(--nodes="${#NODES[@]}" --ntasks="${#NODES[@]}") status tries=20
+  [[ $1 == all ]] || where=(--nodes=1 --ntasks=1 --nodelist="${NODES[0]}" --input=none)
+  # Since Slurm 22.05 a step no longer inherits the job's CPUs per task.
+  until timeout --foreground "${STEP_TIMEOUT:-0}" srun --job-name="$PHASE" "${where[@]}" --ntasks-per-node=1 \
+    --cpus-per-task="${SLURM_CPUS_PER_TASK:-${SLURM_CPUS_ON_NODE:-1}}" --overlap --export=ALL \
+    --kill-on-bad-exit=1 --wait=0 --mpi=none "${SRUN_FLAGS[@]}" "${@:2}"; do
+    status=$?
+    # The end of the log tells whether the step never began, for want of a controller.
+    { ((--tries)) && [[ -f /dev/fd/2 ]] &&
+      slurm::is_busy "$(tail -n 2 /dev/fd/2 | grep -aE 'Unable to (confirm allocation|create step)')"; } || return "$status"
+    log "waiting for Slurm's controller"
+    sleep 5
+  done
+}
+
+scheduler::identify() { NODE=$SLURMD_NODENAME RANK=$SLURM_PROCID; }
+
+scheduler::activate() { :; }
+
+# scheduler::requeue [NODE…]: start this job again, on none of these nodes.
+scheduler::requeue() {
+  local excluded='' all
+  if (($#)); then
+    excluded=$(slurm::ask squeue -h -j "$JOB_ID" -o %x) && excluded=${excluded:+$excluded,}$(IFS=, && echo "$*")
+    # Slurm would keep a job that can never fit in the queue for ever.
+    ! all=$(slurm::ask sinfo -h -N -p "$SLURM_JOB_PARTITION" -o %N) ||
+      (($(sort -u <<<"$all" | grep -cvxFf <(scontrol show hostnames "$excluded")) >= JOB_NODES)) ||
+      { log "not retrying: without $excluded the partition has too few nodes" && return 1; }
+  fi
+  # Slurm may have done it, though its answer was lost.
+  slurm::ask scontrol requeue "$JOB_ID" || [[ $(slurm::ask squeue -h -j "$JOB_ID" -o %T) =~ PENDING|COMPLETING|REQUEUE ]] ||
+    { log "not retrying: Slurm refused to requeue the job" && return 1; }
+  # Only a pending job can be changed, which it now is.
+  [[ -z $excluded ]] || slurm::ask scontrol update JobId="$JOB_ID" ExcNodeList="$excluded" || log "could not exclude $excluded"
+}
+
+# ---- Secrets travel in the environment alone. A container has no home, so saved logins are read here.
+credentials::load() {
+  local -r token=${HF_TOKEN_PATH:-${HF_HOME:-${HOME:-}/.cache/huggingface}/token} netrc=${NETRC:-${HOME:-}/.netrc}
+  local host=${WANDB_BASE_URL:-api.wandb.ai} name
+  [[ -n ${HF_TOKEN:-} || ! -r $token ]] || HF_TOKEN=$(<"$token")
+  host=${host#*://}
+  [[ -n ${WANDB_API_KEY:-} || ! -r $netrc ]] || WANDB_API_KEY=$(tr -s '[:space:]' '\n' <"$netrc" | awk -v host="${host%%/*}" \
+    'last == "machine" { here = $0 == host } here && last == "password" { print } { last = $0 }' | tail -n 1)
+  PASSED=(RLSLURM_CODE)
+  for name in "${JOB_SECRETS[@]}" "${!WANDB_@}" HF_TOKEN HF_ENDPOINT {http,https,no}_proxy {HTTP,HTTPS,NO}_PROXY; do
+    if [[ -n ${!name:-} ]]; then export "${name?}" && PASSED+=("$name"); else unset "$name"; fi
+  done
+  share PASSED
+}
+
+# One run keeps one W&B run through all its attempts.
+wandb::activate() {
+  export WANDB_DIR WANDB_RESUME=${WANDB_RESUME:-allow} WANDB_RUN_ID=${WANDB_RUN_ID:-$RUN_ID}
+  [[ -z ${WANDB_API_KEY:-}${WANDB_MODE:-} ]] || return 0
+  export WANDB_MODE=offline
+  ((RANK)) || [[ $JOB_WANDB == false ]] || log "no WANDB_API_KEY: W&B logs offline, to $WANDB_DIR/wandb"
+}
+
+# ---- Environment modules. Steps inherit what they set.
+modules::load() {
+  ((${#SITE_MODULES[@]})) || return 0
+  set +eu # Profiles and module files expect neither.
+  local -r given_path=$PATH # Debian's profile starts PATH afresh.
+  # shellcheck source=/dev/null
+  type module &>/dev/null || { source /etc/profile; PATH=$given_path:$PATH; }
+  module load "${SITE_MODULES[@]}" || die "could not load the modules ${SITE_MODULES[*]}"
+  set -eu
+}
+
+# ---- Steps: a function of this script, run on nodes, inside the image. Functions and settings
+# travel in the environment, so that no node waits for a file to appear on shared storage.
+share() { SHARED+=("$@"); }
+
+# optional FUNCTION: call it, if this script has it.
+optional() { if declare -F "$1" >/dev/null; then "$1"; fi; }
+
+# step::run head|all FUNCTION [ARG…]
+step::run() {
+  STEP_DIR=$SITE_TMP/rl-$(od -An -N3 -tx1 /dev/urandom | tr -d ' ') STEP_NODES=$1
+  # shellcheck disable=SC2034 # Only Slurm reads it.
+  local SRUN_FLAGS=()
+  runtime::flags
+  step::launch "$1" step::enter "${@:2}"
+}
+
+# step::launch head|all FUNCTION [ARG…]: the same outside the image, unless SRUN_FLAGS name one.
+step::launch() {
+  # shellcheck disable=SC2016 # The step's own shell expands this.
+  STEP_SHELL=(bash -c 'set -euo pipefail; eval "$RLSLURM_CODE"; "$@"' rlslurm)
+  RLSLURM_CODE=$(declare -p SHARED STEP_SHELL STEP_DIR STEP_NODES "${SHARED[@]}" 2>/dev/null || true; declare -f) \
+    scheduler::launch "$1" "${STEP_SHELL[@]}" "${@:2}"
+}
+
+step::enter() {
+  scheduler::identify
+  runtime::enter step::main "$NODE" "$RANK" "$@"
+}
+
+step::main() {
+  NODE=$1 RANK=$2
+  exec 3>&1 >&2 # Descriptor 3 reaches the batch script; all else goes to the log.
+  mkdir -m 700 "$STEP_DIR" || die "cannot create $STEP_DIR; set node.tmp to a local directory"
+  trap step::clean EXIT
+  trap 'exit 143' TERM HUP INT
+  (cd "$STEP_DIR" && programs::write)
+  ulimit -Sn "$(ulimit -Hn)" -Su "$(ulimit -Hu)" || true
+  # Variables are set here, not in the batch script, where an image's own values would beat them.
+  export RLSLURM_STEP=$STEP_DIR TMPDIR=$STEP_DIR PYTHONUNBUFFERED=1 RUN_DIR
+  export SPT_NOENV=1 # Or Ray writes its processes' titles over the variable by which step::clean finds them.
+  # Ranks that share a compiler cache over NFS corrupt it.
+  export TRITON_CACHE_DIR=$STEP_DIR/triton TORCHINDUCTOR_CACHE_DIR=$STEP_DIR/inductor
+  export VLLM_CACHE_ROOT=$STEP_DIR/vllm HF_DATASETS_CACHE=$STEP_DIR/datasets
+  # An image may name a hub mirror of its own, which would be sent the user's token.
+  [[ " ${PASSED[*]} " == *' HF_ENDPOINT '* ]] || unset HF_ENDPOINT
+  set +u # Vendors' set-up scripts read unset variables.
+  accelerator::activate
+  runtime::activate
+  eval "$(printf '%s\n' "${IMAGE_ACTIVATE[@]}")"
+  scheduler::activate
+  ((${#JOB_ENV[@]} == 0)) || export "${JOB_ENV[@]}"
+  [[ ! -d $STEP_DIR/plugins ]] || export PYTHONPATH=$STEP_DIR/plugins${PYTHONPATH:+:$PYTHONPATH}
+  set -u
+  optional packages::activate
+  optional code::activate
+  "${@:3}"
+}
+
+step::clean() {
+  local environ
+  export -n RLSLURM_STEP
+  while read -r environ; do
+    kill -KILL "${environ//[^0-9]/}" 2>/dev/null || true
+  done < <(grep -lzxsF "RLSLURM_STEP=$STEP_DIR" /proc/[0-9]*/environ)
+  rm -rf "$STEP_DIR"
+}
+
+program() { python3 "$STEP_DIR/programs/$1" "${@:2}"; }
+
+# ---- Where things are kept, and whether every node can reach them.
+storage::name() {
+  local name
+  : "${DATA_DIR:=$SITE_ROOT/data}" "${MODEL_DIR:=$SITE_ROOT/models}" "${CONTAINER_DIR:=$SITE_ROOT/images}"
+  : "${CHECKPOINT_DIR:=$SITE_ROOT/checkpoints}"
+  : "${RUN_DIR:=${JOB_RUN_DIR:-$CHECKPOINT_DIR/$JOB_RUN_PREFIX${RUN_SUFFIX:-$JOB_ID}}}" "${WANDB_DIR:=$RUN_DIR}"
+  STORES=(RUN_DIR WANDB_DIR DATA_DIR MODEL_DIR CONTAINER_DIR)
+  for name in "${STORES[@]}"; do
+    # Slurm, enroot or Hydra would read these as syntax.
+    [[ ${!name}$PWD != *[[:cntrl:]\\]* && ${!name}$PWD != *\$\{* ]] ||
+      die "$name or the working directory has a control character, a backslash or \${ in it"
+    printf -v "$name" %s "$(realpath -ms -- "${!name}")"
+    MOUNTS+=("${!name}")
+  done
+  share "${STORES[@]}"
+}
+
+# storage::trust PATH…: refuse a file or folder that any user could have put there, above or behind one of these.
+storage::trust() {
+  local path owner
+  while read -r path; do
+    while [[ $path == /?* && $PWD/ != "$path"/* ]]; do
+      if [[ -L $path || -e $path && ! -O $path ]] && owner=$(stat -c '%U %u' -- "$path") &&
+        owner=${owner#UNKNOWN } owner=${owner% *} &&
+        [[ " root $UID $(id -un) ${SITE_TRUSTED_USERS[*]} " != *" $owner "* && $(stat -Lc %A -- "${path%/*}/") == *w? ]]; then
+        die "$path is $owner's, in a folder where anyone can write. Store elsewhere, or add $owner to storage.trusted_users"
+      fi
+      [[ ! -L $path || ! -e $path ]] || storage::trust "$(cd -P -- "${path%/*}/" && realpath -ms -- "$(readlink -- "$path")")"
+      path=${path%/*}
+    done
+  done < <(realpath -ms -- "$@" && realpath -m -- "$@")
+}
+
+storage::create() {
+  local name
+  storage::trust "${MOUNTS[@]}" "$MODEL_DIR/huggingface" ${CODE_DIR:+"$CODE_DIR"}
+  for name in "${STORES[@]}"; do
+    [[ -d ${!name} ]] || mkdir -p "${!name}" || die "cannot create $name, ${!name}"
+  done
+  mkdir -p "$RUN_DIR/metrics" || die "cannot write to RUN_DIR, $RUN_DIR"
+}
+
+storage::check() {
+  local name kind
+  for name in "${STORES[@]}"; do
+    kind=$(stat -f -c %T "${!name}")
+    # Local kinds are the short list: stat has no name for several shared ones, such as Weka.
+    if [[ $SITE_CHECK_SHARED == true && $kind =~ ^(ext[234]|xfs|btrfs|zfs|f2fs|tmpfs|ramfs|overlay) ]]; then
+      die "$name, ${!name}, is on $kind, which other nodes cannot see. Put storage.root on shared \
+storage, or set storage.check_shared = false"
+    fi
+  done
+  { echo >"$RUN_DIR/.probe" && rm "$RUN_DIR/.probe"; } || die "cannot write to $RUN_DIR; is the disk full?"
+}
+
+# storage::expose PATH: let containers read a file or folder, and whatever its links point to.
+storage::expose() {
+  local target
+  MOUNTS+=("$1:ro")
+  while IFS= read -r target; do
+    MOUNTS+=("${target%/*}:ro")
+  done < <(find -H "$1" -maxdepth 1 -type l -exec realpath -q {} +)
+}
+
+# ---- The cache. An entry is built once, under a lock and a temporary name, and renamed when whole.
+cache::key() { printf '%s\0' "$@" | sha256sum | cut -c1-12; }
+
+# cache::stamp PATH: changes whenever a file at or under PATH does.
+cache::stamp() { find -L "$1" -name .git -prune -o -type f -printf '%p %s %T@\n' | LC_ALL=C sort; }
+
+# cache::ensure ENTRY COMMAND…: unless ENTRY exists, run COMMAND with a path at which to make it.
+cache::ensure() {
+  local -r entry=$1
+  local lock status=0
+  event cache "\"path\":$(json "$entry")"
+  # `rlslurm cache` takes this file's time for the last use, and deletes nothing while a job holds its lock.
+  [[ ${entry%/*} != @("$CONTAINER_DIR"|"$DATA_DIR"|"$MODEL_DIR") ]] ||
+    { touch "$entry.$UID.lock" && exec {lock}<"$entry.$UID.lock" && flock -s -w 10 "$lock"; } 2>/dev/null || true
+  if [[ ! -e $entry ]]; then
+    # Another user's lock can still be read.
+    { exec {lock}>>"$entry.lock" || exec {lock}<"$entry.lock"; } 2>/dev/null || die "cannot write to ${entry%/*}"
+    flock -n -E 200 "$lock" || status=$?
+    if ((status == 200)); then
+      log "waiting for another job to build $entry"
+      flock -w "$SITE_CACHE_TIMEOUT" "$lock" || die "another job has held $entry.lock for $SITE_CACHE_TIMEOUT s"
+    elif ((status)); then
+      log "this file system has no locks, so another job may build $entry too"
+    fi
+    ((status && status != 200)) || rm -rf "$entry".partial.* 2>/dev/null || true
+    # Writing to the directory also drops NFS's cached answer that the entry is missing.
+    PARTIAL=$(mktemp -d "$entry.partial.XXXXXX") || die "cannot write to ${entry%/*}"
+    touch "$PARTIAL/mine"
+    CLEANUPS+=(cache::discard)
+    [[ -e $entry ]] || { cache::build "$@"; status=built; }
+    cache::discard
+    exec {lock}>&-
+  fi
+  storage::trust "$entry"
+  [[ $status == built ]] || log "using $entry"
+}
+
+cache::build() {
+  local status=0
+  log "building $1"
+  STEP_TIMEOUT=$SITE_CACHE_TIMEOUT "${@:2}" "$PARTIAL/new" || status=$?
+  ((status != 124)) || die "building $1 took more than $SITE_CACHE_TIMEOUT s (storage.cache_timeout)"
+  ((status == 0)) || die "building $1 failed with status $status"
+  # Where locks do not reach across nodes, another job may have swept this build away.
+  { [[ -e $PARTIAL/mine ]] && mv -nT "$PARTIAL/new" "$1"; } || [[ -e $1 ]] || die "the build left no $1"
+}
+
+cache::discard() { rm -rf "$PARTIAL"; }
+
+# ---- The site's set-up commands, as a script that stops at the first failure.
+setup::script() {
+  printf 'set -eo pipefail\n'
+  ((${#IMAGE_ARGS[@]} == 0)) || printf 'export %q\n' "${IMAGE_ARGS[@]}"
+  printf '%s\n' "${IMAGE_SETUP[@]}"
+}
+
+# ---- What all container runtimes share: the image's place in the cache, its mounts and its start.
+# container::ensure SUFFIX: set IMAGE, building it with runtime::build where that is needed.
+container::ensure() {
+  container::image "$1"
+  optional packages::ensure
+}
+
+container::image() {
+  local stamp='' name
+  workload::image
+  share IMAGE
+  if [[ -n $IMAGE_FILE ]]; then
+    [[ -e $IMAGE_FILE ]] || die "the image $IMAGE_FILE does not exist"
+    IMAGE_FILE=$(realpath -- "$IMAGE_FILE") IMAGE=$IMAGE_FILE
+    # Only Docker and Podman can run an archive as it is.
+    ((${#IMAGE_SETUP[@]})) || [[ $IMAGE == *.tar && $1 != tar ]] || { log "using $IMAGE" && return; }
+    stamp=$(cache::stamp "$IMAGE_FILE")
+  fi
+  name=${IMAGE_REFERENCE:-${IMAGE_FILE:-${IMAGE_RECIPE[0]%.git}}} name=${name##*/}
+  IMAGE=$CONTAINER_DIR/${name//[^[:alnum:]._-]/_}-$(cache::key "$IMAGE_REFERENCE" "${IMAGE_RECIPE[@]}" "$stamp" \
+    "$(setup::script)" "$(uname -m)").$1
+  cache::ensure "$IMAGE" runtime::build
+}
+
+# container::needs RUNTIME: set BINDS (SOURCE:TARGET[:ro]), and what the accelerator asks of the runtime.
+# shellcheck disable=SC2034 # Each runtime reads those that it has a use for.
+container::needs() {
+  local mount path
+  local -A seen=()
+  BINDS=("${SITE_MOUNTS[@]}") DEVICE_MOUNTS=() DEVICE_FLAGS=() DEVICE_FILES=() DEVICE_GROUPS=() DEVICE_LISTS=()
+  accelerator::needs "$1"
+  [[ $STEP_NODES == all ]] || DEVICE_FLAGS=() DEVICE_FILES=() # Other steps may run where there are no devices.
+  for mount in "${SITE_MOUNTS[@]}"; do path=${mount#*:} && seen[${path%%:*}]=1; done
+  for mount in "$SITE_TMP" "$SUBMIT_DIR" "${MOUNTS[@]}" "${DEVICE_MOUNTS[@]/%/:ro}"; do
+    path=${mount%:ro}
+    [[ $path != *[,:\$\`\"]* ]] || die "a container cannot mount $path: it has one of , : \$ \` \" in it"
+    [[ -n ${seen[$path]:-} || ! -e $path ]] || BINDS+=("$path:$mount")
+    seen[$path]=1
+  done
+}
+
+runtime::activate() {
+  export PYTHONNOUSERSITE=1 HF_HOME=$MODEL_DIR/huggingface HOME=$STEP_DIR
+  # Even with usage statistics off, Ray asks the cloud metadata addresses unless its home has this file.
+  echo {} >"$HOME/ray_bootstrap_config.yaml"
+}
+
+# ---- Runtime: Pyxis and enroot. An image is cached as a squashfs file.
+runtime::prepare() { container::ensure sqsh; }
+
+# Pyxis saves on every node, in place, even after a failure: so one node, and the cache's temporary name.
+runtime::build() {
+  local base=${IMAGE_FILE:-docker://$IMAGE_REFERENCE}
+  # Enroot sets a registry apart with #; without it, older versions ask Docker Hub.
+  [[ ! $IMAGE_REFERENCE =~ ^([^/]*[.:][^/]*|localhost)/(.*) ]] || base=docker://${BASH_REMATCH[1]}#${BASH_REMATCH[2]}
+  ((${#IMAGE_RECIPE[@]} == 0)) || { base=${1%/*}/base.sqsh && step::launch head pyxis::import "$base"; } || return
+  local -r SRUN_FLAGS=(--container-image="$base" --container-save="$1" --container-writable --container-remap-root
+    --no-container-mount-home)
+  # Enroot's hook would look for a driver that this node may not have.
+  NVIDIA_VISIBLE_DEVICES=void scheduler::launch head bash -c "$(setup::script)"
+}
+
+pyxis::import() {
+  dockerfile::build "${1%/*}"
+  enroot import --output "$1" "${ENGINE/docker/dockerd}://$BUILT"
+}
+
+runtime::flags() {
+  container::needs pyxis
+  local -r IFS=, names=("${PASSED[@]}" "${DEVICE_LISTS[@]}" RAY_AUTH_TOKEN RAY_AUTH_MODE)
+  SRUN_FLAGS=(--container-image="$IMAGE" --container-mounts="${BINDS[*]}" --container-workdir="$SUBMIT_DIR"
+    --no-container-mount-home --container-env="${names[*]}" "${SITE_CONTAINER_FLAGS[@]}")
+}
+
+runtime::enter() { "$@"; }
+
+# ---- The data set, as the parquet files that the trainer reads.
+data::ensure() {
+  local origin origins=() stamp=
+  for origin in "$JOB_DATA" "${JOB_MORE_DATA[@]}"; do
+    if [[ -e $origin && $origin != generated ]]; then
+      origin=$(realpath -- "$origin") stamp+=$(cache::stamp "$origin")
+      storage::expose "$origin"
+    elif [[ $origin =~ ^[/.]|\.(csv|tsv|jsonl?|parquet)$ ]]; then
+      die "the data, $origin, does not exist"
+    fi
+    origins+=("$origin")
+  done
+  DATA_PATH=$DATA_DIR/$(basename -- "${origins[0]}")-$(cache::key "${origins[@]}" "$stamp" "$JOB_DATA_RECIPE")
+  share DATA_PATH
+  cache::ensure "$DATA_PATH" step::run head program dataset.py "$JOB_DATA_RECIPE" "${origins[@]}"
+}
+
+# ---- The model: a folder as it is, or a hub's copy in the cache.
+model::ensure() {
+  if [[ -e $JOB_MODEL || $JOB_MODEL == [/.]* ]]; then
+    [[ -f $JOB_MODEL/config.json ]] || die "the model $JOB_MODEL is not a folder with a config.json in it"
+    MODEL_PATH=$(realpath -- "$JOB_MODEL")
+    storage::expose "$MODEL_PATH"
+  else
+    MODEL_PATH=$MODEL_DIR/${JOB_MODEL//\//--}-$(cache::key "$JOB_MODEL" "$JOB_MODEL_RECIPE")
+    cache::ensure "$MODEL_PATH" step::run head program download.py "$JOB_MODEL" "$JOB_MODEL_RECIPE"
+  fi
+  share MODEL_PATH
+}
+
+# ---- One step holds an agent on every node. Orders go down its stdin and answers come up its
+# stdout. When stdin closes, however this script ends, each agent kills all that it started.
+nodes::start() {
+  declare -gA ANSWERS=()
+  coproc AGENTS {
+    # An empty line each second wakes the reader. `read -t` can lose a line, and crash bash 5.2.
+    local -r self=$BASHPID
+    while sleep 1 >/dev/null && kill -0 "$self" 2>/dev/null; do echo; done &
+    trap 'kill $! 2>/dev/null' EXIT
+    step::run all nodes::serve
+  }
+  exec {FROM_NODES}<&"${AGENTS[0]}" {TO_NODES}>&"${AGENTS[1]}"
+  eval "exec ${AGENTS[1]}>&-"
+  CLEANUPS+=(nodes::close) LATE=()
+}
+
+nodes::serve() {
+  [[ -w $RUN_DIR ]] || die "this node cannot write to $RUN_DIR; is it on shared storage?"
+  ((RANK)) || printf '%s\n' "$RLSLURM_CODE" >"$RUN_DIR/.step" # For `rlslurm shell`.
+  nodes::activate
+  program agent.py "$NODE" "$RANK" "${NODE_INTERFACE:-$SITE_INTERFACE}" "${STEP_SHELL[@]}" || ray::keep_logs
+}
+
+nodes::activate() {
+  RLSLURM_CODE+=$'\n'$(declare -p NODE RANK IMAGE_SOURCE)
+  [[ $JOB_OFFLINE == false ]] || export HF_HUB_OFFLINE=${HF_HUB_OFFLINE:-1}
+  export RLSLURM_STOP_FILE=$STEP_DIR/stop
+  workload::activate
+}
+
+# nodes::say KIND [TEXT]: from a node to the batch script.
+nodes::say() { echo "@rlslurm $NODE $*" >&3; }
+
+# nodes::call head|all FUNCTION [WORD…]: each node answers with the function's name and status.
+nodes::call() { echo "$*" 2>/dev/null 1>&"$TO_NODES" || true; }
+
+# Take one answer, or wait a second for it. This fails once the step has ended.
+nodes::listen() {
+  local line node kind value
+  IFS= read -r -u "$FROM_NODES" line || return 1
+  [[ -n $line ]] || return 0
+  [[ $line == *'@rlslurm '* ]] || { printf '%s\n' "$line" >&2 || true; return 0; }
+  read -r node kind value <<<"${line#*@rlslurm }"
+  [[ ${ANSWERS[$kind $node]-none} != "$value" ]] || return 0
+  ANSWERS[$kind $node]=$value
+  case $kind in
+    stopped) run::interrupt TERM ;;
+    unfit) NODE=$node FAULT=elsewhere && die "$value" ;;
+    flaky) NODE=$node FAULT=yes && die "$value" ;;
+    lost) NODE=$node && die "$value" ;;
+    ray::start_node) ((value == 0)) || { NODE=$node && die "ray start ended with status $value"; } ;;
+    total_steps | from_step | wandb_url | warning) event note "\"$kind\":$value" ;;
+  esac
+}
+
+# nodes::gather DEADLINE ANSWER NODE…: listen until each node has given ANSWER, or fail with the rest in LATE:
+# with status 1 if the step has ended, and 2 if time is up.
+nodes::gather() {
+  local node status=0
+  LATE=()
+  for node in "${@:3}"; do
+    while [[ -z ${ANSWERS[$2 $node]:-} ]] && ((status == 0)); do
+      nodes::listen || status=1
+      ((status || SECONDS < $1)) || status=2
+    done
+    [[ -n ${ANSWERS[$2 $node]:-} ]] || LATE+=("$node")
+  done
+  ((${#LATE[@]} == 0)) || return "$status"
+}
+
+nodes::stop() {
+  nodes::call all stop
+  nodes::close
+}
+
+nodes::close() {
+  local status=0
+  [[ -n $TO_NODES ]] || return 0
+  exec {TO_NODES}>&-
+  TO_NODES=
+  timeout "$((${#LATE[@]} ? 5 : 20))" sed '/@rlslurm /d; /^$/d' <&"$FROM_NODES" >&2 || status=$?
+  ((status == 0)) || log "a node is slow to stop; the scheduler will end it"
+}
+
+# ---- The device check. It runs on every node, inside the image, while Ray starts.
+# devices::check BACKEND: BACKEND is torch's module for these devices.
+devices::check() {
+  local listing verdict status=0
+  [[ $SITE_CHECK_DEVICES == true ]] || return 0
+  # The vendor's tool runs first, or it would list this check among the processes that hold devices.
+  listing=${DEVICE_LISTING:-$(devices::list)}
+  verdict=$(timeout 180 python3 "$STEP_DIR/programs/devices.py" "$NODE" "$1" "$SITE_DEVICES" "$SITE_ARCHITECTURE" \
+    <<<"$listing") || status=$?
+  verdict=${verdict##*$'\n'} # Drivers write to stdout too.
+  ((status == 0)) || nodes::say unfit "the device check failed: ${verdict:-it hung or crashed, with status $status}"
+  return "$status"
+}
+
+# On a bad node the vendor's tool can hang beyond the reach of any signal, so nothing waits for it.
+devices::list() {
+  [[ $SITE_CHECK_DEVICES == true ]] || return 0
+  timeout 20 cat < <(set +e && exec </dev/null 2>/dev/null 3>&- && accelerator::list) ||
+    echo "health the vendor's tool gave no answer in 20 s"
+}
+
+# ---- Accelerator: NVIDIA GPUs.
+# accelerator::needs RUNTIME: outside the container, say what it must be given.
+# shellcheck disable=SC2034 # Each runtime reads those that it has a use for.
+accelerator::needs() {
+  DEVICE_LISTS=(CUDA_VISIBLE_DEVICES)
+  case $1 in
+    apptainer) DEVICE_FLAGS=(--nv) ;;
+    docker) DEVICE_FLAGS=(--gpus=all) ;;
+    podman) DEVICE_FLAGS=(--device=nvidia.com/gpu=all) ;;
+  esac
+  # Enroot adds the driver if, and only if, this asks for devices.
+  export NVIDIA_VISIBLE_DEVICES=void NVIDIA_DRIVER_CAPABILITIES=compute,utility
+  [[ $STEP_NODES != all ]] || NVIDIA_VISIBLE_DEVICES=all
+}
+
+accelerator::activate() {
+  export RAY_RESOURCE=GPU
+  # Slurm sets AMD's list on NVIDIA nodes too, and verl refuses to see both.
+  unset ROCR_VISIBLE_DEVICES HIP_VISIBLE_DEVICES
+}
+
+accelerator::check() { devices::check cuda; }
+
+accelerator::list() {
+  nvidia-smi -L | sed -n 's/^GPU [0-9]*: \(.*\) (UUID.*/device \1/p'
+  nvidia-smi --query-compute-apps=pid,process_name,used_gpu_memory --format=csv |
+    awk -F', ' 'NR > 1 && NF > 2 { print "process", $(NF - 2), $(NF - 1), $NF }'
+}
+
+# ---- Ray.
+ray::start() {
+  local -r deadline=$((SECONDS + SITE_RAY_TIMEOUT)) head=${NODES[0]}
+  # Ray 2.52 and later let in only those who hold the token; earlier ones ignore it.
+  RAY_AUTH_TOKEN=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \n')
+  export RAY_AUTH_TOKEN RAY_AUTH_MODE=token
+  retry::prepare
+  nodes::start
+  nodes::call all accelerator::check
+  ray::await hello "the node did not answer" "$head"
+  RAY_HEAD=${ANSWERS[hello $head]}
+  nodes::call all ray::start_node "$RAY_HEAD"
+  nodes::call head ray::count "$RAY_HEAD"
+  # Ray shows a node seconds before its `ray start` returns, so that is awaited only to learn what went wrong.
+  if ! nodes::gather "$deadline" ray::count "$head" || [[ ${ANSWERS[ray::count $head]} != 0 ]]; then
+    ray::await ray::start_node "Ray's head did not start" "$head"
+    ray::await ray::start_node "the node did not join Ray" "${NODES[@]}"
+  fi
+  ray::await accelerator::check "the device check did not end" "${NODES[@]}"
+  ray::await ray::count "Ray did not show every node and device" "$head"
+  log "Ray is up at $RAY_HEAD: ${#NODES[@]} node(s) with $SITE_DEVICES device(s) each"
+  log "nodes:$(for node in "${NODES[@]}"; do printf ' %s' "$node=${ANSWERS[hello $node]%:*}"; done)"
+  [[ $SITE_DASHBOARD == false ]] || log "for Ray's dashboard at http://localhost:8265, run: ssh -N -L \
+8265:127.0.0.1:$((${RAY_HEAD##*:} + 1)) ${SLURM_SUBMIT_HOST:+-J $(id -un)@$SLURM_SUBMIT_HOST }$(id -un)@$head"
+}
+
+# ray::await ANSWER COMPLAINT NODE…
+ray::await() {
+  local node status=0
+  nodes::gather "$deadline" "$1" "${@:3}" || status=$?
+  ((status != 1)) || { NODE=${LATE[*]} && die "$2 before its step ended; the lines above say why"; }
+  ((status == 0)) || { NODE=${LATE[*]} && die "$2 within $SITE_RAY_TIMEOUT s (ray.timeout)"; }
+  for node in "${@:3}"; do
+    [[ $1 == hello || ${ANSWERS[$1 $node]} == 0 ]] || { NODE=$node && die "$2 (status ${ANSWERS[$1 $node]})"; }
+  done
+}
+
+# The agent has claimed the thousand ports from NODE_PORT on.
+ray::start_node() {
+  local -r port=$NODE_PORT log=$STEP_DIR/ray-start.log
+  local flags=(--address="$1") verdict=lost
+  # For `rlslurm shell`, in a directory that only the user can open.
+  printf 'export %q\n' RAY_ADDRESS="$1" RAY_AUTH_MODE=token RAY_AUTH_TOKEN="$RAY_AUTH_TOKEN" \
+    NODE_IP="$NODE_IP" NODE_PORT="$port" >"$STEP_DIR/session"
+  # Ray rejects these on a worker. It opens its directory to every user, so that lies inside the step's private one.
+  ((RANK)) || flags=(--head --port=$((port + 1)) --include-dashboard="$SITE_DASHBOARD" --temp-dir="$STEP_DIR/r"
+    --dashboard-port=$((port + 2)))
+  # With gRPC, Ray starts its client server, by default on a port that is not ours. Without, it refuses this flag.
+  [[ $RANK != 0 || $NODE_HAS_GRPC == False ]] || flags+=(--ray-client-server-port=$((port + 3)))
+  if [[ $RAY_RESOURCE == GPU ]]; then
+    flags+=(--num-gpus="$SITE_DEVICES")
+  else
+    flags+=(--resources="{\"$RAY_RESOURCE\": $SITE_DEVICES}")
+  fi
+  # Ray reports even that its usage statistics are off, unless the address is no URL.
+  until RAY_USAGE_STATS_REPORT_URL=disabled ray start "${flags[@]}" --node-ip-address="$NODE_IP" --disable-usage-stats \
+    --num-cpus="${SITE_RAY_CPUS:-${SLURM_CPUS_ON_NODE:-$(nproc)}}" \
+    --node-manager-port=$((port + 4)) --object-manager-port=$((port + 5)) \
+    --dashboard-agent-listen-port=$((port + 6)) --dashboard-agent-grpc-port=$((port + 7)) \
+    --runtime-env-agent-port=$((port + 8)) --metrics-export-port=$((port + 9)) \
+    --min-worker-port=$((port + 20)) --max-worker-port=$((port + 999)) "${SITE_RAY_FLAGS[@]}" \
+    >"$log" 2>&1; do
+    # Workers start beside the head, and Ray gives a slow one only 40 s.
+    ! grep -q 'No node info found for head node' "$log" || continue
+    cat "$log"
+    ! grep -qE 'timed out during startup|Failed to start the grpc server' "$log" || verdict=flaky
+    nodes::say "$verdict" "ray start failed; the lines above say why"
+    return 1
+  done
+  touch "$STEP_DIR/started"
+}
+
+ray::count() { RAY_ADDRESS=$1 program ready.py "${#NODES[@]}" "$RAY_RESOURCE" "$SITE_DEVICES"; }
+
+# Ray's logs are on the node's own disk, where nobody can read them once the job is gone.
+ray::keep_logs() {
+  local -r kept=$RUN_DIR/ray-logs/attempt-$ATTEMPT/$NODE
+  local file
+  for file in "$STEP_DIR"/{ray-start.log,r/session_2*/logs/{gcs_server.out,raylet.out,*agent.log,*.err}}; do
+    [[ ! -s $file ]] || { mkdir -p "$kept" && tail -c 1M "$file" >"$kept/${file##*/}"; } || true
+  done
+}
+
+# ---- When a job goes back into the queue. Slurm itself requeues it after preemption or a node's failure.
+retry::prepare() {
+  # For the last save and any validation: a twentieth of the time limit, within reason.
+  local -r share=$(((${END_TIME:-0} - $(date +%s)) / 20))
+  SAVE_SECONDS=${JOB_SAVE_SECONDS:-$((share > 600 ? 600 : share < 20 ? 20 : share))}
+  share SAVE_SECONDS
+  ((JOB_REQUEUES)) || END_TIME=
+}
+
+retry::count() { grep -c "\"job_id\":\"$JOB_ID\".*\"requeue\":\"$1\"" "$RUN_DIR/events.jsonl" || true; }
+
+retry::made_progress() { [[ -v FROM_STEP ]] && (($(workload::saved) > FROM_STEP)); }
+
+# Requeue, or return and let the trainer use what time is left.
+retry::at_deadline() {
+  END_TIME=
+  if ! retry::made_progress; then
+    log "not retrying: this attempt saved no new checkpoint before the time limit"
+  elif (($(retry::count deadline) >= JOB_REQUEUES)); then
+    log "not retrying: the job has been requeued $JOB_REQUEUES times (recovery.requeues)"
+  else
+    log "stopping before the time limit, with step $(workload::saved) saved"
+    REQUEUE=deadline
+    nodes::stop
+    exit 0
+  fi
+}
+
+# After the trainer has failed, set FAULT if the cause may pass, and NODE to where it lies.
+retry::find_fault() {
+  local node address
+  nodes::call all true
+  if ! nodes::gather $((SECONDS + 15)) true "${NODES[@]}"; then
+    NODE=${LATE[*]} FAULT=elsewhere
+    log "$NODE no longer answers"
+    return
+  fi
+  read -r FAULT address <<<"${ANSWERS[fault ${NODES[0]}]:-}"
+  for node in "${NODES[@]}"; do [[ ${ANSWERS[hello $node]} != "$address":* ]] || NODE=$node; done
+}
+
+retry::after_fault() {
+  [[ $FAULT != never ]] || return 0
+  if (($(retry::count fault) >= JOB_RETRIES)); then
+    log "not retrying: the job has had its $JOB_RETRIES retries (recovery.retries)"
+  elif grep '"event":"exit"' "$RUN_DIR/events.jsonl" | tail -n 1 | grep -q '"requeue":"fault"' && ! retry::made_progress; then
+    log "not retrying: this attempt was a retry, and saved no new checkpoint"
+  else
+    REQUEUE=fault
+  fi
+}
+
+retry::requeue() {
+  local unfit=()
+  [[ $FAULT != elsewhere ]] || read -ra unfit <<<"$NODE"
+  scheduler::requeue "${unfit[@]}" && return 0
+  REQUEUE='' FAILURE=${FAILURE:-the time limit was near, and the job could not be requeued}
+  return 1
+}
+
+# ---- The watchdog: a trainer that makes no progress is examined and stopped.
+# watchdog::check LAST_STEP QUIET_SECONDS LONGEST_SECONDS
+watchdog::check() {
+  local limit=$JOB_FIRST_STEP_TIMEOUT
+  # Unless the job sets a limit: half an hour, or three times the slowest step so far.
+  ((${1:-0} <= FROM_STEP)) || limit=${JOB_STEP_TIMEOUT:-$((3 * $3 > 1800 ? 3 * $3 : 1800))}
+  ((limit && $2 >= limit)) || return 0
+  mkdir -p "$RUN_DIR/stacks/attempt-$ATTEMPT"
+  nodes::call all watchdog::dump
+  FAULT=yes
+  nodes::gather $((SECONDS + 90)) watchdog::dump "${NODES[@]}" || NODE=${LATE[*]} FAULT=elsewhere
+  die "silent-hang: no progress for $limit s; stacks are in $RUN_DIR/stacks/attempt-$ATTEMPT"
+}
+
+watchdog::dump() { program stacks.py "$PPID" >"$RUN_DIR/stacks/attempt-$ATTEMPT/$NODE.txt"; }
+
+# ---- Training, with an eye on the clock and on progress.
+train::run() {
+  local -r head=${NODES[0]}
+  local step='' since=$SECONDS quiet longest=0 asked='' leave=''
+  if ((${SLURM_RESTART_COUNT:-0})) && train::is_done; then return; fi
+  FROM_STEP=$(workload::saved)
+  nodes::call head train::drive "$RAY_HEAD"
+  until [[ -n ${ANSWERS[train::drive $head]:-} ]]; do
+    nodes::listen || die "the step that held Ray has ended; the lines above say why"
+    FROM_STEP=${ANSWERS[from_step $head]:-$FROM_STEP}
+    quiet=$((SECONDS - since))
+    if [[ ${ANSWERS[step $head]:-} != "$step" ]]; then
+      step=${ANSWERS[step $head]} since=$SECONDS longest=$((quiet > longest ? quiet : longest)) quiet=0
+      # A step is logged after its save. The wait lets a trainer leave by itself, and W&B send the step.
+      [[ -z ${ANSWERS[saving $head]:-} ]] || leave=${leave:-$((SECONDS + 15))}
+    fi
+    watchdog::check "$step" "$quiet" "$longest"
+    [[ -n $END_TIME ]] || continue
+    if [[ -z $asked ]] && train::left_under $(((quiet > longest ? quiet : longest) + SAVE_SECONDS)); then
+      asked=1 && nodes::call all train::ask_to_stop
+    fi
+    if train::left_under 10 || ((SECONDS >= ${leave:-SECONDS + 1})); then train::is_done || retry::at_deadline; fi
+  done
+  train::judge "${ANSWERS[train::drive $head]}" "$step" "${ANSWERS[total_steps $head]:-0}" "$asked$leave"
+}
+
+# train::judge STATUS LAST_STEP TOTAL_STEPS WAS_STOPPING. Trainers can exit 0 with steps left to do.
+train::judge() {
+  local -r saved=$(workload::saved)
+  local reached=$((${2:-0} > saved ? ${2:-0} : saved))
+  if (($1)); then
+    retry::find_fault
+    die "the trainer exited with status $1" "$1"
+  fi
+  [[ -z $4 ]] || ((reached >= $3)) || retry::at_deadline
+  # Ray can drop an actor's last line. Without checkpoints, nothing else would tell of that step.
+  [[ -z $2 || -n $4 ]] || ((saved)) || reached=$((reached + 1))
+  [[ $JOB_REPORTS_STEPS == false ]] || ((reached >= $3)) ||
+    die "the trainer exited with status 0 at step $reached of $3; its epochs may have run out"
+}
+
+# The number of steps that this job's trainer has announced, if it has.
+train::total() { sed -n "s/.*\"job_id\":\"$JOB_ID\".*\"total_steps\":\([0-9]*\).*/\1/p" "$RUN_DIR/events.jsonl" | tail -n 1; }
+
+train::is_done() {
+  local -r total=$(train::total)
+  [[ -n $total ]] && (($(workload::saved) >= total))
+}
+
+train::left_under() { (($(printf '%(%s)T' -1) + $1 >= END_TIME)); }
+
+train::ask_to_stop() { touch "$RLSLURM_STOP_FILE"; }
+
+train::drive() {
+  export RAY_ADDRESS=$1 PYTHONFAULTHANDLER=1
+  workload::train
+}
+
+# ray::watch COMMAND…: run the trainer, and report its progress to the batch script.
+ray::watch() { program watch.py "$NODE" "$RUN_DIR/metrics/attempt-$ATTEMPT.log" "$JOB_PROGRESS" "$JOB_FAULTS" "$@"; }
+
+# The step of the last checkpoint, by verl's convention. A workload with another redefines this.
+# shellcheck disable=SC2317,SC2329
+workload::saved() {
+  touch "$RUN_DIR/.probe" && rm "$RUN_DIR/.probe" # Drops NFS's cached answer that the file is missing.
+  grep -sxE '[1-9][0-9]{0,11}' "$RUN_DIR/latest_checkpointed_iteration.txt" || echo 0
+}
+
+# ---- Hydra's syntax. hydra::set KEY TEXT adds an override to HYDRA, quoted so that TEXT stays text.
+hydra::set() {
+  local -r quote=\\\'
+  HYDRA+=("$1='${2//\'/"$quote"}'")
+}
+
+# ---- Workload: verl.
+workload::image() {
+  local i
+  [[ -z ${VERL_TAG:-} || ! $IMAGE_REFERENCE =~ ^(.*/)?[^/:@]+ ]] || IMAGE_REFERENCE=${BASH_REMATCH[0]}:$VERL_TAG
+  for i in "${!IMAGE_ARGS[@]}"; do
+    [[ -z ${VERL_VERSION:-} || ${IMAGE_ARGS[i]} != VERL_VERSION=* ]] || IMAGE_ARGS[i]=VERL_VERSION=$VERL_VERSION
+  done
+}
+
+workload::activate() {
+  wandb::activate
+  # verl empties this file whenever it starts.
+  export VERL_FILE_LOGGER_PATH=$RUN_DIR/metrics/attempt-$ATTEMPT.jsonl
+  # Near this time, the trainers before V1 save after every step.
+  [[ -z $END_TIME ]] || export MLP_CURRENT_CAPACITY_BLOCK_EXPIRATION_TIMESTAMP=$END_TIME
+}
+
+workload::train() {
+  local -r step=$(program checkpoints.py "$RUN_DIR" "${JOB_OVERRIDES[@]}" "${RUN_ARGS[@]}")
+  [[ -n $step ]] || die "could not tell which checkpoint is whole"
+  nodes::say from_step "$step"
+  HYDRA=()
+  if [[ -n $END_TIME ]]; then
+    hydra::set ++trainer.checkpoint_callback_class verl_deadline.SaveThenLeave
+    HYDRA+=(++trainer.esi_redundant_time="$SAVE_SECONDS")
+  fi
+  hydra::set trainer.default_local_dir "$RUN_DIR"
+  hydra::set hydra.run.dir "$RUN_DIR/hydra/attempt-$ATTEMPT"
+  [[ ! -v MODEL_PATH ]] || hydra::set actor_rollout_ref.model.path "$MODEL_PATH"
+  [[ ! -v DATA_PATH ]] || hydra::set data.train_files "$DATA_PATH/train.parquet"
+  [[ ! -v DATA_PATH ]] || hydra::set data.val_files "$DATA_PATH/test.parquet"
+  optional reward::set
+  # The run's own progress beats the job's starting point, and after a requeue that of the arguments too.
+  local auto=() total
+  ((step == 0 || ATTEMPT == 1)) || [[ "${JOB_OVERRIDES[*]} ${RUN_ARGS[*]}" != *resume_mode=* ]] || auto=(++trainer.resume_mode=auto)
+  HYDRA+=("${JOB_OVERRIDES[@]}" "${auto[@]}" "${RUN_ARGS[@]}")
+  if ((step)) && total=$(train::total) && [[ -n $total ]]; then
+    # verl 0.7 skips an epoch when it resumes at the end of one, so the steps alone are to end the run.
+    HYDRA+=("${auto[@]}" ++trainer.total_training_steps="$total" ++trainer.total_epochs=$((total + 1)))
+  elif [[ " ${HYDRA[*]} " =~ .*trainer\.resume_mode=([a-z_]+) && ${BASH_REMATCH[1]} == disable ]] && ((step)); then
+    # The curve starts again. The old one's later steps would pass for its end.
+    mv -t "$(mktemp -d "$RUN_DIR/metrics/before-XXXX")" "$RUN_DIR"/metrics/attempt-* || true
+  fi
+  ray::watch "${JOB_COMMAND[@]}" "${HYDRA[@]}"
+}
+
+# ---- Programs. Each step writes them into its own temporary directory.
+programs::write() {
+  mkdir -p plugins programs
+  cat >programs/dataset.py <<'PYTHON'
+"""Turn data into a trainer's parquet files: dataset.py RECIPE SOURCE… FOLDER."""
+
+import hashlib
+import json
+import math
+import re
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import datasets
+
+SUFFIX = 'Let\'s think step by step and output the final answer after "####".'
+Spec = dict[str, Any]
+
+
+def undecoded(rows: Any) -> Any:
+    """Images stay the bytes that verl reads."""
+    return rows.with_format("arrow")[:].to_pylist() if "images" in rows.column_names else rows
+
+
+def read(files: list[Path], spec: Spec) -> Any:
+    if files[0].suffix != ".parquet":
+        from own_rows import read_text
+
+        return [row for file in files for row in read_text(file, spec)]
+    # datasets takes a path for a pattern, so each file is opened through a link with a plain name.
+    links = [Path(tempfile.mkdtemp(), "data.parquet") for _ in files]
+    for link, file in zip(links, files, strict=True):
+        link.symlink_to(file)
+    return undecoded(datasets.load_dataset("parquet", data_files=list(map(str, links)), split="train"))
+
+
+def load(source: str, spec: Spec, names: list[str]) -> Any:
+    """The first of these splits that the source has, or None. A single file is the split "train"."""
+    path = Path(source)
+    if source == "generated":
+        from word_problems import generate
+
+        return generate("train", 2000) if names[0] == "train" else generate("test", 200)
+    if not path.is_absolute():
+        found = datasets.load_dataset(source, spec.get("config"), revision=spec.get("revision"))
+        return next((undecoded(found[name]) for name in names if name in found), None)
+    if path.is_file():
+        return read([path], spec) if "train" in names else None
+    folder = path / spec.get("config", "") if (path / spec.get("config", "")).is_dir() else path
+    for name in names:
+        for kind in ("parquet", "jsonl", "json", "csv", "tsv"):
+            if files := sorted([*folder.glob(f"{name}.{kind}"), *folder.glob(f"{name}[.-]*.{kind}")]):
+                return read(files, spec)
+    return None
+
+
+def splits(source: str, test_source: str, spec: Spec) -> dict[str, tuple[Any, list[int]]]:
+    """For train and test: the rows, and which of them to take."""
+    first = spec.get("train_split", "train")
+    tests = [spec["test_split"]] if "test_split" in spec else ["test", "validation", *["train"] * bool(test_source)]
+    train = load(source, spec, [first])
+    if not train:
+        sys.exit(f"{source} has no rows in a split or file named {first}")
+    test = load(test_source or source, spec, tests)
+    if test:
+        return {"train": (train, list(range(len(train)))), "test": (test, list(range(len(test))))}
+    if test_source or "test_split" in spec:
+        sys.exit(f"{test_source or source} has no rows in a split or file named {' or '.join(tests)}")
+    share = spec.get("held_out", 0.05)
+    count = math.ceil(share if share >= 1 else round(share * len(train), 6))
+    if count >= len(train):
+        sys.exit(f"{source} has {len(train)} row(s), too few to hold out {count} (data.held_out)")
+    # By a hash of each row, so that adding or deleting some rows does not turn many trained ones into test rows.
+    texts = (json.dumps([spec.get("seed", 0), row], sort_keys=True, default=str) for row in train)
+    hashes = [hashlib.sha256(text.encode()).digest() for text in texts]
+    deck = sorted(range(len(train)), key=hashes.__getitem__)
+    return {"train": (train, sorted(deck[count:])), "test": (train, sorted(deck[:count]))}
+
+
+def gsm8k(row: Spec, spec: Spec, where: str) -> Spec:
+    truth = re.findall(r"#### (-?[0-9.,]+)", row["answer"])[0].replace(",", "")
+    return {
+        "data_source": "openai/gsm8k",
+        "prompt": [{"role": "user", "content": f"{row['question']} {SUFFIX}"}],
+        "ability": "math",
+        "reward_model": {"style": "rule", "ground_truth": truth},
+        "extra_info": dict(row),
+    }
+
+
+def main(recipe: Spec, paths: list[str], folder: Path) -> None:
+    datasets.disable_progress_bars()
+    convert, table = gsm8k, datasets.Dataset.from_list
+    if Path(__file__).with_name("own_rows.py").exists():
+        from own_rows import convert, table
+    found: dict[str, list[Spec]] = {"train": [], "test": []}
+    for spec in recipe["sources"]:
+        source, test_source = paths.pop(0), paths.pop(0) if "test_source" in spec else ""
+        for split, (rows, taken) in splits(source, test_source, spec).items():
+            origin = test_source if test_source and split == "test" else source
+            for number in taken[: spec.get(f"max_{split}_rows")]:
+                row = convert(given := rows[number], spec, f"{origin}, row {number + 1} of {split}")
+                if row is not given:
+                    row["extra_info"] |= {"split": split, "index": len(found[split])}
+                if recipe.get("layout") == "skyrl" and "reward_spec" not in row:
+                    truth = row.pop("reward_model")["ground_truth"]
+                    row |= {"env_class": "gsm8k", "reward_spec": {"method": "rule", "ground_truth": truth}}
+                found[split].append(row)
+    folder.mkdir()
+    for split, rows in found.items():
+        name = "validation" if (split, recipe.get("layout")) == ("test", "skyrl") else split
+        table(rows).to_parquet(folder / f"{name}.parquet")
+        print(f"{name}.parquet: {len(rows)} rows")
+
+
+if __name__ == "__main__":
+    main(json.loads(sys.argv[1]), sys.argv[2:-1], Path(sys.argv[-1]))
+PYTHON
+  cat >programs/download.py <<'PYTHON'
+"""Download a model from a hub into a folder: download.py ID RECIPE FOLDER."""
+
+import importlib.util
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+model, recipe, folder = sys.argv[1], json.loads(sys.argv[2]), sys.argv[3]
+if recipe["hub"] == "modelscope" and not importlib.util.find_spec("modelscope"):
+    sys.path.append(tempfile.mkdtemp())
+    subprocess.run(
+        [sys.executable, "-m", "pip", "install", "--quiet", "--target", sys.path[-1], "modelscope"], check=True
+    )
+# The two clients take the same arguments.
+client = importlib.import_module("modelscope" if recipe["hub"] == "modelscope" else "huggingface_hub")
+client.snapshot_download(model, revision=recipe["revision"] or None, local_dir=folder, ignore_patterns=recipe["skip"])
+if not Path(folder, "config.json").is_file():
+    sys.exit(f"{model} has no config.json: it is not a model that transformers can load")
+PYTHON
+  cat >programs/agent.py <<'PYTHON'
+"""Claim ports on one node, run the batch script's orders there, and leave no process behind."""
+
+import contextlib
+import ctypes
+import fcntl
+import importlib.util
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+NODE, RANK, INTERFACE, *SHELL = sys.argv[1:]
+
+
+def say(*words: object) -> None:
+    with contextlib.suppress(OSError):
+        os.write(3, " ".join(map(str, ("@rlslurm", NODE, *words, "\n"))).encode())
+
+
+def own_address() -> str:
+    if not INTERFACE:
+        return socket.gethostbyname(socket.gethostname())
+    with socket.socket() as probe:  # 0x8915 is SIOCGIFADDR.
+        return socket.inet_ntoa(fcntl.ioctl(probe, 0x8915, INTERFACE.encode().ljust(40, b"\0"))[20:24])
+
+
+def claim_ports() -> socket.socket:
+    """Hold the first port of a free block of 1,000, below those that the kernel hands out."""
+    for first in range(11000, 32000, 1000):
+        with contextlib.suppress(OSError):
+            held = [socket.create_server(("127.0.0.1", first))]
+            held += [socket.create_server(("", port)) for port in range(first + 1, first + 20)]
+            return held[0]
+        held = []
+    raise OSError("every block of ports from 11000 to 31999 is in use")
+
+
+def children() -> list[int]:
+    found = []
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError, IndexError):
+            if int(stat.read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
+                found.append(int(stat.parent.name))
+    return found
+
+
+def serve() -> int:
+    """Take orders until told to stop (0) or until the batch script hangs up (1)."""
+    orders, calls = os.fdopen(0, "rb", buffering=0), {}
+    daemons: list[int] | None = None  # Known once `ray start` has returned. The job may start another Ray later.
+    dead = ""
+    while True:
+        if select.select([orders], [], [], 0.05)[0]:
+            who, *call = orders.readline().decode().split() or ["all"]
+            if call in ([], ["stop"]):
+                return 0 if call else 1
+            if who == "all" or RANK == "0":
+                child = subprocess.Popen([*SHELL, *call], stdin=subprocess.DEVNULL, pass_fds=[3])
+                calls[child.pid] = call[0], child
+        with contextlib.suppress(ChildProcessError):
+            while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                pid, name = ended.si_pid, ""
+                with contextlib.suppress(OSError):
+                    name = Path(f"/proc/{pid}/comm").read_text(errors="replace").strip()
+                status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+                status = status if status >= 0 else 128 - status
+                if pid in calls:
+                    say(function := calls.pop(pid)[0], status)
+                    daemons = children() if function == "ray::start_node" else daemons
+                elif name in ("raylet", "gcs_server") and (daemons is None or pid in daemons):
+                    dead = dead or f"Ray's {name} died with status {status}"
+        if daemons is not None and dead:  # Until then, `ray start` may give a better reason.
+            say("lost", dead)
+            dead = ""
+
+
+def stop(*_: object) -> None:
+    say("stopped")
+    sys.exit(1)
+
+
+# As a subreaper (36), this process adopts Ray's daemons: it hears of their deaths and can find them all.
+ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)
+SIGNALS = signal.SIGTERM, signal.SIGHUP, signal.SIGINT
+for number in SIGNALS:
+    signal.signal(number, stop)
+try:
+    claim, address = claim_ports(), own_address()
+    first, has_grpc = claim.getsockname()[1], bool(importlib.util.find_spec("grpc"))
+    os.environ.update(NODE_IP=address, NODE_PORT=str(first), NODE_HAS_GRPC=str(has_grpc))
+    say("hello", f"{address}:{first + 1}")
+    sys.exit(serve())
+except OSError as error:
+    say("lost", f"no address or ports on {INTERFACE or socket.gethostname()} (node.interface): {error}")
+    sys.exit(1)
+finally:
+    signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+    while left := children():
+        for pid in left:
+            os.kill(pid, signal.SIGKILL)
+        for pid in left:
+            os.waitpid(pid, 0)
+PYTHON
+  cat >programs/devices.py <<'PYTHON'
+"""Check a node's devices. Stdin has the vendor tool's "device NAME" and "process …" lines; stdout gets any fault."""
+
+import contextlib
+import importlib.metadata
+import importlib.util
+import sys
+
+NODE, BACKEND, WANTED, ARCHITECTURES = sys.argv[1], sys.argv[2], int(sys.argv[3]), sys.argv[4]
+
+
+def tell(text: str) -> None:
+    print(f"devices on {NODE}: {text}", file=sys.stderr)
+
+
+def tested_devices() -> list[str]:
+    """The names of the devices that torch sees, each of which has run a kernel."""
+    import torch
+
+    if not hasattr(torch, BACKEND):
+        importlib.import_module(f"torch_{BACKEND}")
+    backend, names = getattr(torch, BACKEND), []
+    for index in range(min(backend.device_count(), WANTED)):
+        try:
+            found = getattr(backend.get_device_properties(index), "gcnArchName", "").partition(":")[0]
+            if ARCHITECTURES and found and found not in ARCHITECTURES.split(";"):
+                raise RuntimeError(f"it is a {found}, and the site's node.architecture is {ARCHITECTURES}")
+            ones = torch.ones(8, 8, device=f"{BACKEND}:{index}")
+            if (total := (ones @ ones).sum().item()) != 512:
+                raise RuntimeError(f"it computed {total} in place of 512")
+        except RuntimeError as error:
+            raise RuntimeError(f"device {index}: {error}") from None
+        names.append(backend.get_device_name(index))
+    return names
+
+
+listing = [line.strip().partition(" ")[::2] for line in sys.stdin]
+for kind, text in dict.fromkeys(listing):
+    if kind in ("process", "health"):
+        tell(f"warning: another process holds a device: {text}" if kind == "process" else f"warning: {text}")
+has_torch = importlib.util.find_spec("torch")
+try:
+    # Partitioned and virtual devices confuse the vendors' tools, so torch has the last word where there is one.
+    names = tested_devices() if has_torch else [text for kind, text in listing if kind == "device"]
+    if len(names) < WANTED:
+        raise RuntimeError(f"found {len(names)} of {WANTED} devices (node.devices)")
+except Exception as error:
+    print(f"{type(error).__name__}: {' '.join(str(error).split())}".removeprefix("RuntimeError: ")[:400])
+    sys.exit(1)
+versions = []
+for package in ("torch", "torch_npu", "vllm", "ray", "verl"):
+    with contextlib.suppress(ImportError):
+        versions.append(f"{package} {importlib.metadata.version(package)}")
+kernels = "each ran a kernel" if has_torch else "no kernel was run, as python3 has no torch"
+tell(f"{len(names)} x {' and '.join(sorted(set(names)))}; {kernels}; {', '.join(versions)}".rstrip("; "))
+PYTHON
+  cat >programs/ready.py <<'PYTHON'
+"""Wait until Ray shows every node, each with its devices. The batch script keeps the deadline."""
+
+import os
+import sys
+import time
+
+import ray
+
+count, resource, devices = int(sys.argv[1]), sys.argv[2], int(sys.argv[3])
+# This starts beside `ray start`. Ray gives a driver little time to find the raylet, so first wait for a sign of it.
+signs = [f"{os.environ['RLSLURM_STEP']}/{name}" for name in ("r/session_latest/sockets/raylet", "started")]
+while not any(map(os.path.exists, signs)):
+    time.sleep(0.02)
+ray.init(logging_level="ERROR", log_to_driver=False)
+while len(nodes := [node for node in ray.nodes() if node["Alive"]]) < count:
+    time.sleep(0.05)
+for node in nodes:
+    if (found := node["Resources"].get(resource, 0)) < devices:
+        sys.exit(f"Ray counts {found:g} of {devices} {resource}s on {node['NodeManagerHostname']}")
+os._exit(0)  # Ray sleeps for half a second in an orderly exit.
+PYTHON
+  cat >programs/stacks.py <<'PYTHON'
+"""Print where each Python process under the agent is stuck: stacks.py AGENT_PID. The processes may not survive it."""
+
+import contextlib
+import os
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import ray  # noqa: F401  It brings psutil.
+
+# isort: split
+import psutil
+
+step, aborted = Path(os.environ["RLSLURM_STEP"]), []
+for process in psutil.Process(int(sys.argv[1])).children(recursive=True):
+    with contextlib.suppress(psutil.Error, OSError, subprocess.SubprocessError):
+        title = " ".join(process.cmdline()).strip()
+        helper = any(part in title for part in ("/programs/watch.py", "/programs/stacks.py", "/ray/", "ray::IDLE"))
+        if "python" in process.exe() and not helper:
+            print(f"==== {process.pid} ({process.status()}): {title:.200}", flush=True)
+            spy = ["py-spy", "dump", "--pid", str(process.pid)]
+            if not shutil.which(spy[0]) or subprocess.run(spy, timeout=20, stderr=subprocess.STDOUT).returncode:
+                # py-spy needs ptrace, which many clusters forbid. Python prints its own stack as it aborts.
+                process.rlimit(resource.RLIMIT_CORE, (0, 0))
+                process.send_signal(signal.SIGABRT)
+                aborted.append(process)
+psutil.wait_procs(aborted, timeout=10)
+time.sleep(0.5)  # For the trainer's last words to pass through its pipe.
+for file in (step / "trainer-output", *step.glob("r/session_2*/logs/worker-*.err")):
+    with contextlib.suppress(OSError, ValueError):
+        text = file.read_bytes()[-200_000:].decode(errors="replace")
+        print(f"==== {file.name}\n{text[text.index('Fatal Python error') :]}")
+PYTHON
+  cat >programs/watch.py <<'PYTHON'
+"""Run the trainer, pass its output on, keep its step lines, and tell the batch script how it fares."""
+
+import contextlib
+import json
+import os
+import re
+import select
+import subprocess
+import sys
+import time
+
+NODE, STEP_LINES, PROGRESS, FAULTS, *COMMAND = sys.argv[1:]
+faults: dict[str, str] = json.loads(FAULTS)
+nan_steps, aborted = 0, False
+
+
+def say(kind: str, value: object) -> None:
+    os.write(3, f"@rlslurm {NODE} {kind} {value}\n".encode())
+
+
+def keep(path: str, text: str) -> None:
+    with contextlib.suppress(OSError), open(path, "a", encoding="utf-8") as file:
+        print(text, file=file)
+
+
+def read(line: str) -> None:
+    """Each named group of the progress pattern is a fact about the run."""
+    global nan_steps, aborted
+    for match in re.finditer(PROGRESS, line):
+        facts = {key: int(text) if text.isdecimal() else text for key, text in match.groupdict().items() if text}
+        for kind, value in facts.items():
+            say(kind, json.dumps(value))
+        if "step" in facts:
+            keep(STEP_LINES, f"{time.time():.1f} {line[match.start() :]}")
+            if norm := re.search(r"grad_norm[:=](?:\w[\w.]*\()?(-?\w+)", line):
+                nan_steps = nan_steps + 1 if norm[1] in ("nan", "inf") else 0
+                if nan_steps == 3:
+                    print(warning := "warning: nan-gradients: the gradient norm was not finite three steps running")
+                    say("warning", json.dumps(warning.partition(": ")[2]))
+    # The first fault decides whether to retry: what follows it is its consequence. A step shows that it passed.
+    if kind := next((kind for kind, pattern in faults.items() if re.search(pattern, line)), ""):
+        say("fault", f"{kind} {(re.findall(r'ip=([0-9.]+)', line) or [''])[0]}")
+        faults.clear()
+    elif not faults and re.search(r"\bstep:\d", line):
+        faults.update(json.loads(FAULTS))
+        say("fault", "")
+    if aborted := aborted or "Fatal Python error" in line:
+        keep(f"{os.environ['RLSLURM_STEP']}/trainer-output", line)
+
+
+try:
+    trainer = subprocess.Popen(COMMAND, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+except OSError as error:
+    print(f"cannot run {COMMAND[0]}: {error.strerror}")
+    sys.exit(127)
+assert trainer.stdout
+pending, rounds_left = b"", 20
+# The trainer's children may keep the pipe open after it has gone, so its exit ends the loop too.
+while rounds_left:
+    rounds_left -= trainer.poll() is not None
+    if select.select([trainer.stdout], [], [], 0.1 if trainer.returncode is None else 0)[0]:
+        if not (chunk := os.read(trainer.stdout.fileno(), 65536)):
+            break
+        with contextlib.suppress(OSError):
+            sys.stdout.buffer.write(chunk)
+            sys.stdout.flush()
+        *lines, pending = (pending[-65536:] + chunk).split(b"\n")
+        for line in lines:
+            read(re.sub(r"\x1b\[[0-9;]*[A-Za-z]", "", line.decode(errors="replace")))
+sys.exit(status if (status := trainer.wait()) >= 0 else 128 - status)
+PYTHON
+  cat >programs/checkpoints.py <<'PYTHON'
+"""Point verl at its last whole checkpoint, and print that step: checkpoints.py RUN_DIR OVERRIDE…."""
+
+import re
+import shutil
+import sys
+import zipfile
+from pathlib import Path
+
+TRACKER = "latest_checkpointed_iteration.txt"
+
+
+def has_all_files(folder: Path) -> bool:
+    """verl writes data.pt after the shards. FSDP's shards say in their names how many there must be."""
+    shards = [
+        shard.name.partition("_rank_")[0] + shard.parent.name for shard in folder.glob("*/*_world_size_*_rank_*.pt")
+    ]
+    complete = all(re.search(rf"_world_size_{shards.count(kind)}\D", kind) for kind in set(shards))
+    if not shards and (folder / "actor/fsdp_config.json").exists():
+        return False
+    return complete and any(folder.glob("actor/*")) and (folder / "data.pt").is_file()
+
+
+def tracked(run: Path) -> int | None:
+    try:
+        return int((run / TRACKER).read_text())
+    except FileNotFoundError:
+        return 0
+    except (OSError, ValueError):  # A kill can leave it empty.
+        return None
+
+
+def saved_steps(run: Path) -> list[int]:
+    """verl writes its tracker last, so a later folder may be half written."""
+    latest, names = tracked(run), (folder.name.rpartition("_")[2] for folder in run.glob("global_step_*"))
+    steps = sorted(int(name) for name in names if name.isdecimal() and (latest is None or int(name) <= latest))
+    return [step for step in steps if has_all_files(run / f"global_step_{step}")]
+
+
+def main(run: Path, overrides: list[str]) -> None:
+    steps, latest = saved_steps(run), tracked(run)
+    # torch's files are zip archives, whose index is written last.
+    while steps and not all(map(zipfile.is_zipfile, run.glob(f"global_step_{steps[-1]}/**/*.pt"))):
+        steps.pop()
+    step = max(steps, default=0)
+    if step != latest:
+        goal = f"global_step_{step}" if step else "the start"
+        print(f"checkpoint global_step_{latest or '?'} is not whole; going back to {goal}", file=sys.stderr)
+        (run / TRACKER).write_text(str(step)) if step else (run / TRACKER).unlink()
+    # verl's retention forgets earlier attempts, so their checkpoints would pile up.
+    for role in ("actor", "critic"):
+        keep = [
+            word.partition("=")[2]
+            for word in overrides
+            if word.lstrip("+").startswith(f"trainer.max_{role}_ckpt_to_keep=")
+        ]
+        for old in steps[: -int(keep[-1])] if keep and keep[-1].isdecimal() else []:
+            shutil.rmtree(run / f"global_step_{old}" / role, ignore_errors=True)
+    print(step)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2:])
+PYTHON
+  cat >plugins/verl_deadline.py <<'PYTHON'
+"""For verl's V1 trainer, from 0.9.1: once the batch script asks, save after the running step and leave."""
+
+import os
+import threading
+import time
+from typing import Any
+
+
+class SaveThenLeave:
+    def __init__(self, config: Any) -> None:
+        self.asked = False
+        threading.Thread(target=self.await_request, args=[config.trainer], daemon=True).start()
+
+    def await_request(self, settings: Any) -> None:
+        while not os.path.exists(os.environ["RLSLURM_STOP_FILE"]):
+            time.sleep(0.2)
+        if settings.save_freq > 0:  # Otherwise the user wants no checkpoints.
+            self.asked, settings.save_freq = True, 1
+
+    def on_save(self, trainer: Any, global_step: int, async_save: bool = False, **_: Any) -> None:
+        if self.asked and not async_save:
+            print(
+                "Force saving checkpoint: the time limit is near."
+            )  # The older trainers' words, which the script knows.
+            trainer.total_training_steps = global_step
+PYTHON
+}
+
+main() {
+  run::begin "$@"
+  phase storage storage::check
+  phase image runtime::prepare
+  phase data data::ensure
+  phase model model::ensure
+  phase ray ray::start
+  phase train train::run
+  phase teardown nodes::stop
+}
+
+main "$@"
