@@ -6,7 +6,7 @@ import random
 import re
 
 from benchmarks.commands import STEPS
-from benchmarks.measure import cost, in_turn, installed, report, report_ratio, scene
+from benchmarks.measure import cost, in_turn, installed, megabytes, report, report_ratio, scene
 from tests.diagnosis.logs import OOM, TRACEBACK, attempt, died
 
 MB, GB = 10**6, 10**9
@@ -25,7 +25,10 @@ FAILURE = f"{TRACEBACK}\n{OOM}\n{died('the trainer exited with status 1')}\n"
 
 
 def write_log(path, size, steps=True):
-    """A failed job's log: each 100 KB of chatter is followed by one of verl's own step lines. Give those lines."""
+    """A failed job's log: each 100 KB of chatter is followed by one of verl's own step lines.
+
+    Give those lines as the script copies them to `metrics/`, each after its time.
+    """
     draw = random.Random(0)
     chatter = "".join(draw.choice(CHATTER).format(draw.randrange(10**5), draw.randrange(10**3)) for _ in range(830))
     metrics, lines = re.search(r"step:1( - .*\n)", STEPS)[1], []
@@ -35,7 +38,7 @@ def write_log(path, size, steps=True):
             lines.append(f"(TaskRunner pid=7) step:{len(lines) + 1}{metrics}" if steps else "")
             log.write(chatter + lines[-1])
         log.write(FAILURE)
-    return "".join(lines)
+    return "".join(f"{10**9 + number}.0 {line}" for number, line in enumerate(lines))
 
 
 def tails(slurm, rlslurm):
@@ -51,7 +54,7 @@ def scan(rlslurm, what, *words):
     grep = functools.partial(cost, "grep", "-E", SIGNATURES, "2.out", env=os.environ | {"LC_ALL": "C"})
     theirs, ours = in_turn(5, grep, functools.partial(cost, rlslurm, *words, "--log", "2.out", statuses=(0, 1)))
     report_ratio(f"{what}, to grep", [c.wall for c in ours], [c.wall for c in theirs], 3)
-    most = max(c.megabytes for c in ours)
+    most = megabytes(rlslurm, *words, "--log", "2.out")
     report(f"{what}: memory", f"{most:.0f} MB", "under 200 MB", most < 200)
 
 

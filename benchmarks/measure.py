@@ -7,6 +7,7 @@ import os
 import shutil
 import statistics
 import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -56,7 +57,6 @@ def cluster(nodes=4):
 class Cost(NamedTuple):
     wall: float
     cpu: float
-    megabytes: float
 
 
 def cost(*argv, statuses=(0,), **options):
@@ -70,7 +70,16 @@ def cost(*argv, statuses=(0,), **options):
     _, status, usage = os.wait4(process.pid, 0)
     process.returncode = os.waitstatus_to_exitcode(status)
     assert process.returncode in statuses, (argv, last[-2000:])
-    return Cost(time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1000)
+    return Cost(time.perf_counter() - start, usage.ru_utime + usage.ru_stime)
+
+
+def megabytes(*argv):
+    """A command's peak memory. A child's count starts at its parent's, so a small process starts it."""
+    code = (
+        "import resource, subprocess, sys; subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL);"
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    )
+    return int(subprocess.check_output([sys.executable, "-c", code, *argv])) * 1024 / 1e6
 
 
 def in_turn(repeats, *work):
