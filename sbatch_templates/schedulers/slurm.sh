@@ -45,16 +45,17 @@ scheduler::begin() {
 
 # scheduler::launch head|all COMMAND…
 scheduler::launch() {
-  local where=(--nodes="${#NODES[@]}" --ntasks="${#NODES[@]}") status tries=20
+  local where=(--nodes="${#NODES[@]}" --ntasks="${#NODES[@]}") status said tries=20
   [[ $1 == all ]] || where=(--nodes=1 --ntasks=1 --nodelist="${NODES[0]}" --input=none)
   # Since Slurm 22.05 a step no longer inherits the job's CPUs per task.
   until timeout --foreground "${STEP_TIMEOUT:-0}" srun --job-name="$PHASE" "${where[@]}" --ntasks-per-node=1 \
     --cpus-per-task="${SLURM_CPUS_PER_TASK:-${SLURM_CPUS_ON_NODE:-1}}" --overlap --export=ALL \
     --kill-on-bad-exit=1 --wait=0 --mpi=none "${SRUN_FLAGS[@]}" "${@:2}"; do
     status=$?
-    # The end of the log tells whether the step never began, for want of a controller.
-    { ((--tries)) && [[ -f /dev/fd/2 ]] &&
-      slurm::is_busy "$(tail -n 2 /dev/fd/2 | grep -aE 'Unable to (confirm allocation|create step)')"; } || return "$status"
+    # The end of the log tells whether the step never began, for want of a controller. One that has just restarted
+    # blames memory until it has heard from the node in --nodelist.
+    { ((--tries)) && [[ -f /dev/fd/2 ]] && said=$(tail -n 2 /dev/fd/2 | grep -aE 'Unable to (confirm allocation|create step)') &&
+      { slurm::is_busy "$said" || [[ $1 == head && $said == *'Memory required by task'* ]]; }; } || return "$status"
     log "waiting for Slurm's controller"
     sleep 5
   done

@@ -71,9 +71,18 @@ def test_a_job_whose_answer_is_lost_is_submitted_once(user):
     assert "trained" in user.finish(job) and (user.dir / "ids").read_text() == f"{job['job_id']}\n"
 
 
-def test_a_step_waits_for_a_controller_that_is_restarting(user):
-    words = "srun: error: Unable to confirm allocation for job 9: Unable to contact slurm controller (connect failure)"
-    user.wrap("srun", f'[ -e tried ] || {{ touch tried; echo "{words}\nsrun: Check SLURM_JOB_ID" >&2; exit 1; }}')
+@pytest.mark.parametrize(
+    ("option", "words"),
+    [
+        ("", "confirm allocation for job 9: Unable to contact slurm controller (connect failure)\nsrun: Check the id"),
+        ("--nodelist", "create step for job 9: Memory required by task is not available"),
+    ],
+    ids=["away", "has not heard from the node"],
+)
+def test_a_step_waits_for_a_controller_that_is_restarting(user, option, words):
+    refuse = f'[ -e tried ] || {{ touch tried; echo "srun: error: Unable to {words}" >&2; exit 1; }}'
+    user.wrap("srun", f'case "$*" in *{option}*) {refuse} ;; esac')
+    user.program(REPORTS, nodes=2, toml='data.source = "generated"')  # Data is made in a step on the head alone.
     log = user.finish(user.submit("job"))
     assert log.count("waiting for Slurm's controller") == 1 and "trained" in log
 
