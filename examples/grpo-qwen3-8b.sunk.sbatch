@@ -1,7 +1,7 @@
 #!/bin/bash
 # Job grpo-qwen3-8b on site sunk. It needs no rlslurm to run.
 # rlslurm-inputs: {"site": "sunk", "job": "grpo-qwen3-8b"}
-# rlslurm-seal: format 1, version 0.2.0, sha256 05fd11565751856a
+# rlslurm-seal: format 1, version 0.2.0, sha256 e11249671fb46257
 #SBATCH --job-name=grpo-qwen3-8b
 #SBATCH --nodes=1
 #SBATCH --time=10:00:00
@@ -665,7 +665,11 @@ nodes::serve() {
   [[ -w $RUN_DIR ]] || die "this node cannot write to $RUN_DIR; is it on shared storage?"
   ((RANK)) || printf '%s\n' "$RLSLURM_CODE" >"$RUN_DIR/.step" # For `rlslurm shell`.
   nodes::activate
-  program agent.py "$NODE" "$RANK" "${NODE_INTERFACE:-$SITE_INTERFACE}" "${STEP_SHELL[@]}" || ray::keep_logs
+  program agent.py "$NODE" "$RANK" "${NODE_INTERFACE:-$SITE_INTERFACE}" "${STEP_SHELL[@]}" && return
+  local -r status=$?
+  ray::keep_logs
+  # The step outlives one agent, so its end must be reported. After a hang-up nobody listens, and the write may fail.
+  (nodes::say lost "the script's agent died with status $status") 2>/dev/null || true
 }
 
 nodes::activate() {

@@ -19,7 +19,11 @@ nodes::serve() {
   [[ -w $RUN_DIR ]] || die "this node cannot write to $RUN_DIR; is it on shared storage?"
   ((RANK)) || printf '%s\n' "$RLSLURM_CODE" >"$RUN_DIR/.step" # For `rlslurm shell`.
   nodes::activate
-  program agent.py "$NODE" "$RANK" "${NODE_INTERFACE:-$SITE_INTERFACE}" "${STEP_SHELL[@]}" || ray::keep_logs
+  program agent.py "$NODE" "$RANK" "${NODE_INTERFACE:-$SITE_INTERFACE}" "${STEP_SHELL[@]}" && return
+  local -r status=$?
+  ray::keep_logs
+  # The step outlives one agent, so its end must be reported. After a hang-up nobody listens, and the write may fail.
+  (nodes::say lost "the script's agent died with status $status") 2>/dev/null || true
 }
 
 nodes::activate() {

@@ -158,6 +158,17 @@ def test_a_ray_head_that_dies_is_named(user):
     user.assert_nothing_left()
 
 
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_killed_agent_ends_the_job_though_the_other_nodes_live(user, rank):
+    user.without_ray().program(WAITS, nodes=2)
+    user.wait_for(job := user.submit("job"), "step:1")
+    node = user.events(job)[0]["nodes"][rank]
+    (agent,) = (each for each in user.cluster.processes("alice", [node]) if "/programs/agent.py" in each.cmdline)
+    user.run("kill", "-KILL", agent.pid, host=node)
+    assert f"on {node}: the script's agent died with status 137" in user.finish(job, "FAILED", 1, timeout=60)
+    user.assert_nothing_left()
+
+
 @pytest.mark.long
 def test_a_killed_agent_leaves_none_of_rays_renamed_processes(user):
     user.program(WAITS)
