@@ -17,6 +17,10 @@ NO_MODULE = "ModuleNotFoundError: No module named 'apex'"
 CHECK = "the device check failed: "
 
 CASES = {
+    "a raylet that follows its agent": (
+        ["The raylet exited immediately because one Ray agent failed", died("Ray's raylet died with status 0")],
+        "ray-agent-unavailable",
+    ),
     "the first of several causes": ([step(1), OOM, TIMEOUT, FILES, HYDRA, ACTOR_DIED], "gpu-oom"),
     "a cause printed after its symptom": ([TIMEOUT, OOM, ACTOR_DIED], "gpu-oom"),
     "a symptom alone": ([step(1), TIMEOUT, HYDRA, ACTOR_DIED], "nccl-timeout"),

@@ -87,7 +87,11 @@ WORDINGS = {
         "Unable to connect to GCS (ray head) at 10.0.0.1:6379.",
     ],
     "ray-worker-register": ["Failed to register worker to Raylet: IOError: End of file"],
-    "ray-agent-unavailable": ["No available agent to submit job, please try again later."],
+    "ray-agent-unavailable": [
+        "No available agent to submit job, please try again later.",
+        "(raylet) agent_manager.cc:94: The raylet exited immediately because one Ray agent failed, agent_name = "
+        "runtime_env_agent.",
+    ],
     "ray-not-enough-gpus": ["ValueError: Total available GPUs 8.0 is less than total desired GPUs 16"],
     "ray-placement-pending": [
         "(autoscaler +6s) Error: No available node types can fulfill resource request {'CPU': 80.0, 'GPU': 8.0}.",
