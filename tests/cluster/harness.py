@@ -52,6 +52,12 @@ class HostCommand(subprocess.Popen[str]):
         with contextlib.suppress(ProcessLookupError):
             os.killpg(int(child), sig)
 
+    def __exit__(self, kind, error, traceback):
+        # Leaving the block waits for the command, which would turn a failed assertion into a hang.
+        if error:
+            self.send_signal(signal.SIGKILL)
+        super().__exit__(kind, error, traceback)
+
 
 class Cluster:
     """A running cluster, known by its state directory."""
