@@ -39,8 +39,9 @@ def test_an_interactive_job_trains_again_and_again_and_ends_when_idle(user):
         os.write(master, b"echo on-$(hostname); until [ -e done ]; do sleep 0.2; done; echo at-$((1+1))\n")
         wait_until(lambda: shows(f"on-{head}"), 60, "the command's output")
 
-        status = user.rlslurm("shell", job["run"], "--node", worker, "--", "ray", "status").stdout
-        assert re.search(r"/2\.0 GPU", status), status
+        # This prints the autoscaler's last report, which is up to 5 s old.
+        ray_status = ("shell", job["run"], "--node", worker, "--", "ray", "status")
+        wait_until(lambda: "/2.0 GPU" in user.rlslurm(*ray_status).stdout, 60, "both GPUs in `ray status`")
         assert user.rlslurm("shell", "--node", "1", "--", "hostname").stdout == f"{worker}\n"
         assert "trained with ['a=1', 'b=x y'] on 2 nodes" in user.rlslurm("shell", "--", "train", "b=x y").stdout
         assert "trained with" in user.rlslurm("shell", "--", "train", "fail=1", status=5).stdout
