@@ -1,7 +1,7 @@
 #!/bin/bash
 # Job grpo-qwen3-8b on site sunk. It needs no rlslurm to run.
 # rlslurm-inputs: {"site": "sunk", "job": "grpo-qwen3-8b"}
-# rlslurm-seal: format 1, version 0.2.0, sha256 e11249671fb46257
+# rlslurm-seal: format 1, version 0.2.0, sha256 c4647427de8d012b
 #SBATCH --job-name=grpo-qwen3-8b
 #SBATCH --nodes=1
 #SBATCH --time=10:00:00
@@ -421,14 +421,15 @@ program() { python3 "$STEP_DIR/programs/$1" "${@:2}"; }
 
 # ---- Where things are kept, and whether every node can reach them.
 storage::name() {
-  local name
+  local name text
   : "${DATA_DIR:=$SITE_ROOT/data}" "${MODEL_DIR:=$SITE_ROOT/models}" "${CONTAINER_DIR:=$SITE_ROOT/images}"
   : "${CHECKPOINT_DIR:=$SITE_ROOT/checkpoints}"
   : "${RUN_DIR:=${JOB_RUN_DIR:-$CHECKPOINT_DIR/$JOB_RUN_PREFIX${RUN_SUFFIX:-$JOB_ID}}}" "${WANDB_DIR:=$RUN_DIR}"
   STORES=(RUN_DIR WANDB_DIR DATA_DIR MODEL_DIR CONTAINER_DIR)
   for name in "${STORES[@]}"; do
-    # Slurm, enroot or Hydra would read these as syntax.
-    [[ ${!name}$PWD != *[[:cntrl:]\\]* && ${!name}$PWD != *\$\{* ]] ||
+    # Slurm, enroot or Hydra would read these as syntax. Only ASCII counts, as in `submit`, whatever the node's locale.
+    text=${!name}$PWD
+    [[ ${text//[![:ascii:]]/} != *[[:cntrl:]\\]* && $text != *\$\{* ]] ||
       die "$name or the working directory has a control character, a backslash or \${ in it"
     printf -v "$name" %s "$(realpath -ms -- "${!name}")"
     MOUNTS+=("${!name}")

@@ -1,13 +1,14 @@
 # ---- Where things are kept, and whether every node can reach them.
 storage::name() {
-  local name
+  local name text
   : "${DATA_DIR:=$SITE_ROOT/data}" "${MODEL_DIR:=$SITE_ROOT/models}" "${CONTAINER_DIR:=$SITE_ROOT/images}"
   : "${CHECKPOINT_DIR:=$SITE_ROOT/checkpoints}"
   : "${RUN_DIR:=${JOB_RUN_DIR:-$CHECKPOINT_DIR/$JOB_RUN_PREFIX${RUN_SUFFIX:-$JOB_ID}}}" "${WANDB_DIR:=$RUN_DIR}"
   STORES=(RUN_DIR WANDB_DIR DATA_DIR MODEL_DIR CONTAINER_DIR)
   for name in "${STORES[@]}"; do
-    # Slurm, enroot or Hydra would read these as syntax.
-    [[ ${!name}$PWD != *[[:cntrl:]\\]* && ${!name}$PWD != *\$\{* ]] ||
+    # Slurm, enroot or Hydra would read these as syntax. Only ASCII counts, as in `submit`, whatever the node's locale.
+    text=${!name}$PWD
+    [[ ${text//[![:ascii:]]/} != *[[:cntrl:]\\]* && $text != *\$\{* ]] ||
       die "$name or the working directory has a control character, a backslash or \${ in it"
     printf -v "$name" %s "$(realpath -ms -- "${!name}")"
     MOUNTS+=("${!name}")

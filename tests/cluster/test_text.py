@@ -28,6 +28,7 @@ def test_the_trainer_gets_the_same_bytes(cluster, user, count):
     @settings(max_examples=count, phases=[Phase.explicit, Phase.generate], suppress_health_check=list(HealthCheck))
     @given(FOLDERS, NAMES, TEXT, TEXT, TEXT)
     @example("%j $(x) \"é' #", "it's +1", "a\n#SBATCH -N9\r", "`x` \\", "$HOME\n")
+    @example("\x8c\u2028", None, "", "", "")  # Control characters to a UTF-8 locale, but syntax to nothing.
     def trial(folder, name, variable, word, override):
         user = User(cluster, directory=f"p{folder.replace('/', '')}").without_ray()
         user.env["PATH"] = user.env["PATH"].removeprefix(f"{user.dir}/bin:")
