@@ -114,7 +114,7 @@ def test_real_verl_is_swept_and_two_checkpoints_score_what_they_scored_in_traini
     real_verl.set_up(user)
     lr = "actor_rollout_ref.actor.optim.lr"
     short = ("trainer.total_training_steps=2", "trainer.save_freq=1", "trainer.test_freq=1", "--set", "wandb=true")
-    grid = (f"{lr}=1e-7,3e-2", "--seeds", 7, "--max-running", 1, "--metric", "val-aux/openai/gsm8k/likeness/mean@1")
+    grid = (f"{lr}=1e-7,3e-3", "--seeds", 7, "--max-running", 1, "--metric", "val-aux/openai/gsm8k/likeness/mean@1")
     jobs = answer(user, "sweep", "--site", "bed", "tiny", *grid, *short)
     for job in jobs:
         user.finish(job, timeout=1200)
@@ -122,7 +122,7 @@ def test_real_verl_is_swept_and_two_checkpoints_score_what_they_scored_in_traini
     best, other = answer(user, "status", "sweep1")
     assert best["score"] > other["score"] and (best["seed"], best["score_step"]) == (7, 2)
 
-    (moved,) = (job for job in jobs if job["values"][lr] == "3e-2")
+    (moved,) = (job for job in jobs if job["values"][lr] == "3e-3")
     trained = {row["step"]: row[best["metric"]] for row in user.status(moved)["steps"]}
     assert trained[1] != trained[2], "these scores could not tell the checkpoints apart"
     before = contents(moved["run_dir"])
