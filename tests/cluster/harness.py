@@ -136,8 +136,6 @@ class Cluster:
             except subprocess.TimeoutExpired as expired:
                 output = b"".join(part or b"" for part in (expired.stdout, expired.stderr)).decode(errors="replace")
                 raise TimeoutError(f"{argv} still ran after {timeout:g} s\n{output}") from None
-            finally:
-                process.send_signal(signal.SIGKILL)
         if check and process.returncode:
             raise AssertionError(f"{argv} exited {process.returncode}\n{stdout}{stderr}")
         return subprocess.CompletedProcess(argv, process.returncode, stdout, stderr)
