@@ -1,7 +1,7 @@
 #!/bin/bash
 # Job grpo-qwen3-8b on site sunk. It needs no rlslurm to run.
 # rlslurm-inputs: {"site": "sunk", "job": "grpo-qwen3-8b"}
-# rlslurm-seal: format 1, version 0.2.0, sha256 c4647427de8d012b
+# rlslurm-seal: format 1, version 0.2.0, sha256 dc20925361237ae7
 #SBATCH --job-name=grpo-qwen3-8b
 #SBATCH --nodes=1
 #SBATCH --time=10:00:00
@@ -912,7 +912,7 @@ retry::after_fault() {
   [[ $FAULT != never ]] || return 0
   if (($(retry::count fault) >= JOB_RETRIES)); then
     log "not retrying: the job has had its $JOB_RETRIES retries (recovery.retries)"
-  elif grep '"event":"exit"' "$RUN_DIR/events.jsonl" | tail -n 1 | grep -q '"requeue":"fault"' && ! retry::made_progress; then
+  elif [[ $(grep '"event":"exit"' "$RUN_DIR/events.jsonl" | tail -n 1) == *'"requeue":"fault"'* ]] && ! retry::made_progress; then
     log "not retrying: this attempt was a retry, and saved no new checkpoint"
   else
     REQUEUE=fault

@@ -1,5 +1,6 @@
 """rlslurm as users install it: from a wheel or from git, into a new venv, on any Python."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -7,6 +8,8 @@ import sys
 import pytest
 
 from tests.support import ROOT
+
+LOCKED = dict.fromkeys(("PIP_CONSTRAINT", "PIP_BUILD_CONSTRAINT"), (ROOT / "constraints.txt").as_uri())
 
 
 def _run(*argv, **options):
@@ -24,7 +27,10 @@ def python(package):
 
 
 def install(folder, source="wheel", interpreter=sys.executable):
-    """Install the working tree into the venv `folder`/venv, and leave nothing that it was built from."""
+    """Install the working tree into the venv `folder`/venv, and leave nothing that it was built from.
+
+    A wheel gets the locked versions of its dependencies, and an install from git the newest.
+    """
     tree, venv = folder / "tree", folder / "venv"
     for name in _run("git", "ls-files", "-zco", "--exclude-standard", cwd=ROOT).split("\0"):
         if (ROOT / name).is_file():
@@ -33,8 +39,9 @@ def install(folder, source="wheel", interpreter=sys.executable):
     _run(interpreter, "-m", "venv", "--without-pip", venv)
     pip = (interpreter, "-m", "pip", "--quiet", "--python", venv / "bin/python")
     if source == "wheel":
-        _run(sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", tree / "dist", tree)
-        _run(*pip, "install", *tree.glob("dist/*.whl"))
+        env = os.environ | LOCKED
+        _run(sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", tree / "dist", tree, env=env)
+        _run(*pip, "install", *tree.glob("dist/*.whl"), env=env)
     else:
         for command in "init -q", "add .", "-c user.name=test -c user.email=test@localhost commit -qm test":
             _run("git", *command.split(), cwd=tree)

@@ -95,7 +95,7 @@ def size(file: paths.StrPath) -> int | None:
 def read(file: paths.StrPath, start: int, length: int = 0) -> bytes:
     """A part of a file, by default a BLOCK; from its end if `start` is negative. A missing file is empty."""
     host, there = paths.split(file)
-    code = '[[ ! -f $1 ]] || tail -c "$2" -- "$1" | head -c "$3"'
+    code = '[[ ! -f $1 ]] || head -c "$3" < <(tail -c "$2" -- "$1")'
     return transport.run(
         host, code, there, f"{start + 1 if start >= 0 else start:+}", str(length or BLOCK), login=False
     ).stdout

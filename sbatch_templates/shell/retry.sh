@@ -43,7 +43,7 @@ retry::after_fault() {
   [[ $FAULT != never ]] || return 0
   if (($(retry::count fault) >= JOB_RETRIES)); then
     log "not retrying: the job has had its $JOB_RETRIES retries (recovery.retries)"
-  elif grep '"event":"exit"' "$RUN_DIR/events.jsonl" | tail -n 1 | grep -q '"requeue":"fault"' && ! retry::made_progress; then
+  elif [[ $(grep '"event":"exit"' "$RUN_DIR/events.jsonl" | tail -n 1) == *'"requeue":"fault"'* ]] && ! retry::made_progress; then
     log "not retrying: this attempt was a retry, and saved no new checkpoint"
   else
     REQUEUE=fault

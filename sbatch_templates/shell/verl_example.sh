@@ -31,17 +31,16 @@ example::python() {
   return "$status"
 }
 
-# shellcheck disable=SC1090,SC2317,SC2329 # The example is in the image, and calls these two functions.
 example::run() {
   example::find
   log "running $EXAMPLE"
   # Examples look for examples/ in the working directory, and write logs there.
   mkdir -p "$RUN_DIR/example" && cd "$RUN_DIR/example" && ln -sfnT "$IMAGE_SOURCE/examples" examples || return
   EXAMPLE_ARGS=("$@")
-  python() { example::python python "$@"; }
-  python3() { example::python python3 "$@"; }
   rm -f "$STEP_DIR/example-status"
-  bash -c "$(declare -p EXAMPLE_ARGS STEP_DIR && declare -f example::python python python3)"'; . "$0"; wait' "$EXAMPLE" || true
+  bash -c "$(declare -p EXAMPLE_ARGS STEP_DIR && declare -f example::python)"'
+    python() { example::python python "$@"; }; python3() { example::python python3 "$@"; }
+    . "$0"; wait' "$EXAMPLE" || true
   [[ -s $STEP_DIR/example-status ]] || die "$EXAMPLE ended before it started the trainer"
   return "$(<"$STEP_DIR/example-status")"
 }

@@ -5,7 +5,7 @@ merge::run() {
   # By default, Megatron checkpoints from verl 0.7 on hold such a model already.
   for folder in "$actor"/{model/,}huggingface; do
     if compgen -G "$(printf %q "$folder")/*.safetensors" >/dev/null; then
-      cp -rL "$folder" "$target"
+      cp -RL "$folder" "$target"
       return
     fi
   done

@@ -19,7 +19,7 @@ _BUILD = f"""
     mkdir -p root/{{etc,opt,tmp,root,usr/{{bin,lib,lib64}}}} && cd root && ln -s usr/{{bin,lib,lib64}} .
     for program in /bin/{{sh,bash,mkdir,sleep}}; do cp -L --parents $program $(ldd $program | grep -o '/[^ ]*') .; done
     echo root:x:0:0::/root:/bin/bash >etc/passwd && echo root:x:0: >etc/group
-    cp -r "$1" opt/fake
+    cp -R "$1" opt/fake
     tar -c --owner=0 --group=0 . | podman import --quiet -c "ENV PATH=$2/bin:/usr/bin" -c 'ENV COLOUR=image' \\
         -c 'ENV HF_TOKEN=image' -c 'ENTRYPOINT ["/no/such/entrypoint"]' - {REFERENCE}
     podman save --quiet --output ../base.tar {REFERENCE} && chmod 644 ../base.tar

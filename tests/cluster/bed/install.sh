@@ -27,5 +27,5 @@ if ! command -v apptainer >/dev/null && [[ ! -x $apptainer_prefix/bin/apptainer 
         die "the cluster tests need Apptainer, which Debian 12 lacks." \
             "Put apptainer on PATH, or install micromamba so that this script can take it from conda-forge."
     echo "Installing Apptainer in $apptainer_prefix" >&2
-    micromamba create --quiet -y -p "$apptainer_prefix" -c conda-forge apptainer >&2
+    micromamba create --quiet -y -p "$apptainer_prefix" -c conda-forge apptainer=1.4.5 >&2
 fi
