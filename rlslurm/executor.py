@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from rlslurm import api, assets
+from rlslurm import api, assets, extras
 from rlslurm.errors import InputError
 from rlslurm.runs import launch
 from rlslurm.schedulers import arrays
@@ -21,7 +21,7 @@ from rlslurm.script import quoting, tasks
 try:
     import submitit
 except ImportError:
-    raise ImportError("the executor needs submitit; in rlslurm's checkout: pip install '.[submitit]'") from None
+    raise ImportError(f"the executor needs submitit; try: {extras.hint('submitit')}") from None
 
 # All pure Python, so the image needs none of them. The last could break the image's own packages if it came first.
 _CARRIED = {"submitit": ".", "cloudpickle": ".", "typing_extensions": "spare"}

@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from rlslurm import extras
 from rlslurm.checks import datafiles, verl_paths, verl_sources
 from rlslurm.checks.datafiles import Contents, Unreadable
 from rlslurm.checks.finding import Finding, soften
@@ -110,7 +111,7 @@ def _survey(case: Case, inputs: Inputs, certain: list[Finding], found: list[Find
     if counts and None not in counts:
         found += _rows(case, sum(filter(None, counts)))
     elif not certain:
-        fix = "" if importlib.util.find_spec("pyarrow") else "pip install '.[data]', in the checkout of rlslurm"
+        fix = "" if importlib.util.find_spec("pyarrow") else extras.hint("data")
         found.append(Finding("unknown", "data", "the data is not at hand in a form that can be read here", fix=fix))
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import click
 
+from rlslurm import extras
 from rlslurm.cli.output import harmless
 from rlslurm.errors import InputError
 from rlslurm.monitor.curves import Curve, Points
@@ -99,7 +100,7 @@ def save_picture(curves: Sequence[Curve], labels: Sequence[str], file: str) -> N
         from matplotlib.figure import Figure
         from matplotlib.ticker import MaxNLocator
     except ImportError:
-        raise InputError("--png needs matplotlib", fix="pip install matplotlib") from None
+        raise InputError("--png needs matplotlib", fix=extras.hint("png")) from None
 
     if not (curves := drawable(curves)[:MOST_CURVES]):
         raise InputError("there is nothing to plot")

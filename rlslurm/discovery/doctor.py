@@ -12,6 +12,7 @@ from rlslurm.discovery import axes, claims, findings, survey
 from rlslurm.discovery.findings import Finding
 from rlslurm.discovery.survey import Question, Report
 from rlslurm.errors import InputError
+from rlslurm.schedulers import arrays
 from rlslurm.script import quoting
 from rlslurm.script.directives import directives
 
@@ -63,11 +64,12 @@ def examine(name: str, nodes: int, wait: int, project: Path) -> tuple[list[Repor
             reports = survey.here(question)
         else:
             options, folder = _options(name, site, nodes), project_marker or root_marker
-            if not (folder and (reports := survey.by_submitit(question, options, folder, wait))):
+            for_srun = list(filter(_FOR_SRUN.match, options))
+            if not arrays.has_submitit():
+                reports = survey.by_srun(question, for_srun, wait)
+            elif not (folder and (reports := survey.by_submitit(question, options, folder, wait))):
                 # submitit needs this folder and this Python on the nodes. What is missing is just what to find out.
-                reports = survey.by_srun(
-                    question, list(filter(_FOR_SRUN.match, options)), min(wait, survey.MAX_SRUN_WAIT)
-                )
+                reports = survey.by_srun(question, for_srun, min(wait, survey.MAX_SRUN_WAIT))
                 extra = [Finding("runtime", "warning", "submitit's job gave no result, so the probe ran through srun")]
     if site.container.runtime == "pyxis" and not claims.has_pyxis():
         problem = "srun has no --container-image, so Pyxis is not installed"

@@ -14,11 +14,11 @@ from pathlib import Path
 import msgspec
 
 from rlslurm.discovery import probe
-from rlslurm.errors import InputError, SchedulerError
+from rlslurm.errors import SchedulerError
 from rlslurm.schedulers import arrays, slurm
 from rlslurm.schedulers.base import FINAL, Handle
 
-# srun must give up, and the probe finish, before slurm.call would kill it.
+# After this wait srun can give up, or the probe finish, within slurm.call's usual timeout.
 MAX_SRUN_WAIT = 60
 # As in shell/storage.sh.
 LOCAL_KINDS = "^(ext[234]|xfs|btrfs|zfs|f2fs|tmpfs|ramfs|overlay)"
@@ -115,15 +115,13 @@ def here(question: Question) -> list[Report]:
 
 def by_srun(question: Question, options: list[str], wait: int = MAX_SRUN_WAIT) -> list[Report]:
     """This way needs no shared storage, and no package on either side."""
-    return _reports(slurm.call("srun", *options, f"--immediate={wait}", "--chdir=/", "--mpi=none", *_command(question)))
+    command = ["srun", *options, f"--immediate={wait}", "--chdir=/", "--mpi=none", *_command(question)]
+    return _reports(slurm.call(*command, longer=max(0, wait - MAX_SRUN_WAIT)))
 
 
 def by_submitit(question: Question, options: list[str], folder: str, wait: int) -> list[Report]:
     """As a batch job, like a real run. Gives nothing if it ends without a result from every node."""
-    try:
-        import submitit
-    except ImportError:
-        raise InputError("doctor needs submitit", fix="pip install '.[submitit]', in the checkout of rlslurm") from None
+    import submitit
 
     pairs = (option.removeprefix("--").partition("=") for option in options)
     parameters = {name: value if equals else True for name, equals, value in pairs}

@@ -14,7 +14,7 @@ from typing import Any
 
 import msgspec
 
-from rlslurm import assets, workloads
+from rlslurm import assets, extras, workloads
 from rlslurm.errors import InputError, SchedulerError, nearest
 from rlslurm.experiments import evaluations
 from rlslurm.experiments.evaluations import Question
@@ -182,7 +182,7 @@ def submit(
     # submitit would read a % in its folder's name as a pattern, and does not tell which cluster took a job.
     array = array and run.facts.scheduler == "slurm" and not (run.host or "%" in str(store) or slurm.clusters(base))
     if array and not arrays.has_submitit():
-        fix = "pip install '.[submitit]' in rlslurm's checkout; or --no-array"
+        fix = f"--no-array, or {extras.hint('submitit')}"
         raise InputError("eval submits its job array through submitit, which is not installed", fix=fix)
     env = base.env | {"CHECKPOINT_DIR": str(store), "RUN_DIR": "", "WANDB_DIR": ""}
     base = dataclasses.replace(base, script=script, env=env, options=options)

@@ -11,6 +11,7 @@ from typing import Any
 
 import msgspec
 
+from rlslurm import extras
 from rlslurm.checks import verl_paths
 from rlslurm.checks.finding import Finding
 from rlslurm.errors import InputError
@@ -21,7 +22,6 @@ from rlslurm.script.plan import Plan
 from rlslurm.script.render import render
 from rlslurm.workloads import verl, verl_reward
 
-INSTALL = "pip install '.[data]', in the checkout of rlslurm"
 _QUIET = {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "PYTHONDONTWRITEBYTECODE": "1"}
 
 
@@ -115,7 +115,7 @@ def _model(plan: Plan, project: Path) -> str:
 def _findings(plan: Plan, rows: list[Row], failures: dict[str, str], own_reward: bool) -> list[Finding]:
     found = []
     if problem := failures.get("tokenizer"):
-        fix = "pip install transformers" if problem.startswith("ModuleNotFound") else "rlslurm prepare"
+        fix = extras.install("transformers") if problem.startswith("ModuleNotFound") else "rlslurm prepare"
         found.append(Finding("note", "tokenizer", "the model's chat template is not applied", (problem,), fix))
     if (problem := failures.get("reward")) and not own_reward:
         found.append(Finding("note", "reward", "nothing is scored: verl's own rewards need verl here", (problem,)))
@@ -142,7 +142,7 @@ def _findings(plan: Plan, rows: list[Row], failures: dict[str, str], own_reward:
 def preview(plan: Plan, project: Path, rows: int = 3, template: bool = True) -> Preview:
     """The first `rows` training rows of each source. It writes nothing but temporary files."""
     if not importlib.util.find_spec("datasets"):
-        raise InputError("preview needs the package datasets", fix=INSTALL)
+        raise InputError("preview needs the package datasets", fix=extras.hint("data"))
     with tempfile.TemporaryDirectory() as name:
         folder = copy = Path(name)
         for path, text in (plan.programs | {"programs/preview.py": parts.program("preview.py")}).items():

@@ -39,7 +39,7 @@ def kept_variables(script: str) -> set[str]:
     return _KEPT | {name for name, option in _DEFAULTS.items() if f"\n#SBATCH --{option}=" not in script}
 
 
-def _here(command: tuple[str, ...], script: str, env: dict[str, str], cwd: Path | None) -> _Answer:
+def _here(command: tuple[str, ...], script: str, env: dict[str, str], cwd: Path | None, timeout: float) -> _Answer:
     if not shutil.which(command[0]):
         return _NOT_FOUND, b"", b""
     # Given several clusters, scancel would cancel that id on each. srun cannot work with a token.
@@ -47,7 +47,7 @@ def _here(command: tuple[str, ...], script: str, env: dict[str, str], cwd: Path 
     kept = kept_variables(script) - {"SLURM_CLUSTERS" if several else "", "SLURM_JWT" if command[0] == "srun" else ""}
     env = {name: value for name, value in os.environ.items() if name in kept or not name.startswith(_DROPPED)} | env
     try:
-        done = subprocess.run(command, input=script.encode(), env=env, cwd=cwd, capture_output=True, timeout=TIMEOUT)
+        done = subprocess.run(command, input=script.encode(), env=env, cwd=cwd, capture_output=True, timeout=timeout)
     except subprocess.TimeoutExpired:
         return _TIMED_OUT, b"", b""
     return done.returncode, done.stdout, done.stderr
@@ -65,12 +65,22 @@ def _there(host: str, command: tuple[str, ...], script: str, cwd: Path | None, l
     return done.returncode, done.stdout, done.stderr
 
 
-def call(*command: str, script: str = "", cwd: Path | None = None, host: str = "", launch: Launch | None = None) -> str:
-    """A command's answer. With a `launch`, it has that one's variables, and is run only once for its token."""
+def call(
+    *command: str,
+    script: str = "",
+    cwd: Path | None = None,
+    host: str = "",
+    launch: Launch | None = None,
+    longer: int = 0,
+) -> str:
+    """A command's answer. With a `launch`, it has that one's variables, and is run only once for its token.
+
+    On this host it may take `longer` seconds more than usual.
+    """
     if host:
         status, *said = _there(host, command, script, cwd, launch)
     else:
-        status, *said = _here(command, script, launch.env if launch else {}, cwd)
+        status, *said = _here(command, script, launch.env if launch else {}, cwd, TIMEOUT + longer)
     out, err = (text.decode(errors="replace") for text in said)
     if status == _NOT_FOUND and host:
         raise SchedulerError(f"{command[0]} is not on PATH on {host}", fix="load Slurm in your login profile there")
@@ -80,7 +90,7 @@ def call(*command: str, script: str = "", cwd: Path | None = None, host: str = "
             fix = "run this on a login node: `init` and `doctor` do not work through a site's `host`"
         raise SchedulerError(f"{command[0]} is not on PATH", fix=fix)
     if status == _TIMED_OUT:
-        raise SchedulerError(f"{command[0]} timed out after {TIMEOUT} s")
+        raise SchedulerError(f"{command[0]} timed out after {TIMEOUT + longer} s")
     if status:
         raise SchedulerError(f"{command[0]} failed", *(err or out).strip().splitlines()[-10:])
     return out or err

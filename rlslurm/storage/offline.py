@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from rlslurm import extras
 from rlslurm.errors import InputError
 from rlslurm.remote import paths, transport
 from rlslurm.runs.directory import Run
@@ -144,7 +145,7 @@ def upload(found: list[Folder], tell: Tell) -> Iterator[Folder]:
     for folder in found:
         if folder.state == "waiting" and not failed:
             if importlib.util.find_spec("wandb") is None:
-                raise InputError("sync needs W&B's client", fix=f"{sys.executable} -m pip install 'wandb>=0.32'")
+                raise InputError("sync needs W&B's client", fix=extras.hint("wandb"))
             tell(f"uploading {paths.address(folder.file.parent)}")
             folder = Folder(folder.file, _upload(folder.file, tell))
             failed = folder.state == "failed"

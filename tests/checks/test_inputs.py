@@ -86,7 +86,7 @@ def test_without_pyarrow_parquet_is_unknown(check, monkeypatch):
     parquet("a.parquet", 1)
     parquet("b.parquet", 1)
     monkeypatch.setitem(sys.modules, "pyarrow", None)
-    assert only(check(OWN, levels=["error", "unknown"]), "unknown")["fix"].startswith("pip install '.[data]'")
+    assert only(check(OWN, levels=["error", "unknown"]), "unknown")["fix"].endswith("install datasets pyarrow")
 
 
 def test_a_source_is_checked_before_it_is_converted(check):

@@ -6,6 +6,7 @@ import os
 import pytest
 
 from rlslurm.config.settings import load_site
+from tests import installs
 from tests.cluster.harness import wait_until
 
 
@@ -33,6 +34,15 @@ def test_a_job_runs_unedited_on_the_site_that_init_writes_and_doctor_agrees(user
     user.program("import ray\nray.init()\nprint('nodes:', len(ray.nodes()))", nodes=2)
     assert "nodes: 2" in user.finish(user.submit("job", site="testbed"))
     assert not list(user.dir.glob(".rlslurm-probe-*"))
+
+
+def test_doctor_passes_on_the_base_install(user):
+    venv = installs.install(user.cluster.workdir("base"))
+    assert not list(venv.glob("lib/*/site-packages/submitit"))
+    user.rlslurm("init")
+    done = user.run(venv / "bin/rlslurm", "doctor", "--json", "--site", "testbed", "--nodes", 2)
+    answer = json.loads(done.stdout)
+    assert (answer["ok"], len(set(answer["nodes"]))) == (True, 2) and "submitit" not in done.stdout
 
 
 @pytest.mark.long

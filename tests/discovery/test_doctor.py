@@ -3,7 +3,6 @@
 import http.server
 import json
 import socket
-import sys
 import threading
 from pathlib import Path
 
@@ -92,14 +91,11 @@ def test_the_table_gives_the_key_and_the_fix(hub):
     assert "try: a venv that nodes can see" in result.stdout and "1 finding(s) would fail a job" in result.stderr
 
 
-def test_bad_input_and_a_missing_extra_are_refused_before_any_probe(monkeypatch):
+def test_bad_input_is_refused_before_any_probe():
     write("site_configs/here.toml", 'scheduler = "local"')
-    write("site_configs/there.toml", 'hub.endpoint = "http://127.0.0.1:9"')
-    monkeypatch.setitem(sys.modules, "submitit", None)
     assert "no site was given" in cli("doctor", status=2).output
     assert "cannot probe login" in cli("doctor", "--site", write("far.toml", 'host = "login"'), status=2).output
     assert "has one node" in cli("doctor", "--site", "here", "--nodes", 2, status=2).output
-    assert "pip install '.[submitit]'" in cli("doctor", "--site", "there", status=2).output
 
 
 def judged(site, *reports):

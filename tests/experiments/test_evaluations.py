@@ -115,7 +115,7 @@ def test_bad_input_is_refused_before_the_queue(run, args, message):
 
 def test_a_missing_submitit_gives_the_install_line(run, monkeypatch):
     monkeypatch.setitem(sys.modules, "submitit", None)
-    assert "pip install '.[submitit]'" in cli("eval", "41", status=2).stderr
+    assert "pip install 'submitit>=" in cli("eval", "41", status=2).stderr
 
 
 def test_other_data_is_read_as_the_run_read_its_own_unless_columns_are_named():

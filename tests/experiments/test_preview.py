@@ -70,4 +70,4 @@ def test_a_reward_that_would_fail_or_teach_nothing_is_reported(body, level, said
 def test_without_datasets_the_install_line_is_given(monkeypatch):
     write("jobs/own.toml", 'extends = "grpo-smollm2-135m"')
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    assert "pip install '.[data]'" in cli(*PREVIEW, status=2).stderr
+    assert "install datasets pyarrow" in cli(*PREVIEW, status=2).stderr

@@ -242,7 +242,7 @@ def test_png_has_a_line_for_each_log(monkeypatch):
     for colour in (31, 119, 180), (255, 127, 14):
         assert (upper == colour).all(axis=2).sum() > 100
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    assert "pip install matplotlib" in cli("metrics", *logs, "--png", "b.png", status=2).stderr
+    assert "pip install 'matplotlib>=" in cli("metrics", *logs, "--png", "b.png", status=2).stderr
 
 
 def test_runs_differ_in_their_prompts_and_their_code_too(scene):

@@ -116,4 +116,4 @@ def test_a_shared_wandb_dir_gives_each_run_its_own_folders(scene, project):
 def test_a_missing_client_gives_the_install_line(scene, written, monkeypatch):
     place(written[:1], scene.run("1", DONE))
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
-    assert "pip install 'wandb>=" in cli("sync", status=2).stderr
+    assert "install 'wandb>=" in cli("sync", status=2).stderr
