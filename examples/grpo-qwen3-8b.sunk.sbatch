@@ -1,7 +1,7 @@
 #!/bin/bash
 # Job grpo-qwen3-8b on site sunk. It needs no rlslurm to run.
 # rlslurm-inputs: {"site": "sunk", "job": "grpo-qwen3-8b"}
-# rlslurm-seal: format 1, version 0.2.0, sha256 dc20925361237ae7
+# rlslurm-seal: format 1, version 0.2.0, sha256 1509cec5c5593f86
 #SBATCH --job-name=grpo-qwen3-8b
 #SBATCH --nodes=1
 #SBATCH --time=10:00:00
@@ -95,7 +95,7 @@ JOB_STEP_TIMEOUT=''
 JOB_REPORTS_STEPS=true
 JOB_FAULTS=$'{"yes":"Failed to start the grpc server|EADDRINUSE|failed to listen on any|\\\\[Errno 98\\\\]|ZMQError: Address already|Failed to bind the IP port|caught collective operation timeout|watchdog got stuck|Timed out waiting \\\\d+ms for|EI000[26]|Notify register times out|Getting socket times out|Got completion (?:from peer|with error)|ibv_modify_qp failed|HCCS LINK ERROR","elsewhere":"uncorrectable (?:ECC|NVLink) error|GPU is lost|fallen off the bus|busy or unavailable|HW Exception by GPU|\\\\bUCE ERROR|MULTI BIT ECC","never":"Too many open files|Could not override|(?:must|should) be divisible|(?:CUDA|HIP|NPU|[Ee]rror:) out of memory|running low on memory|illegal memory access|Memory access fault|MTE instruction is out|file write failed|iostream error|No space left on|quota exceeded"}'
 JOB_PROGRESS=$'\\bstep:(?P<step>\\d{1,12}) - |Total training steps: (?P<total_steps>\\d{1,12})|(?P<saving>Force saving checkpoint)|View run .*?at:? (?P<wandb_url>https?://[!-~]{1,300})'
-JOB_DATA_RECIPE='{"sources":[{}],"program":"0d02ab812712"}'
+JOB_DATA_RECIPE='{"sources":[{}],"program":"44f107f86577"}'
 JOB_MODEL_RECIPE='{"hub":"huggingface","revision":"","skip":["onnx/*","original/*","runs/*","*.onnx","*.gguf","*.h5","*.msgpack"]}'
 SITE_DEVICES=8
 SITE_CHECK_DEVICES=true
@@ -1080,6 +1080,7 @@ from typing import Any
 
 import datasets
 
+GSM8K = "openai/gsm8k"
 SUFFIX = 'Let\'s think step by step and output the final answer after "####".'
 Spec = dict[str, Any]
 
@@ -1101,6 +1102,23 @@ def read(files: list[Path], spec: Spec) -> Any:
     return undecoded(datasets.load_dataset("parquet", data_files=list(map(str, links)), split="train"))
 
 
+def from_hub(source: str, spec: Spec) -> Any:
+    source = GSM8K if source.lower() in ("gsm8k", GSM8K) else source
+    config, revision = spec.get("config"), spec.get("revision")
+    if spec.get("borrowed"):
+        from huggingface_hub import revision_exists
+
+        revision = revision if revision and revision_exists(source, revision, repo_type="dataset") else None
+        config = config if config in datasets.get_dataset_config_names(source, revision) else None
+    config = config or ("main" if source == GSM8K else None)  # Its card names no default.
+    try:
+        return datasets.load_dataset(source, config, revision=revision)
+    except ValueError as error:
+        if choices := re.search(r"(available configs|Available): (.*)", str(error)):
+            sys.exit(f"{source} has no {config or 'default'} config: set data.config to one of {choices[2]}")
+        raise
+
+
 def load(source: str, spec: Spec, names: list[str]) -> Any:
     """The first of these splits that the source has, or None. A single file is the split "train"."""
     path = Path(source)
@@ -1109,11 +1127,12 @@ def load(source: str, spec: Spec, names: list[str]) -> Any:
 
         return generate("train", 2000) if names[0] == "train" else generate("test", 200)
     if not path.is_absolute():
-        found = datasets.load_dataset(source, spec.get("config"), revision=spec.get("revision"))
+        found = from_hub(source, spec)
         return next((undecoded(found[name]) for name in names if name in found), None)
     if path.is_file():
         return read([path], spec) if "train" in names else None
-    folder = path / spec.get("config", "") if (path / spec.get("config", "")).is_dir() else path
+    folder = path / spec.get("config", "main" if (path / "socratic").is_dir() else "")
+    folder = folder if folder.is_dir() else path
     for name in names:
         for kind in ("parquet", "jsonl", "json", "csv", "tsv"):
             if files := sorted([*folder.glob(f"{name}.{kind}"), *folder.glob(f"{name}[.-]*.{kind}")]):
@@ -1128,7 +1147,9 @@ def splits(source: str, test_source: str, spec: Spec) -> dict[str, tuple[Any, li
     train = load(source, spec, [first])
     if not train:
         sys.exit(f"{source} has no rows in a split or file named {first}")
-    test = load(test_source or source, spec, tests)
+    # Another hub data set need not have the config and revision of the first.
+    borrowed = test_source and source[0] != "/" and source != "generated"
+    test = load(test_source or source, spec | {"borrowed": borrowed}, tests)
     if test:
         return {"train": (train, list(range(len(train)))), "test": (test, list(range(len(test))))}
     if test_source or "test_split" in spec:
@@ -1147,7 +1168,7 @@ def splits(source: str, test_source: str, spec: Spec) -> dict[str, tuple[Any, li
 def gsm8k(row: Spec, spec: Spec, where: str) -> Spec:
     truth = re.findall(r"#### (-?[0-9.,]+)", row["answer"])[0].replace(",", "")
     return {
-        "data_source": "openai/gsm8k",
+        "data_source": GSM8K,
         "prompt": [{"role": "user", "content": f"{row['question']} {SUFFIX}"}],
         "ability": "math",
         "reward_model": {"style": "rule", "ground_truth": truth},

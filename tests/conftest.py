@@ -6,9 +6,12 @@ import pytest
 from hypothesis import settings
 
 from rlslurm.runs.submission import REMEMBERED
+from tests.hub import on_loopback
 from tests.scene import scene  # noqa: F401
 from tests.support import SHARED
 
+# Otherwise `datasets` reports each load, even of a local file, to a counter on the internet.
+os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
 
@@ -25,6 +28,12 @@ def project(tmp_path, monkeypatch):
     (tmp_path / "project").mkdir()
     monkeypatch.chdir(tmp_path / "project")
     return tmp_path / "project"
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with on_loopback(tmp_path / "hub") as served:
+        yield served
 
 
 def pytest_collection_modifyitems(items):

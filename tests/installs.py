@@ -1,5 +1,6 @@
 """rlslurm as users install it: from a wheel or from git, into a new venv, on any Python."""
 
+import fcntl
 import os
 import shutil
 import subprocess
@@ -9,21 +10,36 @@ import pytest
 
 from tests.support import ROOT
 
-LOCKED = dict.fromkeys(("PIP_CONSTRAINT", "PIP_BUILD_CONSTRAINT"), (ROOT / "constraints.txt").as_uri())
+LOCK = ROOT / "constraints.txt"
+LOCKED = dict.fromkeys(("PIP_CONSTRAINT", "PIP_BUILD_CONSTRAINT"), LOCK.as_uri())
 
 
 def _run(*argv, **options):
     return subprocess.run(argv, check=True, stdout=subprocess.PIPE, text=True, umask=0o022, **options).stdout
 
 
+def cached(name, make):
+    """The folder .cache/`name`, which `make` fills once, however many tests ask at a time."""
+    folder, whole = ROOT / ".cache" / name, ROOT / ".cache" / f"{name}.whole"
+    folder.parent.mkdir(exist_ok=True)
+    with open(f"{folder}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (whole.exists() and folder.exists()):
+            shutil.rmtree(folder, ignore_errors=True)
+            make(folder)
+            whole.touch()
+    return folder
+
+
 def python(package):
     """An interpreter from conda-forge, such as `python=3.10`, which is downloaded once."""
-    prefix = ROOT / ".cache" / package.replace("=", "-")
-    if not (prefix / "bin/python3").exists():
+
+    def make(prefix):
         if not shutil.which("micromamba"):
             pytest.skip("needs micromamba, to get other versions of Python")
         _run("micromamba", "create", "--quiet", "-y", "-p", prefix, "-c", "conda-forge", package, "pip")
-    return prefix / "bin/python3"
+
+    return cached(package.replace("=", "-"), make) / "bin/python3"
 
 
 def install(folder, source="wheel", interpreter=sys.executable):

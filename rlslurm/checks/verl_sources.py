@@ -41,7 +41,8 @@ def _files(path: Path | None, spec: dict[str, Any], names: list[str]) -> list[Pa
     """By the rules of programs/dataset.py."""
     if path is None or not os.path.isdir(path):
         return [path] if path and os.path.isfile(path) and "train" in names else []
-    folder = path / spec.get("config", "") if os.path.isdir(path / spec.get("config", "")) else path
+    folder = path / spec.get("config", "main" if os.path.isdir(path / "socratic") else "")
+    folder = folder if os.path.isdir(folder) else path
     groups = (
         [*folder.glob(f"{name}.{kind}"), *folder.glob(f"{name}[.-]*.{kind}")] for name in names for kind in _KINDS
     )

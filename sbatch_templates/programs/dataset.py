@@ -11,6 +11,7 @@ from typing import Any
 
 import datasets
 
+GSM8K = "openai/gsm8k"
 SUFFIX = 'Let\'s think step by step and output the final answer after "####".'
 Spec = dict[str, Any]
 
@@ -32,6 +33,23 @@ def read(files: list[Path], spec: Spec) -> Any:
     return undecoded(datasets.load_dataset("parquet", data_files=list(map(str, links)), split="train"))
 
 
+def from_hub(source: str, spec: Spec) -> Any:
+    source = GSM8K if source.lower() in ("gsm8k", GSM8K) else source
+    config, revision = spec.get("config"), spec.get("revision")
+    if spec.get("borrowed"):
+        from huggingface_hub import revision_exists
+
+        revision = revision if revision and revision_exists(source, revision, repo_type="dataset") else None
+        config = config if config in datasets.get_dataset_config_names(source, revision) else None
+    config = config or ("main" if source == GSM8K else None)  # Its card names no default.
+    try:
+        return datasets.load_dataset(source, config, revision=revision)
+    except ValueError as error:
+        if choices := re.search(r"(available configs|Available): (.*)", str(error)):
+            sys.exit(f"{source} has no {config or 'default'} config: set data.config to one of {choices[2]}")
+        raise
+
+
 def load(source: str, spec: Spec, names: list[str]) -> Any:
     """The first of these splits that the source has, or None. A single file is the split "train"."""
     path = Path(source)
@@ -40,11 +58,12 @@ def load(source: str, spec: Spec, names: list[str]) -> Any:
 
         return generate("train", 2000) if names[0] == "train" else generate("test", 200)
     if not path.is_absolute():
-        found = datasets.load_dataset(source, spec.get("config"), revision=spec.get("revision"))
+        found = from_hub(source, spec)
         return next((undecoded(found[name]) for name in names if name in found), None)
     if path.is_file():
         return read([path], spec) if "train" in names else None
-    folder = path / spec.get("config", "") if (path / spec.get("config", "")).is_dir() else path
+    folder = path / spec.get("config", "main" if (path / "socratic").is_dir() else "")
+    folder = folder if folder.is_dir() else path
     for name in names:
         for kind in ("parquet", "jsonl", "json", "csv", "tsv"):
             if files := sorted([*folder.glob(f"{name}.{kind}"), *folder.glob(f"{name}[.-]*.{kind}")]):
@@ -59,7 +78,9 @@ def splits(source: str, test_source: str, spec: Spec) -> dict[str, tuple[Any, li
     train = load(source, spec, [first])
     if not train:
         sys.exit(f"{source} has no rows in a split or file named {first}")
-    test = load(test_source or source, spec, tests)
+    # Another hub data set need not have the config and revision of the first.
+    borrowed = test_source and source[0] != "/" and source != "generated"
+    test = load(test_source or source, spec | {"borrowed": borrowed}, tests)
     if test:
         return {"train": (train, list(range(len(train)))), "test": (test, list(range(len(test))))}
     if test_source or "test_split" in spec:
@@ -78,7 +99,7 @@ def splits(source: str, test_source: str, spec: Spec) -> dict[str, tuple[Any, li
 def gsm8k(row: Spec, spec: Spec, where: str) -> Spec:
     truth = re.findall(r"#### (-?[0-9.,]+)", row["answer"])[0].replace(",", "")
     return {
-        "data_source": "openai/gsm8k",
+        "data_source": GSM8K,
         "prompt": [{"role": "user", "content": f"{row['question']} {SUFFIX}"}],
         "ability": "math",
         "reward_model": {"style": "rule", "ground_truth": truth},

@@ -1,7 +1,6 @@
 """A cluster of its own for the trials, with a small disk that can fill up, a hub, and a warm cache to copy."""
 
 import contextlib
-import os
 import shutil
 import subprocess
 import tempfile
@@ -10,6 +9,7 @@ from pathlib import Path
 from tests.cluster.containers import DOUBLES
 from tests.cluster.harness import BED, UIDS, Cluster
 from tests.cluster.user import SMALL, User
+from tests.hub import on_cluster
 from tests.support import ROOT
 
 STEPS = 6
@@ -34,8 +34,8 @@ trainer = {{ total_training_steps = {STEPS}, save_freq = 1 }}
 
 
 class Stage:
-    def __init__(self, cluster, disk):
-        self.cluster, self.disk = cluster, disk
+    def __init__(self, cluster, disk, hub):
+        self.cluster, self.disk, self.hub = cluster, disk, hub
         first = self.user(cold=True)
         first.rlslurm("prepare", "--site", "bed", "job", "--follow")
         self.warm = shutil.copytree(disk / "rl", cluster.workdir("warm") / "rl", symlinks=True)
@@ -56,7 +56,7 @@ class Stage:
             shutil.copytree(self.warm / store, root / store, symlinks=True)
         subprocess.run(["chown", "-hR", f"{UIDS['alice']}:{UIDS['alice']}", root], check=True)
         user = User(self.cluster)
-        user.env = {"HF_ENDPOINT": "http://ctl:8099", "PYTHONPATH": ROOT}
+        user.env = self.hub.env | {"PYTHONPATH": ROOT}
         site = SITE.replace("[storage]", f'[storage]\nroot = "{root}"').replace("[ray]", "[ray]\ntimeout = 150")
         user.write("site_configs/bed.toml", site)
         user.write("jobs/job.toml", JOB)
@@ -76,12 +76,6 @@ def staged():
         stack.callback(subprocess.run, [BED / "down.sh", "--purge", bed])
         subprocess.run([BED / "up.sh", bed], check=True, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
         cluster = Cluster(bed)
-        model = cluster.workdir("hub", "bob")
-        (model / "config.json").write_text("{}")
-        (model / "model.safetensors").write_bytes(WEIGHTS)
-        with open(os.devnull, "w") as quiet:
-            hub = cluster.popen(["python3", DOUBLES / "hub.py", "8099", model], user="bob", stderr=quiet)
-        stack.enter_context(hub)
-        stack.callback(hub.kill)
-        assert hub.stdout.readline() == "ready\n"
-        yield Stage(cluster, disk)
+        hub = stack.enter_context(on_cluster(cluster))
+        hub.add_model("team/model", {"config.json": b"{}", "model.safetensors": WEIGHTS})
+        yield Stage(cluster, disk, hub)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from tests import hub
 from tests.cluster.doubles import pyxis
 from tests.cluster.harness import wait_until
 from tests.cluster.user import SMALL, User
@@ -48,12 +49,11 @@ def sunk(cluster, user, tmp_path):
     for split in "train", "test":
         user.write(f"gsm/{split}.jsonl", '{"question": "2+2?", "answer": "#### 4"}\n')
     user.write("jobs/job.toml", 'extends = "grpo-qwen3-8b"\ndata.source = "gsm"')
-    model = user.write("hub/config.json", "{}").parent
-    with cluster.popen(["python3", Path(__file__).parent / "doubles/hub.py", "8099", model], user="bob") as user.hub:
-        assert user.hub.stdout.readline() == "ready\n"
-        user.env["HF_ENDPOINT"] = "http://ctl:8099"
+    with hub.on_cluster(cluster) as user.hub:
+        user.hub.add_model("Qwen/Qwen3-8B")
+        user.hub.add_gsm8k()
+        user.env |= user.hub.env
         yield user
-        user.hub.kill()
 
 
 def sbatch(user, *options, **env):
@@ -110,8 +110,7 @@ def test_four_jobs_on_a_cold_cache_build_each_thing_once(sunk):
         assert logs.count(f"using {sunk.dir}/{folder}/") == 3
     assert "waiting for another job" in logs
     assert len(pyxis.imports(sunk.registry)) == 1
-    sunk.hub.kill()
-    assert sum(line.startswith("GET") and "config.json" in line for line in sunk.hub.stdout) == 1
+    assert sum(asked.method == "GET" and "config.json" in asked.path for asked in sunk.hub.requests()) == 1
     sunk.assert_nothing_left()
 
 

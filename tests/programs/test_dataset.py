@@ -2,16 +2,19 @@
 
 import json
 import runpy
+import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 import datasets
 import pyarrow
 import pyarrow.parquet
 import pytest
 
-from rlslurm import api
+from rlslurm import api, assets
 from rlslurm.script import data
+from tests.programs import steps
 from tests.support import cli, shared, write
 
 SUFFIX = ' Let\'s think step by step and output the final answer after "####".'
@@ -163,16 +166,69 @@ def test_several_sources_keep_their_names_and_each_has_test_rows(convert):
     assert {row["data_source"] for rows in alone.values() for row in rows} == {"b"}
 
 
-def test_a_hub_data_set_is_asked_for_by_config_revision_and_split(convert, monkeypatch):
-    def hub(*asked, revision):
-        assert (*asked, revision) == ("team/sums", "hard", "v2")
-        rows = {name: [{"problem": name, "solution": 1}] for name in ("train", "test", "big", "dev")}
-        return datasets.DatasetDict({name: datasets.Dataset.from_list(found) for name, found in rows.items()})
+def from_hub(hub, table, **env):
+    write("jobs/job.toml", f'extends = "grpo-smollm2-135m"\n[data]\n{table}')
+    return steps.data(api.plan("local", "job"), hub, **env)
 
-    monkeypatch.setattr(datasets, "load_dataset", hub)
-    found = convert("team/sums", MAPPED + 'config = "hard"\nrevision = "v2"\ntrain_split = "big"\ntest_split = "dev"')
-    assert pairs(found["train"] + found["test"]) == [("Q: big", "1"), ("Q: dev", "1")]
+
+def test_a_hub_data_set_is_asked_for_by_config_revision_and_split(hub):
+    for revision in "main", "v2":
+        rows = {name: [{"problem": f"{name} {revision}", "solution": 1}] for name in ("train", "test", "big", "dev")}
+        hub.add_dataset(
+            "team/sums", {"default": {"train": rows["test"]}, "hard": rows}, revision=revision, gated="hf_x"
+        )
+    keys = 'source = "team/sums"\nconfig = "hard"\nrevision = "v2"\ntrain_split = "big"\ntest_split = "dev"'
+    _, found = from_hub(hub, MAPPED + keys, HF_TOKEN="hf_x")
+    assert pairs(found["train"] + found["test"]) == [("Q: big v2", "1"), ("Q: dev v2", "1")]
     assert found["train"][0]["data_source"] == "team/sums"
+
+
+@pytest.mark.parametrize(
+    ("table", "socratic"),
+    [
+        ('source = "openai/gsm8k"', False),
+        ('source = "OpenAI/GSM8K"', False),
+        ('source = "gsm8k"', False),
+        ('source = "openai/gsm8k"\nconfig = "socratic"', True),
+        ('source = "generated"\ntest_source = "openai/gsm8k"', False),
+        ('source = "generated"\nmore = [{ source = "openai/gsm8k" }]', False),
+        ('source = "openai/gsm8k"\nconfig = "socratic"\ntest_source = "openai/gsm8k"', True),
+    ],
+)
+def test_gsm8k_is_its_main_config_wherever_it_is_named_unless_the_job_chooses(hub, table, socratic):
+    hub.add_gsm8k(test=1)
+    done, found = from_hub(hub, table)
+    assert done.returncode == 0, done.stderr
+    assert found["test"][-1]["extra_info"]["answer"] == "How? ** " * socratic + "0 + 1.\n#### 1"
+
+
+def test_a_download_of_gsm8k_is_its_main_config_for_the_job_and_for_check(hub, convert):
+    hub.add_gsm8k(train=1, test=1)
+    assert convert(hub.folder / "datasets/openai/gsm8k/main")["train"][0]["extra_info"]["answer"] == "0 + 1.\n#### 1"
+    assert "has no rows" not in cli("check", "--site", "local", "job", status=None).output
+
+
+def test_eval_takes_gsm8k_without_a_config(hub):
+    hub.add_gsm8k(test=3)
+    argv = [sys.executable, "-B", assets.TEMPLATES / "programs/eval_rows.py", "{}", "openai/gsm8k", "out"]
+    subprocess.run(argv, env=hub.env | {"HOME": Path.cwd()}, check=True)
+    assert pyarrow.parquet.read_table("out/test.parquet").num_rows == 3
+
+
+@pytest.mark.parametrize(
+    ("table", "said"),
+    [
+        ('source = "team/absent"', "'team/absent' doesn't exist on the Hub"),
+        ('source = "team/gated"', "is a gated dataset"),
+        ('source = "openai/gsm8k"\nrevision = "v9"', "Revision 'v9' doesn't exist"),
+        ('source = "generated"\ntest_source = "openai/gsm8k"\nconfig = "x"', "has no x config"),
+    ],
+)
+def test_a_data_set_that_cannot_be_had_fails_with_the_reason(hub, table, said):
+    hub.add_gsm8k()
+    hub.add_dataset("team/gated", {"default": {"train": [{"a": 1}]}}, gated="hf_token")
+    done, found = from_hub(hub, table)
+    assert not found and said in done.stderr.splitlines()[-1]
 
 
 @pytest.mark.parametrize(
