@@ -9,7 +9,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from rlslurm import assets
+from rlslurm import assets, excerpts
 from rlslurm.config.schema import Site
 from rlslurm.config.settings import load_site
 from rlslurm.discovery import axes, claims, survey
@@ -74,7 +74,7 @@ def gather(cluster: str, partition: str | None, project: Path, wait: int | None)
         try:
             report, no_report = _probe(found, question, roots, wait), ""
         except SchedulerError as error:
-            no_report = "; ".join(error.details[-1:] or [error.problem])
+            no_report = "; ".join(excerpts.telling("\n".join(error.details)) or [error.problem])
     if report:
         tools, ray = report.tools, report.commands["ray"][0]
     else:

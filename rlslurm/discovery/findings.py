@@ -7,6 +7,7 @@ from typing import Literal
 
 import msgspec
 
+from rlslurm import excerpts
 from rlslurm.config import units
 from rlslurm.config.schema import Site
 from rlslurm.discovery import axes
@@ -53,8 +54,9 @@ def _storage(site: Site, root: Path, report: Report) -> Iterator[Finding]:
 
 def _runtime(site: Site, report: Report) -> Iterator[Finding]:
     runtime, (works, text) = site.container.runtime, report.commands["runtime"]
-    if report.module_error:
-        yield Finding("runtime", "error", report.module_error, "container.modules", "names that `module avail` lists")
+    text = text if works else " ".join(excerpts.telling(text))
+    if problem := " ".join(excerpts.telling(report.module_error)):
+        yield Finding("runtime", "error", problem, "container.modules", "names that `module avail` lists")
     if works:
         yield Finding(
             "runtime", "ok", f"{'no container' if runtime == 'none' else runtime}: {text}", "container.runtime"

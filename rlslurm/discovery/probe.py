@@ -27,13 +27,14 @@ _MODULES = 'type module &>/dev/null || source /etc/profile; module load "$@" >&2
 
 
 def run(command: list[str]) -> tuple[bool, str]:
-    """Whether the command succeeded, and its last line."""
+    """Whether the command succeeded, and its last line; or else the end of its errors."""
     try:
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=2 * SECONDS)
     except (OSError, subprocess.TimeoutExpired) as error:
         return False, str(error)
-    output = (done.stderr if done.returncode else done.stdout).decode(errors="replace")
-    return done.returncode == 0, output.strip().rpartition("\n")[2]
+    if done.returncode:
+        return False, (done.stderr or done.stdout).decode(errors="replace").strip()[-8000:]
+    return True, done.stdout.decode(errors="replace").strip().rpartition("\n")[2]
 
 
 def load(modules: list[str]) -> str:

@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -11,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from rlslurm import extras
+from rlslurm import excerpts, extras
 from rlslurm.checks import verl_paths
 from rlslurm.checks.finding import Finding
 from rlslurm.errors import InputError
@@ -70,7 +71,8 @@ def _run(command: list[str], plan: Plan, project: Path, folder: Path, problem: s
     env.pop("VERL_USE_EXTERNAL_MODULES", None)  # They would load the whole trainer.
     done = subprocess.run(command, cwd=project, env=env, stdin=subprocess.DEVNULL, capture_output=True)
     if done.returncode:
-        raise InputError(problem, *done.stderr.decode(errors="replace").strip().splitlines()[-1:])
+        killed = [f"it was ended by a signal: {signal.strsignal(-done.returncode)}"] if done.returncode < 0 else []
+        raise InputError(problem, *excerpts.telling(done.stderr.decode(errors="replace")), *killed)
 
 
 def _files(plan: Plan, project: Path, folder: Path) -> dict[str, list[str]]:
@@ -115,7 +117,11 @@ def _model(plan: Plan, project: Path) -> str:
 def _findings(plan: Plan, rows: list[Row], failures: dict[str, str], own_reward: bool) -> list[Finding]:
     found = []
     if problem := failures.get("tokenizer"):
-        fix = extras.install("transformers") if problem.startswith("ModuleNotFound") else "rlslurm prepare"
+        fix = (
+            extras.install("transformers")
+            if problem.startswith(("ModuleNotFound", "ImportError"))
+            else "rlslurm prepare"
+        )
         found.append(Finding("note", "tokenizer", "the model's chat template is not applied", (problem,), fix))
     if (problem := failures.get("reward")) and not own_reward:
         found.append(Finding("note", "reward", "nothing is scored: verl's own rewards need verl here", (problem,)))

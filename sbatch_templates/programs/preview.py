@@ -24,10 +24,19 @@ def scorer(path: str, name: str) -> Any:
     return getattr(module, name)
 
 
+def summary(error: BaseException, where: str = "") -> str:
+    """One line, with the first cause: a library often wraps a failed import in an error that does not name it."""
+    chain = [error]
+    while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
+        chain.append(cause)
+    last, first = (f"{type(link).__name__}: {' '.join(str(link).split()):.400}" for link in (error, chain[-1]))
+    return last + where + (f"; caused by {first}" if first != last else "")
+
+
 def failure(error: BaseException) -> str:
     frames = [frame for frame in traceback.extract_tb(error.__traceback__)[1:] if frame.filename[0] != "<"]
     where = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
-    return f"{type(error).__name__}: {error}{where}"
+    return summary(error, where)
 
 
 def score(function: Any, row: dict[str, Any], response: str, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -79,7 +88,7 @@ def main(request: dict[str, Any]) -> dict[str, Any]:
         if request["model"]:
             add_texts(rows, request)
     except Exception as error:
-        failures["tokenizer"] = f"{type(error).__name__}: {error}".partition("\n")[0]
+        failures["tokenizer"] = summary(error)
     try:
         if request["reward"]:
             function = scorer(*request["reward"])

@@ -3,6 +3,7 @@
 import http.server
 import json
 import socket
+import sys
 import threading
 from pathlib import Path
 
@@ -82,6 +83,11 @@ def test_the_runtime_is_looked_for_after_the_sites_modules(hub, monkeypatch, pro
     found = doctor(f"{hub}/404", 'container = { runtime = "apptainer", modules = ["good"] }')
     assert "apptainer: version 7" in [finding["message"] for finding in found]
     assert errors(doctor(f"{hub}/404", 'container.modules = ["bad"]', status=2))["container.modules"] == "no bad"
+
+
+def test_a_python_that_cannot_start_is_quoted_by_its_error_and_not_its_last_line(hub):
+    write("venv/bin/python3", f'#!/bin/sh\nPYTHONHOME=/absent exec {sys.executable} "$@"\n', 0o755)
+    assert "Fatal Python error" in errors(doctor(f"{hub}/404", 'container.venv = "venv"', status=2))["container.venv"]
 
 
 def test_the_table_gives_the_key_and_the_fix(hub):

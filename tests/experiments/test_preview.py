@@ -54,6 +54,7 @@ def test_each_source_is_shown_and_scored_and_nothing_is_left_behind():
         ("return None", "error", "verl needs a finite number"),
         ("return len(open(__file__.replace('reward.py', 'a.parquet'), 'rb').read())", "error", "code.paths"),
         ("return 1\nimport absent", "error", "code.pip"),
+        ("return 1\ntry: import absent\nexcept Exception: raise OSError('no tool')", "error", "named 'absent'"),
         ("return '####' in solution_str", "warning", "1 of 1 reference answers score no more than an empty"),
     ],
 )
@@ -65,6 +66,41 @@ def test_a_reward_that_would_fail_or_teach_nothing_is_reported(body, level, said
     files = ("data.train_files=a.parquet", "data.val_files=a.parquet")
     (finding,) = json.loads(cli(*PREVIEW, *files, "--json", status=2 * (level == "error")).stdout)["findings"]
     assert finding["level"] == level and said in " ".join([finding["problem"], *finding["details"], finding["fix"]])
+
+
+@pytest.fixture
+def served(hub, monkeypatch, tmp_path):
+    for name, value in (hub.env | {"HF_HOME": str(tmp_path / "hf")}).items():
+        monkeypatch.setenv(name, value)
+    return hub
+
+
+def test_the_main_job_shows_gsm8k_from_the_hub(served):
+    served.add_gsm8k()
+    assert "train: what is 0 + 1?" in cli("preview", "--site", "sunk", "grpo-qwen3-8b", "--no-template").stdout
+
+
+@pytest.mark.parametrize(
+    ("source", "said"),
+    [("team/sums", "set data.config to one of ['a', 'b']"), ("team/absent", "'team/absent' doesn't exist")],
+)
+def test_a_data_set_that_cannot_be_loaded_is_explained(served, source, said):
+    served.add_dataset("team/sums", dict.fromkeys("ab", {"train": [{"question": "?"}]}))
+    write("jobs/own.toml", f'extends = "grpo-smollm2-135m"\ndata.source = "{source}"')
+    assert said in cli(*PREVIEW, status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("module", "said"),
+    [
+        ("raise ImportError('libarrow.so is missing\\n\\nSee the manual.')", "ImportError: libarrow.so is missing"),
+        ("import os; os.kill(os.getpid(), 9)", "ended by a signal: Killed"),
+    ],
+)
+def test_a_failed_import_in_the_conversion_is_quoted_by_its_telling_line(project, module, said):
+    write("broken/pyarrow.py", module)
+    write("jobs/own.toml", f'extends = "grpo-smollm2-135m"\nenv.PYTHONPATH = "{project}/broken"')
+    assert said in cli(*PREVIEW, status=2).stderr
 
 
 def test_without_datasets_the_install_line_is_given(monkeypatch):
