@@ -1,7 +1,7 @@
 #!/bin/bash
 # Job grpo-qwen3-8b on site sunk. It needs no rlslurm to run.
 # rlslurm-inputs: {"site": "sunk", "job": "grpo-qwen3-8b"}
-# rlslurm-seal: format 1, version 0.2.0, sha256 1509cec5c5593f86
+# rlslurm-seal: format 1, version 0.2.0, sha256 149b9586cb36a56e
 #SBATCH --job-name=grpo-qwen3-8b
 #SBATCH --nodes=1
 #SBATCH --time=10:00:00
@@ -1220,6 +1220,7 @@ if recipe["hub"] == "modelscope" and not importlib.util.find_spec("modelscope"):
     subprocess.run(
         [sys.executable, "-m", "pip", "install", "--quiet", "--target", sys.path[-1], "modelscope"], check=True
     )
+sys.modules["torch"] = None  # type: ignore[assignment]  # ModelScope imports it, and torch_npu fails without a driver.
 # The two clients take the same arguments.
 client = importlib.import_module("modelscope" if recipe["hub"] == "modelscope" else "huggingface_hub")
 client.snapshot_download(model, revision=recipe["revision"] or None, local_dir=folder, ignore_patterns=recipe["skip"])

@@ -13,6 +13,7 @@ if recipe["hub"] == "modelscope" and not importlib.util.find_spec("modelscope"):
     subprocess.run(
         [sys.executable, "-m", "pip", "install", "--quiet", "--target", sys.path[-1], "modelscope"], check=True
     )
+sys.modules["torch"] = None  # type: ignore[assignment]  # ModelScope imports it, and torch_npu fails without a driver.
 # The two clients take the same arguments.
 client = importlib.import_module("modelscope" if recipe["hub"] == "modelscope" else "huggingface_hub")
 client.snapshot_download(model, revision=recipe["revision"] or None, local_dir=folder, ignore_patterns=recipe["skip"])

@@ -11,6 +11,7 @@ from rlslurm import assets
 from tests.cluster import containers
 from tests.cluster.containers import docker_calls, reported, site
 from tests.cluster.harness import wait_until
+from tests.hub import on_cluster
 from tests.support import cli, write
 
 image = pytest.fixture(scope="module")(containers.publish)
@@ -111,6 +112,8 @@ def ascend(alice):
             # Like the real ones, they read unset variables and run commands that fail.
             "echo 'false; export ASCEND_HOME_PATH=/cann$UNSET' >ascend-toolkit/set_env.sh",
             "echo 'export ATB_HOME_PATH=$ASCEND_HOME_PATH/atb' >nnal/atb/set_env.sh",
+            # So that a download succeeds only in a step that has read them.
+            "echo 'export MODELSCOPE_API_TOKEN=from-cann' >>nnal/atb/set_env.sh",
         ]
 
 
@@ -120,8 +123,10 @@ def test_on_ascend_ray_counts_npus_and_every_step_has_cann(alice, image, ascend)
     # A site may well have GPUs too, or call its NPUs that; Slurm then sets the lists of both other vendors.
     slurm = {"options": ["--gpus-per-node=2"]}
     node = {"devices": 2, "cpus": 4, "interface": "eth0"}
-    site(alice, extends="ascend", node=node, images={"ray": software}, env=env, slurm=slurm)
-    log = alice.finish(alice.submit("job", "--nodes", 2, "--set", "model=Qwen/Qwen3-0.6B", site="box"))
+    with on_cluster(alice.cluster) as hub:
+        hub.add_model("Qwen/Qwen3-0.6B", gated="from-cann")
+        site(alice, extends="ascend", node=node, images={"ray": software}, env=env | hub.env, slurm=slurm)
+        log = alice.finish(alice.submit("job", "--nodes", 2, "--set", "model=Qwen/Qwen3-0.6B", site="box"))
     common = {"ASCEND_HOME_PATH": "/cann", "ATB_HOME_PATH": "/cann/atb", "HCCL_SOCKET_IFNAME": "eth0"}
     files = ["/dev/davinci1", "/dev/davinci_manager", "/usr/local/Ascend/driver/v"]
     assert reported(log) == {
@@ -129,8 +134,7 @@ def test_on_ascend_ray_counts_npus_and_every_step_has_cann(alice, image, ascend)
         "driver": common,
         "actors": [common | {"ASCEND_RT_VISIBLE_DEVICES": npu, "files": files} for npu in "0011"],
     }
-    (config,) = alice.dir.glob("models/Qwen--Qwen3-0.6B-*/config.json")
-    assert json.loads(config.read_text())["cann"] == "/cann"
+    assert list(alice.dir.glob("models/Qwen--Qwen3-0.6B-*/config.json"))
     for node in NODES:
         assert f"devices on {node}: 2 x Ascend910B1; each ran a kernel" in log
         assert f"devices on {node}: warning: NPU 5 reports Warning" in log

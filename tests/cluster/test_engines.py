@@ -10,6 +10,7 @@ from tests.cluster.containers import PROBE, REFERENCE, REGISTRY, cached, docker_
 from tests.cluster.doubles import pyxis
 from tests.cluster.harness import UIDS, wait_until
 from tests.cluster.user import User
+from tests.hub import on_cluster
 
 image = pytest.fixture(scope="module")(containers.publish)
 both = pytest.mark.parametrize("engine", ["podman", pytest.param("docker", marks=pytest.mark.long)])
@@ -104,10 +105,11 @@ def test_a_node_whose_engine_cannot_start_the_container_is_named(alice, image):
 
 @pytest.mark.long
 def test_a_download_that_runs_out_of_time_loses_its_container_though_srun_kills_the_client(alice, image):
-    tables = {"hub": {"models": "modelscope"}, "env": {"PYTHONPATH": "/opt/fake"}, "storage": {"cache_timeout": 8}}
-    site(alice, "docker", images={"ray": {"file": str(image.archive)}}, **tables)
-    job = alice.submit("job", "--set", "model=team/endless", site="box")
-    assert "took more than 8 s (storage.cache_timeout)" in alice.finish(job, "FAILED", 1)
+    with on_cluster(alice.cluster) as hub:
+        hub.add_model("team/endless", stalls=True)
+        site(alice, "docker", images={"ray": {"file": str(image.archive)}}, env=hub.env, storage={"cache_timeout": 8})
+        job = alice.submit("job", "--set", "model=team/endless", site="box")
+        assert "took more than 8 s (storage.cache_timeout)" in alice.finish(job, "FAILED", 1)
     containers.assert_nothing_left(alice)
 
 

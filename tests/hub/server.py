@@ -112,6 +112,13 @@ class Handler(BaseHTTPRequestHandler):
                 return top
         raise Refusal(404, "RevisionNotFound", f"Invalid rev id: {revision}")
 
+    def is_closed(self, top, path):
+        return (gate := top.parent / "gated").exists() and path != "README.md" and self.token != gate.read_text()
+
+    def stall(self, top):
+        if (top.parent / "stalls").exists():
+            threading.Event().wait()
+
     def info(self, kind, name, revision):
         top = self.revision(kind, name, revision)
         found = {"id": name, "sha": commit(top), "lastModified": DATE, "private": False, "tags": []}
@@ -132,12 +139,11 @@ class Handler(BaseHTTPRequestHandler):
 
     def resolve(self, kind, name, revision, path):
         top = self.revision(kind, name, revision)
-        if (gate := top.parent / "gated").exists() and path != "README.md" and self.token != gate.read_text():
+        if self.is_closed(top, path):
             raise Refusal(403 if self.token else 401, "GatedRepo", f"Access to {name} is restricted.")
         if not (file := files(top).get(path)):
             raise Refusal(404, "EntryNotFound", "Entry not found")
-        if (top.parent / "stalls").exists():
-            threading.Event().wait()
+        self.stall(top)
         etag = digest(file) if file.suffix in LARGE else digest(file)[:40]
         self.send_file(file, {"X-Repo-Commit": commit(top), "ETag": f'"{etag}"'})
 
@@ -148,6 +154,9 @@ class Handler(BaseHTTPRequestHandler):
         if not top.is_dir():
             return self.send(404, {"Code": 10010205001, "Message": "record not found", "Success": False})
         if what == "/repo":
+            self.stall(top)
+            if self.is_closed(top, self.query["FilePath"]):
+                return self.send(403, {"Code": 403, "Message": "no permission", "Success": False})
             return self.send_file(files(top)[self.query["FilePath"]], {})
         listed = [
             {"Name": file.name, "Path": path, "Type": "blob", "Size": file.stat().st_size, "Sha256": digest(file)}

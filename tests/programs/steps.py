@@ -8,6 +8,7 @@ import pyarrow.parquet
 
 from rlslurm.script import data as script_data
 from tests.hub import images
+from tests.support import write
 
 
 def _run(plan, hub, image, program, *arguments, **env):
@@ -16,6 +17,10 @@ def _run(plan, hub, image, program, *arguments, **env):
     for path, text in plan.programs.items():
         (step / path).parent.mkdir(parents=True, exist_ok=True)
         (step / path).write_text(text)
+    # These steps hold no devices, and an image's torch may not load without their driver.
+    write(step / "site/torch/__init__.py", "raise RuntimeError('Failed to load the backend extension')")
+    write(step / "site/torch-2.8.0.dist-info/METADATA", "Metadata-Version: 2.1\nName: torch\nVersion: 2.8.0")
+    env["PYTHONPATH"] = step / "site"
     own = dict(entry.split("=", 1) for entry in plan.variables["JOB_ENV"])
     env = images.ENV.get(image, {}) | hub.env | own | {"HOME": step, "TMPDIR": step, "PATH": "/usr/bin:/bin"} | env
     argv = [images.python(image), step / "programs" / program, *arguments, step / "out"]

@@ -44,3 +44,11 @@ def test_modelscope_is_installed_where_the_image_lacks_it_and_takes_its_own_defa
     done, files = steps.model(plan("ascend", "team/model"), hub, "verl-0.5")
     assert files == KEPT, done.stderr
     assert all(asked.path.startswith("/api/v1/") for asked in hub.requests())
+
+
+@pytest.mark.parametrize(("token", "wanted"), [("ms_token", KEPT), ("", {})])
+def test_a_download_from_modelscope_fails_if_it_is_refused_a_file(hub, token, wanted):
+    hub.add_model("team/model", FILES, revision="v2", gated="ms_token")
+    done, files = steps.model(plan("ascend", "team/model", "model_revision=v2"), hub, MODELSCOPE_API_TOKEN=token)
+    assert (files, done.returncode == 0) == (wanted, bool(token)), done.stderr
+    assert token or "403" in done.stderr
