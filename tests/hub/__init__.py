@@ -69,7 +69,10 @@ class Hub:
             files |= {f"{config}/{split}-00000-of-00001.parquet": _parquet(rows) for split, rows in splits.items()}
             patterns = [{"split": split, "path": f"{config}/{split}-*"} for split in splits]
             listed.append({"config_name": config, "data_files": patterns})
-            sizes = [{"name": split, "num_examples": len(rows)} for split, rows in splits.items()]
+            sizes = [
+                {"name": split, "num_bytes": len(str(rows)), "num_examples": len(rows)}
+                for split, rows in splits.items()
+            ]
             described.append({"config_name": config, "splits": sizes})
         card = f"---\ndataset_info: {json.dumps(described)}\nconfigs: {json.dumps(listed)}\n---\n# {name}\n"
         self.add("datasets", name, files | {"README.md": card.encode()}, **options)
