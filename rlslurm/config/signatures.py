@@ -52,6 +52,8 @@ class Marks(Table, frozen=True):
     uncaught: tuple[Line, ...] = ()
     failed: tuple[Line, ...] = ()
     consequence: tuple[Line, ...] = ()
+    wrapper: tuple[Line, ...] = ()
+    device_check: tuple[Line, ...] = ()
 
 
 class Wait(Table, frozen=True):

@@ -33,6 +33,9 @@ the fix has new values for them. It exits with 1 if it names a cause, 0 if there
 5. `sacct` decides where the log does not: out of memory, a failed node, a preemption, a log that could not be opened.
 6. `nan-gradients` needs three of the last four steps, and is reported even for a run that completed.
 
+Where a line says only that an import, a build or a container's start failed, the evidence begins with the lines that
+say why. For an unknown exception that was raised from another, it begins with the first of the chain.
+
 The wordings come from the programs' source and from public bug reports, and their kinds are model-labelled. Those of
 GPUs, NPUs and fabrics are tested as text only, not on such hardware.
 

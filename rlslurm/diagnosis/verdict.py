@@ -1,15 +1,16 @@
 """Decide which line of one attempt's log is the first cause."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 from rlslurm.config.signatures import Signatures, regex
 from rlslurm.diagnosis import hits as finder
+from rlslurm.diagnosis import reasons
 from rlslurm.diagnosis.hits import Hit
 from rlslurm.diagnosis.logfile import BLOCK, LONGEST_LINE, Log
 
-UNKNOWN, NAN = "unknown", "nan-gradients"
+UNKNOWN, NAN, NO_DEVICES = "unknown", "nan-gradients", "devices-unusable"
 _NAN_STEPS = 3
 # Ray forwards a worker's output late, and Python buffers it: this many step lines may follow the job's last words.
 _LATE_STEPS = 5
@@ -91,14 +92,27 @@ def _known(hit: Hit, hits: list[Hit], weak: bool = False) -> Verdict:
 
 
 def _device_check(hits: list[Hit], signatures: Signatures) -> Verdict | None:
-    """Whatever stops the device check is the node's fault, unless it is the image's."""
-    check = next((hit for hit in hits if "died" in hit.marks and "gpu-fault" in hit.kinds), None)
-    if check is None or "the device check failed" not in check.text:
+    """Whatever stops the device check is what the script took it for, unless a line shows a fault of the image's."""
+    check = next((hit for hit in hits if hit.marks >= {"died", "device_check"}), None)
+    if check is None:
         return None
     for hit in hits:
-        if kinds := [name for name in hit.kinds if signatures.kinds[name].stage in ("Image", "Site")]:
+        stages = {name: signatures.kinds[name].stage for name in hit.kinds if name != NO_DEVICES}
+        if kinds := [name for name, stage in stages.items() if stage in ("Image", "Site")]:
             return Verdict(kinds[0], [hit, check])
-    return Verdict("gpu-fault", [check])
+    return Verdict(NO_DEVICES if NO_DEVICES in check.kinds else "gpu-fault", [check])
+
+
+def _with_reasons(verdict: Verdict, log: Log) -> Verdict:
+    """Put the lines that say why in front of evidence that says only that something failed."""
+    if not verdict.evidence:
+        return verdict
+    first, found = verdict.evidence[0], []
+    if "wrapper" in first.marks:
+        found = reasons.of_failed_command(log, first)
+    elif verdict.cause == UNKNOWN and "exception" in first.marks:
+        found = reasons.of_exception(log, first)
+    return replace(verdict, evidence=[*found, *verdict.evidence])
 
 
 def _unexplained(hits: list[Hit]) -> Verdict:
@@ -160,11 +174,11 @@ def judge(log: Log, signatures: Signatures, completed: bool = False) -> Verdict:
     stop = _first(every, "cancelled", "stopped", "pausing")
     words = [hit for hit in every if stop and hit.place >= stop.place]
     hits = [hit for hit in every if not stop or hit.place < stop.place]
-    reasons = [hit for hit in words if hit.kinds and signatures.kinds[hit.kinds[0]].states]
+    slurms = [hit for hit in words if hit.kinds and signatures.kinds[hit.kinds[0]].states]
     fatal = _first(hits, *_FATAL)
     steps = [hit for hit in hits if hit.marks & {"progress", "finished"} and not (fatal and hit.place > fatal.place)]
-    hits = [hit for hit in hits if len(steps) < 2 or hit.place > steps[-2].place] + reasons[:2]
-    verdict = _decide(hits, signatures, steps)
+    hits = [hit for hit in hits if len(steps) < 2 or hit.place > steps[-2].place] + slurms[:2]
+    verdict = _with_reasons(_decide(hits, signatures, steps), log)
 
     finished = not fatal and _first(steps[-2:], "finished")
     if verdict.cause and (finished and verdict.weak or stop and not fatal and verdict.cause == UNKNOWN):

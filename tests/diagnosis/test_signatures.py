@@ -36,10 +36,10 @@ def test_each_wording_is_named(cause):
             assert not re.search(r"\{\w*\}", found["fix"])
 
 
-def test_the_kinds_are_the_sixty_of_the_contract():
+def test_the_sixty_kinds_of_the_contract_are_there():
     listed = re.findall(r"^\|([a-z]+(?:-[a-z]+)*)\|", shared("failures.md").read_text(), re.M)
-    assert list(built_in().kinds) == [name for name in listed if name != "id"]
-    assert len(built_in().kinds) == 60
+    listed = [name for name in listed if name != "id"]
+    assert [name for name in built_in().kinds if name in listed] == listed and len(listed) == 60
 
 
 def test_the_sample_logs_get_their_labels():
@@ -134,6 +134,7 @@ def test_the_built_in_file_meets_the_rules_for_a_sites():
 def test_the_manual_is_what_the_signatures_give():
     text = (ROOT / "docs/failures.md").read_text()
     assert text == manual.render(built_in()), "run: python -m rlslurm.diagnosis.manual > docs/failures.md"
-    assert len(re.findall(r"^\| `[a-z-]+` \|.*\| (?:prevented|retried|explained)", text, re.M)) == 60
+    rows = re.findall(r"^\| `([a-z-]+)` \|.*\| (?:prevented|retried|explained)", text, re.M)
+    assert rows == list(built_in().kinds)
     write("signatures.toml", re.search(r"```toml\n(.*?)```", text, re.S)[1])
     assert of_lines(EVICTED)["cause"] == "lustre-evicted"

@@ -65,6 +65,11 @@ CASES = {
     "the device check on a full device": ([died(CHECK + "CUDA error: out of memory", "ray")], "gpu-fault"),
     "the device check and the driver": ([died(CHECK + "no kernel image is available for execution")], "driver-too-old"),
     "the device check and the image": ([died(CHECK + "ImportError: libcudart.so.13")], "python-env-broken"),
+    "the device check on every node": ([died("no node passed the device check: found 0 of 8")], "devices-unusable"),
+    "every node's driver": (
+        [died("no node passed the device check: no kernel image is available for execution")],
+        "driver-too-old",
+    ),
     "one NaN step": ([step(1), WARN, WARN, WARN, step(2, "nan"), step(3), step(4)], None),
     "one NaN step, the last": ([step(1), step(2), WARN, WARN, WARN, step(3, "nan")], None),
     "NaN on step after step": (NAN_STEPS, "nan-gradients"),
@@ -113,3 +118,41 @@ def test_an_unknown_exception_is_the_summary():
 )
 def test_the_node_is_the_one_at_fault(lines, node):
     assert of_lines(*lines)["node"] == node
+
+
+def enroot(summary, *log):
+    lines = (summary, "printing enroot log file:", *(f"    {line}" for line in log), "couldn't start container")
+    return [f"slurmstepd: error: pyxis: {line}" for line in lines]
+
+
+BUILD_FAILED = died("building /images/x.sqsh failed with status 1", "image")
+HOOK = "[ERROR] /etc/enroot/hooks.d/98-nvidia.sh exited with return code 1"
+NO_DEVICE = "nvidia-container-cli: device error: void scheduler::launch: unknown device"
+ARROW = "pyarrow.lib.ArrowInvalid: JSON parse error: Missing a closing quotation mark in string. in row 7"
+CHAIN = [
+    *(TRACEBACK, '  File "json.py", line 1', ARROW, ""),
+    *("The above exception was the direct cause of the following exception:", ""),
+    *(TRACEBACK, '  File "builder.py", line 1', "datasets.exceptions.DatasetGenerationError: An error occurred"),
+]
+
+
+@pytest.mark.parametrize(
+    ("lines", "cause", "telling"),
+    [
+        (
+            enroot("failed to import docker image", "[INFO] Fetching", "[ERROR] URL x returned error code: 400 Bad"),
+            "image-import-failed",
+            "400 Bad",
+        ),
+        (enroot("container start failed with error code: 1", NO_DEVICE, HOOK), "container-gpu-hook", "unknown device"),
+        (["Collecting x", "ERROR: No matching distribution found for x", "[notice] pip is old"], "unknown", "No match"),
+        (["INFO:    Starting build...", "FATAL:   While performing build: mksquashfs failed"], "unknown", "mksquashfs"),
+        (CHAIN, "unknown", "Missing a closing quotation mark"),
+    ],
+)
+def test_a_failed_build_is_explained_by_its_telling_line_and_blames_no_node(lines, cause, telling):
+    found = of_lines(
+        attempt(1), ours("building /images/x.sqsh"), *lines, "srun: error: n1: task 0: Exited", BUILD_FAILED
+    )
+    assert found["cause"] == cause and telling in found["evidence"][0]
+    assert "n1" not in found["fix"] and "exclude" not in found["fix"]

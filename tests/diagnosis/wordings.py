@@ -39,6 +39,9 @@ WORDINGS = {
         "Error: setting up CDI devices: unresolvable CDI devices nvidia.com/gpu=all",
         'docker: Error response from daemon: could not select device driver "cdi" with capabilities: [].',
     ],
+    "image-import-failed": ["slurmstepd: error: pyxis: failed to import docker image"],
+    "container-start-failed": ["slurmstepd: error: pyxis: container start failed with error code: 127"],
+    "libcuda-not-found": ["AssertionError: libcuda.so cannot found!"],
     "driver-too-old": [
         "RuntimeError: CUDA error: the provided PTX was compiled with an unsupported toolchain.",
         "RuntimeError: The NVIDIA driver on your system is too old (found version 11040).",

@@ -1,0 +1,34 @@
+"""Find the lines that say why, where the line that a rule has matched says only that something failed."""
+
+import re
+
+from rlslurm.diagnosis.hits import Hit
+from rlslurm.diagnosis.logfile import LONGEST_LINE, Log
+
+_REACH = 8 * LONGEST_LINE
+_OWN_LINE = re.compile(r"^\[[\d :-]{19}\] (?:phase|building) ", re.MULTILINE)
+_ENROOT_LOG = re.compile(r"error: pyxis: {5}(?!\[INFO\]|\[WARN\]|\s*$)")
+_ERROR = re.compile(r"\b(?:ERROR|FATAL|[Ee]rror|fatal)\b[]:]|^E: |^curl: |: (?:command )?not found$")
+# Slurm and Pyxis say only that a task failed. The script's own last word is quoted anyway.
+_RELAYED = re.compile(r"^srun: |^\[[\d :-]{19}\] |slurmstepd[\w.-]*: error: |error: (?:pyxis|spank): ")
+_RAISED_FROM = "The above exception was the direct cause of the following exception:"
+
+
+def of_failed_command(log: Log, hit: Hit) -> list[Hit]:
+    """What an import, a build or a container's start printed as it failed. Pyxis prints enroot's log afterwards."""
+    before = _OWN_LINE.split(log.text(hit.place - _REACH, hit.place))[-1]
+    after = _OWN_LINE.split(log.text(hit.place, hit.place + _REACH))[0]
+    lines = [line for line in (before + after).split("\n") if _ENROOT_LOG.search(line)][-3:]
+    if not lines:
+        errors = [line for line in before.split("\n") if _ERROR.search(line) and not _RELAYED.search(line)]
+        lines = errors[:1] + errors[1:][-2:]
+    return [Hit(hit.place, line) for line in lines]
+
+
+def of_exception(log: Log, hit: Hit) -> list[Hit]:
+    """The first exception of the chain that ends in this one, which libraries wrap in their own vaguer ones."""
+    tracebacks = log.text(hit.place - _REACH, hit.place).split("Traceback (most recent call last):\n")[1:-1]
+    first = ""
+    while tracebacks and tracebacks[-1].rstrip().endswith(_RAISED_FROM):
+        first = next((line for line in tracebacks.pop().split("\n") if line[:1].strip()), "")
+    return [Hit(hit.place, first, marks={"exception"})] if first else []
