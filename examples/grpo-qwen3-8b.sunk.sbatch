@@ -1,7 +1,7 @@
 #!/bin/bash
 # Job grpo-qwen3-8b on site sunk. It needs no rlslurm to run.
 # rlslurm-inputs: {"site": "sunk", "job": "grpo-qwen3-8b"}
-# rlslurm-seal: format 1, version 0.2.0, sha256 149b9586cb36a56e
+# rlslurm-seal: format 1, version 0.2.0, sha256 b33887b30c17c92c
 #SBATCH --job-name=grpo-qwen3-8b
 #SBATCH --nodes=1
 #SBATCH --time=10:00:00
@@ -103,6 +103,7 @@ SITE_ARCHITECTURE=''
 SITE_INTERFACE=''
 SITE_TMP=/tmp
 SITE_MODULES=()
+SITE_VENV=''
 SITE_MOUNTS=()
 SITE_CONTAINER_FLAGS=()
 SITE_CHECK_SHARED=true
@@ -112,14 +113,15 @@ SITE_RAY_CPUS=128
 SITE_RAY_TIMEOUT=600
 SITE_RAY_FLAGS=()
 SITE_DASHBOARD=false
+SITE_TRUSTED_NETWORK=false
 RUN_FACTS='"format":1,"site":"sunk","job":"grpo-qwen3-8b","workload":"verl","scheduler":"slurm","nodes":1,"devices":8,"total_steps":null,"signatures":"","prepare":"job","prepare_options":[]'
 SHARED=(SITE_ROOT JOB_MODEL JOB_DATA JOB_MORE_DATA JOB_COMMAND JOB_OVERRIDES JOB_ENV IMAGE_ARGS IMAGE_SETUP
   IMAGE_ACTIVATE IMAGE_SOURCE IMAGE_REFERENCE IMAGE_RECIPE IMAGE_FILE JOB_NODES JOB_RUN_DIR JOB_RUN_PREFIX
   JOB_SECRETS JOB_WANDB JOB_OFFLINE JOB_REQUEUES JOB_RETRIES JOB_SAVE_SECONDS JOB_FIRST_STEP_TIMEOUT
   JOB_STEP_TIMEOUT JOB_REPORTS_STEPS JOB_FAULTS JOB_PROGRESS JOB_DATA_RECIPE JOB_MODEL_RECIPE SITE_DEVICES
-  SITE_CHECK_DEVICES SITE_ARCHITECTURE SITE_INTERFACE SITE_TMP SITE_MODULES SITE_MOUNTS SITE_CONTAINER_FLAGS
-  SITE_CHECK_SHARED SITE_TRUSTED_USERS SITE_CACHE_TIMEOUT SITE_RAY_CPUS SITE_RAY_TIMEOUT SITE_RAY_FLAGS
-  SITE_DASHBOARD RUN_FACTS)
+  SITE_CHECK_DEVICES SITE_ARCHITECTURE SITE_INTERFACE SITE_TMP SITE_MODULES SITE_VENV SITE_MOUNTS
+  SITE_CONTAINER_FLAGS SITE_CHECK_SHARED SITE_TRUSTED_USERS SITE_CACHE_TIMEOUT SITE_RAY_CPUS SITE_RAY_TIMEOUT
+  SITE_RAY_FLAGS SITE_DASHBOARD SITE_TRUSTED_NETWORK RUN_FACTS)
 
 # ---- The log, for people, and events.jsonl, for programs.
 log() { printf '[%(%F %T)T] %s\n' -1 "$*" >&2; }
@@ -179,12 +181,26 @@ run::begin() {
   optional code::begin
 }
 
+# NFSv3 keeps a dead node's locks. So where the run's last job has ended, or is this one, a new file takes the lock's place.
+run::lock() {
+  local -r file=$RUN_DIR/.lock
+  local lock status=0 last=
+  exec {lock}>>"$file"
+  flock -w 10 -E 200 "$lock" 2>/dev/null || status=$?
+  ((status == 200)) || return 0
+  last=$(sed -n '/"event":"start"/h; $ { g; p; }' "$RUN_DIR/events.jsonl" 2>/dev/null) || true
+  # Of several jobs that get this far, only one can make the link. A job's id means nothing on another cluster.
+  { [[ $last != *'"slurm_cluster":'* || $last == *"\"slurm_cluster\":$(json "${SLURM_CLUSTER_NAME:-}"),"* ]] &&
+    [[ $last =~ \"job_id\":\"([^\"]+) ]] && scheduler::has_left "${BASH_REMATCH[1]}" &&
+    ln "$file" "$file.$(stat -Lc %i "/dev/fd/$lock")" 2>/dev/null && exec {lock}>>"$file.new" && flock -n "$lock" &&
+    mv "$file.new" "$file"; } || die "another job is writing to $RUN_DIR; give this one its own RUN_SUFFIX"
+  log "took over the run's lock, which an attempt that has ended still held"
+}
+
 run::record() {
   local -r log_file=$(readlink "/proc/$$/fd/2") stat=$(<"/proc/$$/stat")
-  local lock status=0 fields
-  exec {lock}>>"$RUN_DIR/.lock"
-  flock -w 10 -E 200 "$lock" 2>/dev/null || status=$?
-  ((status != 200)) || die "another job is writing to $RUN_DIR; give this one its own RUN_SUFFIX"
+  local fields
+  run::lock
   touch "$RUN_DIR/events.jsonl"
   # A new job that is named by its id must not take over the run of an older job with the same id.
   [[ ! -s $RUN_DIR/events.jsonl || -n $RUN_IS_NAMED ]] || ((${SLURM_RESTART_COUNT:-0})) ||
@@ -201,6 +217,7 @@ run::record() {
     { mkdir -p .rlslurm && ln -sfT "$RUN_DIR" ".rlslurm/$JOB_ID"; } 2>/dev/null || true
   read -ra fields <<<"${stat##*) }"
   event start "\"nodes\":[$(json "${NODES[@]}")],\"log\":$(json "$log_file"),\"dir\":$(json "$PWD"),\
+\"slurm_cluster\":$(json "${SLURM_CLUSTER_NAME:-}"),\
 \"env\":{$1},\"args\":[$(json "${RUN_ARGS[@]}")],\"process\":\"$$:${fields[19]}\",\"queued\":${SUBMIT_TIME:-null}"
   log "job $JOB_ID, attempt $ATTEMPT, on ${NODES[*]}, in $RUN_DIR"
 }
@@ -293,6 +310,18 @@ scheduler::launch() {
     log "waiting for Slurm's controller"
     sleep 5
   done
+}
+
+# scheduler::has_left JOB: whether it is certain that JOB runs nowhere else. Where Slurm does not answer, it is not.
+scheduler::has_left() {
+  local said
+  [[ $1 != "$JOB_ID" ]] || return 0
+  [[ $1 =~ ^[0-9]+(_[0-9]+)?$ ]] || return 1
+  if said=$(timeout 60 squeue -h -j "$1" -t pending,configuring,running,suspended,stopped,completing -o %T 2>&1); then
+    [[ -z $said ]]
+  else
+    [[ $said == *'Invalid job id'* ]]
+  fi
 }
 
 scheduler::identify() { NODE=$SLURMD_NODENAME RANK=$SLURM_PROCID; }
@@ -499,18 +528,13 @@ cache::ensure() {
   [[ ${entry%/*} != @("$CONTAINER_DIR"|"$DATA_DIR"|"$MODEL_DIR") ]] ||
     { touch "$entry.$UID.lock" && exec {lock}<"$entry.$UID.lock" && flock -s -w 10 "$lock"; } 2>/dev/null || true
   if [[ ! -e $entry ]]; then
-    # Another user's lock can still be read.
+    # Another user's lock can still be read. NFS then grants only a shared lock, which is enough to wait with.
     { exec {lock}>>"$entry.lock" || exec {lock}<"$entry.lock"; } 2>/dev/null || die "cannot write to ${entry%/*}"
-    flock -n -E 200 "$lock" || status=$?
-    if ((status == 200)); then
-      log "waiting for another job to build $entry"
-      flock -w "$SITE_CACHE_TIMEOUT" "$lock" || die "another job has held $entry.lock for $SITE_CACHE_TIMEOUT s"
-    elif ((status)); then
-      log "this file system has no locks, so another job may build $entry too"
-    fi
-    ((status && status != 200)) || rm -rf "$entry".partial.* 2>/dev/null || true
+    cache::lock --exclusive || status=$?
+    ((status)) || rm -rf "$entry".partial.* 2>/dev/null || true
+    ((status != 2)) || cache::lock --shared || log "this file system has no locks, so another job may build $entry too"
     # Writing to the directory also drops NFS's cached answer that the entry is missing.
-    PARTIAL=$(mktemp -d "$entry.partial.XXXXXX") || die "cannot write to ${entry%/*}"
+    PARTIAL=$(mktemp -d "$entry.partial.job${JOB_ID}_XXXXXX") || die "cannot write to ${entry%/*}"
     touch "$PARTIAL/mine"
     CLEANUPS+=(cache::discard)
     [[ -e $entry ]] || { cache::build "$@"; status=built; }
@@ -519,6 +543,29 @@ cache::ensure() {
   fi
   storage::trust "$entry"
   [[ $status == built ]] || log "using $entry"
+}
+
+# cache::lock MODE: wait for the entry's lock. This gives 2 if the file system refuses, and 1 if waiting is pointless.
+cache::lock() {
+  local -r deadline=$((SECONDS + SITE_CACHE_TIMEOUT))
+  local pause=0
+  until flock "$1" -w "$pause" -E 200 "$lock" 2>/dev/null; do
+    (($? == 200)) || return 2
+    ((pause)) || log "waiting for another job to build $entry"
+    [[ ! -e $entry ]] || return 1
+    ((pause == 0)) || cache::has_builder || { log "the job that holds $entry.lock has ended" && return 1; }
+    ((SECONDS < deadline)) || die "another job has held $entry.lock for $SITE_CACHE_TIMEOUT s"
+    pause=$((pause ? 30 : 10)) && pause=$((pause < SITE_CACHE_TIMEOUT ? pause : SITE_CACHE_TIMEOUT))
+  done
+}
+
+# NFSv3 keeps a dead node's locks, so each build's folder names its job.
+cache::has_builder() {
+  local partial
+  for partial in "$entry".partial.*; do
+    { [[ $partial =~ \.job([0-9_]+)_[[:alnum:]]+$ ]] && scheduler::has_left "${BASH_REMATCH[1]}"; } || return 0
+  done
+  return 1
 }
 
 cache::build() {
@@ -590,6 +637,13 @@ runtime::activate() {
 # ---- Runtime: Pyxis and enroot. An image is cached as a squashfs file.
 runtime::prepare() { container::ensure sqsh; }
 
+# Pyxis gives a container all of the job's variables that the image does not set.
+pyxis::isolate() {
+  unset PYTHONPATH PYTHONHOME VIRTUAL_ENV BASH_ENV "${!CONDA_@}"
+  # By default enroot starts a login shell, and Debian's profile replaces the image's PATH.
+  export ENROOT_LOGIN_SHELL=no
+}
+
 # Pyxis saves on every node, in place, even after a failure: so one node, and the cache's temporary name.
 runtime::build() {
   local base=${IMAGE_FILE:-docker://$IMAGE_REFERENCE}
@@ -598,8 +652,11 @@ runtime::build() {
   ((${#IMAGE_RECIPE[@]} == 0)) || { base=${1%/*}/base.sqsh && step::launch head pyxis::import "$base"; } || return
   local -r SRUN_FLAGS=(--container-image="$base" --container-save="$1" --container-writable --container-remap-root
     --no-container-mount-home)
+  pyxis::isolate
   # Enroot's hook would look for a driver that this node may not have.
-  NVIDIA_VISIBLE_DEVICES=void scheduler::launch head bash -c "$(setup::script)"
+  NVIDIA_VISIBLE_DEVICES=void scheduler::launch head env HOME=/root bash -c "$(setup::script)" || return
+  # A save that fails does not fail srun. A listing reads the file's end, which is written last.
+  unsquashfs -l "$1" >/dev/null || die "Pyxis did not save the image whole; the lines above say why"
 }
 
 pyxis::import() {
@@ -607,14 +664,38 @@ pyxis::import() {
   enroot import --output "$1" "${ENGINE/docker/dockerd}://$BUILT"
 }
 
-runtime::flags() {
-  container::needs pyxis
-  local -r IFS=, names=("${PASSED[@]}" "${DEVICE_LISTS[@]}" RAY_AUTH_TOKEN RAY_AUTH_MODE)
-  SRUN_FLAGS=(--container-image="$IMAGE" --container-mounts="${BINDS[*]}" --container-workdir="$SUBMIT_DIR"
-    --no-container-mount-home --container-env="${names[*]}" "${SITE_CONTAINER_FLAGS[@]}")
+# Pyxis before 0.24 cannot mount a path with a space. Where that is in a run's name, the folder of all runs will do.
+runtime::mounts() {
+  local i
+  for i in "${!MOUNTS[@]}"; do [[ ! ${MOUNTS[i]} =~ ^([^ ]+)/run_[^/]*\  ]] || MOUNTS[i]=${BASH_REMATCH[1]}; done
+  for i in "$SITE_TMP" "$SUBMIT_DIR" "${MOUNTS[@]}" "${SITE_MOUNTS[@]}"; do
+    [[ $i != *' '* ]] || die "Pyxis cannot mount ${i%%:*}, which has a space in it; rename it"
+  done
 }
 
-runtime::enter() { "$@"; }
+runtime::flags() {
+  local name lists=()
+  runtime::mounts
+  container::needs pyxis
+  # Enroot reads what --container-env names as a file of lines, each of which sets a variable. So only the device
+  # lists, which Slurm sets in the step, go that way. The other values are put over the image's own by runtime::enter.
+  for name in "${DEVICE_LISTS[@]}"; do [[ ${!name:-} == *$'\n'* ]] || lists+=("--container-env=$name"); done
+  RLSLURM_PASSED=$(for name in "${PASSED[@]}" RAY_AUTH_{TOKEN,MODE}; do
+    [[ $name == RLSLURM_CODE || ! -v $name ]] || printf 'export %q\n' "$name=${!name}"
+  done)
+  export RLSLURM_PASSED
+  pyxis::isolate
+  local -r IFS=,
+  SRUN_FLAGS=(--container-image="$IMAGE" --container-mounts="${BINDS[*]}" --container-workdir="$SUBMIT_DIR"
+    --no-container-mount-home "${lists[@]}" "${SITE_CONTAINER_FLAGS[@]}")
+}
+
+runtime::enter() {
+  eval "$RLSLURM_PASSED"
+  # In an image with PYTORCH_VERSION, Pyxis and enroot's hook make each node look like one rank of a training job.
+  export -n RLSLURM_PASSED RANK LOCAL_RANK WORLD_SIZE MASTER_ADDR MASTER_PORT
+  "$@"
+}
 
 # ---- The data set, as the parquet files that the trainer reads.
 data::ensure() {
@@ -666,7 +747,8 @@ nodes::serve() {
   [[ -w $RUN_DIR ]] || die "this node cannot write to $RUN_DIR; is it on shared storage?"
   ((RANK)) || printf '%s\n' "$RLSLURM_CODE" >"$RUN_DIR/.step" # For `rlslurm shell`.
   nodes::activate
-  program agent.py "$NODE" "$RANK" "${NODE_INTERFACE:-$SITE_INTERFACE}" "${STEP_SHELL[@]}" && return
+  program agent.py "$NODE" "$RANK" "${NODE_INTERFACE:-$SITE_INTERFACE}" "$SITE_TRUSTED_NETWORK" "${STEP_SHELL[@]}" &&
+    return
   local -r status=$?
   ray::keep_logs
   # The step outlives one agent, so its end must be reported. After a hang-up nobody listens, and the write may fail.
@@ -742,10 +824,26 @@ devices::check() {
   # The vendor's tool runs first, or it would list this check among the processes that hold devices.
   listing=${DEVICE_LISTING:-$(devices::list)}
   verdict=$(timeout 180 python3 "$STEP_DIR/programs/devices.py" "$NODE" "$1" "$SITE_DEVICES" "$SITE_ARCHITECTURE" \
-    <<<"$listing") || status=$?
+    "$JOB_FAULTS" <<<"$listing") || status=$?
+  ((status)) || return 0
   verdict=${verdict##*$'\n'} # Drivers write to stdout too.
-  ((status == 0)) || nodes::say unfit "the device check failed: ${verdict:-it hung or crashed, with status $status}"
+  [[ $status == @(3|124) && $verdict == @(unfit|lost|doubt)\ * ]] || verdict="doubt it hung or crashed, with status $status"
+  nodes::say "$verdict"
   return "$status"
+}
+
+# A failure that the image or the site's settings could cause is the node's only if another node has passed.
+devices::judge() {
+  local node passed='' failed=()
+  nodes::gather "$deadline" accelerator::check "${NODES[@]}" || return 0
+  for node in "${NODES[@]}"; do
+    if [[ -n ${ANSWERS[doubt $node]:-} ]]; then failed+=("$node"); else passed=$node; fi
+  done
+  ((${#failed[@]})) || return 0
+  NODE=${failed[*]}
+  [[ -z $passed ]] || { FAULT=elsewhere && die "the device check failed: ${ANSWERS[doubt ${failed[0]}]}; $passed passed"; }
+  ((${#NODES[@]} > 1)) || FAULT=yes
+  die "no node passed the device check: ${ANSWERS[doubt ${failed[0]}]}"
 }
 
 # On a bad node the vendor's tool can hang beyond the reach of any signal, so nothing waits for it.
@@ -787,7 +885,7 @@ accelerator::list() {
 # ---- Ray.
 ray::start() {
   local -r deadline=$((SECONDS + SITE_RAY_TIMEOUT)) head=${NODES[0]}
-  # Ray 2.52 and later let in only those who hold the token; earlier ones ignore it.
+  # Ray lets in only those who hold the token, or the TLS key that ray_access.py makes from it.
   RAY_AUTH_TOKEN=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \n')
   export RAY_AUTH_TOKEN RAY_AUTH_MODE=token
   retry::prepare
@@ -802,12 +900,31 @@ ray::start() {
     ray::await ray::start_node "Ray's head did not start" "$head"
     ray::await ray::start_node "the node did not join Ray" "${NODES[@]}"
   fi
+  optional devices::judge
   ray::await accelerator::check "the device check did not end" "${NODES[@]}"
   ray::await ray::count "Ray did not show every node and device" "$head"
   log "Ray is up at $RAY_HEAD: ${#NODES[@]} node(s) with $SITE_DEVICES device(s) each"
+  ray::vet true
   log "nodes:$(for node in "${NODES[@]}"; do printf ' %s' "$node=${ANSWERS[hello $node]%:*}"; done)"
   [[ $SITE_DASHBOARD == false ]] || log "for Ray's dashboard at http://localhost:8265, run: ssh -N -L \
 8265:127.0.0.1:$((${RAY_HEAD##*:} + 1)) ${SLURM_SUBMIT_HOST:+-J $(id -un)@$SLURM_SUBMIT_HOST }$(id -un)@$head"
+}
+
+# ray::vet COMMAND…: unless it is known that this image's Ray can be closed to other users, let COMMAND show it.
+# `rlslurm submit` sends an image without this mark through the prepare job, so that it is refused before the queue.
+ray::vet() {
+  local -r mark=$(ray::mark)
+  [[ -n $mark && ! -e $mark ]] || return 0
+  "$@" || die "Ray cannot start in this image; the lines above say why"
+  { mkdir -p "${mark%/*}" && touch "$mark"; } 2>/dev/null || true
+}
+
+ray::mark() {
+  local -r image=${IMAGE:-}
+  local stamp=
+  [[ $SITE_TRUSTED_NETWORK == false && (-n $image || -z $(command -v openssl)) ]] || return 0
+  [[ $image != "${IMAGE_FILE:-}" || ! -f $image ]] || stamp=$(cache::stamp "$image")
+  echo "$CONTAINER_DIR/.vetted/ray-check-$(cache::key "$image$stamp" "${SITE_VENV:-}" "${PACKAGES:-}" "${IMAGE_ACTIVATE[@]}")"
 }
 
 # ray::await ANSWER COMPLAINT NODE…
@@ -824,10 +941,10 @@ ray::await() {
 # The agent has claimed the thousand ports from NODE_PORT on.
 ray::start_node() {
   local -r port=$NODE_PORT log=$STEP_DIR/ray-start.log
-  local flags=(--address="$1") verdict=lost
+  local flags=(--address="$1") verdict=lost name session=("RAY_ADDRESS=$1")
   # For `rlslurm shell`, in a directory that only the user can open.
-  printf 'export %q\n' RAY_ADDRESS="$1" RAY_AUTH_MODE=token RAY_AUTH_TOKEN="$RAY_AUTH_TOKEN" \
-    NODE_IP="$NODE_IP" NODE_PORT="$port" >"$STEP_DIR/session"
+  for name in NODE_IP NODE_PORT "${!RAY_AUTH_@}" "${!RAY_TLS_@}" "${!RAY_USE_TLS@}"; do session+=("$name=${!name}"); done
+  printf 'export %q\n' "${session[@]}" >"$STEP_DIR/session"
   # Ray rejects these on a worker. It opens its directory to every user, so that lies inside the step's private one.
   ((RANK)) || flags=(--head --port=$((port + 1)) --include-dashboard="$SITE_DASHBOARD" --temp-dir="$STEP_DIR/r"
     --dashboard-port=$((port + 2)))
@@ -1065,7 +1182,7 @@ workload::train() {
 
 # ---- Programs. Each step writes them into its own temporary directory.
 programs::write() {
-  mkdir -p plugins programs
+  mkdir -p plugins programs programs/ray_guard
   cat >programs/dataset.py <<'PYTHON'
 """Turn data into a trainer's parquet files: dataset.py RECIPE SOURCE… FOLDER."""
 
@@ -1242,7 +1359,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-NODE, RANK, INTERFACE, *SHELL = sys.argv[1:]
+import ray_access
+
+NODE, RANK, INTERFACE, TRUSTED_NETWORK, *SHELL = sys.argv[1:]
 
 
 def say(*words: object) -> None:
@@ -1321,10 +1440,15 @@ try:
     claim, address = claim_ports(), own_address()
     first, has_grpc = claim.getsockname()[1], bool(importlib.util.find_spec("grpc"))
     os.environ.update(NODE_IP=address, NODE_PORT=str(first), NODE_HAS_GRPC=str(has_grpc))
+    if TRUSTED_NETWORK == "false":
+        os.environ.update(ray_access.variables(address))
     say("hello", f"{address}:{first + 1}")
     sys.exit(serve())
 except OSError as error:
     say("lost", f"no address or ports on {INTERFACE or socket.gethostname()} (node.interface): {error}")
+    sys.exit(1)
+except RuntimeError as error:
+    say("lost", error)
     sys.exit(1)
 finally:
     signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
@@ -1334,38 +1458,195 @@ finally:
         for pid in left:
             os.waitpid(pid, 0)
 PYTHON
+  cat >programs/ray_access.py <<'PYTHON'
+"""Close Ray to other users, whatever its version. As a program, this only checks that it can be done."""
+
+import hashlib
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+# Certificates are dated far back, so that the nodes' clocks need not agree.
+CONFIG = """[req]
+distinguished_name = name
+[name]
+commonName = supplied
+[authority]
+basicConstraints = critical, CA:true
+[node]
+subjectAltName = IP:{address}, IP:127.0.0.1, DNS:localhost
+[job]
+database = index
+serial = serial
+policy = name
+default_md = sha256
+default_startdate = 200101000000Z
+default_enddate = 491231000000Z
+"""
+
+
+def asks_for_token(server: str) -> bool:
+    """Whether one of Ray's servers does. A nightly build's version would not tell."""
+    if not (ray := importlib.util.find_spec("ray")) or not ray.origin:
+        raise RuntimeError("python3: No module named 'ray'")
+    source = Path(ray.origin).parent / server
+    return source.is_file() and b"get_token_auth_middleware" in source.read_bytes()
+
+
+def needs_tls() -> bool:
+    """Ray before 2.52 ignores the token."""
+    if asks_for_token("_private/runtime_env/agent/main.py"):
+        return False
+    if not shutil.which("openssl"):
+        raise RuntimeError(
+            "Ray would be open to other users: it is older than 2.52, and there is no openssl to make it a key. "
+            "Add either to the image, or set ray.trusted_network = true in the site"
+        )
+    return True
+
+
+def certify(folder: Path, address: str) -> dict[str, str]:
+    """Every node makes the same key from the job's token, and with it the same authority and its own certificate."""
+
+    def openssl(words: str, data: bytes = b"") -> bytes:
+        done = subprocess.run(["openssl", *words.split()], input=data, cwd=folder, capture_output=True)
+        if done.returncode:
+            raise RuntimeError(f"openssl made no key for Ray: {' '.join(done.stderr.decode(errors='replace').split())}")
+        return done.stdout
+
+    folder.mkdir()
+    (folder / "config").write_text(CONFIG.format(address=address))
+    (folder / "index").touch()
+    secret = hashlib.sha256(os.environ["RAY_AUTH_TOKEN"].encode()).hexdigest()
+    # A private key on the curve P-256, in the form of RFC 5915.
+    openssl("ec -inform DER -out key", bytes.fromhex(f"30310201010420{secret}a00a06082a8648ce3d030107"))
+    for name, signer in (("authority", "-selfsign"), ("node", "-cert authority")):
+        openssl(f"req -new -config config -key key -subj /CN={name} -out request")
+        common = "ca -batch -config config -name job -keyfile key -create_serial -outdir . -notext -in request"
+        openssl(f"{common} {signer} -extensions {name} -out {name}")
+    files = {"SERVER_KEY": "key", "SERVER_CERT": "node", "CA_CERT": "authority"}
+    return {"RAY_USE_TLS": "1"} | {f"RAY_TLS_{name}": str(folder / file) for name, file in files.items()}
+
+
+def variables(address: str) -> dict[str, str]:
+    """What each of Ray's processes on this node must have in its environment."""
+    step, found = Path(os.environ["RLSLURM_STEP"]), {"RAY_AUTH_MODE": "token"}
+    if needs_tls():
+        found |= certify(step / "tls", address)
+    # TLS covers only gRPC, and before 2.54 the token does not cover each node's job server.
+    if not asks_for_token("dashboard/http_server_agent.py"):
+        found["PYTHONPATH"] = ":".join(filter(None, (f"{step}/programs/ray_guard", os.environ.get("PYTHONPATH"))))
+    return found
+
+
+if __name__ == "__main__":
+    try:
+        needs_tls()
+    except RuntimeError as error:
+        sys.exit(f"error: {error}")
+PYTHON
+  cat >programs/ray_guard/sitecustomize.py <<'PYTHON'
+"""Make the HTTP servers of Ray's agents and dashboard, which run any job they are sent, hang up on other users."""
+
+import contextlib
+import importlib
+import os
+import re
+import socket
+import struct
+import sys
+from pathlib import Path
+from typing import Any
+
+accept = socket.socket.accept
+
+
+def spelling(family: int, address: Any) -> str:
+    """An address and port as a pattern for /proc/net/tcp and tcp6."""
+    words = struct.iter_unpack("I", socket.inet_pton(family, address[0]))
+    return f"(?:0{{16}}FFFF0000)?{''.join(f'{word:08X}' for (word,) in words)}:{address[1]:04X}"
+
+
+def accept_own(server: socket.socket) -> tuple[socket.socket, Any]:
+    """Accept a connection only if the kernel lists its other end as open (01), on this host, and this user's."""
+    client, peer = accept(server)
+    if server.family == socket.AF_UNIX:
+        return client, peer
+    ends = f" {spelling(server.family, peer)} {spelling(server.family, client.getsockname())}"
+    for table in ("tcp", "tcp6") * 2:  # A reading can miss a row while others change.
+        with contextlib.suppress(OSError):
+            if re.search(rf"{ends} 01 \S+ \S+ \S+ +{os.getuid()} ", Path("/proc/net", table).read_text()):
+                return client, peer
+    client.close()
+    raise ConnectionAbortedError
+
+
+if re.search(
+    rb"ray/dashboard/|runtime_env/agent/", b" ".join(Path("/proc/self/cmdline").read_bytes().split(b"\0")[1:3])
+):
+    socket.socket.accept = accept_own  # type: ignore[method-assign, assignment]
+# The image may have a module of this name too.
+sys.path[:], this = [path for path in sys.path if path != os.path.dirname(__file__)], sys.modules.pop(__name__)
+try:
+    importlib.import_module(__name__)
+except ImportError:
+    sys.modules[__name__] = this
+PYTHON
   cat >programs/devices.py <<'PYTHON'
-"""Check a node's devices. Stdin has the vendor tool's "device NAME" and "process …" lines; stdout gets any fault."""
+"""Check a node's devices. Stdin has the vendor tool's "device NAME" and "process …" lines; stdout gets any fault.
+
+A fault's first word says whose it is: the node's (unfit), the image's (lost), or either's (doubt).
+"""
 
 import contextlib
 import importlib.metadata
 import importlib.util
+import json
+import re
 import sys
+from typing import NoReturn
 
 NODE, BACKEND, WANTED, ARCHITECTURES = sys.argv[1], sys.argv[2], int(sys.argv[3]), sys.argv[4]
+HARDWARE = json.loads(sys.argv[5])["elsewhere"]
+UNFIT = "unfit the device check failed:"
 
 
 def tell(text: str) -> None:
     print(f"devices on {NODE}: {text}", file=sys.stderr)
 
 
+def fail(verdict: str, error: object) -> NoReturn:
+    name = "" if isinstance(error, str | RuntimeError) else f"{type(error).__name__}: "
+    print(f"{verdict} {name}{' '.join(str(error).split()):.400}")
+    sys.exit(3)
+
+
 def tested_devices() -> list[str]:
     """The names of the devices that torch sees, each of which has run a kernel."""
-    import torch
+    try:
+        import torch
 
-    if not hasattr(torch, BACKEND):
-        importlib.import_module(f"torch_{BACKEND}")
-    backend, names = getattr(torch, BACKEND), []
+        if not hasattr(torch, BACKEND):
+            importlib.import_module(f"torch_{BACKEND}")
+    except Exception as error:
+        fail("lost the image's torch does not load:", error)
+    print(f"{UNFIT} the driver gave no answer", flush=True)  # This stays the last line if the check hangs.
+    backend, names = getattr(torch, BACKEND), list[str]()
     for index in range(min(backend.device_count(), WANTED)):
         try:
             found = getattr(backend.get_device_properties(index), "gcnArchName", "").partition(":")[0]
             if ARCHITECTURES and found and found not in ARCHITECTURES.split(";"):
                 raise RuntimeError(f"it is a {found}, and the site's node.architecture is {ARCHITECTURES}")
             ones = torch.ones(8, 8, device=f"{BACKEND}:{index}")
-            if (total := (ones @ ones).sum().item()) != 512:
-                raise RuntimeError(f"it computed {total} in place of 512")
-        except RuntimeError as error:
-            raise RuntimeError(f"device {index}: {error}") from None
+            total = (ones @ ones).sum().item()
+        except Exception as error:
+            # Once one device has worked, the image is known to.
+            fail(f"{UNFIT if names or re.search(HARDWARE, str(error)) else 'doubt'} device {index}:", error)
+        if total != 512:
+            fail(UNFIT, f"device {index}: it computed {total} in place of 512")
         names.append(backend.get_device_name(index))
     return names
 
@@ -1375,14 +1656,13 @@ for kind, text in dict.fromkeys(listing):
     if kind in ("process", "health"):
         tell(f"warning: another process holds a device: {text}" if kind == "process" else f"warning: {text}")
 has_torch = importlib.util.find_spec("torch")
+# Partitioned and virtual devices confuse the vendors' tools, so torch has the last word where there is one.
 try:
-    # Partitioned and virtual devices confuse the vendors' tools, so torch has the last word where there is one.
     names = tested_devices() if has_torch else [text for kind, text in listing if kind == "device"]
-    if len(names) < WANTED:
-        raise RuntimeError(f"found {len(names)} of {WANTED} devices (node.devices)")
 except Exception as error:
-    print(f"{type(error).__name__}: {' '.join(str(error).split())}".removeprefix("RuntimeError: ")[:400])
-    sys.exit(1)
+    fail("doubt", error)
+if len(names) < WANTED:
+    fail(UNFIT if names else "doubt", f"found {len(names)} of {WANTED} devices (node.devices)")
 versions = []
 for package in ("torch", "torch_npu", "vllm", "ray", "verl"):
     with contextlib.suppress(ImportError):

@@ -56,6 +56,7 @@ class Ray(Table, frozen=True):
     object_store_memory: str = ""
     timeout: Count = 600
     dashboard: bool = False
+    trusted_network: bool = False
     flags: list[str] = []
 
 

@@ -39,7 +39,7 @@ def locate(script: str, project: Path, env: dict[str, str] | None = None) -> Inp
     words = os.fsdecode(done.stdout).split("\0")
     answers = list(zip(words[::2], words[1::2], strict=False))
     found = {kind: paths.at(host, text) for kind, text in answers if text}
-    entries = [paths.at(host, text) for kind, text in answers if kind == "entry"]
+    entries = [paths.at(host, text) for kind, text in answers if kind == "entry" and text]
     built = files.existing(entries)
     errors = [text for kind, text in answers if kind == "error"]
     return Inputs(

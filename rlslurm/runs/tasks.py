@@ -12,12 +12,15 @@ from rlslurm.errors import InputError, SchedulerError, nearest
 from rlslurm.remote import files, paths
 from rlslurm.runs import submission
 from rlslurm.runs.directory import Facts, Run
+from rlslurm.runs.inputs import locate
 from rlslurm.runs.submission import Submitted
 from rlslurm.schedulers import slurm
 from rlslurm.schedulers.base import Launch
 from rlslurm.script import tasks
 
 PREPARE_CPUS, PREPARE_MEGABYTES, PREPARE_SECONDS = 8, 64 << 10, 4 * 3600
+WHOLE_NODE_MEGABYTES = 512 << 10
+"""What --mem=0, which is all of a node's memory, is taken for."""
 _PLACE = ("partition", "account", "qos", "reservation", "exclude", "wckey", "clusters")
 _OUTPUT = ("output", "open-mode")
 
@@ -55,23 +58,39 @@ def _fits(launch: Launch, directives: list[str], facts: Facts) -> bool:
     return True
 
 
+def _memory(launch: Launch, facts: Facts, directives: list[str], asked: str) -> str:
+    """The --mem for a prepare job whose training job asks for `asked`.
+
+    An image is often unpacked and packed in memory, in several copies. So a job that builds one gets as much as the
+    training job, or the largest half, quarter and so on that its partition has.
+    """
+    megabytes = units.megabytes(asked) or WHOLE_NODE_MEGABYTES
+    if facts.scheduler == "slurm" and megabytes > PREPARE_MEGABYTES:
+        inputs = locate(launch.script, launch.directory, launch.env)
+        while inputs.image in inputs.missing and megabytes > PREPARE_MEGABYTES:
+            if _fits(launch, [*directives, option := f"--mem={megabytes}M"], facts):
+                return option
+            megabytes //= 2
+    return f"--mem={min(units.megabytes(asked) or PREPARE_MEGABYTES, PREPARE_MEGABYTES)}M"
+
+
 def prepare(launch: Launch, facts: Facts) -> Submitted:
     """Fill the cache for a launch: on this host, or in a job that asks for no accelerator."""
     given = {name: line.partition("=")[2] for name, line in tasks.directives(launch.script)}
     cpus = min(int(given.get("cpus-per-task", PREPARE_CPUS)), PREPARE_CPUS)
-    memory = min(units.megabytes(given["mem"]) or PREPARE_MEGABYTES, PREPARE_MEGABYTES) if "mem" in given else 0
     least = min(units.seconds(given.get("time", "")) or PREPARE_SECONDS, PREPARE_SECONDS)
     directives = [
         *_kept(launch.script, _PLACE + _OUTPUT),
         f"--time={units.clock(PREPARE_SECONDS)}",
         *([f"--cpus-per-task={cpus}"] if "cpus-per-task" in given else []),
-        *([f"--mem={memory}M"] if memory else []),
     ]
     if facts.prepare == "login":
         facts = msgspec.structs.replace(facts, scheduler="local")
     elif facts.scheduler == "slurm" and least < PREPARE_SECONDS and not _fits(launch, directives, facts):
         # A partition whose limit is shorter then takes the job all the same.
         directives.append(f"--time-min={units.clock(least)}")
+    if "mem" in given:
+        directives.append(_memory(launch, facts, directives, given["mem"]))
     return _start("prepare", dataclasses.replace(launch, args=(), options=facts.prepare_options), facts, directives)
 
 

@@ -70,6 +70,13 @@ def _software(settings: Settings) -> dict[str, Value]:
 def _environment(settings: Settings) -> dict[str, str]:
     """The job's variables, over those that follow from the site's keys. An empty one is left unset."""
     site = settings.site
+    for name, value in () if site.ray.trusted_network else settings.env.items():
+        if value and re.match("RAY_(AUTH_|TLS_|USE_TLS$)", name) and (name, value) != ("RAY_AUTH_MODE", "token"):
+            raise InputError(
+                f"{name} is for the script to set, which closes Ray to other users with it",
+                f"it comes from {settings.origin(f'env.{name}')}",
+                fix="remove it; or, if all who can reach the nodes may run code as you, set ray.trusted_network = true",
+            )
     sockets = dict.fromkeys((f"{library}_SOCKET_IFNAME" for library in ("NCCL", "HCCL", "GLOO")), site.node.interface)
     offline = {} if site.hub.reachable else {"WANDB_MODE": "offline"}
     return sockets | offline | {"HF_ENDPOINT": site.hub.endpoint} | settings.env
@@ -143,5 +150,6 @@ def variables(
         "SITE_RAY_TIMEOUT": site.ray.timeout,
         "SITE_RAY_FLAGS": [*([f"--object-store-memory={store}"] if store else []), *site.ray.flags],
         "SITE_DASHBOARD": site.ray.dashboard,
+        "SITE_TRUSTED_NETWORK": site.ray.trusted_network,
         "RUN_FACTS": _json(facts)[1:-1],
     }

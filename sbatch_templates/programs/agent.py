@@ -12,7 +12,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-NODE, RANK, INTERFACE, *SHELL = sys.argv[1:]
+import ray_access
+
+NODE, RANK, INTERFACE, TRUSTED_NETWORK, *SHELL = sys.argv[1:]
 
 
 def say(*words: object) -> None:
@@ -91,10 +93,15 @@ try:
     claim, address = claim_ports(), own_address()
     first, has_grpc = claim.getsockname()[1], bool(importlib.util.find_spec("grpc"))
     os.environ.update(NODE_IP=address, NODE_PORT=str(first), NODE_HAS_GRPC=str(has_grpc))
+    if TRUSTED_NETWORK == "false":
+        os.environ.update(ray_access.variables(address))
     say("hello", f"{address}:{first + 1}")
     sys.exit(serve())
 except OSError as error:
     say("lost", f"no address or ports on {INTERFACE or socket.gethostname()} (node.interface): {error}")
+    sys.exit(1)
+except RuntimeError as error:
+    say("lost", error)
     sys.exit(1)
 finally:
     signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)

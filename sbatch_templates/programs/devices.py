@@ -1,34 +1,54 @@
-"""Check a node's devices. Stdin has the vendor tool's "device NAME" and "process …" lines; stdout gets any fault."""
+"""Check a node's devices. Stdin has the vendor tool's "device NAME" and "process …" lines; stdout gets any fault.
+
+A fault's first word says whose it is: the node's (unfit), the image's (lost), or either's (doubt).
+"""
 
 import contextlib
 import importlib.metadata
 import importlib.util
+import json
+import re
 import sys
+from typing import NoReturn
 
 NODE, BACKEND, WANTED, ARCHITECTURES = sys.argv[1], sys.argv[2], int(sys.argv[3]), sys.argv[4]
+HARDWARE = json.loads(sys.argv[5])["elsewhere"]
+UNFIT = "unfit the device check failed:"
 
 
 def tell(text: str) -> None:
     print(f"devices on {NODE}: {text}", file=sys.stderr)
 
 
+def fail(verdict: str, error: object) -> NoReturn:
+    name = "" if isinstance(error, str | RuntimeError) else f"{type(error).__name__}: "
+    print(f"{verdict} {name}{' '.join(str(error).split()):.400}")
+    sys.exit(3)
+
+
 def tested_devices() -> list[str]:
     """The names of the devices that torch sees, each of which has run a kernel."""
-    import torch
+    try:
+        import torch
 
-    if not hasattr(torch, BACKEND):
-        importlib.import_module(f"torch_{BACKEND}")
-    backend, names = getattr(torch, BACKEND), []
+        if not hasattr(torch, BACKEND):
+            importlib.import_module(f"torch_{BACKEND}")
+    except Exception as error:
+        fail("lost the image's torch does not load:", error)
+    print(f"{UNFIT} the driver gave no answer", flush=True)  # This stays the last line if the check hangs.
+    backend, names = getattr(torch, BACKEND), list[str]()
     for index in range(min(backend.device_count(), WANTED)):
         try:
             found = getattr(backend.get_device_properties(index), "gcnArchName", "").partition(":")[0]
             if ARCHITECTURES and found and found not in ARCHITECTURES.split(";"):
                 raise RuntimeError(f"it is a {found}, and the site's node.architecture is {ARCHITECTURES}")
             ones = torch.ones(8, 8, device=f"{BACKEND}:{index}")
-            if (total := (ones @ ones).sum().item()) != 512:
-                raise RuntimeError(f"it computed {total} in place of 512")
-        except RuntimeError as error:
-            raise RuntimeError(f"device {index}: {error}") from None
+            total = (ones @ ones).sum().item()
+        except Exception as error:
+            # Once one device has worked, the image is known to.
+            fail(f"{UNFIT if names or re.search(HARDWARE, str(error)) else 'doubt'} device {index}:", error)
+        if total != 512:
+            fail(UNFIT, f"device {index}: it computed {total} in place of 512")
         names.append(backend.get_device_name(index))
     return names
 
@@ -38,14 +58,13 @@ for kind, text in dict.fromkeys(listing):
     if kind in ("process", "health"):
         tell(f"warning: another process holds a device: {text}" if kind == "process" else f"warning: {text}")
 has_torch = importlib.util.find_spec("torch")
+# Partitioned and virtual devices confuse the vendors' tools, so torch has the last word where there is one.
 try:
-    # Partitioned and virtual devices confuse the vendors' tools, so torch has the last word where there is one.
     names = tested_devices() if has_torch else [text for kind, text in listing if kind == "device"]
-    if len(names) < WANTED:
-        raise RuntimeError(f"found {len(names)} of {WANTED} devices (node.devices)")
 except Exception as error:
-    print(f"{type(error).__name__}: {' '.join(str(error).split())}".removeprefix("RuntimeError: ")[:400])
-    sys.exit(1)
+    fail("doubt", error)
+if len(names) < WANTED:
+    fail(UNFIT if names else "doubt", f"found {len(names)} of {WANTED} devices (node.devices)")
 versions = []
 for package in ("torch", "torch_npu", "vllm", "ray", "verl"):
     with contextlib.suppress(ImportError):

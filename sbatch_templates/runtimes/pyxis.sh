@@ -4,6 +4,13 @@
 #: tool = enroot
 runtime::prepare() { container::ensure sqsh; }
 
+# Pyxis gives a container all of the job's variables that the image does not set.
+pyxis::isolate() {
+  unset PYTHONPATH PYTHONHOME VIRTUAL_ENV BASH_ENV "${!CONDA_@}"
+  # By default enroot starts a login shell, and Debian's profile replaces the image's PATH.
+  export ENROOT_LOGIN_SHELL=no
+}
+
 # Pyxis saves on every node, in place, even after a failure: so one node, and the cache's temporary name.
 runtime::build() {
   local base=${IMAGE_FILE:-docker://$IMAGE_REFERENCE}
@@ -12,8 +19,11 @@ runtime::build() {
   ((${#IMAGE_RECIPE[@]} == 0)) || { base=${1%/*}/base.sqsh && step::launch head pyxis::import "$base"; } || return
   local -r SRUN_FLAGS=(--container-image="$base" --container-save="$1" --container-writable --container-remap-root
     --no-container-mount-home)
+  pyxis::isolate
   # Enroot's hook would look for a driver that this node may not have.
-  NVIDIA_VISIBLE_DEVICES=void scheduler::launch head bash -c "$(setup::script)"
+  NVIDIA_VISIBLE_DEVICES=void scheduler::launch head env HOME=/root bash -c "$(setup::script)" || return
+  # A save that fails does not fail srun. A listing reads the file's end, which is written last.
+  unsquashfs -l "$1" >/dev/null || die "Pyxis did not save the image whole; the lines above say why"
 }
 
 pyxis::import() {
@@ -21,11 +31,35 @@ pyxis::import() {
   enroot import --output "$1" "${ENGINE/docker/dockerd}://$BUILT"
 }
 
-runtime::flags() {
-  container::needs pyxis
-  local -r IFS=, names=("${PASSED[@]}" "${DEVICE_LISTS[@]}" RAY_AUTH_TOKEN RAY_AUTH_MODE)
-  SRUN_FLAGS=(--container-image="$IMAGE" --container-mounts="${BINDS[*]}" --container-workdir="$SUBMIT_DIR"
-    --no-container-mount-home --container-env="${names[*]}" "${SITE_CONTAINER_FLAGS[@]}")
+# Pyxis before 0.24 cannot mount a path with a space. Where that is in a run's name, the folder of all runs will do.
+runtime::mounts() {
+  local i
+  for i in "${!MOUNTS[@]}"; do [[ ! ${MOUNTS[i]} =~ ^([^ ]+)/run_[^/]*\  ]] || MOUNTS[i]=${BASH_REMATCH[1]}; done
+  for i in "$SITE_TMP" "$SUBMIT_DIR" "${MOUNTS[@]}" "${SITE_MOUNTS[@]}"; do
+    [[ $i != *' '* ]] || die "Pyxis cannot mount ${i%%:*}, which has a space in it; rename it"
+  done
 }
 
-runtime::enter() { "$@"; }
+runtime::flags() {
+  local name lists=()
+  runtime::mounts
+  container::needs pyxis
+  # Enroot reads what --container-env names as a file of lines, each of which sets a variable. So only the device
+  # lists, which Slurm sets in the step, go that way. The other values are put over the image's own by runtime::enter.
+  for name in "${DEVICE_LISTS[@]}"; do [[ ${!name:-} == *$'\n'* ]] || lists+=("--container-env=$name"); done
+  RLSLURM_PASSED=$(for name in "${PASSED[@]}" RAY_AUTH_{TOKEN,MODE}; do
+    [[ $name == RLSLURM_CODE || ! -v $name ]] || printf 'export %q\n' "$name=${!name}"
+  done)
+  export RLSLURM_PASSED
+  pyxis::isolate
+  local -r IFS=,
+  SRUN_FLAGS=(--container-image="$IMAGE" --container-mounts="${BINDS[*]}" --container-workdir="$SUBMIT_DIR"
+    --no-container-mount-home "${lists[@]}" "${SITE_CONTAINER_FLAGS[@]}")
+}
+
+runtime::enter() {
+  eval "$RLSLURM_PASSED"
+  # In an image with PYTORCH_VERSION, Pyxis and enroot's hook make each node look like one rank of a training job.
+  export -n RLSLURM_PASSED RANK LOCAL_RANK WORLD_SIZE MASTER_ADDR MASTER_PORT
+  "$@"
+}

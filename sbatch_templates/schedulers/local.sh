@@ -8,6 +8,8 @@ scheduler::launch() { timeout --foreground "${STEP_TIMEOUT:-0}" "${@:2}"; }
 
 scheduler::requeue() { log "not retrying: there is no queue here; rlslurm resume goes on" && return 1; }
 
+scheduler::has_left() { false; }
+
 scheduler::identify() { NODE=${NODES[0]} RANK=0; }
 
 scheduler::activate() {

@@ -61,6 +61,18 @@ scheduler::launch() {
   done
 }
 
+# scheduler::has_left JOB: whether it is certain that JOB runs nowhere else. Where Slurm does not answer, it is not.
+scheduler::has_left() {
+  local said
+  [[ $1 != "$JOB_ID" ]] || return 0
+  [[ $1 =~ ^[0-9]+(_[0-9]+)?$ ]] || return 1
+  if said=$(timeout 60 squeue -h -j "$1" -t pending,configuring,running,suspended,stopped,completing -o %T 2>&1); then
+    [[ -z $said ]]
+  else
+    [[ $said == *'Invalid job id'* ]]
+  fi
+}
+
 scheduler::identify() { NODE=$SLURMD_NODENAME RANK=$SLURM_PROCID; }
 
 scheduler::activate() { :; }

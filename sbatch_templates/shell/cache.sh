@@ -13,18 +13,13 @@ cache::ensure() {
   [[ ${entry%/*} != @("$CONTAINER_DIR"|"$DATA_DIR"|"$MODEL_DIR") ]] ||
     { touch "$entry.$UID.lock" && exec {lock}<"$entry.$UID.lock" && flock -s -w 10 "$lock"; } 2>/dev/null || true
   if [[ ! -e $entry ]]; then
-    # Another user's lock can still be read.
+    # Another user's lock can still be read. NFS then grants only a shared lock, which is enough to wait with.
     { exec {lock}>>"$entry.lock" || exec {lock}<"$entry.lock"; } 2>/dev/null || die "cannot write to ${entry%/*}"
-    flock -n -E 200 "$lock" || status=$?
-    if ((status == 200)); then
-      log "waiting for another job to build $entry"
-      flock -w "$SITE_CACHE_TIMEOUT" "$lock" || die "another job has held $entry.lock for $SITE_CACHE_TIMEOUT s"
-    elif ((status)); then
-      log "this file system has no locks, so another job may build $entry too"
-    fi
-    ((status && status != 200)) || rm -rf "$entry".partial.* 2>/dev/null || true
+    cache::lock --exclusive || status=$?
+    ((status)) || rm -rf "$entry".partial.* 2>/dev/null || true
+    ((status != 2)) || cache::lock --shared || log "this file system has no locks, so another job may build $entry too"
     # Writing to the directory also drops NFS's cached answer that the entry is missing.
-    PARTIAL=$(mktemp -d "$entry.partial.XXXXXX") || die "cannot write to ${entry%/*}"
+    PARTIAL=$(mktemp -d "$entry.partial.job${JOB_ID}_XXXXXX") || die "cannot write to ${entry%/*}"
     touch "$PARTIAL/mine"
     CLEANUPS+=(cache::discard)
     [[ -e $entry ]] || { cache::build "$@"; status=built; }
@@ -33,6 +28,29 @@ cache::ensure() {
   fi
   storage::trust "$entry"
   [[ $status == built ]] || log "using $entry"
+}
+
+# cache::lock MODE: wait for the entry's lock. This gives 2 if the file system refuses, and 1 if waiting is pointless.
+cache::lock() {
+  local -r deadline=$((SECONDS + SITE_CACHE_TIMEOUT))
+  local pause=0
+  until flock "$1" -w "$pause" -E 200 "$lock" 2>/dev/null; do
+    (($? == 200)) || return 2
+    ((pause)) || log "waiting for another job to build $entry"
+    [[ ! -e $entry ]] || return 1
+    ((pause == 0)) || cache::has_builder || { log "the job that holds $entry.lock has ended" && return 1; }
+    ((SECONDS < deadline)) || die "another job has held $entry.lock for $SITE_CACHE_TIMEOUT s"
+    pause=$((pause ? 30 : 10)) && pause=$((pause < SITE_CACHE_TIMEOUT ? pause : SITE_CACHE_TIMEOUT))
+  done
+}
+
+# NFSv3 keeps a dead node's locks, so each build's folder names its job.
+cache::has_builder() {
+  local partial
+  for partial in "$entry".partial.*; do
+    { [[ $partial =~ \.job([0-9_]+)_[[:alnum:]]+$ ]] && scheduler::has_left "${BASH_REMATCH[1]}"; } || return 0
+  done
+  return 1
 }
 
 cache::build() {

@@ -7,10 +7,26 @@ devices::check() {
   # The vendor's tool runs first, or it would list this check among the processes that hold devices.
   listing=${DEVICE_LISTING:-$(devices::list)}
   verdict=$(timeout 180 python3 "$STEP_DIR/programs/devices.py" "$NODE" "$1" "$SITE_DEVICES" "$SITE_ARCHITECTURE" \
-    <<<"$listing") || status=$?
+    "$JOB_FAULTS" <<<"$listing") || status=$?
+  ((status)) || return 0
   verdict=${verdict##*$'\n'} # Drivers write to stdout too.
-  ((status == 0)) || nodes::say unfit "the device check failed: ${verdict:-it hung or crashed, with status $status}"
+  [[ $status == @(3|124) && $verdict == @(unfit|lost|doubt)\ * ]] || verdict="doubt it hung or crashed, with status $status"
+  nodes::say "$verdict"
   return "$status"
+}
+
+# A failure that the image or the site's settings could cause is the node's only if another node has passed.
+devices::judge() {
+  local node passed='' failed=()
+  nodes::gather "$deadline" accelerator::check "${NODES[@]}" || return 0
+  for node in "${NODES[@]}"; do
+    if [[ -n ${ANSWERS[doubt $node]:-} ]]; then failed+=("$node"); else passed=$node; fi
+  done
+  ((${#failed[@]})) || return 0
+  NODE=${failed[*]}
+  [[ -z $passed ]] || { FAULT=elsewhere && die "the device check failed: ${ANSWERS[doubt ${failed[0]}]}; $passed passed"; }
+  ((${#NODES[@]} > 1)) || FAULT=yes
+  die "no node passed the device check: ${ANSWERS[doubt ${failed[0]}]}"
 }
 
 # On a bad node the vendor's tool can hang beyond the reach of any signal, so nothing waits for it.

@@ -22,12 +22,26 @@ run::begin() {
   optional code::begin
 }
 
+# NFSv3 keeps a dead node's locks. So where the run's last job has ended, or is this one, a new file takes the lock's place.
+run::lock() {
+  local -r file=$RUN_DIR/.lock
+  local lock status=0 last=
+  exec {lock}>>"$file"
+  flock -w 10 -E 200 "$lock" 2>/dev/null || status=$?
+  ((status == 200)) || return 0
+  last=$(sed -n '/"event":"start"/h; $ { g; p; }' "$RUN_DIR/events.jsonl" 2>/dev/null) || true
+  # Of several jobs that get this far, only one can make the link. A job's id means nothing on another cluster.
+  { [[ $last != *'"slurm_cluster":'* || $last == *"\"slurm_cluster\":$(json "${SLURM_CLUSTER_NAME:-}"),"* ]] &&
+    [[ $last =~ \"job_id\":\"([^\"]+) ]] && scheduler::has_left "${BASH_REMATCH[1]}" &&
+    ln "$file" "$file.$(stat -Lc %i "/dev/fd/$lock")" 2>/dev/null && exec {lock}>>"$file.new" && flock -n "$lock" &&
+    mv "$file.new" "$file"; } || die "another job is writing to $RUN_DIR; give this one its own RUN_SUFFIX"
+  log "took over the run's lock, which an attempt that has ended still held"
+}
+
 run::record() {
   local -r log_file=$(readlink "/proc/$$/fd/2") stat=$(<"/proc/$$/stat")
-  local lock status=0 fields
-  exec {lock}>>"$RUN_DIR/.lock"
-  flock -w 10 -E 200 "$lock" 2>/dev/null || status=$?
-  ((status != 200)) || die "another job is writing to $RUN_DIR; give this one its own RUN_SUFFIX"
+  local fields
+  run::lock
   touch "$RUN_DIR/events.jsonl"
   # A new job that is named by its id must not take over the run of an older job with the same id.
   [[ ! -s $RUN_DIR/events.jsonl || -n $RUN_IS_NAMED ]] || ((${SLURM_RESTART_COUNT:-0})) ||
@@ -44,6 +58,7 @@ run::record() {
     { mkdir -p .rlslurm && ln -sfT "$RUN_DIR" ".rlslurm/$JOB_ID"; } 2>/dev/null || true
   read -ra fields <<<"${stat##*) }"
   event start "\"nodes\":[$(json "${NODES[@]}")],\"log\":$(json "$log_file"),\"dir\":$(json "$PWD"),\
+\"slurm_cluster\":$(json "${SLURM_CLUSTER_NAME:-}"),\
 \"env\":{$1},\"args\":[$(json "${RUN_ARGS[@]}")],\"process\":\"$$:${fields[19]}\",\"queued\":${SUBMIT_TIME:-null}"
   log "job $JOB_ID, attempt $ATTEMPT, on ${NODES[*]}, in $RUN_DIR"
 }

@@ -1,6 +1,6 @@
 # ---- One step holds an agent on every node. Orders go down its stdin and answers come up its
 # stdout. When stdin closes, however this script ends, each agent kills all that it started.
-#: programs = agent.py
+#: programs = agent.py ray_access.py ray_guard/sitecustomize.py
 nodes::start() {
   declare -gA ANSWERS=()
   coproc AGENTS {
@@ -19,7 +19,8 @@ nodes::serve() {
   [[ -w $RUN_DIR ]] || die "this node cannot write to $RUN_DIR; is it on shared storage?"
   ((RANK)) || printf '%s\n' "$RLSLURM_CODE" >"$RUN_DIR/.step" # For `rlslurm shell`.
   nodes::activate
-  program agent.py "$NODE" "$RANK" "${NODE_INTERFACE:-$SITE_INTERFACE}" "${STEP_SHELL[@]}" && return
+  program agent.py "$NODE" "$RANK" "${NODE_INTERFACE:-$SITE_INTERFACE}" "$SITE_TRUSTED_NETWORK" "${STEP_SHELL[@]}" &&
+    return
   local -r status=$?
   ray::keep_logs
   # The step outlives one agent, so its end must be reported. After a hang-up nobody listens, and the write may fail.

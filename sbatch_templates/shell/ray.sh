@@ -2,7 +2,7 @@
 #: programs = ready.py
 ray::start() {
   local -r deadline=$((SECONDS + SITE_RAY_TIMEOUT)) head=${NODES[0]}
-  # Ray 2.52 and later let in only those who hold the token; earlier ones ignore it.
+  # Ray lets in only those who hold the token, or the TLS key that ray_access.py makes from it.
   RAY_AUTH_TOKEN=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \n')
   export RAY_AUTH_TOKEN RAY_AUTH_MODE=token
   retry::prepare
@@ -17,12 +17,31 @@ ray::start() {
     ray::await ray::start_node "Ray's head did not start" "$head"
     ray::await ray::start_node "the node did not join Ray" "${NODES[@]}"
   fi
+  optional devices::judge
   ray::await accelerator::check "the device check did not end" "${NODES[@]}"
   ray::await ray::count "Ray did not show every node and device" "$head"
   log "Ray is up at $RAY_HEAD: ${#NODES[@]} node(s) with $SITE_DEVICES device(s) each"
+  ray::vet true
   log "nodes:$(for node in "${NODES[@]}"; do printf ' %s' "$node=${ANSWERS[hello $node]%:*}"; done)"
   [[ $SITE_DASHBOARD == false ]] || log "for Ray's dashboard at http://localhost:8265, run: ssh -N -L \
 8265:127.0.0.1:$((${RAY_HEAD##*:} + 1)) ${SLURM_SUBMIT_HOST:+-J $(id -un)@$SLURM_SUBMIT_HOST }$(id -un)@$head"
+}
+
+# ray::vet COMMAND…: unless it is known that this image's Ray can be closed to other users, let COMMAND show it.
+# `rlslurm submit` sends an image without this mark through the prepare job, so that it is refused before the queue.
+ray::vet() {
+  local -r mark=$(ray::mark)
+  [[ -n $mark && ! -e $mark ]] || return 0
+  "$@" || die "Ray cannot start in this image; the lines above say why"
+  { mkdir -p "${mark%/*}" && touch "$mark"; } 2>/dev/null || true
+}
+
+ray::mark() {
+  local -r image=${IMAGE:-}
+  local stamp=
+  [[ $SITE_TRUSTED_NETWORK == false && (-n $image || -z $(command -v openssl)) ]] || return 0
+  [[ $image != "${IMAGE_FILE:-}" || ! -f $image ]] || stamp=$(cache::stamp "$image")
+  echo "$CONTAINER_DIR/.vetted/ray-check-$(cache::key "$image$stamp" "${SITE_VENV:-}" "${PACKAGES:-}" "${IMAGE_ACTIVATE[@]}")"
 }
 
 # ray::await ANSWER COMPLAINT NODE…
@@ -39,10 +58,10 @@ ray::await() {
 # The agent has claimed the thousand ports from NODE_PORT on.
 ray::start_node() {
   local -r port=$NODE_PORT log=$STEP_DIR/ray-start.log
-  local flags=(--address="$1") verdict=lost
+  local flags=(--address="$1") verdict=lost name session=("RAY_ADDRESS=$1")
   # For `rlslurm shell`, in a directory that only the user can open.
-  printf 'export %q\n' RAY_ADDRESS="$1" RAY_AUTH_MODE=token RAY_AUTH_TOKEN="$RAY_AUTH_TOKEN" \
-    NODE_IP="$NODE_IP" NODE_PORT="$port" >"$STEP_DIR/session"
+  for name in NODE_IP NODE_PORT "${!RAY_AUTH_@}" "${!RAY_TLS_@}" "${!RAY_USE_TLS@}"; do session+=("$name=${!name}"); done
+  printf 'export %q\n' "${session[@]}" >"$STEP_DIR/session"
   # Ray rejects these on a worker. It opens its directory to every user, so that lies inside the step's private one.
   ((RANK)) || flags=(--head --port=$((port + 1)) --include-dashboard="$SITE_DASHBOARD" --temp-dir="$STEP_DIR/r"
     --dashboard-port=$((port + 2)))

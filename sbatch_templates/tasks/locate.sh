@@ -8,7 +8,7 @@ main() {
   declare -F storage::trust >/dev/null || storage::trust() { :; } # The scripts of 0.1 have none.
   cache::ensure() { printf 'entry\0%s\0' "$1" && storage::trust "$1"; }
   (storage::trust "${MOUNTS[@]}" "$MODEL_DIR/huggingface" ${JOB_CODE:+"$CHECKPOINT_DIR/code"})
-  (runtime::prepare && printf 'image\0%s\0' "${IMAGE:-}")
-  ! declare -F data::ensure >/dev/null || (data::ensure && printf 'data\0%s\0' "$DATA_PATH")
-  ! declare -F model::ensure >/dev/null || (model::ensure && printf 'model\0%s\0' "$MODEL_PATH")
+  (runtime::prepare && printf 'image\0%s\0entry\0%s\0' "${IMAGE:-}" "$(optional ray::mark)" && optional runtime::mounts)
+  ! declare -F data::ensure >/dev/null || (data::ensure && printf 'data\0%s\0' "$DATA_PATH" && optional runtime::mounts)
+  ! declare -F model::ensure >/dev/null || (model::ensure && printf 'model\0%s\0' "$MODEL_PATH" && optional runtime::mounts)
 }

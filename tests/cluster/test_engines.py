@@ -143,7 +143,7 @@ def test_a_digest_and_a_file_with_set_up_are_cached_and_a_failed_build_leaves_no
 
 @pytest.mark.long
 def test_pyxis_imports_what_docker_built_from_a_dockerfile(alice):
-    alice.env |= pyxis.environment(alice.dir, f"{containers.DOUBLES / 'enroot'}:{alice.env['PATH']}")
+    alice.env |= pyxis.environment(alice.cluster, f"{containers.DOUBLES / 'enroot'}:{alice.env['PATH']}")
     alice.env["ENGINE"] = "vllm"  # verl's example scripts read this.
     site(alice, "pyxis", images={"ray": containers.recipe(alice) | {"setup": ["echo then set up >>/opt/note"]}})
     assert "Fetching image dockerd://localhost/rlslurm-base:" in prepare(alice)

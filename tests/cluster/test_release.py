@@ -34,7 +34,6 @@ def test_an_installed_rlslurm_runs_the_main_job(sunk, source, python):  # noqa: 
         assert not [file for file in files if not (inside / file.relative_to(ROOT / folder)).exists()]
     example = (ROOT / "examples/grpo-qwen3-8b.sunk.sbatch").read_text()
     assert rlslurm("render", "--site", "sunk", "grpo-qwen3-8b") == example
-    sunk.write("gsm/train.jsonl", '{"question": "2+2?", "answer": "#### 4"}\n' * 1024)
     rlslurm("check", "--site", "bed", "job")
     job = json.loads(rlslurm("submit", "--site", "bed", "job", "--json"))
     assert "reported" in rlslurm("logs", "-f")

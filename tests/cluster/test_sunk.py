@@ -1,14 +1,17 @@
-"""The built-in site sunk and job grpo-qwen3-8b, through the double for Pyxis, with a trainer that only reports."""
+"""The built-in site sunk and job grpo-qwen3-8b, through Pyxis or its double, with a trainer that only reports."""
 
 import json
+import sys
 from pathlib import Path
 
 import pytest
 
 from tests import hub
+from tests.cluster import registry
 from tests.cluster.doubles import pyxis
 from tests.cluster.harness import wait_until
 from tests.cluster.user import SMALL, User
+from tests.support import write
 from tests.verl_versions import compose
 
 REFERENCE = "verlai/verl:app-verl0.5-transformers4.55.4-vllm0.10.0-mcore0.13.0-te2.2"
@@ -36,22 +39,20 @@ else echo "$4" >"$2/HEAD"; fi
 
 
 @pytest.fixture
-def sunk(cluster, user, tmp_path):
-    """Alice, in a directory with a space and a quote, with a registry and a hub that the nodes can reach."""
-    user = User(cluster, directory="alice's runs")
-    user.registry = cluster.workdir("registry")
+def sunk(cluster, user):
+    """Alice, in a directory with a quote, with a registry and a hub that the nodes can reach."""
+    user = User(cluster, directory="alice's")
     files = {"/opt/image/bin/git": GIT, "/opt/image/bin/pip": "#!/bin/sh\n", "/opt/image/main_ppo.py": TRAINER}
     image_env = {"PYTHONPATH": "/opt/verl", "NCCL_SOCKET_IFNAME": "from-the-image", "HF_TOKEN": "from-the-image"}
-    pyxis.publish(user.registry, REFERENCE, files=files, env=image_env, workdir="/opt")
-    user.env = pyxis.environment(user.registry, cluster.path) | {"REAL_HOME": str(cluster.home())}
+    user.env = pyxis.environment(cluster) | {"REAL_HOME": str(cluster.home())}
     (cluster.home() / "marker").touch()
-    user.write("site_configs/bed.toml", f'extends = "sunk"\nnode.check_devices = false\n{SMALL}')
-    for split in "train", "test":
-        user.write(f"gsm/{split}.jsonl", '{"question": "2+2?", "answer": "#### 4"}\n')
-    user.write("jobs/job.toml", 'extends = "grpo-qwen3-8b"\ndata.source = "gsm"')
-    with hub.on_cluster(cluster) as user.hub:
+    site = f'extends = "sunk"\nnode.check_devices = false\ncontainer.mirror = "{registry.OPEN}"\n{SMALL}'
+    user.write("site_configs/bed.toml", site)
+    user.write("jobs/job.toml", 'extends = "grpo-qwen3-8b"')
+    with registry.serving(cluster) as user.registry, hub.on_cluster(cluster) as user.hub:
+        user.registry.publish(REFERENCE, files, image_env | {"PYTORCH_VERSION": "2.5"}, workdir="/opt")
         user.hub.add_model("Qwen/Qwen3-8B")
-        user.hub.add_gsm8k()
+        user.hub.add_gsm8k(train=1024)
         user.env |= user.hub.env
         yield user
 
@@ -84,7 +85,7 @@ def test_the_image_is_built_once_and_secrets_reach_the_trainer_alone(sunk):
     expected = {"NCCL_SOCKET_IFNAME": "eth0", "NCCL_IB_HCA": "ibp", "UCX_TLS": "tcp", "HF_HUB_OFFLINE": "1"}
     expected |= {"PMIX_MCA_gds": "^ds12", "WANDB_DIR": str(job["run_dir"])}
     assert expected.items() <= seen["env"].items()
-    assert not {"ROCR_VISIBLE_DEVICES", "WANDB_MODE"} & set(seen["env"])
+    assert not {"ROCR_VISIBLE_DEVICES", "WANDB_MODE", "RANK", "LOCAL_RANK"} & set(seen["env"])
     config = compose("0.5.0", seen["argv"])
     assert config.trainer.default_local_dir == str(job["run_dir"])
     assert (config.trainer.nnodes, config.actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu) == (2, 20)
@@ -96,8 +97,38 @@ def test_the_image_is_built_once_and_secrets_reach_the_trainer_alone(sunk):
     log = sunk.finish(again)
     assert "building" not in log and "no WANDB_API_KEY: W&B logs offline" in log
     assert report(again)["env"]["WANDB_MODE"] == "offline"
-    assert [reference for _, reference in pyxis.imports(sunk.registry)] == [f"docker://{REFERENCE}"]
+    assert [reference for _, reference in sunk.registry.imports()] == [REFERENCE]
     sunk.assert_nothing_left()
+
+
+def test_the_image_keeps_its_python_whatever_the_shell_has_and_secrets_arrive_whole(sunk):
+    secret = "two lines, '$(and)' a\nPATH=/leak\nLEAK=yes\n"
+    sunk.registry.publish("library/plain:1", env={"MINE": "from-the-image"})
+    sunk.write("host/bin/python3", "#!/bin/sh\nexit 9", 0o755)
+    sunk.write("host/profile", "[[ ! -e /etc/rc ]] || exit 9")
+    shell = {"VIRTUAL_ENV": "host", "CONDA_PREFIX": "host", "PYTHONHOME": sys.base_prefix}
+    shell |= {"BASH_ENV": f"{sunk.dir}/host/profile", "PATH": f"{sunk.dir}/host/bin:{sunk.env['PATH']}"}
+    shell["RUN_SUFFIX"] = "a name"
+    dumps = "import json, os, sys\njson.dump([sys.prefix, dict(os.environ)], open(os.environ['RUN_DIR'] + '/%s', 'w'))"
+    sunk.program(dumps % "report.json", toml='secrets = ["MINE"]')
+    job = sbatch(sunk, "--set", "images.ray.reference=plain:1", MINE=secret, WANDB_NOTES=secret, **shell)
+    job["run_dir"] = sunk.dir / "checkpoints/run_a name"
+    sunk.finish(job)
+    prefix, env = report(job)
+    assert (prefix, env["PATH"]) == (sys.prefix, f"/opt/image/bin:{sys.prefix}/bin:/usr/bin:/bin")
+    assert env["MINE"] == env["WANDB_NOTES"] == secret
+    assert not {"LEAK", "RLSLURM_PASSED", *shell.keys() - {"PATH", "RUN_SUFFIX"}} & env.keys()
+
+
+def test_an_image_that_was_saved_in_part_is_not_cached(sunk):
+    # As when the kernel ends mksquashfs for want of memory. This folder begins slurmd's PATH.
+    cut = '#!/bin/sh\n/usr/bin/mksquashfs "$@"\ncase $2 in */new) truncate -s 300 "$2" && exit 137 ;; esac'
+    packer = write(sunk.cluster.dir / "bin/mksquashfs", cut, 0o755)
+    try:
+        assert "Pyxis did not save the image whole" in sunk.finish(sbatch(sunk), "FAILED", 1)
+    finally:
+        packer.unlink()
+    assert not list(sunk.dir.glob("images/*.sqsh"))
 
 
 def test_four_jobs_on_a_cold_cache_build_each_thing_once(sunk):
@@ -109,7 +140,7 @@ def test_four_jobs_on_a_cold_cache_build_each_thing_once(sunk):
         assert logs.count(f"building {sunk.dir}/{folder}/") == 1
         assert logs.count(f"using {sunk.dir}/{folder}/") == 3
     assert "waiting for another job" in logs
-    assert len(pyxis.imports(sunk.registry)) == 1
+    assert len(sunk.registry.imports()) == 1
     assert sum(asked.method == "GET" and "config.json" in asked.path for asked in sunk.hub.requests()) == 1
     sunk.assert_nothing_left()
 
@@ -118,7 +149,7 @@ def test_a_failed_build_leaves_no_image(sunk):
     log = sunk.finish(sbatch(sunk, VERL_VERSION="missing"), "FAILED", 1)
     assert "pathspec 'missing'" in log and "error: phase image on n" in log
     assert "404 Not Found" in sunk.finish(sbatch(sunk, VERL_TAG="nonesuch"), "FAILED", 1)
-    assert pyxis.imports(sunk.registry)[-1][1] == "docker://verlai/verl:nonesuch"
+    assert sunk.registry.imports()[-1][1] == "verlai/verl:nonesuch"
     assert not list(sunk.dir.glob("images/*.sqsh"))
     sunk.assert_nothing_left()
 
@@ -148,7 +179,7 @@ def test_on_a_cold_cache_no_gpu_is_held_until_all_is_whole(sunk):
         fields = ("-nXP", "-j", job_id, "-o", "Start,AllocTRES")
         return sunk.run("sacct", *fields, env={"SLURM_TIME_FORMAT": "%s"}).stdout.strip().split("|")
 
-    assert "gpu" not in record(job["prepare_job_id"])[1]
+    assert "gpu" not in record(job["prepare_job_id"])[1] and "mem=512G" in record(job["prepare_job_id"])[1]
     start, resources = record(job["job_id"])
     entries = [Path(event["path"]) for event in sunk.events(job) if event["event"] == "cache"]
     assert "gres/gpu=8" in resources and len(entries) == 3
@@ -157,6 +188,9 @@ def test_on_a_cold_cache_no_gpu_is_held_until_all_is_whole(sunk):
 
     warm = sunk.submit("job", "--no-check", "--set", "slurm.options=['--hold']")
     assert warm["prepare_job_id"] is None
+    other_data = sunk.submit("job", "--no-check", "--set", "data.max_train_rows=8", "--set", "slurm.options=['--hold']")
+    assert sunk.cluster.wait_job(other_data["prepare_job_id"])[0] == "COMPLETED"
+    assert "mem=64G" in record(other_data["prepare_job_id"])[1]
 
 
 def test_a_failed_prepare_cancels_the_gpu_job(sunk):

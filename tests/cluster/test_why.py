@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.cluster import registry
 from tests.cluster.doubles import pyxis
 from tests.cluster.harness import wait_until
 
@@ -111,19 +112,36 @@ def test_a_checkpoint_on_a_full_disk(user):
         root(user, "umount", "--lazy", disk, host="n1")
 
 
-@pytest.mark.parametrize(("image", "cause"), [("trainer:2", "image-not-found"), ("secret:1", "image-pull-auth")])
-def test_an_image_that_cannot_be_prepared(user, image, cause):
-    registry = user.cluster.workdir("registry")
-    pyxis.publish(registry, "team/trainer:1")
-    pyxis.publish(registry, "team/secret:1", private=True)
-    user.env = pyxis.environment(registry, user.cluster.path)
+IMAGE = f"images.ray.reference={registry.OPEN}/team/trainer"
+BAD_IMAGES = {
+    "no such tag": ([f"{IMAGE}:2"], "image-not-found", "404 Not Found"),
+    "no login": ([f"images.ray.reference={registry.PRIVATE}/team/trainer:1"], "image-pull-auth", "401 Unauthorized"),
+    "no registry": (
+        ["images.ray.reference=ctl:9/team/trainer:1"],
+        "image-import-failed",
+        "curl: (7) Failed to connect",
+    ),
+    "no shell on its path": ([f"{IMAGE}:pathless"], "container-start-failed", "sh: not found"),
+    "a failed set-up": ([f"{IMAGE}:1", "images.ray.setup=['git clone /absent']"], "unknown", "fatal: repository"),
+    "a missing mount": ([f"{IMAGE}:1", "mounts=['/absent']"], "container-start-failed", "failed to mount: /absent"),
+    "no Ray": ([f"{IMAGE}:bare"], "python-env-broken", "No module named 'ray'"),
+}
+
+
+@pytest.mark.parametrize("case", BAD_IMAGES)
+def test_an_image_that_cannot_be_prepared_is_explained_by_its_telling_line(user, case):
+    settings, cause, line = BAD_IMAGES[case]
+    user.env = pyxis.environment(user.cluster)
     user.program("")
-    settings = ("--set", "container.runtime=pyxis", "--set", f"images.ray.reference=team/{image}")
-    job = user.submit("job", "--no-check", *settings)
-    user.cluster.wait_job(job["job_id"])
+    with registry.serving(user.cluster) as images, registry.serving(user.cluster, registry.PRIVATE):
+        images.publish("team/trainer:1")
+        images.publish("team/trainer:pathless", env={"PATH": "/opt/bin"})
+        images.publish("team/trainer:bare", python="/usr")
+        job = user.submit("job", "--no-check", *(f"--set={each}" for each in ("container.runtime=pyxis", *settings)))
+        user.cluster.wait_job(job["job_id"])
     found = why(user)
-    assert (found["cause"], found["phase"]) == (cause, "image"), user.log(job)
-    assert found["node"] in user.cluster.nodes
+    assert found["cause"] == cause and line in found["evidence"][0], (found, user.log(job))
+    assert found["phase"] in ("image", "check") and found["node"] not in found["fix"]
 
 
 @pytest.mark.parametrize(

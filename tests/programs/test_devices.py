@@ -9,11 +9,13 @@ from pathlib import Path
 import pytest
 
 from rlslurm import assets
+from rlslurm.config.signatures import retry_patterns
 from rlslurm.script import parts
 from tests.support import ROOT, shared, write
 
 FAKES = ROOT / "tests/cluster/doubles/devices"
 H200 = {"backend": "cuda", "count": 2, "name": "NVIDIA H200"}
+UNFIT = "unfit the device check failed:"
 MI300X = ["device AMD GPU 0x74a1"]
 # In the layouts that users have posted: a fifth column, and a table with a column for each field.
 NPU_NEWER = """
@@ -41,6 +43,7 @@ def shell(accelerator, command, torch=None, **variables):
     text = "\n".join(part.text for part in parts.with_needs([f"accelerators/{accelerator}"]))
     env = {"PATH": f"{Path.cwd()}/bin:/usr/bin:/bin", "STEP_DIR": assets.TEMPLATES, "NODE": "n1", "SITE_DEVICES": "2"}
     env |= {"SITE_CHECK_DEVICES": "true", "SITE_ARCHITECTURE": "", "PYTHONDONTWRITEBYTECODE": "1"}
+    env |= {"JOB_FAULTS": json.dumps(retry_patterns())}
     env |= {"PYTHONPATH": FAKES, "FAKE_DEVICES": json.dumps(torch)} if torch else {}
     script = f'set -euo pipefail\n{text}\nnodes::say() {{ echo "$*"; }}\n{command}'
     return subprocess.run(["bash", "-c", script], env=env | variables, capture_output=True, text=True, timeout=200)
@@ -125,25 +128,49 @@ def test_torch_has_the_last_word_and_versions_are_told():
 @pytest.mark.parametrize(
     ("accelerator", "torch", "verdict"),
     [
-        ("nvidia", {"count": 1}, "found 1 of 2 devices (node.devices)"),
-        ("nvidia", {"miscounts": "cuda:1"}, "device 1: it computed 2048.0 in place of 512"),
-        ("nvidia", {"raises": "cuda:0"}, "device 0: uncorrectable ECC error encountered Compile with more checks"),
-        ("ascend", {}, "ImportError: libhccl.so: cannot open shared object file: No such file or directory"),
+        ("nvidia", {"count": 1}, f"{UNFIT} found 1 of 2 devices (node.devices)"),
+        ("nvidia", {"miscounts": "cuda:1"}, f"{UNFIT} device 1: it computed 2048.0 in place of 512"),
+        (
+            "nvidia",
+            {"raises": "cuda:0"},
+            f"{UNFIT} device 0: uncorrectable ECC error encountered Compile with more checks",
+        ),
+        ("nvidia", {"count": 0}, "doubt found 0 of 2 devices (node.devices)"),
+        (
+            "ascend",
+            {},
+            "lost the image's torch does not load: "
+            "ImportError: libhccl.so: cannot open shared object file: No such file or directory",
+        ),
         (
             "rocm",
             {"properties": {"gcnArchName": "gfx90a:sramecc+:xnack-"}},
-            "device 0: it is a gfx90a, and the site's node.architecture is gfx942;gfx950",
+            "doubt device 0: it is a gfx90a, and the site's node.architecture is gfx942;gfx950",
         ),
     ],
 )
-def test_a_fault_is_one_line_for_the_batch_script(accelerator, torch, verdict):
+def test_a_fault_is_one_line_that_says_whose_it_is(accelerator, torch, verdict):
     done = shell(accelerator, "accelerator::check", H200 | torch, SITE_ARCHITECTURE="gfx942;gfx950")
-    assert (done.returncode, done.stdout) == (1, f"unfit the device check failed: {verdict}\n")
+    assert (done.returncode, done.stdout) == (3, f"{verdict}\n")
+
+
+@pytest.mark.parametrize(
+    ("torch", "verdict"),
+    [
+        ("import os; os.abort()", "doubt it hung or crashed, with status 134"),
+        ("import time; time.sleep(60)", "doubt it hung or crashed, with status 124"),
+        ("import time\nclass cuda: device_count = lambda: time.sleep(60)", f"{UNFIT} the driver gave no answer"),
+    ],
+)
+def test_a_hang_is_the_nodes_only_once_torch_has_loaded(torch, verdict):
+    write("bin/timeout", '#!/bin/sh\n[ "$1" != 180 ] || { shift; set -- 4 "$@"; }\nexec /usr/bin/timeout "$@"', 0o755)
+    done = shell("nvidia", "accelerator::check", H200, PYTHONPATH=write("image/torch.py", torch).parent)
+    assert done.stdout == f"{verdict}\n"
 
 
 def test_real_torch_finds_no_device_that_is_hidden():
     done = shell("nvidia", "accelerator::check", H200, PYTHONPATH="", CUDA_VISIBLE_DEVICES="")
-    assert done.stdout == "unfit the device check failed: found 0 of 2 devices (node.devices)\n"
+    assert done.stdout == "doubt found 0 of 2 devices (node.devices)\n"
 
 
 def test_a_site_can_turn_the_check_off():

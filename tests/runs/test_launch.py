@@ -67,6 +67,21 @@ def test_a_directory_that_pyxis_would_misread_is_refused_before_the_queue(scene,
     assert "',' in it" in cli(*SUBMIT, status=2).stderr
 
 
+@pytest.mark.parametrize("setting", ["storage.root=my runs", "data.source=my rows.csv", "mounts=['/my data']"])
+def test_a_space_that_pyxis_cannot_mount_is_refused_before_the_queue(scene, setting):
+    write("my rows.csv", "question,answer\n")
+    check = ("check", "--site", "sunk", "grpo-qwen3-8b", "--set", setting)
+    assert "which has a space in it" in cli(*check, status=2).stdout
+    assert "a space" not in cli(*check, "--set", "container.runtime=apptainer", status=None).stdout
+
+
+@pytest.mark.parametrize("variable", ["RAY_AUTH_MODE=disabled", "RAY_USE_TLS=0", "RAY_TLS_CA_CERT=ca"])
+def test_a_variable_that_would_open_ray_needs_a_trusted_network(variable):
+    render = ("render", "--site", "sunk", "grpo-qwen3-8b", "--set", f"env.{variable}")
+    assert "ray.trusted_network = true" in cli(*render, status=2).stderr
+    assert variable in cli(*render, "--set", "ray.trusted_network=true").stdout
+
+
 def test_resume_keeps_the_runs_variables_and_overrides_not_the_shells(scene, project):
     cli(*SUBMIT, env={"VERL_TAG": "first"})
     scene.answer("sbatch", "42")

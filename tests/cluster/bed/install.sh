@@ -9,7 +9,7 @@ need_root
 packages=(
     slurmctld slurmd slurm-client slurmdbd munge mariadb-server
     iproute2 nftables procps tini squashfs-tools python3-venv
-    podman runc uidmap docker-registry environment-modules git
+    podman runc uidmap docker-registry curl openssl environment-modules git
     openssh-server openssh-client tcsh
 )
 missing=()

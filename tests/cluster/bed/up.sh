@@ -4,6 +4,7 @@
 # The hosts are ctl (munged, MariaDB, slurmdbd, slurmctld, login) and n1 to n4 (slurmd). Each has its own
 # network, UTS, IPC, mount and PID namespace, its own /tmp, /run and /dev/shm, and no default route.
 # The rest of the file system is shared. BED_NODES sets another number of nodes, up to 98.
+# BED_PYXIS names a prefix in which Pyxis and enroot are installed. Slurm then loads that plug-in, in place of the double.
 set -euo pipefail
 umask 022
 # shellcheck source-path=SCRIPTDIR source=lib.sh
@@ -35,7 +36,8 @@ list_shares() {
     local -r checkout=$(realpath "$bed/../../..")
     local -r python=$(realpath -m "$checkout/.venv/bin/python") apptainer=$(realpath -m "$dir/bin/apptainer")
     local path
-    for path in "$dir" "$checkout" "$checkout/.venv" "$checkout/../shared" "${python%/*/*}" "${apptainer%/*/*}"; do
+    for path in "$dir" "$checkout" "$checkout/.venv" "$checkout/../shared" "${python%/*/*}" "${apptainer%/*/*}" \
+        "${BED_PYXIS:-}"; do
         if [[ -d $path && $path != /usr ]]; then realpath "$path"; fi
     done | LC_ALL=C sort -u
 }
@@ -80,6 +82,29 @@ configure_slurm() {
     chmod 600 "$dir/etc"/{slurmdbd.conf,munge.key}
 }
 
+# Enroot's own defaults hold, but for its directories, plain HTTP and the host's software, which test images lack.
+configure_enroot() {
+    local -r config=$dir/etc/enroot checkout=$(realpath "$bed/../../..")
+    local path
+    install "$bed/../doubles/enroot/nvidia-container-cli" "$dir/bin/"
+    mkdir -p "$config/mounts.d" "$checkout/.cache"
+    for path in /usr /etc/alternatives "$checkout/.cache" "$(realpath "$checkout/.venv")" \
+        "$(realpath -m "$(realpath -m "$checkout/.venv/bin/python")/../..")"; do
+        echo "$path $path none x-create=dir,rbind,ro 0 -1"
+    done | awk '!seen[$0]++' >"$config/mounts.d/90-host.fstab"
+    [[ -n ${BED_PYXIS:-} ]] || return 0
+    [[ -f $BED_PYXIS/lib/slurm/spank_pyxis.so && -x $BED_PYXIS/bin/enroot ]] ||
+        die "BED_PYXIS must hold lib/slurm/spank_pyxis.so and bin/enroot"
+    cp -R "$BED_PYXIS/etc/enroot/." "$config"
+    echo "required $BED_PYXIS/lib/slurm/spank_pyxis.so" >"$dir/etc/plugstack.conf"
+    install /dev/stdin "$dir/bin/enroot" <<END
+#!/bin/bash
+export ENROOT_SYSCONF_PATH=$config ENROOT_ALLOW_HTTP=y ENROOT_RUNTIME_PATH=/run/user/\$UID/enroot
+export ENROOT_DATA_PATH=/tmp/enroot-data-\$UID ENROOT_CACHE_PATH=/tmp/enroot-cache-\$UID PATH=\$PATH:$BED_PYXIS/bin
+exec $BED_PYXIS/bin/enroot "\$@"
+END
+}
+
 start_controller() {
     host::start ctl
     host::run ctl ip link add eth0 address 02:77:00:00:00:00 up type bridge
@@ -115,6 +140,7 @@ list_shares >"$dir/shares"
 write_etc
 make_devices
 configure_slurm
+configure_enroot
 start_controller
 start_nodes
 echo "Slurm is up in $dir after $SECONDS s. Try: $dir/on ctl srun -N4 hostname" >&2

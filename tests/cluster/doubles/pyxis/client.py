@@ -9,7 +9,6 @@ from typing import NoReturn
 from .errors import PyxisError
 from .options import Options, split
 from .process import become, inherited_environment
-from .registry import REGISTRY_VARIABLE
 
 LIBEXEC = Path(__file__).resolve().parent / "libexec"
 
@@ -21,12 +20,10 @@ def main() -> NoReturn:
     except PyxisError as error:
         print(*(f"srun: error: pyxis: {line}" for line in error.args), sep="\n", file=sys.stderr)
         sys.exit(255)
-    if command and (options.image or options.name):
-        if REGISTRY_VARIABLE not in env:
-            sys.exit(f"pyxis double: {REGISTRY_VARIABLE} is not set")
+    if command and options.image:
         # Like Pyxis's own hook, an epilog runs however the task ends, and no process stands between Slurm and it.
         for_srun.append(f"--task-epilog={LIBEXEC / 'task-exit'}")
-        command = [str(LIBEXEC / "task-init"), json.dumps(asdict(options)), env[REGISTRY_VARIABLE], *command]
+        command = [str(LIBEXEC / "task-init"), json.dumps(asdict(options)), *command]
     elif command:
         for name, value in asdict(options).items():
             if value != getattr(Options(), name):

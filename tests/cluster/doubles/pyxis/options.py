@@ -11,12 +11,12 @@ SWITCHES = {
     "--no-container-remap-root": ("remap_root", False),
     "--container-writable": ("writable", True),
     "--container-readonly": ("writable", False),
-    # No image here has an entrypoint.
+    # The double runs no entrypoint.
     "--container-entrypoint": ("entrypoint", True),
     "--no-container-entrypoint": ("entrypoint", False),
     "--container-entrypoint-log": ("entrypoint_log", True),
 }
-VALUED = {f"--container-{name}": name for name in ("image", "name", "workdir", "save", "mounts", "env")}
+VALUED = {f"--container-{name}": name for name in ("image", "workdir", "save", "mounts", "env")}
 
 # Where the command starts depends on which of srun's own options take the next word.
 SHORT_WITH_VALUE = "ABbCcDdeGiJLMmNnopqrSTtWwx"
@@ -32,10 +32,9 @@ LONG_WITHOUT_VALUE = {
 
 @dataclass
 class Options:
-    """Pyxis's flags. The defaults are those of a strict site."""
+    """Pyxis's flags. The defaults are enroot's own."""
 
     image: str = ""
-    name: str = ""
     workdir: str = ""
     save: str = ""
     mounts: list[list[str]] = field(default_factory=list)

@@ -4,38 +4,30 @@ import fcntl
 import json
 import os
 import pwd
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 from typing import NoReturn
 
-from . import namespace
+from . import environ, image, namespace
 from .errors import EnrootError, PyxisError
 from .options import Options
 from .process import become, inherited_environment
-from .registry import CONFIG, pull
 
 # Local to the node. libexec/task-exit reads the same layout.
 STATE = Path(f"/run/user/{os.getuid()}/pyxis")
-HOME = pwd.getpwuid(os.getuid()).pw_dir
-START_FAILED = "container start failed with error code: 1"
+USER = pwd.getpwuid(os.getuid())
+START_FAILED = environ.START_FAILED.format(1)
 
 
-def unpack(image: str, registry: Path, rootfs: Path) -> None:
-    if image[0] not in "./":
-        if os.environ["SLURM_STEP_NUM_TASKS"] == "1":
-            print(f"pyxis: importing docker image: {image}", file=sys.stderr)
-        pull(registry, image, rootfs)
-        print(f"pyxis: imported docker image: {image}", file=sys.stderr)
+def unpack(name: str, rootfs: Path) -> None:
+    if name[0] in "./":
+        image.unsquash(name, rootfs)
         return
-    failed, path = f"failed to create container filesystem for image: {image}", Path(image).resolve()
-    if not path.is_file():
-        raise EnrootError(failed, f"[ERROR] No such file or directory: {path}")
-    argv = ["/usr/bin/unsquashfs", "-no-xattrs", "-d", str(rootfs), str(path)]
-    if subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, check=False).returncode:
-        shutil.rmtree(rootfs, ignore_errors=True)
-        raise EnrootError(failed, f"[ERROR] Invalid image format: {path}")
+    if os.environ["SLURM_STEP_NUM_TASKS"] == "1":
+        print(f"pyxis: importing docker image: {name}", file=sys.stderr)
+    image.pull(name, rootfs)
+    print(f"pyxis: imported docker image: {name}", file=sys.stderr)
 
 
 def as_enroot_reads(path: str) -> str:
@@ -48,18 +40,25 @@ def as_enroot_reads(path: str) -> str:
     return echo.stdout.removesuffix("\n")
 
 
-def start(options: Options, rootfs: Path, base: list[str], home: str) -> None:
-    for source, _, _ in options.mounts:
-        if source.startswith("/") and not os.path.exists(source):
-            raise PyxisError(f"--container-mounts: source path does not exist: {source}")
+def users_mounts(options: Options) -> list[tuple[str, str, str]]:
+    """Each mount becomes a line of words, and enroot knows no way to quote a space."""
+    lines = (f"{as_enroot_reads(source)} {as_enroot_reads(target)}" for source, target, _ in options.mounts)
+    return [(*line.split()[:2], mount[2]) for line, mount in zip(lines, options.mounts, strict=True)]
+
+
+def start(options: Options, rootfs: Path) -> None:
+    sites = [line.split()[0] for line in (environ.CONFIG / "mounts.d/90-host.fstab").read_text().splitlines()]
+    home = "/root" if options.remap_root else USER.pw_dir
     mounts = [
         *((path, path, "") for path in ("/dev", "/proc")),
         *(("tmpfs", path, "") for path in ("/tmp", "/var/run", "/var/lock")),
-        *((path, path, "ro") for path in ("/sys", *base) if os.path.exists(path)),
-        *([(HOME, home, "")] if options.mount_home else []),
-        *((as_enroot_reads(source), as_enroot_reads(target), flags) for source, target, flags in options.mounts),
+        *((path, path, "ro") for path in ("/sys", "/etc/hosts", "/etc/resolv.conf", *sites)),
+        *([(USER.pw_dir, home, "")] if options.mount_home else []),
+        *users_mounts(options),
     ]
-    (rootfs / home.lstrip("/")).mkdir(parents=True, exist_ok=True)
+    (rootfs / USER.pw_dir.lstrip("/")).mkdir(parents=True, exist_ok=True)
+    with (rootfs / "etc/passwd").open("a") as passwd:
+        print("root:x:0:0:root:/root:/bin/bash", ":".join(map(str, USER)), sep="\n", file=passwd)
     namespace.create(rootfs, options.remap_root)
     for source, target, flags in mounts:
         try:
@@ -90,52 +89,48 @@ def register_step(step: Path, container: Path, save: str) -> None:
         (step / "save").symlink_to(Path(save).absolute())
 
 
-def enter(options: Options, registry: Path) -> dict[str, str]:
+def enter(options: Options) -> dict[str, str]:
     """Move this process into its container, and give the task's environment."""
     step = STATE / "step.{SLURM_JOB_ID}.{SLURM_STEP_ID}".format_map(os.environ)
-    name = options.name.partition(":")[0]
-    container = STATE / f"named.{name}" if name else step / "container"
+    container = step / "container"
     rootfs = container / "rootfs"
     if not step.exists():
         register_step(step, container, options.save)
     if not rootfs.exists():
-        if not options.image:
-            raise PyxisError(
-                f'error: a container with name "pyxis_{name}" does not exist, and --container-image is not set'
-            )
         container.mkdir(exist_ok=True)
-        unpack(options.image, registry, rootfs)
+        unpack(options.image, rootfs)
 
-    config = json.loads((rootfs / CONFIG).read_text())
-    home = "/root" if options.remap_root else HOME
+    job = inherited_environment()
+    enroot = environ.enroots_own(job)
+    variables = environ.from_file(rootfs, options.env, enroot)
+    environ.add_driver(variables, enroot)
     if pid := running_pid(container):
-        if name and options.mounts:
-            print("pyxis: ignoring --container-mounts when attaching to a running container", file=sys.stderr)
         namespace.join(pid)
     else:
-        start(options, rootfs, config["base"], home)
+        start(options, rootfs)
     (container / f"pid.{os.getpid()}").touch()
-    (step / "started").touch()
 
-    host = inherited_environment()
-    named = {key: host[key] for key in options.env if key in host}
-    passed = {key: value for key, value in host.items() if key not in ("LANG", "LANGUAGE", "LC_ALL")}
-    workdir = options.workdir or config["workdir"]
+    # Pyxis saves only a container that has started.
+    steps = os.open(step, os.O_PATH)
     os.chroot(rootfs)
+    os.chdir("/")
+    variables = environ.after_shell(variables, enroot, USER)
+    workdir = options.workdir or variables["PWD"]
     try:
-        os.chdir(Path("/", workdir))
+        os.chdir(workdir)
     except OSError as error:
         raise PyxisError(f"couldn't chdir to {workdir}: {error.strerror}") from error
-    return {**passed, "HOME": home, "PWD": os.getcwd(), **config["env"], **named}
+    os.close(os.open("started", os.O_CREAT, dir_fd=steps))
+    return environ.merged(job, variables, options.env)
 
 
 def main() -> NoReturn:
-    options, registry, *command = sys.argv[1:]
+    options, *command = sys.argv[1:]
     STATE.mkdir(exist_ok=True)
     try:
         with (STATE / "lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            env = enter(Options(**json.loads(options)), Path(registry))
+            env = enter(Options(**json.loads(options)))
     except PyxisError as error:
         lines = [
             *(f"pyxis: {line}" for line in (*error.args, "couldn't start container")),

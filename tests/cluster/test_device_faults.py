@@ -1,0 +1,38 @@
+"""A failed device check excludes a node only where the fault is that node's."""
+
+import pytest
+
+from tests.cluster.test_why import why
+from tests.cluster.user import LIGHT_RAY
+
+TORCH = """
+    import socket, types
+    if "{node}" in ("all", socket.gethostname()):
+        {fault}
+    from numpy import ones as full
+    ones = lambda *shape, device: full(shape)
+    cuda = types.SimpleNamespace(
+        device_count=lambda: globals().get("count", 1), get_device_properties=str, get_device_name=str
+    )
+"""
+
+
+@pytest.mark.parametrize(
+    ("node", "fault", "cause", "excluded"),
+    [
+        ("all", "raise ImportError('libcudart.so.13: cannot open shared object file')", "python-env-broken", None),
+        ("all", "count = 0", "devices-unusable", None),
+        ("n2", "count = 0", "gpu-fault", "n2"),
+    ],
+)
+def test_a_node_is_excluded_only_for_a_fault_of_its_own(user, node, fault, cause, excluded):
+    user.without_ray().program("print('trained')", nodes=2)
+    user.env["PYTHONPATH"] = f"{user.write('image/torch.py', TORCH.format(node=node, fault=fault)).parent}:{LIGHT_RAY}"
+    job = user.submit("job", "--set=node.accelerator=nvidia", "--set=slurm.options=['--exclude=n4']")
+    log = user.finish(job, *(() if excluded else ("FAILED", 1)))
+    starts = [event["nodes"] for event in user.events(job) if event["event"] == "start"]
+    found = why(user)
+    if excluded:
+        assert starts == [["n1", "n2"], ["n1", "n3"]] and found["earlier_attempts"][0]["cause"] == cause, log
+    else:
+        assert len(starts) == 1 and found["cause"] == cause and "admins" not in found["fix"], log
