@@ -1,7 +1,7 @@
 #!/bin/bash
 # Job grpo-qwen3-8b on site sunk. It needs no rlslurm to run.
 # rlslurm-inputs: {"site": "sunk", "job": "grpo-qwen3-8b"}
-# rlslurm-seal: format 1, version 0.2.0, sha256 b33887b30c17c92c
+# rlslurm-seal: format 1, version 0.2.0, sha256 587219d0017e3e6c
 #SBATCH --job-name=grpo-qwen3-8b
 #SBATCH --nodes=1
 #SBATCH --time=10:00:00
@@ -924,7 +924,9 @@ ray::mark() {
   local stamp=
   [[ $SITE_TRUSTED_NETWORK == false && (-n $image || -z $(command -v openssl)) ]] || return 0
   [[ $image != "${IMAGE_FILE:-}" || ! -f $image ]] || stamp=$(cache::stamp "$image")
-  echo "$CONTAINER_DIR/.vetted/ray-check-$(cache::key "$image$stamp" "${SITE_VENV:-}" "${PACKAGES:-}" "${IMAGE_ACTIVATE[@]}")"
+  # Not beside the image, which may be in another user's cache.
+  realpath -ms -- "$CHECKPOINT_DIR/.images/ray-check-$(cache::key "$image$stamp" "${SITE_VENV:-}" "${PACKAGES:-}" \
+    "${IMAGE_ACTIVATE[@]}")"
 }
 
 # ray::await ANSWER COMPLAINT NODE…

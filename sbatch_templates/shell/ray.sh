@@ -41,7 +41,9 @@ ray::mark() {
   local stamp=
   [[ $SITE_TRUSTED_NETWORK == false && (-n $image || -z $(command -v openssl)) ]] || return 0
   [[ $image != "${IMAGE_FILE:-}" || ! -f $image ]] || stamp=$(cache::stamp "$image")
-  echo "$CONTAINER_DIR/.vetted/ray-check-$(cache::key "$image$stamp" "${SITE_VENV:-}" "${PACKAGES:-}" "${IMAGE_ACTIVATE[@]}")"
+  # Not beside the image, which may be in another user's cache.
+  realpath -ms -- "$CHECKPOINT_DIR/.images/ray-check-$(cache::key "$image$stamp" "${SITE_VENV:-}" "${PACKAGES:-}" \
+    "${IMAGE_ACTIVATE[@]}")"
 }
 
 # ray::await ANSWER COMPLAINT NODE…

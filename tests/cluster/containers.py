@@ -150,8 +150,8 @@ def recipe(user):
 
 
 def cached(user):
-    """All that is in the image cache but its locks and marks."""
-    return sorted(path for path in user.dir.glob("images/[!.]*") if path.suffix != ".lock")
+    """All that is in the image cache but its locks."""
+    return sorted(path for path in (user.dir / "images").iterdir() if path.suffix != ".lock")
 
 
 def reported(log):
