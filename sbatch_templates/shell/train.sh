@@ -21,7 +21,10 @@ train::run() {
     if [[ -z $asked ]] && train::left_under $(((quiet > longest ? quiet : longest) + SAVE_SECONDS)); then
       asked=1 && nodes::call all train::ask_to_stop
     fi
-    if train::left_under 10 || ((SECONDS >= ${leave:-SECONDS + 1})); then train::is_done || retry::at_deadline; fi
+    if train::left_under 10 || ((SECONDS >= ${leave:-SECONDS + 1})); then
+      ((${step:-0} != FROM_STEP + 1)) || retry::made_progress || optional workload::lost_only_step
+      train::is_done || retry::at_deadline
+    fi
   done
   train::judge "${ANSWERS[train::drive $head]}" "$step" "${ANSWERS[total_steps $head]:-0}" "$asked$leave"
 }

@@ -14,8 +14,16 @@ workload::activate() {
   wandb::activate
   # verl empties this file whenever it starts.
   export VERL_FILE_LOGGER_PATH=$RUN_DIR/metrics/attempt-$ATTEMPT.jsonl
-  # Near this time, the trainers before V1 save after every step.
-  [[ -z $END_TIME ]] || export MLP_CURRENT_CAPACITY_BLOCK_EXPIRATION_TIMESTAMP=$END_TIME
+  # Near this time, the trainers before V1 save after every step. With its MLP_ twin, they never save their first.
+  [[ -z $END_TIME ]] || export SAGEMAKER_CURRENT_CAPACITY_BLOCK_EXPIRATION_TIMESTAMP=$END_TIME
+}
+
+# verl learns how long a step takes only after it has chosen not to save the first.
+workload::lost_only_step() {
+  [[ " ${JOB_OVERRIDES[*]} ${RUN_ARGS[*]}" =~ .*trainer\.save_freq=(-?[0-9]+) ]] && ((BASH_REMATCH[1] > 1)) &&
+    mkdir "$RUN_DIR/.save-all-$JOB_ID" 2>/dev/null || return 0
+  log "the time limit holds only one training step, and it was not saved: trying again with trainer.save_freq=1"
+  FROM_STEP=-1 # Or the job would not be requeued.
 }
 
 workload::train() {
@@ -37,6 +45,7 @@ workload::train() {
   local auto=() total
   ((step == 0 || ATTEMPT == 1)) || [[ "${JOB_OVERRIDES[*]} ${RUN_ARGS[*]}" != *resume_mode=* ]] || auto=(++trainer.resume_mode=auto)
   HYDRA+=("${JOB_OVERRIDES[@]}" "${auto[@]}" "${RUN_ARGS[@]}")
+  [[ ! -e $RUN_DIR/.save-all-$JOB_ID ]] || HYDRA+=(++trainer.save_freq=1)
   if ((step)) && total=$(train::total) && [[ -n $total ]]; then
     # verl 0.7 skips an epoch when it resumes at the end of one, so the steps alone are to end the run.
     HYDRA+=("${auto[@]}" ++trainer.total_training_steps="$total" ++trainer.total_epochs=$((total + 1)))

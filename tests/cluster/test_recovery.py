@@ -57,6 +57,24 @@ def test_a_run_saves_at_the_deadline_and_goes_on_until_its_last_step(user, style
 
 
 @pytest.mark.long
+def test_an_older_verl_saves_an_attempts_first_step_at_the_deadline(user):
+    script = 'if (attempt, step, moment) == (1, 2, "step"): time.sleep(600)'
+    near = ("--time", "10m", "--set", "recovery.save_seconds=900", "+quick.style=legacy")
+    log = user.without_ray().finish(submit(user, *near, steps=2, save_freq=100, script=script))
+    assert "stopping before the time limit, with step 1 saved" in log and trained(log) == [1, 2]
+
+
+@pytest.mark.long
+def test_a_limit_that_holds_one_step_which_verl_does_not_save_is_tried_again_with_every_step_saved(user):
+    script = 'if (attempt, step, moment) == (1, 2, "step"): time.sleep(600)'
+    job = submit(user.without_ray(), "--time", "2m", "+quick.style=legacy", steps=3, save_freq=100, script=script)
+    log = user.finish(job)
+    assert "trying again with trainer.save_freq=1" in log and trained(log) == [1, 1, 2, 3]
+    status = user.status(job)
+    assert status["checkpoints"] == [1, 2, 3] and status["seconds"]["lost to restarts"] > 0
+
+
+@pytest.mark.long
 def test_a_trainer_with_no_deadline_hook_is_requeued_just_before_the_limit(user):
     job = submit(user, "--time", "2m", "+quick.style=neither", script=HOLD.format("step"))
     log = user.finish(job)

@@ -14,7 +14,8 @@ SLOW_REWARD = """
     from shaped_reward import compute_score as shaped
 
     def compute_score(*args, **kwargs):
-        time.sleep(max(float(os.environ["MLP_CURRENT_CAPACITY_BLOCK_EXPIRATION_TIMESTAMP"]) - time.time() - 90, 6))
+        end = float(os.environ["SAGEMAKER_CURRENT_CAPACITY_BLOCK_EXPIRATION_TIMESTAMP"])
+        time.sleep(max(end - time.time() - 90, 6))
         return shaped(*args, **kwargs)
 """
 

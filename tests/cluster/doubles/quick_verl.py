@@ -35,7 +35,15 @@ def save():
     tracker.write_text(str(step))
 
 
-callback = None
+def is_near_the_deadline(longest, margin):
+    """verl's rule. `longest` is 0 in an attempt's first step, which only one of the two variables can then save."""
+    if end := os.environ.get("MLP_CURRENT_CAPACITY_BLOCK_EXPIRATION_TIMESTAMP"):
+        return longest > 0 and 0 < float(end) - time.time() <= 60 + longest + margin
+    end = os.environ.get("SAGEMAKER_CURRENT_CAPACITY_BLOCK_EXPIRATION_TIMESTAMP")
+    return bool(end) and int(end) - time.time() < 60 + longest + margin
+
+
+callback, longest = None, 0
 if style == "v1" and "trainer.checkpoint_callback_class" in given:
     module, _, name = given["trainer.checkpoint_callback_class"].rpartition(".")
     callback = getattr(importlib.import_module(module), name)(config=SimpleNamespace(trainer=settings))
@@ -47,11 +55,11 @@ while step < trainer.total_training_steps:
     step += 1
     meddle("step")
     time.sleep(seconds := float(given.get("quick.seconds", 0.1)))
-    left = float(os.environ.get("MLP_CURRENT_CAPACITY_BLOCK_EXPIRATION_TIMESTAMP", "inf")) - time.time()
-    forced = style == "legacy" and 0 < left <= 60 + seconds + float(given.get("trainer.esi_redundant_time", 0))
-    if forced:
-        print("Force saving checkpoint: ESI instance expiration approaching.")
-    if forced or step == trainer.total_training_steps or step % settings.save_freq == 0:
+    forced = style == "legacy" and is_near_the_deadline(longest, float(given.get("trainer.esi_redundant_time", 0)))
+    longest = max(longest, seconds)
+    if settings.save_freq > 0 and (forced or step == trainer.total_training_steps or step % settings.save_freq == 0):
+        if forced:
+            print("Force saving checkpoint: ESI instance expiration approaching.")
         save()
         if callback:
             callback.on_save(trainer=trainer, global_step=step, checkpoint_dir="", async_save=False)
