@@ -5,6 +5,7 @@
 #: tool = rocm-smi
 #: device_files = /dev/kfd
 #: site = rocm
+#: plugins = rocm_worker
 # accelerator::needs RUNTIME: outside the container, say what it must be given.
 # shellcheck disable=SC2034 # Each runtime reads those that it has a use for.
 accelerator::needs() {
@@ -18,9 +19,16 @@ accelerator::activate() {
   # and verl refuses it beside another. Ray narrows HIP's for each actor, so that is the one to keep.
   local -r list=${ROCR_VISIBLE_DEVICES:-${HIP_VISIBLE_DEVICES:-${CUDA_VISIBLE_DEVICES:-}}}
   unset ROCR_VISIBLE_DEVICES HIP_VISIBLE_DEVICES CUDA_VISIBLE_DEVICES GPU_DEVICE_ORDINAL
-  [[ -z $list ]] || export HIP_VISIBLE_DEVICES=$list
+  # A list of all that are in reach would only clash with vLLM's own. The driver hides those that a cgroup denies.
+  local -r count=$(cat /sys/class/kfd/kfd/topology/nodes/*/gpu_id 2>/dev/null | grep -cvx 0)
+  [[ -z $list || $list == "$(seq -s, 0 $((count - 1)))" ]] || export HIP_VISIBLE_DEVICES=$list
   [[ -z $SITE_ARCHITECTURE ]] || export PYTORCH_ROCM_ARCH=$SITE_ARCHITECTURE
   export RAY_RESOURCE=GPU
+}
+
+# For a trainer whose actors choose their own GPUs, by Ray's ids.
+accelerator::let_actors_choose() {
+  [[ ! -v HIP_VISIBLE_DEVICES ]] || export __RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR=rocm_worker.drop_list
 }
 
 # ROCm answers through torch's CUDA interface.

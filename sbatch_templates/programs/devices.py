@@ -40,7 +40,7 @@ def tested_devices() -> list[str]:
     for index in range(min(backend.device_count(), WANTED)):
         try:
             found = getattr(backend.get_device_properties(index), "gcnArchName", "").partition(":")[0]
-            if ARCHITECTURES and found and found not in ARCHITECTURES.split(";"):
+            if ARCHITECTURES and found.startswith("gfx") and found not in ARCHITECTURES.split(";"):
                 raise RuntimeError(f"it is a {found}, and the site's node.architecture is {ARCHITECTURES}")
             ones = torch.ones(8, 8, device=f"{BACKEND}:{index}")
             total = (ones @ ones).sum().item()

@@ -16,9 +16,20 @@ workload::activate() {
   export RLINF_NODE_RANK=$RANK HYDRA_FULL_ERROR=1 NUMBA_CACHE_DIR=$STEP_DIR/numba
   [[ -z $interface ]] || export RLINF_COMM_NET_DEVICES=${RLINF_COMM_NET_DEVICES:-$interface}
   [[ -f $(rlinf::config) ]] || die "there is no config $(rlinf::config) (rlinf.config)"
+  rlinf::check_devices
   # LIBERO's first import asks a question and writes a file: answer it once, before the workers race to.
   export LIBERO_CONFIG_PATH=${LIBERO_CONFIG_PATH:-$STEP_DIR/libero}
   python3 -c 'import libero.libero' <<<n &>/dev/null || true
+}
+
+# RLinf counts devices as this does, and numbers them from 0, whatever list Slurm has set.
+rlinf::check_devices() {
+  [[ "${JOB_OVERRIDES[*]} ${RUN_ARGS[*]}" != *component_placement* ]] && grep -qE '^ +[a-z, ]+: all *$' "$(rlinf::config)" ||
+    return 0
+  local -r count=$(python3 -c "from ray._private.accelerators import get_accelerator_manager_for_resource as manager
+print(manager('$RAY_RESOURCE').get_current_node_num_accelerators())" 2>/dev/null)
+  [[ ! $count =~ ^[0-9]+$ ]] || ((count <= SITE_DEVICES)) ||
+    die "RLinf would use all $count devices of this node, and the job has $SITE_DEVICES: set node.devices=$count"
 }
 
 rlinf::config() {

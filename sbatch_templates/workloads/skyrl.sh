@@ -8,6 +8,7 @@ workload::image() { :; }
 
 workload::activate() {
   wandb::activate
+  optional accelerator::let_actors_choose
   # Under `uv run`, Ray would ship the working directory to every worker and start each through uv.
   unset RAY_RUNTIME_ENV_HOOK
   export RAY_ENABLE_UV_RUN_RUNTIME_ENV=0 UV_CACHE_DIR=$STEP_DIR/uv

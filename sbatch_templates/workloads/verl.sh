@@ -12,6 +12,7 @@ workload::image() {
 
 workload::activate() {
   wandb::activate
+  optional accelerator::let_actors_choose
   # verl empties this file whenever it starts.
   export VERL_FILE_LOGGER_PATH=$RUN_DIR/metrics/attempt-$ATTEMPT.jsonl
   # Near this time, the trainers before V1 save after every step. With its MLP_ twin, they never save their first.

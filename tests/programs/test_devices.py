@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from ray._private import ray_constants
 
 from rlslurm import assets
 from rlslurm.config.signatures import retry_patterns
@@ -135,6 +136,7 @@ def test_torch_has_the_last_word_and_versions_are_told():
             {"raises": "cuda:0"},
             f"{UNFIT} device 0: uncorrectable ECC error encountered Compile with more checks",
         ),
+        ("nvidia", {"working": 1}, f"{UNFIT} device 1: AssertionError: Invalid device id"),
         ("nvidia", {"count": 0}, "doubt found 0 of 2 devices (node.devices)"),
         (
             "ascend",
@@ -178,17 +180,90 @@ def test_a_site_can_turn_the_check_off():
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
 
 
+def test_an_architecture_is_not_held_against_the_name_that_cuda_gives_in_its_place():
+    assert shell("nvidia", "accelerator::check", H200, SITE_ARCHITECTURE="gfx942").returncode == 0
+
+
+def lists(given):
+    return {f"{name}_VISIBLE_DEVICES": value for name, value in given.items()}
+
+
+def test_the_fake_torch_reads_lists_of_devices_as_the_real_one_does():
+    cases = [
+        {},
+        {"CUDA": "2,3"},
+        {"HIP": "4", "CUDA": "1,2"},
+        {"ROCR": "4,5"},
+        {"ROCR": "4,5", "HIP": "1"},
+        {"HIP": ""},
+    ]
+    each = "[(os.environ.clear(), os.environ.update(case), print({})) for case in json.loads(sys.argv[1])]"
+    real = "torch.version.hip = '7'; " + each.format("min(8, len(torch.cuda._parse_visible_devices()))")
+    fake = {
+        "PYTHONPATH": FAKES,
+        "FAKE_DEVICES": json.dumps(H200 | {"count": 8, "properties": {"gcnArchName": "gfx942"}}),
+    }
+    for code, env in (real, {}), (each.format("torch.cuda.device_count()"), fake):
+        argv = [sys.executable, "-Bc", f"import json, os, sys, torch; {code}", json.dumps(list(map(lists, cases)))]
+        assert subprocess.check_output(argv, env=env, text=True).split() == ["8", "2", "1", "2", "1", "0"]
+
+
+def reach(count):
+    """A node with two CPUs and eight AMD GPUs, of which the step's cgroup allows this many."""
+    ids = " ".join(map(str, [0, 0, *range(5001, 5001 + count)]))
+    answer = f"printf '%s\\n' {ids}; exit {int(count < 8)}"
+    write("bin/cat", f'#!/bin/sh\ncase $1 in /sys/class/kfd/*) {answer} ;; esac\nexec /bin/cat "$@"', 0o755)
+
+
 @pytest.mark.parametrize(
-    ("accelerator", "given", "left"),
+    ("accelerator", "in_reach", "given", "left"),
     [
-        ("rocm", {"ROCR": "4,5", "CUDA": "4,5"}, {"HIP": "4,5"}),
-        ("rocm", {"ROCR": "4,5", "HIP": "0,1,2,3,4,5,6,7"}, {"HIP": "4,5"}),
-        ("rocm", {"CUDA": "2"}, {"HIP": "2"}),
-        ("rocm", {}, {}),
-        ("nvidia", {"ROCR": "4,5", "CUDA": "4,5"}, {"CUDA": "4,5"}),
+        ("rocm", 8, {"ROCR": "4,5", "CUDA": "4,5"}, {"HIP": "4,5"}),
+        ("rocm", 8, {"ROCR": "4,5", "HIP": "0,1,2,3,4,5,6,7"}, {"HIP": "4,5"}),
+        ("rocm", 8, {"CUDA": "2"}, {"HIP": "2"}),
+        ("rocm", 8, {"ROCR": "0,1"}, {"HIP": "0,1"}),
+        ("rocm", 0, {"ROCR": "0,1"}, {"HIP": "0,1"}),
+        ("rocm", 2, {"ROCR": "0,1", "CUDA": "0,1"}, {}),
+        ("rocm", 8, {"ROCR": "0,1,2,3,4,5,6,7"}, {}),
+        ("rocm", 8, {}, {}),
+        ("nvidia", 0, {"ROCR": "4,5", "CUDA": "4,5"}, {"CUDA": "4,5"}),
     ],
 )
-def test_one_list_of_visible_devices_is_left(accelerator, given, left):
-    lists = {f"{name}_VISIBLE_DEVICES": value for name, value in given.items()}
-    lines = shell(accelerator, "accelerator::activate; env", **lists).stdout.splitlines()
+def test_one_list_of_visible_devices_is_left_or_none_if_it_would_hide_nothing(accelerator, in_reach, given, left):
+    reach(in_reach)
+    lines = shell(accelerator, "accelerator::activate; env", **lists(given)).stdout.splitlines()
     assert dict(line.split("_VISIBLE_DEVICES=") for line in lines if "_VISIBLE_" in line) == left
+
+
+def activate(workload, gpus, arguments="", **variables):
+    """Begin a step of this workload on these GPUs of an AMD node, and print its environment."""
+    reach(8)
+    start = [parts.load(name).text for name in ("shell/log", "shell/step", f"workloads/{workload}")]
+    command = "\n".join(["set +u", *start, f"wandb::activate() {{ :; }}; RUN_ARGS=({arguments})"])
+    command += "; accelerator::activate; workload::activate; env"
+    return shell("rocm", command, H200, ROCR_VISIBLE_DEVICES=gpus, **variables)
+
+
+@pytest.mark.parametrize(("workload", "chooses"), [("verl", True), ("skyrl", True), ("ray", False)])
+def test_only_trainers_that_choose_by_rays_ids_have_the_list_dropped_in_their_actors(workload, chooses):
+    hook = f"{ray_constants.WORKER_PROCESS_SETUP_HOOK_ENV_VAR}=rocm_worker.drop_list"
+    assert (hook in activate(workload, "3,4").stdout.splitlines()) == chooses
+    assert hook not in activate(workload, "0,1,2,3,4,5,6,7").stdout.splitlines()
+
+
+@pytest.mark.parametrize(
+    ("devices", "placement", "arguments", "refused"),
+    [
+        ("2", "all", "", True),
+        ("8", "all", "", False),
+        ("2", "3-4", "", False),
+        ("2", "all", "+cluster.component_placement.actor=3", False),
+    ],
+)
+def test_rlinf_is_refused_where_it_would_take_gpus_that_are_not_the_jobs(devices, placement, arguments, refused):
+    write("config.yaml", f"cluster:\n  component_placement:\n    actor,env,rollout: {placement}\n")
+    write("driver/sitecustomize.py", (FAKES / "sitecustomize.py").read_text().replace("/dev/kfd", "/dev/null"))
+    given = {"IMAGE_SOURCE": ".", "JOB_RLINF_SCRIPT": "config.yaml", "JOB_RLINF_CONFIG": "config.yaml"}
+    done = activate("rlinf", "3,4", arguments, SITE_DEVICES=devices, PYTHONPATH="driver", **given)
+    assert done.returncode == refused, done.stderr
+    assert ("RLinf would use all 8 devices of this node, and the job has 2" in done.stderr) == refused

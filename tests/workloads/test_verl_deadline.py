@@ -29,7 +29,7 @@ def verl_saves(version, env, longest, monkeypatch):
 @pytest.mark.parametrize("version", verl_versions.VERSIONS)
 @pytest.mark.parametrize(("left", "saves"), [(500, True), (5000, False)])
 def test_an_attempts_first_step_is_saved_near_the_limit(version, left, saves, monkeypatch):
-    script = f"{parts.load('workloads/verl').text}\nwandb::activate() {{ :; }}; workload::activate; env"
+    script = f"{parts.load('workloads/verl').text}\nworkload::activate; env"
     given = {"END_TIME": str(int(time.time()) + left), "PATH": "/usr/bin:/bin"}
     lines = subprocess.run(["bash", "-c", script], env=given, capture_output=True, text=True).stdout.splitlines()
     env = dict(line.split("=") for line in lines if "_EXPIRATION_" in line)
