@@ -1,7 +1,7 @@
 #!/bin/bash
 # Job grpo-qwen3-8b on site sunk. It needs no rlslurm to run.
 # rlslurm-inputs: {"site": "sunk", "job": "grpo-qwen3-8b"}
-# rlslurm-seal: format 1, version 0.2.0, sha256 587219d0017e3e6c
+# rlslurm-seal: format 1, version 0.2.0, sha256 8780d50c08de17cf
 #SBATCH --job-name=grpo-qwen3-8b
 #SBATCH --nodes=1
 #SBATCH --time=10:00:00
@@ -1083,7 +1083,10 @@ train::run() {
     if [[ -z $asked ]] && train::left_under $(((quiet > longest ? quiet : longest) + SAVE_SECONDS)); then
       asked=1 && nodes::call all train::ask_to_stop
     fi
-    if train::left_under 10 || ((SECONDS >= ${leave:-SECONDS + 1})); then train::is_done || retry::at_deadline; fi
+    if train::left_under 10 || ((SECONDS >= ${leave:-SECONDS + 1})); then
+      ((${step:-0} != FROM_STEP + 1)) || retry::made_progress || optional workload::lost_only_step
+      train::is_done || retry::at_deadline
+    fi
   done
   train::judge "${ANSWERS[train::drive $head]}" "$step" "${ANSWERS[total_steps $head]:-0}" "$asked$leave"
 }
@@ -1147,10 +1150,19 @@ workload::image() {
 
 workload::activate() {
   wandb::activate
+  optional accelerator::let_actors_choose
   # verl empties this file whenever it starts.
   export VERL_FILE_LOGGER_PATH=$RUN_DIR/metrics/attempt-$ATTEMPT.jsonl
-  # Near this time, the trainers before V1 save after every step.
-  [[ -z $END_TIME ]] || export MLP_CURRENT_CAPACITY_BLOCK_EXPIRATION_TIMESTAMP=$END_TIME
+  # Near this time, the trainers before V1 save after every step. With its MLP_ twin, they never save their first.
+  [[ -z $END_TIME ]] || export SAGEMAKER_CURRENT_CAPACITY_BLOCK_EXPIRATION_TIMESTAMP=$END_TIME
+}
+
+# verl learns how long a step takes only after it has chosen not to save the first.
+workload::lost_only_step() {
+  [[ " ${JOB_OVERRIDES[*]} ${RUN_ARGS[*]}" =~ .*trainer\.save_freq=(-?[0-9]+) ]] && ((BASH_REMATCH[1] > 1)) &&
+    mkdir "$RUN_DIR/.save-all-$JOB_ID" 2>/dev/null || return 0
+  log "the time limit holds only one training step, and it was not saved: trying again with trainer.save_freq=1"
+  FROM_STEP=-1 # Or the job would not be requeued.
 }
 
 workload::train() {
@@ -1172,6 +1184,7 @@ workload::train() {
   local auto=() total
   ((step == 0 || ATTEMPT == 1)) || [[ "${JOB_OVERRIDES[*]} ${RUN_ARGS[*]}" != *resume_mode=* ]] || auto=(++trainer.resume_mode=auto)
   HYDRA+=("${JOB_OVERRIDES[@]}" "${auto[@]}" "${RUN_ARGS[@]}")
+  [[ ! -e $RUN_DIR/.save-all-$JOB_ID ]] || HYDRA+=(++trainer.save_freq=1)
   if ((step)) && total=$(train::total) && [[ -n $total ]]; then
     # verl 0.7 skips an epoch when it resumes at the end of one, so the steps alone are to end the run.
     HYDRA+=("${auto[@]}" ++trainer.total_training_steps="$total" ++trainer.total_epochs=$((total + 1)))
@@ -1640,7 +1653,7 @@ def tested_devices() -> list[str]:
     for index in range(min(backend.device_count(), WANTED)):
         try:
             found = getattr(backend.get_device_properties(index), "gcnArchName", "").partition(":")[0]
-            if ARCHITECTURES and found and found not in ARCHITECTURES.split(";"):
+            if ARCHITECTURES and found.startswith("gfx") and found not in ARCHITECTURES.split(";"):
                 raise RuntimeError(f"it is a {found}, and the site's node.architecture is {ARCHITECTURES}")
             ones = torch.ones(8, 8, device=f"{BACKEND}:{index}")
             total = (ones @ ones).sum().item()

@@ -32,9 +32,15 @@ runtime::flags() { :; }
 runtime::enter() {
   local name
   container::needs apptainer
-  unset PYTHONPATH PYTHONHOME # These describe the host's Python, often a module's.
   # The image's own values would win otherwise.
   for name in "${PASSED[@]}" "${DEVICE_LISTS[@]}"; do [[ ! -v $name ]] || export "APPTAINERENV_$name=${!name}"; done
+  unset PYTHON{PATH,HOME} VIRTUAL_ENV "${!CONDA_@}" BASH_ENV # These describe the host's Python, or would bring it back.
   exec apptainer --quiet exec --no-eval --no-home --pwd "$SUBMIT_DIR" "${BINDS[@]/#/--bind=}" "${DEVICE_FLAGS[@]}" \
-    "${SITE_CONTAINER_FLAGS[@]}" "$IMAGE" "${STEP_SHELL[@]}" "$@"
+    "${SITE_CONTAINER_FLAGS[@]}" "$IMAGE" "${STEP_SHELL[@]}" apptainer::inside "$@"
+}
+
+# Triton believes the image's linker cache, which knows nothing of the driver that --nv adds.
+apptainer::inside() {
+  [[ ! -e /.singularity.d/libs/libcuda.so.1 ]] || export TRITON_LIBCUDA_PATH=/.singularity.d/libs
+  "$@"
 }

@@ -59,15 +59,23 @@ runtime::enter() {
   for name in "${PASSED[@]}" "${DEVICE_LISTS[@]}" "${!SLURM_@}" DEVICE_LISTING RAY_AUTH_{TOKEN,MODE} USER; do
     [[ ! -v $name ]] || FLAGS+=(--env="$name")
   done
-  engine::flags
+  mkdir -m 700 "$STEP_DIR.start" || die "cannot create $STEP_DIR.start; set node.tmp to a local directory"
   # The container is not this shell's child, so every way out must remove it by name.
   trap engine::remove EXIT
   trap 'exit 143' TERM HUP INT
+  engine::flags
   "$ENGINE" run --rm --interactive --name="$(engine::name)" --network=host --ipc=host --entrypoint= --log-driver=none \
-    "${FLAGS[@]}" "${SITE_CONTAINER_FLAGS[@]}" "$LOADED" "${STEP_SHELL[@]}" "$@" <&0 &
+    "${FLAGS[@]}" "${SITE_CONTAINER_FLAGS[@]}" "$LOADED" "${STEP_SHELL[@]}" engine::inside "$@" <&0 &
   wait $! || status=$?
-  ((status != 125)) || engine::fail "could not start the container"
+  # Docker's own failures can be 126 or 127 too, which is also what a step's command can end with.
+  ((status < 125 || status > 127)) || [[ $status != 125 && ! -e $STEP_DIR.start ]] || engine::fail "could not start the container"
   return "$status"
+}
+
+# This shows that the container has started. Files that it has mounted from there stay.
+engine::inside() {
+  rm -rf "$STEP_DIR.start" || true
+  "$@"
 }
 
 # Slurm then ends the step on every node, so the batch script must be told which one it was.
@@ -83,5 +91,5 @@ engine::remove() {
   [[ -n $STEP_DIR ]] || return 0
   # Podman's rm would wait ten seconds before it killed.
   { "$ENGINE" kill "$(engine::name)" || true; "$ENGINE" rm --force "$(engine::name)" || true; } &>/dev/null
-  rm -rf "$STEP_DIR"
+  rm -rf "$STEP_DIR"{,.start}
 }

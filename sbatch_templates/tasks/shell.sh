@@ -1,11 +1,12 @@
 # ---- Task: join a running job. This follows the code of the job's own step. Arguments: SCHEDULER NODE TTY COMMAND…
 main() {
   JOB_STEP_DIR=$STEP_DIR PHASE=shell NODE=$2 TTY=$3
-  share JOB_STEP_DIR
+  share JOB_STEP_DIR TTY
   cd "$SUBMIT_DIR" || exit
   credentials::load
   modules::load
-  [[ -z $TTY || -z ${ENGINE:-} ]] || SITE_CONTAINER_FLAGS+=(--tty)
+  local enter=step::enter
+  ! declare -F engine::name >/dev/null || enter=shell::join
   # shellcheck disable=SC2317,SC2329 # This replaces the job's own.
   [[ $1 != slurm ]] || scheduler::launch() {
     local id=$JOB_ID
@@ -16,7 +17,20 @@ main() {
   # Slurm kills this step outright when the job ends, so its directory goes where the job will remove it.
   STEP_DIR=$JOB_STEP_DIR/sh-$RANDOM$RANDOM STEP_NODES=all SRUN_FLAGS=()
   runtime::flags
-  step::launch all step::enter shell::enter "${@:4}"
+  step::launch all "$enter" shell::enter "${@:4}"
+}
+
+# Under Docker and Podman, enter the job's own container: Ascend's driver gives an NPU to only one at a time.
+shell::join() {
+  local name flags=(--interactive ${TTY:+--tty})
+  scheduler::identify
+  [[ $ENGINE != podman || ${XDG_RUNTIME_DIR:-} != /run/user/* ]] || unset XDG_RUNTIME_DIR DBUS_SESSION_BUS_ADDRESS
+  for name in RLSLURM_CODE "${PASSED[@]}"; do [[ ! -v $name ]] || flags+=(--env="$name"); done
+  # `exec` passes no signal on. The command ends once its directory has gone.
+  trap 'rm -rf "$STEP_DIR"' EXIT
+  trap 'exit 143' TERM HUP INT
+  "$ENGINE" exec "${flags[@]}" "$(STEP_DIR=$JOB_STEP_DIR engine::name)" "${STEP_SHELL[@]}" step::main "$NODE" "$RANK" "$@" <&0 &
+  wait $!
 }
 
 shell::enter() {
@@ -29,9 +43,9 @@ shell::enter() {
   printf '#!/bin/bash\nset -euo pipefail; eval "$RLSLURM_CODE"; shell::train "$@" 3>/dev/null\n' >"$STEP_DIR/bin/train"
   chmod +x "$STEP_DIR/bin/train"
   export PATH=$STEP_DIR/bin:$PATH
-  # A container engine's processes are out of Slurm's reach, so the shell ends itself with the job.
+  # A container engine's processes are out of Slurm's reach, so the shell ends itself with the job or its client.
   (while kill -0 $$; do
-    [[ -d $JOB_STEP_DIR ]] || step::clean
+    [[ -d $STEP_DIR ]] || step::clean
     sleep 1
   done &) &>/dev/null
   shell::keep_awake "$STEP_DIR/prompt"

@@ -2,16 +2,22 @@
 
 import contextlib
 import json
+import os
+import resource
+import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.cluster.harness import wait_until
+from tests.cluster.harness import BED, wait_until
 from tests.support import write
 
 DOUBLES = Path(__file__).resolve().parent / "doubles"
 REGISTRY = "10.77.0.1:5000"
 REFERENCE = f"{REGISTRY}/team/trainer:1"
+# A prefix with Docker's and containerd's programs in bin and sbin. The tests then run on those, not on the double.
+REAL_DOCKER = os.environ.get("BED_DOCKER")
+_REAL_CLIENT = [f"{REAL_DOCKER}/bin/docker", "--host=unix:///run/test-docker/sock"]
 # The image has enough to run set-up commands. Python and Ray would take minutes to copy, so they are mounted.
 _HOST = ("/usr/bin", "/usr/lib", "/usr/share", "/etc/alternatives", sys.prefix, sys.base_prefix)
 HOST_MOUNTS = [f"{path}:ro" for path in dict.fromkeys(_HOST) if path != "/usr"]
@@ -21,7 +27,8 @@ _BUILD = f"""
     echo root:x:0:0::/root:/bin/bash >etc/passwd && echo root:x:0: >etc/group
     cp -R "$1" opt/fake
     tar -c --owner=0 --group=0 . | podman import --quiet -c "ENV PATH=$2/bin:/usr/bin" -c 'ENV COLOUR=image' \\
-        -c 'ENV HF_TOKEN=image' -c 'ENTRYPOINT ["/no/such/entrypoint"]' - {REFERENCE}
+        -c 'ENV HF_TOKEN=image' -c 'ENV CONDA_PREFIX=/opt/conda' \\
+        -c 'ENTRYPOINT ["/no/such/entrypoint"]' - {REFERENCE}
     podman save --quiet --output ../base.tar {REFERENCE} && chmod 644 ../base.tar
     podman push --quiet --digestfile ../digest {REFERENCE}
 """
@@ -74,7 +81,11 @@ def running(cluster):
     """Every container of Alice's, stopped ones and those of builds included, as (host, name)."""
     argv = ["podman", "ps", "--all", "--external", "--format={{.Names}}"]
     hosts = [host for host in _podman_hosts(cluster) if host != "ctl"]
-    return sorted((host, name) for host in hosts for name in cluster.run(argv, host=host, check=True).stdout.split())
+    lists = [(host, cluster.run(argv, host=host, check=True)) for host in hosts]
+    if REAL_DOCKER:
+        argv = [*_REAL_CLIENT, "ps", "--all", "--format={{.Names}}"]
+        lists += [(host, cluster.run(argv, host=host, check=True)) for host in cluster.nodes]
+    return sorted((host, name) for host, listed in lists for name in listed.stdout.split())
 
 
 def assert_nothing_left(user):
@@ -85,14 +96,34 @@ def assert_nothing_left(user):
 
 
 @contextlib.contextmanager
+def _docker_daemon(cluster, host):
+    """It stops when its input closes, on the way out of the block."""
+    with (cluster.dir / f"log/dockerd-{host}.log").open("a") as log:
+        streams = {"stdin": subprocess.PIPE, "stdout": log, "stderr": log}
+        with cluster.popen([BED / "dockerd.sh", REAL_DOCKER], user="root", host=host, **streams):
+            wait_until(lambda: not cluster.run([*_REAL_CLIENT, "info"], host=host).returncode, 90, f"Docker on {host}")
+            yield
+
+
+@contextlib.contextmanager
 def engines(user):
     """Give the user a `docker`, and leave the nodes as they were."""
     user.env |= {"PATH": f"{DOUBLES / 'docker'}:{user.cluster.path}", "DOCKER_DOUBLE_LOG": user.write("docker.log", "")}
-    try:
-        yield user
-    finally:
-        user.run("scancel", "--user=alice")
-        reset_podman(user.cluster)
+    with contextlib.ExitStack() as daemons:
+        if REAL_DOCKER:
+            user.env["BED_DOCKER"] = REAL_DOCKER
+            for host in user.cluster.nodes:
+                daemons.enter_context(_docker_daemon(user.cluster, host))
+        try:
+            yield user
+        finally:
+            user.run("scancel", "--user=alice")
+            reset_podman(user.cluster)
+
+
+def started(user):
+    """The words of each `docker run` that started a step's container."""
+    return [call for call in docker_calls(user, "run") if "--interactive" in call]
 
 
 def docker_calls(user, command):
@@ -119,7 +150,17 @@ def site(user, runtime=None, extends="bed", **tables):
         "env": {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"},
     }
     merged = {name: small.get(name, {}) | tables.get(name, {}) for name in small | tables}
+    if REAL_DOCKER and (runtime == "docker" or (not runtime and extends.startswith(("rocm", "ascend")))):
+        # The test runner's root may be unable to lift its limits, and its daemon is then too.
+        lower = f"--ulimit=memlock={resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]}"
+        merged["container"]["flags"] = [*merged["container"].get("flags", []), lower]
     user.write("site_configs/box.toml", toml({"extends": extends, **merged}))
+
+
+def light_ray(user):
+    """The `activate` lines with which a container gets the stand-in for Ray."""
+    user.run("cp", "-r", DOUBLES / "light_ray", "light")
+    return ['export PATH="$PWD/light:$PATH" PYTHONPATH="$PWD/light${PYTHONPATH:+:$PYTHONPATH}"']
 
 
 def recipe(user):

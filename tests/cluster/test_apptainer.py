@@ -73,7 +73,9 @@ def test_the_built_in_site_loads_its_module_and_prepares_on_the_login_node(alice
     secrets = {"HF_TOKEN": "hf_s3cr3t$(x)'\"", "MY_SECRET": "an0ther"}
     alice.env |= secrets | {"PATH": f"{sys.prefix}/bin:/usr/bin:/bin", "MODULEPATH": alice.dir / "modules"}
     done = alice.rlslurm("submit", "--json", "--site", "box", "job", "--nodes", 2)
-    assert re.search(r"caching trainer_1-\w+\.sif on this host first.*attempt 1, on ctl,", done.stderr, re.DOTALL)
+    assert re.search(
+        r"caching trainer_1-\w+\.sif\b[^\n]* on this host first.*attempt 1, on ctl,", done.stderr, re.DOTALL
+    )
     job, pulls = json.loads(done.stdout), image.pulls()
 
     alice.wait_for(job, "REPORT")
@@ -86,6 +88,19 @@ def test_the_built_in_site_loads_its_module_and_prepares_on_the_login_node(alice
     assert image.pulls() == pulls > 0 and "building" not in log
     assert all(f"devices on {node}: 4 x NVIDIA A100; each ran a kernel" in log for node in ("n1", "n2"))
     alice.assert_nothing_left()
+
+
+def test_triton_is_told_where_the_driver_is_that_nv_adds(alice, image):
+    # Apptainer asks the node's ldconfig for the driver, and takes any library of the right architecture.
+    alice.run("sh", "-c", 'mkdir driver && cp "$(ldd /bin/bash | grep -o "/.*libtinfo[^ ]*")" driver/libcuda.so.1')
+    alice.write("bin/ldconfig", f'#!/bin/sh\necho "\tlibcuda.so.1 (libc6) => {alice.dir}/driver/libcuda.so.1"', 0o755)
+    alice.env |= {"PATH": f"{alice.dir}/bin:{alice.env['PATH']}", "TRITON_LIBCUDA_PATH": "/of/the/host"}
+    software = {"file": str(image.archive), "activate": containers.light_ray(alice)}
+    site(alice, "apptainer", node={"accelerator": "nvidia", "check_devices": False}, images={"ray": software})
+    alice.program(
+        'import ctypes, os; print("loaded", ctypes.CDLL(os.environ["TRITON_LIBCUDA_PATH"] + "/libcuda.so.1"))'
+    )
+    assert "loaded <CDLL '/.singularity.d/libs/libcuda.so.1'" in alice.finish(alice.submit("job", site="box"))
 
 
 @pytest.mark.long

@@ -1,6 +1,8 @@
-"""Real Podman, and Docker through its double: each kind of image, and no container left on any way out."""
+"""Real Podman, and Docker or its double: each kind of image, and no container left on any way out."""
 
 import re
+import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -14,6 +16,7 @@ from tests.hub import on_cluster
 
 image = pytest.fixture(scope="module")(containers.publish)
 both = pytest.mark.parametrize("engine", ["podman", pytest.param("docker", marks=pytest.mark.long)])
+ENGINES = ("podman", "docker")
 SECRETS = {"HF_TOKEN": "hf_s3cr3t", "MY_SECRET": "an0ther"}
 
 
@@ -41,6 +44,7 @@ def test_two_nodes_run_a_mirrored_image_with_set_up_and_a_failed_job_reuses_it(a
     # What a login session leaves in the environment, though it is not there on a compute node.
     alice.env |= SECRETS | {"STRAY": "1", "XDG_RUNTIME_DIR": "/run/user/2001/gone"}
     job = alice.submit("job", "--nodes", 2, site="box")
+    login = dict(alice.env)
     del alice.env["XDG_RUNTIME_DIR"]
     alice.wait_for(job, "REPORT")
     containers.assert_secret_is_hidden(alice, "hf_s3cr3t")
@@ -48,10 +52,11 @@ def test_two_nodes_run_a_mirrored_image_with_set_up_and_a_failed_job_reuses_it(a
     assert [(host, name.rpartition("-")[0]) for host, name in running(alice.cluster)] == [
         (host, f"rlslurm-{job['job_id']}") for host in ("n1", "n2")
     ]
-    # A shell joins the job in a container of its own, which must not outlive the job either.
+    # A shell joins the job's container, and must not outlive the job.
     joined = ["rlslurm", "shell", "--node", "1", "--", "bash", "-c", 'echo "$(</opt/note) $COLOUR"; exec sleep 600']
-    with alice.cluster.popen(joined, cwd=alice.dir, env=alice.env) as shell:
+    with alice.cluster.popen(joined, cwd=alice.dir, env=login) as shell:
         assert shell.stdout.readline() == "it's $(set) up site\n", shell.stderr.read()
+        assert len(running(alice.cluster)) == 2
         alice.write("status", "0")
         shell.wait(120)
     seen = {"note": "it's $(set) up", "cwd": str(alice.dir)}
@@ -68,6 +73,106 @@ def test_two_nodes_run_a_mirrored_image_with_set_up_and_a_failed_job_reuses_it(a
     assert f"using {archive}" in log and image.pulls() == pulls > 0
     assert sorted(call[0] for call in docker_calls(alice, "load")) == (["n1", "n2"] if engine == "docker" else [])
     containers.assert_nothing_left(alice)
+
+
+WAITS = """
+    import os, time
+    print("waiting", flush=True)
+    while not os.path.exists("status"):
+        time.sleep(0.1)
+"""
+
+
+@both
+@pytest.mark.long
+def test_a_shell_has_a_terminal_passes_its_status_on_and_ends_with_its_client(alice, image, engine):
+    site(alice, engine, images={"ray": {"file": str(image.archive), "activate": containers.light_ray(alice)}})
+    alice.program(WAITS)
+    job = alice.submit("job", site="box")
+    alice.wait_for(job, "waiting")
+    seen = alice.rlslurm(
+        "shell", "--", "bash", "-c", 'pgrep -cf "^python3 job.py"; cat; exit 7', input="typed", status=7
+    )
+    assert seen.stdout == "1\ntyped"
+    typed = "echo on-$(tty); exit 5\n"
+    assert "on-/dev/pts/" in alice.run("script", "-qec", "rlslurm shell", "/dev/null", input=typed, status=5).stdout
+
+    def sleepers():
+        return [process for process in alice.cluster.processes() if process.cmdline == "sleep 601"]
+
+    with alice.cluster.popen(["rlslurm", "shell", "--", "sleep", "601"], cwd=alice.dir, env=alice.env) as shell:
+        wait_until(sleepers, 60, "the command")
+        shell.send_signal(signal.SIGINT)
+        wait_until(lambda: not sleepers(), 30, "the command to end")
+    alice.write("status", "0")
+    alice.finish(job)
+    containers.assert_nothing_left(alice)
+
+
+SURROUNDINGS = """
+    import json, os, sys
+    names = "PATH PYTHONPATH VIRTUAL_ENV CONDA_PREFIX CONDA_DEFAULT_ENV BASH_ENV MY_SECRET HF_TOKEN".split()
+    seen = {name: os.environ[name] for name in names if name in os.environ}
+    print("REPORT", json.dumps(seen | {"prefix": sys.prefix, "set up with": open("/opt/note").read()}))
+"""
+
+
+@pytest.mark.parametrize("runtime", ["apptainer", *(pytest.param(name, marks=pytest.mark.long) for name in ENGINES)])
+def test_the_trainer_gets_the_images_python_and_whole_secrets_whatever_the_shell_has(alice, image, runtime):
+    software = {"file": str(image.archive), "setup": ['printf %s "$PATH" >/opt/note']}
+    site(alice, runtime, images={"ray": software | {"activate": containers.light_ray(alice)}})
+    alice.program(SURROUNDINGS, toml='secrets = ["MY_SECRET"]')
+    host = alice.write("host/python3", "#!/bin/sh\necho the Python of the host; exit 1", 0o755).parent
+    alice.env |= dict.fromkeys(("PYTHONPATH", "VIRTUAL_ENV", "CONDA_PREFIX", "CONDA_DEFAULT_ENV"), host)
+    profile = alice.write("host/profile", f'PATH="{host}:$PATH"').relative_to(alice.dir)
+    alice.env |= {"PATH": f"{host}:{alice.env['PATH']}", "BASH_ENV": profile}
+    secrets = {
+        "MY_SECRET": " one\nPATH=/two\n\n$(touch ran) `touch ran` ${x} 'a' \"b\" \\n \\u000A é \\\n",
+        "HF_TOKEN": "'",
+    }
+    seen = reported(alice.finish(alice.submit("job", site="box", env=secrets)))
+    own = f"{sys.prefix}/bin:/usr/bin"
+    # Apptainer adds the usual folders at the end.
+    assert seen.pop("PATH").startswith(f"{alice.dir}/light:{own}") and seen.pop("set up with").startswith(own)
+    assert str(host) not in seen.pop("PYTHONPATH")
+    assert seen == secrets | {"prefix": sys.prefix, "CONDA_PREFIX": "/opt/conda"}
+    assert not (alice.dir / "ran").exists()
+
+
+NAMES = """
+    import grp, json, os, pwd
+    users = {entry.pw_name: entry.pw_uid for entry in pwd.getpwall()}
+    print("REPORT", json.dumps([users, {entry.gr_name: entry.gr_gid for entry in grp.getgrall()}]))
+"""
+
+
+def test_under_docker_a_user_who_is_in_no_local_file_has_a_name_beside_the_images_own(alice, image):
+    # As with LDAP, only the name service knows these names. One group has none at all.
+    alice.write(
+        "bin/id",
+        '#!/bin/sh\ncase $1 in -un) echo a.b@corp ;; -G) echo 2001 7001 ;; *) exec /usr/bin/id "$@" ;; esac',
+        0o755,
+    )
+    alice.write(
+        "bin/getent", '#!/bin/sh\n[ "$*" = "group 2001" ] || exit 2\necho "domain users:*:2001:bob,carol"', 0o755
+    )
+    alice.env["PATH"] = f"{alice.dir}/bin:{alice.env['PATH']}"
+    site(alice, "docker", images={"ray": {"file": str(image.archive), "activate": containers.light_ray(alice)}})
+    alice.program(NAMES)
+    assert reported(alice.finish(alice.submit("job", site="box"))) == [
+        {"root": 0, "a.b@corp": 2001},
+        {"root": 0, "domain users": 2001, "group7001": 7001},
+    ]
+    containers.assert_nothing_left(alice)
+
+
+@pytest.mark.long
+def test_under_docker_a_site_may_mount_a_passwd_file_of_its_own(alice, image):
+    software = {"file": str(image.archive), "activate": containers.light_ray(alice)}
+    site(alice, "docker", images={"ray": software}, container={"mounts": [*containers.HOST_MOUNTS, "/etc/passwd:ro"]})
+    alice.program(NAMES)
+    users, groups = reported(alice.finish(alice.submit("job", site="box")))
+    assert users["bob"] == UIDS["bob"] and groups == {"root": 0, "alice": UIDS["alice"]}
 
 
 @both
@@ -143,6 +248,7 @@ def test_a_digest_and_a_file_with_set_up_are_cached_and_a_failed_build_leaves_no
 
 @pytest.mark.long
 def test_pyxis_imports_what_docker_built_from_a_dockerfile(alice):
+    alice.env.pop("BED_DOCKER", None)  # The double for enroot reads only the Docker double's images.
     alice.env |= pyxis.environment(alice.cluster, f"{containers.DOUBLES / 'enroot'}:{alice.env['PATH']}")
     alice.env["ENGINE"] = "vllm"  # verl's example scripts read this.
     site(alice, "pyxis", images={"ray": containers.recipe(alice) | {"setup": ["echo then set up >>/opt/note"]}})
@@ -152,14 +258,33 @@ def test_pyxis_imports_what_docker_built_from_a_dockerfile(alice):
 
 
 @pytest.mark.long
-def test_the_docker_double_refuses_what_docker_does_and_outlives_its_client(alice, image):
+def test_docker_and_its_double_refuse_the_same_and_outlive_their_client(alice, image):
     alice.run("docker", "load", "--input", image.archive, host="n1")
     run = ["docker", "run", "--rm", "--network=host", "--entrypoint=", "--name=one"]
-    for flag in ("--userns=keep-id", "--ulimit=host", "--group-add=keep-groups", "--device=/dev/absent"):
-        alice.run(*run, flag, REFERENCE, "sleep", "0", host="n1", status=125)
+    refused = ["--userns=keep-id", "--ulimit=host", "--group-add=keep-groups", "--gpus=all"]
+    for flags in (*refused, "--volume=/usr:/a --volume=/etc:/a"):
+        alice.run(*run, *flags.split(), REFERENCE, "sleep", "0", host="n1", status=125)
+    alice.run(*run, "--device=/dev/absent", REFERENCE, "sleep", "0", host="n1", status=127)
+    unread = alice.run("sh", "-c", '"$@"; cat', "-", *run, REFERENCE, "sleep", "0", host="n1", input="kept")
+    assert unread.stdout == "kept"
+    assert "not a TTY" in alice.run(*run, "--interactive", "--tty", REFERENCE, "bash", host="n1", status=1).stderr
+    for words in ("image inspect absent", "kill absent", "load --input absent", "tag absent other", "exec absent bash"):
+        alice.run("docker", *words.split(), host="n1", status=1)
+    files = alice.run(
+        *run, "--user=2001:2001", REFERENCE, "bash", "-c", 'echo "$(</etc/passwd)$(</etc/group)"', host="n1"
+    )
+    assert "root" in files.stdout and "2001" not in files.stdout
     argv = [*run, REFERENCE, "bash", "-c", "echo ${STRAY:-unset}; sleep 60"]
     with alice.cluster.popen(argv, host="n1", env=alice.env | {"STRAY": "1"}) as client:
         assert client.stdout.readline() == "unset\n"
         client.kill()
     assert "already in use" in alice.run(*run, REFERENCE, "sleep", "0", host="n1", status=125).stderr
     assert running(alice.cluster) == [("n1", "one")]
+    # A command of `exec` hears no signal of its client's.
+    with alice.cluster.popen(
+        ["docker", "exec", "one", "bash", "-c", "echo; sleep 61"], host="n1", env=alice.env
+    ) as client:
+        client.stdout.readline()
+        client.terminate()
+    alice.run("pgrep", "-f", "^sleep 61", host="n1")
+    alice.run("docker", "kill", "one", host="n1")
