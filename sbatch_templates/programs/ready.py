@@ -1,8 +1,10 @@
 """Wait until Ray shows every node, each with its devices. The batch script keeps the deadline."""
 
+import contextlib
 import os
 import sys
 import time
+import zlib
 
 import ray
 
@@ -17,4 +19,10 @@ while len(nodes := [node for node in ray.nodes() if node["Alive"]]) < count:
 for node in nodes:
     if (found := node["Resources"].get(resource, 0)) < devices:
         sys.exit(f"Ray counts {found:g} of {devices} {resource}s on {node['NodeManagerHostname']}")
+# verl sends weights to vLLM through a socket in /tmp that it names after Ray's job id, and every cluster counts those
+# from 1. So skip some: by the head's block of ports, and with several nodes also by its address.
+with contextlib.suppress(Exception):  # The call is private to Ray.
+    host, port = os.environ["RAY_ADDRESS"].rsplit(":", 1)
+    for _ in range(int(port) // 1000 + (count > 1) * 21 * (1 + zlib.crc32(host.encode()) % 50)):
+        ray._private.state.next_job_id()
 os._exit(0)  # Ray sleeps for half a second in an orderly exit.
