@@ -8,15 +8,16 @@ from pathlib import Path
 import pytest
 
 from rlslurm import assets
-from tests.cluster import containers
+from tests.cluster import containers, registry
 from tests.cluster.containers import reported, site
+from tests.cluster.doubles import pyxis
 from tests.cluster.harness import wait_until
 from tests.hub import on_cluster
 from tests.support import cli, write
 
 image = pytest.fixture(scope="module")(containers.publish)
 NODES = ("n1", "n2")
-RUNTIMES = ("docker", "podman", "apptainer", "none")
+RUNTIMES = ("docker", "podman", "apptainer", "pyxis", "none")
 ACTORS = """
     import json, os, time
     import ray, torch
@@ -127,13 +128,19 @@ def place_on_rocm(user, image, runtime, count):
         "node": {"devices": 2, "cpus": 4, "memory": "8G"},
         "slurm": {"exclusive": False, "options": ["--nodelist=n1"]},
     }
-    if runtime == "none":
-        tables |= {"container": {"mounts": []}, "env": env | {"PYTHONPATH": str(containers.DOUBLES / "devices")}}
+    if runtime in ("pyxis", "none"):
+        user.run("cp", "-R", containers.DOUBLES / "devices", "fake")
+        user.env |= pyxis.environment(user.cluster, user.env["PATH"])
+        tables |= {"container": {"mounts": []}, "env": env | {"PYTHONPATH": f"{user.dir}/fake"}}
+        tables["images"] = {"verl": {"reference": f"{registry.OPEN}/team/amd:1"}}
     else:
         tables |= {"images": {"verl": {"file": str(image.archive)}}, "env": env}
         tables["container"] = {"mounts": [*containers.HOST_MOUNTS, f"{user.dir}/sys:/sys/class:ro"]}
     site(user, runtime, extends="rocm", **tables)
-    with hardware(user, ["/dev/kfd", "/dev/dri/renderD128"], sys_class=runtime == "none"):
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(hardware(user, ["/dev/kfd", "/dev/dri/renderD128"], runtime in ("pyxis", "none")))
+        if runtime == "pyxis":
+            stack.enter_context(registry.serving(user.cluster)).publish("team/amd:1", {}, {})
         return user.finish(user.submit("job", "--no-check", site="box"))
 
 

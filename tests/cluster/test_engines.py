@@ -247,12 +247,17 @@ def test_a_digest_and_a_file_with_set_up_are_cached_and_a_failed_build_leaves_no
 
 
 @pytest.mark.long
-def test_pyxis_imports_what_docker_built_from_a_dockerfile(alice):
-    alice.env.pop("BED_DOCKER", None)  # The double for enroot reads only the Docker double's images.
+def test_pyxis_imports_what_docker_built_from_a_dockerfile(user, image):
+    alice = user  # Pyxis cannot mount the other project, whose name has a space.
+    alice.program(PROBE)
+    alice.env["PATH"] = f"{containers.DOUBLES / 'docker'}:{alice.cluster.path}"  # The double for enroot needs this one.
     alice.env |= pyxis.environment(alice.cluster, f"{containers.DOUBLES / 'enroot'}:{alice.env['PATH']}")
     alice.env["ENGINE"] = "vllm"  # verl's example scripts read this.
     site(alice, "pyxis", images={"ray": containers.recipe(alice) | {"setup": ["echo then set up >>/opt/note"]}})
-    assert "Fetching image dockerd://localhost/rlslurm-base:" in prepare(alice)
+    try:
+        assert "Fetching image dockerd://localhost/rlslurm-base:" in prepare(alice)
+    finally:
+        containers.reset_podman(alice.cluster)
     (built,) = cached(alice)
     assert alice.run("unsquashfs", "-cat", built, "opt/note").stdout == "copied it's $(built)\nthen set up\n"
 
