@@ -1,7 +1,7 @@
 #!/bin/bash
 # Job grpo-qwen3-8b on site sunk. It needs no rlslurm to run.
 # rlslurm-inputs: {"site": "sunk", "job": "grpo-qwen3-8b"}
-# rlslurm-seal: format 1, version 0.2.0, sha256 a367fa9364fe9ab4
+# rlslurm-seal: format 1, version 0.2.0, sha256 c2926cd60c9574b6
 #SBATCH --job-name=grpo-qwen3-8b
 #SBATCH --nodes=1
 #SBATCH --time=10:00:00
@@ -315,7 +315,7 @@ scheduler::launch() {
 # scheduler::has_left JOB: whether it is certain that JOB runs nowhere else. Where Slurm does not answer, it is not.
 scheduler::has_left() {
   local said
-  [[ $1 != "$JOB_ID" ]] || return 0
+  [[ $1 != "$JOB_ID" ]] || return $((${SLURM_RESTART_COUNT:-0} == 0)) # Unless requeued, it is a script beside this one.
   [[ $1 =~ ^[0-9]+(_[0-9]+)?$ ]] || return 1
   if said=$(timeout 60 squeue -h -j "$1" -t pending,configuring,running,suspended,stopped,completing -o %T 2>&1); then
     [[ -z $said ]]
@@ -531,7 +531,7 @@ cache::ensure() {
     # Another user's lock can still be read. NFS then grants only a shared lock, which is enough to wait with.
     { exec {lock}>>"$entry.lock" || exec {lock}<"$entry.lock"; } 2>/dev/null || die "cannot write to ${entry%/*}"
     cache::lock --exclusive || status=$?
-    ((status)) || rm -rf "$entry".partial.* 2>/dev/null || true
+    ((status)) || [[ -e $entry ]] || rm -rf "$entry".partial.* 2>/dev/null || true
     ((status != 2)) || cache::lock --shared || log "this file system has no locks, so another job may build $entry too"
     # Writing to the directory also drops NFS's cached answer that the entry is missing.
     PARTIAL=$(mktemp -d "$entry.partial.job${JOB_ID}_XXXXXX") || die "cannot write to ${entry%/*}"
@@ -573,7 +573,7 @@ cache::build() {
   log "building $1"
   STEP_TIMEOUT=$SITE_CACHE_TIMEOUT "${@:2}" "$PARTIAL/new" || status=$?
   ((status != 124)) || die "building $1 took more than $SITE_CACHE_TIMEOUT s (storage.cache_timeout)"
-  ((status == 0)) || die "building $1 failed with status $status"
+  ((status == 0)) || [[ -e $1 ]] || die "building $1 failed with status $status"
   # Where locks do not reach across nodes, another job may have swept this build away.
   { [[ -e $PARTIAL/mine ]] && mv -nT "$PARTIAL/new" "$1"; } || [[ -e $1 ]] || die "the build left no $1"
 }
@@ -642,6 +642,8 @@ pyxis::isolate() {
   unset PYTHONPATH PYTHONHOME VIRTUAL_ENV BASH_ENV "${!CONDA_@}"
   # By default enroot starts a login shell, and Debian's profile replaces the image's PATH.
   export ENROOT_LOGIN_SHELL=no
+  # A requeued job's steps have their old names, and Slurm often kills Pyxis before it has removed those containers.
+  export ENROOT_FORCE_OVERRIDE=yes
 }
 
 # Pyxis saves on every node, in place, even after a failure: so one node, and the cache's temporary name.
@@ -679,7 +681,7 @@ runtime::flags() {
   container::needs pyxis
   # Enroot reads what --container-env names as a file of lines, each of which sets a variable. So only the device
   # lists, which Slurm sets in the step, go that way. The other values are put over the image's own by runtime::enter.
-  for name in "${DEVICE_LISTS[@]}"; do [[ ${!name:-} == *$'\n'* ]] || lists+=("--container-env=$name"); done
+  for name in "${DEVICE_LISTS[@]}"; do [[ ${!name:-} == *$'\n'* ]] || lists+=("$name"); done
   RLSLURM_PASSED=$(for name in "${PASSED[@]}" RAY_AUTH_{TOKEN,MODE}; do
     [[ $name == RLSLURM_CODE || ! -v $name ]] || printf 'export %q\n' "$name=${!name}"
   done)
@@ -687,7 +689,7 @@ runtime::flags() {
   pyxis::isolate
   local -r IFS=,
   SRUN_FLAGS=(--container-image="$IMAGE" --container-mounts="${BINDS[*]}" --container-workdir="$SUBMIT_DIR"
-    --no-container-mount-home "${lists[@]}" "${SITE_CONTAINER_FLAGS[@]}")
+    --no-container-mount-home ${lists:+"--container-env=${lists[*]}"} "${SITE_CONTAINER_FLAGS[@]}")
 }
 
 runtime::enter() {
@@ -827,23 +829,27 @@ devices::check() {
     "$JOB_FAULTS" <<<"$listing") || status=$?
   ((status)) || return 0
   verdict=${verdict##*$'\n'} # Drivers write to stdout too.
-  [[ $status == @(3|124) && $verdict == @(unfit|lost|doubt)\ * ]] || verdict="doubt it hung or crashed, with status $status"
+  [[ $status == @(3|124) && $verdict == @(unfit|lost|doubt|suspect)\ * ]] || verdict="doubt it hung or crashed, with status $status"
   nodes::say "$verdict"
   return "$status"
 }
 
 # A failure that the image or the site's settings could cause is the node's only if another node has passed.
 devices::judge() {
-  local node passed='' failed=()
+  local node passed='' failed=() why
   nodes::gather "$deadline" accelerator::check "${NODES[@]}" || return 0
   for node in "${NODES[@]}"; do
-    if [[ -n ${ANSWERS[doubt $node]:-} ]]; then failed+=("$node"); else passed=$node; fi
+    if [[ ${ANSWERS[accelerator::check $node]} == 0 ]]; then passed=$node; else failed+=("$node"); fi
   done
   ((${#failed[@]})) || return 0
-  NODE=${failed[*]}
-  [[ -z $passed ]] || { FAULT=elsewhere && die "the device check failed: ${ANSWERS[doubt ${failed[0]}]}; $passed passed"; }
-  ((${#NODES[@]} > 1)) || FAULT=yes
-  die "no node passed the device check: ${ANSWERS[doubt ${failed[0]}]}"
+  NODE=${failed[*]} node=${failed[0]}
+  why=${ANSWERS[doubt $node]:-}${ANSWERS[suspect $node]:-}
+  [[ -z $passed ]] || { FAULT=elsewhere && die "the device check failed: $why; $passed passed"; }
+  if ((${#NODES[@]} == 1)); then
+    [[ -z ${ANSWERS[suspect $node]:-} ]] || { FAULT=elsewhere && die "the device check failed: $why"; }
+    FAULT=yes
+  fi
+  die "no node passed the device check: $why"
 }
 
 # On a bad node the vendor's tool can hang beyond the reach of any signal, so nothing waits for it.
@@ -895,12 +901,12 @@ ray::start() {
   RAY_HEAD=${ANSWERS[hello $head]}
   nodes::call all ray::start_node "$RAY_HEAD"
   nodes::call head ray::count "$RAY_HEAD"
+  optional devices::judge
   # Ray shows a node seconds before its `ray start` returns, so that is awaited only to learn what went wrong.
   if ! nodes::gather "$deadline" ray::count "$head" || [[ ${ANSWERS[ray::count $head]} != 0 ]]; then
     ray::await ray::start_node "Ray's head did not start" "$head"
     ray::await ray::start_node "the node did not join Ray" "${NODES[@]}"
   fi
-  optional devices::judge
   ray::await accelerator::check "the device check did not end" "${NODES[@]}"
   ray::await ray::count "Ray did not show every node and device" "$head"
   log "Ray is up at $RAY_HEAD: ${#NODES[@]} node(s) with $SITE_DEVICES device(s) each"
@@ -975,7 +981,8 @@ ray::start_node() {
   touch "$STEP_DIR/started"
 }
 
-ray::count() { RAY_ADDRESS=$1 program ready.py "${#NODES[@]}" "$RAY_RESOURCE" "$SITE_DEVICES"; }
+# Older drivers warn while they wait for the raylet.
+ray::count() { RAY_ADDRESS=$1 RAY_BACKEND_LOG_LEVEL=error program ready.py "${#NODES[@]}" "$RAY_RESOURCE" "$SITE_DEVICES"; }
 
 # Ray's logs are on the node's own disk, where nobody can read them once the job is gone.
 ray::keep_logs() {
@@ -1551,6 +1558,8 @@ def variables(address: str) -> dict[str, str]:
     step, found = Path(os.environ["RLSLURM_STEP"]), {"RAY_AUTH_MODE": "token"}
     if needs_tls():
         found |= certify(step / "tls", address)
+        # Ray would swap this address for another, which the certificate does not name.
+        found |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"} if address == "127.0.0.1" else {}
     # TLS covers only gRPC, and before 2.54 the token does not cover each node's job server.
     if not asks_for_token("dashboard/http_server_agent.py"):
         found["PYTHONPATH"] = ":".join(filter(None, (f"{step}/programs/ray_guard", os.environ.get("PYTHONPATH"))))
@@ -1558,8 +1567,9 @@ def variables(address: str) -> dict[str, str]:
 
 
 if __name__ == "__main__":
+    os.environ["RAY_AUTH_TOKEN"] = "a trial"
     try:
-        needs_tls()
+        variables("127.0.0.1")
     except RuntimeError as error:
         sys.exit(f"error: {error}")
 PYTHON
@@ -1613,7 +1623,8 @@ PYTHON
   cat >programs/devices.py <<'PYTHON'
 """Check a node's devices. Stdin has the vendor tool's "device NAME" and "process …" lines; stdout gets any fault.
 
-A fault's first word says whose it is: the node's (unfit), the image's (lost), or either's (doubt).
+A fault's first word says whose it is: the node's (unfit), the image's (lost), either's (doubt), or the node's
+unless other nodes have it too (suspect).
 """
 
 import contextlib
@@ -1648,7 +1659,8 @@ def tested_devices() -> list[str]:
             importlib.import_module(f"torch_{BACKEND}")
     except Exception as error:
         fail("lost the image's torch does not load:", error)
-    print(f"{UNFIT} the driver gave no answer", flush=True)  # This stays the last line if the check hangs.
+    # This stays the last line if the check hangs.
+    print("suspect" if "health" in dict(listing) else "doubt", "the driver gave no answer", flush=True)
     backend, names = getattr(torch, BACKEND), list[str]()
     for index in range(min(backend.device_count(), WANTED)):
         try:
@@ -1677,7 +1689,7 @@ try:
 except Exception as error:
     fail("doubt", error)
 if len(names) < WANTED:
-    fail(UNFIT if names else "doubt", f"found {len(names)} of {WANTED} devices (node.devices)")
+    fail("suspect" if names else "doubt", f"found {len(names)} of {WANTED} devices (node.devices)")
 versions = []
 for package in ("torch", "torch_npu", "vllm", "ray", "verl"):
     with contextlib.suppress(ImportError):

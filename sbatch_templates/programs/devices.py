@@ -1,6 +1,7 @@
 """Check a node's devices. Stdin has the vendor tool's "device NAME" and "process …" lines; stdout gets any fault.
 
-A fault's first word says whose it is: the node's (unfit), the image's (lost), or either's (doubt).
+A fault's first word says whose it is: the node's (unfit), the image's (lost), either's (doubt), or the node's
+unless other nodes have it too (suspect).
 """
 
 import contextlib
@@ -35,7 +36,8 @@ def tested_devices() -> list[str]:
             importlib.import_module(f"torch_{BACKEND}")
     except Exception as error:
         fail("lost the image's torch does not load:", error)
-    print(f"{UNFIT} the driver gave no answer", flush=True)  # This stays the last line if the check hangs.
+    # This stays the last line if the check hangs.
+    print("suspect" if "health" in dict(listing) else "doubt", "the driver gave no answer", flush=True)
     backend, names = getattr(torch, BACKEND), list[str]()
     for index in range(min(backend.device_count(), WANTED)):
         try:
@@ -64,7 +66,7 @@ try:
 except Exception as error:
     fail("doubt", error)
 if len(names) < WANTED:
-    fail(UNFIT if names else "doubt", f"found {len(names)} of {WANTED} devices (node.devices)")
+    fail("suspect" if names else "doubt", f"found {len(names)} of {WANTED} devices (node.devices)")
 versions = []
 for package in ("torch", "torch_npu", "vllm", "ray", "verl"):
     with contextlib.suppress(ImportError):

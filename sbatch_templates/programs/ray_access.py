@@ -75,6 +75,8 @@ def variables(address: str) -> dict[str, str]:
     step, found = Path(os.environ["RLSLURM_STEP"]), {"RAY_AUTH_MODE": "token"}
     if needs_tls():
         found |= certify(step / "tls", address)
+        # Ray would swap this address for another, which the certificate does not name.
+        found |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"} if address == "127.0.0.1" else {}
     # TLS covers only gRPC, and before 2.54 the token does not cover each node's job server.
     if not asks_for_token("dashboard/http_server_agent.py"):
         found["PYTHONPATH"] = ":".join(filter(None, (f"{step}/programs/ray_guard", os.environ.get("PYTHONPATH"))))
@@ -82,7 +84,8 @@ def variables(address: str) -> dict[str, str]:
 
 
 if __name__ == "__main__":
+    os.environ["RAY_AUTH_TOKEN"] = "a trial"
     try:
-        needs_tls()
+        variables("127.0.0.1")
     except RuntimeError as error:
         sys.exit(f"error: {error}")

@@ -9,6 +9,8 @@ pyxis::isolate() {
   unset PYTHONPATH PYTHONHOME VIRTUAL_ENV BASH_ENV "${!CONDA_@}"
   # By default enroot starts a login shell, and Debian's profile replaces the image's PATH.
   export ENROOT_LOGIN_SHELL=no
+  # A requeued job's steps have their old names, and Slurm often kills Pyxis before it has removed those containers.
+  export ENROOT_FORCE_OVERRIDE=yes
 }
 
 # Pyxis saves on every node, in place, even after a failure: so one node, and the cache's temporary name.
@@ -46,7 +48,7 @@ runtime::flags() {
   container::needs pyxis
   # Enroot reads what --container-env names as a file of lines, each of which sets a variable. So only the device
   # lists, which Slurm sets in the step, go that way. The other values are put over the image's own by runtime::enter.
-  for name in "${DEVICE_LISTS[@]}"; do [[ ${!name:-} == *$'\n'* ]] || lists+=("--container-env=$name"); done
+  for name in "${DEVICE_LISTS[@]}"; do [[ ${!name:-} == *$'\n'* ]] || lists+=("$name"); done
   RLSLURM_PASSED=$(for name in "${PASSED[@]}" RAY_AUTH_{TOKEN,MODE}; do
     [[ $name == RLSLURM_CODE || ! -v $name ]] || printf 'export %q\n' "$name=${!name}"
   done)
@@ -54,7 +56,7 @@ runtime::flags() {
   pyxis::isolate
   local -r IFS=,
   SRUN_FLAGS=(--container-image="$IMAGE" --container-mounts="${BINDS[*]}" --container-workdir="$SUBMIT_DIR"
-    --no-container-mount-home "${lists[@]}" "${SITE_CONTAINER_FLAGS[@]}")
+    --no-container-mount-home ${lists:+"--container-env=${lists[*]}"} "${SITE_CONTAINER_FLAGS[@]}")
 }
 
 runtime::enter() {

@@ -64,7 +64,7 @@ scheduler::launch() {
 # scheduler::has_left JOB: whether it is certain that JOB runs nowhere else. Where Slurm does not answer, it is not.
 scheduler::has_left() {
   local said
-  [[ $1 != "$JOB_ID" ]] || return 0
+  [[ $1 != "$JOB_ID" ]] || return $((${SLURM_RESTART_COUNT:-0} == 0)) # Unless requeued, it is a script beside this one.
   [[ $1 =~ ^[0-9]+(_[0-9]+)?$ ]] || return 1
   if said=$(timeout 60 squeue -h -j "$1" -t pending,configuring,running,suspended,stopped,completing -o %T 2>&1); then
     [[ -z $said ]]

@@ -16,7 +16,7 @@ cache::ensure() {
     # Another user's lock can still be read. NFS then grants only a shared lock, which is enough to wait with.
     { exec {lock}>>"$entry.lock" || exec {lock}<"$entry.lock"; } 2>/dev/null || die "cannot write to ${entry%/*}"
     cache::lock --exclusive || status=$?
-    ((status)) || rm -rf "$entry".partial.* 2>/dev/null || true
+    ((status)) || [[ -e $entry ]] || rm -rf "$entry".partial.* 2>/dev/null || true
     ((status != 2)) || cache::lock --shared || log "this file system has no locks, so another job may build $entry too"
     # Writing to the directory also drops NFS's cached answer that the entry is missing.
     PARTIAL=$(mktemp -d "$entry.partial.job${JOB_ID}_XXXXXX") || die "cannot write to ${entry%/*}"
@@ -58,7 +58,7 @@ cache::build() {
   log "building $1"
   STEP_TIMEOUT=$SITE_CACHE_TIMEOUT "${@:2}" "$PARTIAL/new" || status=$?
   ((status != 124)) || die "building $1 took more than $SITE_CACHE_TIMEOUT s (storage.cache_timeout)"
-  ((status == 0)) || die "building $1 failed with status $status"
+  ((status == 0)) || [[ -e $1 ]] || die "building $1 failed with status $status"
   # Where locks do not reach across nodes, another job may have swept this build away.
   { [[ -e $PARTIAL/mine ]] && mv -nT "$PARTIAL/new" "$1"; } || [[ -e $1 ]] || die "the build left no $1"
 }

@@ -10,23 +10,27 @@ devices::check() {
     "$JOB_FAULTS" <<<"$listing") || status=$?
   ((status)) || return 0
   verdict=${verdict##*$'\n'} # Drivers write to stdout too.
-  [[ $status == @(3|124) && $verdict == @(unfit|lost|doubt)\ * ]] || verdict="doubt it hung or crashed, with status $status"
+  [[ $status == @(3|124) && $verdict == @(unfit|lost|doubt|suspect)\ * ]] || verdict="doubt it hung or crashed, with status $status"
   nodes::say "$verdict"
   return "$status"
 }
 
 # A failure that the image or the site's settings could cause is the node's only if another node has passed.
 devices::judge() {
-  local node passed='' failed=()
+  local node passed='' failed=() why
   nodes::gather "$deadline" accelerator::check "${NODES[@]}" || return 0
   for node in "${NODES[@]}"; do
-    if [[ -n ${ANSWERS[doubt $node]:-} ]]; then failed+=("$node"); else passed=$node; fi
+    if [[ ${ANSWERS[accelerator::check $node]} == 0 ]]; then passed=$node; else failed+=("$node"); fi
   done
   ((${#failed[@]})) || return 0
-  NODE=${failed[*]}
-  [[ -z $passed ]] || { FAULT=elsewhere && die "the device check failed: ${ANSWERS[doubt ${failed[0]}]}; $passed passed"; }
-  ((${#NODES[@]} > 1)) || FAULT=yes
-  die "no node passed the device check: ${ANSWERS[doubt ${failed[0]}]}"
+  NODE=${failed[*]} node=${failed[0]}
+  why=${ANSWERS[doubt $node]:-}${ANSWERS[suspect $node]:-}
+  [[ -z $passed ]] || { FAULT=elsewhere && die "the device check failed: $why; $passed passed"; }
+  if ((${#NODES[@]} == 1)); then
+    [[ -z ${ANSWERS[suspect $node]:-} ]] || { FAULT=elsewhere && die "the device check failed: $why"; }
+    FAULT=yes
+  fi
+  die "no node passed the device check: $why"
 }
 
 # On a bad node the vendor's tool can hang beyond the reach of any signal, so nothing waits for it.

@@ -12,12 +12,12 @@ ray::start() {
   RAY_HEAD=${ANSWERS[hello $head]}
   nodes::call all ray::start_node "$RAY_HEAD"
   nodes::call head ray::count "$RAY_HEAD"
+  optional devices::judge
   # Ray shows a node seconds before its `ray start` returns, so that is awaited only to learn what went wrong.
   if ! nodes::gather "$deadline" ray::count "$head" || [[ ${ANSWERS[ray::count $head]} != 0 ]]; then
     ray::await ray::start_node "Ray's head did not start" "$head"
     ray::await ray::start_node "the node did not join Ray" "${NODES[@]}"
   fi
-  optional devices::judge
   ray::await accelerator::check "the device check did not end" "${NODES[@]}"
   ray::await ray::count "Ray did not show every node and device" "$head"
   log "Ray is up at $RAY_HEAD: ${#NODES[@]} node(s) with $SITE_DEVICES device(s) each"
@@ -92,7 +92,8 @@ ray::start_node() {
   touch "$STEP_DIR/started"
 }
 
-ray::count() { RAY_ADDRESS=$1 program ready.py "${#NODES[@]}" "$RAY_RESOURCE" "$SITE_DEVICES"; }
+# Older drivers warn while they wait for the raylet.
+ray::count() { RAY_ADDRESS=$1 RAY_BACKEND_LOG_LEVEL=error program ready.py "${#NODES[@]}" "$RAY_RESOURCE" "$SITE_DEVICES"; }
 
 # Ray's logs are on the node's own disk, where nobody can read them once the job is gone.
 ray::keep_logs() {

@@ -36,6 +36,8 @@ SIZES = [
     *("--nodes=2", "--set=verl.micro_batch=4", "trainer.total_training_steps=6", "trainer.val_before_train=false"),
     *("data.train_batch_size=4", "actor_rollout_ref.actor.ppo_mini_batch_size=4", "actor_rollout_ref.rollout.n=4"),
     *("data.max_response_length=32", "data.val_max_samples=4"),
+    # So small a model solves nothing, and would get no gradient.
+    "actor_rollout_ref.actor.entropy_coeff=0.01",
 ]
 
 
@@ -76,6 +78,7 @@ def test_the_headline_command_trains_through_a_requeue_and_a_second_run_imports_
         log = user.finish(job, timeout=1800)
         (status,) = json.loads(user.run(rlslurm, "status", "--json").stdout)
         assert [status[key] for key in ("state", "step", "attempt")] == ["COMPLETED", 6, 2]
+        assert all(row["actor/grad_norm"] > 0 for row in user.status(job)["steps"])
         assert real_verl.trained(job).count(1) == 1 and "train.parquet: 7473 rows" in log
         print(user.run(rlslurm, "status", job["run"]).stdout, user.run("sacct", "-D", "-Snow-2hours").stdout, sep="\n")
 

@@ -37,6 +37,16 @@ def test_a_run_is_taken_over_from_an_attempt_that_has_ended_but_not_from_one_tha
         assert "took over the run's lock" in user.finish(user.sbatch("job.sbatch", RUN_SUFFIX="one"))
 
 
+def test_a_run_is_not_taken_over_by_a_second_script_in_the_same_job(user):
+    user.without_ray().program(HOLDS)
+    user.rlslurm("render", "--site", "bed", "job", "-o", "job.sbatch")
+    twice = (
+        "bash job.sbatch >first 2>&1 & until grep -q holding first; do sleep 0.1; done; bash job.sbatch; touch go; wait"
+    )
+    user.write("twice.sbatch", f"#!/bin/bash\n#SBATCH --output=job_%j.out\n{twice}")
+    assert "another job is writing" in user.finish(user.sbatch("twice.sbatch", RUN_SUFFIX="one"), timeout=90)
+
+
 def test_a_cache_entry_is_built_though_its_dead_builder_holds_the_lock(user):
     user.without_ray().program("print('trained')")
     inline = "--set=prepare.where=inline"

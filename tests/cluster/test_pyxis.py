@@ -72,6 +72,11 @@ def test_the_image_sets_variables_and_directory(site):
     assert result.stdout == "image h h\n/workspace\nalice\n"
 
 
+def test_only_the_last_of_a_repeated_option_reaches_the_node(site):
+    result = site.srun(IMAGE, "--container-env=A", "--container-env=B", "sh", "-c", "echo $A $B", A="h", B="h")
+    assert result.stdout == "image h\n"
+
+
 def test_each_line_of_a_named_variable_is_a_variable_of_its_own(site):
     text = "first\n  LEAK='yes'\nA=second\nnot a variable"
     result = site.srun(IMAGE, "--container-env=B", "sh", "-c", 'echo "$LEAK $A $B"', B=text)
@@ -127,6 +132,14 @@ def test_a_killed_build_is_saved_too(site):
         assert process.stdout.readline() == "ready\n"
         process.terminate()
     wait_until((site.cwd / "x.sqsh").exists, 10, "the export")
+
+
+def test_what_an_earlier_attempt_left_of_a_container_is_in_the_way(site):
+    script = f"mkdir -p /tmp/enroot-data-2001/pyxis_$SLURM_JOB_ID.{{0,1}}; srun {IMAGE} hello"
+    script = f"#!/bin/bash\n{script}\nENROOT_FORCE_OVERRIDE=yes srun {IMAGE} hello"
+    site.cluster.run(["sbatch", "--wait", "--output=log"], cwd=site.cwd, env=site.env, input=script, check=True)
+    log = (site.cwd / "log").read_text()
+    assert log.count("[ERROR] File already exists") == log.count("hello\n") == 1
 
 
 def test_each_node_imports_once(site):

@@ -91,16 +91,21 @@ def test_ray_comes_up_closed_to_another_user_and_leaves_nothing(cluster, alice, 
         return user.run(f"{python}/bin/python3", "-c", JOINS, address, env=QUICKLY | env, host="n3", status=None)
 
     assert alice.rlslurm("shell", "--", "python3", "-c", JOINS, address).stdout == "2 nodes\n"
+    # With what her job holds, Alice can join from that node too.
+    (step,) = cluster.dir.glob("hosts/n1/tmp/rl-*")
+    hers = dict(re.findall(r"export (RAY_\w+)=(\S+)", (step / "session").read_text()))
+    for name in filter(lambda name: name.startswith("RAY_TLS_"), hers):
+        hers[name] = alice.write(name, (step / "tls" / hers[name].rpartition("/")[2]).read_text())
+    assert join(alice, **hers).stdout == "2 nodes\n"
     # Bob has all that another job of rlslurm's has, and the public half of Alice's certificates.
     own = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "0" * 64}
     if version == OLDEST:
         make = "from ray_access import *; import json; print(json.dumps(certify(Path.cwd() / 'tls', '10.77.0.13')))"
         programs = {"PYTHONPATH": ROOT / "sbatch_templates/programs"}
         own |= json.loads(bob.run("python3", "-c", make, env=own | programs).stdout)
-        (authority,) = cluster.dir.glob("hosts/n1/tmp/rl-*/tls/authority")
-        bob.write("tls/authority", authority.read_text())
+        bob.write("tls/authority", hers["RAY_TLS_CA_CERT"].read_text())
     for refused in join(bob), join(bob, **own):
-        assert refused.returncode and "nodes" not in refused.stdout, refused
+        assert refused.returncode and re.search("(?i)authenticat|timed out|failed to connect", refused.stderr), refused
 
     for node, port in first.items():
         for url in f"http://{node}:{port + 6}/api/job_agent/jobs/", f"http://{node}:{port + 8}/get_runtime_envs_info":
@@ -121,6 +126,17 @@ def test_a_workers_death_ends_the_job_and_is_named(alice, version):
     assert "phase train on n2: Ray's raylet died with status 137" in alice.finish(job, "FAILED", 1, timeout=90)
     assert why(alice)["node"] == "n2"
     alice.assert_nothing_left()
+
+
+@pytest.mark.long
+def test_the_oldest_ray_comes_up_on_loopback_and_waits_for_a_slow_head(alice):
+    alice.program(HOLDS, nodes=2)
+    alice.write("go", "")
+    alice.write("slow/ray", '#!/bin/sh\n[ "$SLURM_PROCID" != 0 ] || sleep 90\nPATH=${PATH#*:} exec ray "$@"', 0o755)
+    python = f"--set=container.venv={conda_prefix(OLDEST)}"
+    assert "REPORT" in alice.finish(alice.submit("job", python, "--nodes=1", "--set=node.interface=lo"))
+    slow = "--set=environments.ray.activate=['PATH=$PWD/slow:$PATH']"
+    assert "attempt 2" not in alice.finish(alice.submit("job", python, slow))
 
 
 @pytest.mark.long

@@ -93,7 +93,10 @@ def test_the_image_is_built_once_and_secrets_reach_the_trainer_alone(sunk):
         Path(config.data.train_files).is_file() and Path(config.actor_rollout_ref.model.path, "config.json").is_file()
     )
 
-    again = sbatch(sunk)
+    # As after a requeue, the job's first step finds a container with its own name.
+    again = sunk.sbatch("job.sbatch", "--hold", "--nodelist=n1,n2")
+    sunk.run("mkdir", "-p", f"/tmp/enroot-data-2001/pyxis_{again['job_id']}.0/opt", host="n2")
+    sunk.run("scontrol", "release", again["job_id"])
     log = sunk.finish(again)
     assert "building" not in log and "no WANDB_API_KEY: W&B logs offline" in log
     assert report(again)["env"]["WANDB_MODE"] == "offline"
@@ -103,7 +106,7 @@ def test_the_image_is_built_once_and_secrets_reach_the_trainer_alone(sunk):
 
 def test_the_image_keeps_its_python_whatever_the_shell_has_and_secrets_arrive_whole(sunk):
     secret = "two lines, '$(and)' a\nPATH=/leak\nLEAK=yes\n"
-    sunk.registry.publish("library/plain:1", env={"MINE": "from-the-image"})
+    sunk.registry.publish("library/plain:1", env=dict.fromkeys(("MINE", "ROCR_VISIBLE_DEVICES"), "from-the-image"))
     sunk.write("host/bin/python3", "#!/bin/sh\nexit 9", 0o755)
     sunk.write("host/profile", "[[ ! -e /etc/rc ]] || exit 9")
     shell = {"VIRTUAL_ENV": "host", "CONDA_PREFIX": "host", "PYTHONHOME": sys.base_prefix}
@@ -111,12 +114,21 @@ def test_the_image_keeps_its_python_whatever_the_shell_has_and_secrets_arrive_wh
     shell["RUN_SUFFIX"] = "a name"
     dumps = "import json, os, sys\njson.dump([sys.prefix, dict(os.environ)], open(os.environ['RUN_DIR'] + '/%s', 'w'))"
     sunk.program(dumps % "report.json", toml='secrets = ["MINE"]')
-    job = sbatch(sunk, "--set", "images.ray.reference=plain:1", MINE=secret, WANDB_NOTES=secret, **shell)
+    job = sbatch(
+        sunk,
+        "--set",
+        "images.ray.reference=plain:1",
+        "--set",
+        "node.accelerator=rocm",
+        MINE=secret,
+        WANDB_NOTES=secret,
+        **shell,
+    )
     job["run_dir"] = sunk.dir / "checkpoints/run_a name"
     sunk.finish(job)
     prefix, env = report(job)
     assert (prefix, env["PATH"]) == (sys.prefix, f"/opt/image/bin:{sys.prefix}/bin:/usr/bin:/bin")
-    assert env["MINE"] == env["WANDB_NOTES"] == secret
+    assert env["MINE"] == env["WANDB_NOTES"] == secret and "from-the-image" not in env.values()
     assert not {"LEAK", "RLSLURM_PASSED", *shell.keys() - {"PATH", "RUN_SUFFIX"}} & env.keys()
 
 

@@ -129,7 +129,7 @@ def test_torch_has_the_last_word_and_versions_are_told():
 @pytest.mark.parametrize(
     ("accelerator", "torch", "verdict"),
     [
-        ("nvidia", {"count": 1}, f"{UNFIT} found 1 of 2 devices (node.devices)"),
+        ("nvidia", {"count": 1}, "suspect found 1 of 2 devices (node.devices)"),
         ("nvidia", {"miscounts": "cuda:1"}, f"{UNFIT} device 1: it computed 2048.0 in place of 512"),
         (
             "nvidia",
@@ -161,10 +161,10 @@ def test_a_fault_is_one_line_that_says_whose_it_is(accelerator, torch, verdict):
     [
         ("import os; os.abort()", "doubt it hung or crashed, with status 134"),
         ("import time; time.sleep(60)", "doubt it hung or crashed, with status 124"),
-        ("import time\nclass cuda: device_count = lambda: time.sleep(60)", f"{UNFIT} the driver gave no answer"),
+        ("import time\nclass cuda: device_count = lambda: time.sleep(60)", "doubt the driver gave no answer"),
     ],
 )
-def test_a_hang_is_the_nodes_only_once_torch_has_loaded(torch, verdict):
+def test_a_hang_or_a_crash_alone_does_not_blame_the_node(torch, verdict):
     write("bin/timeout", '#!/bin/sh\n[ "$1" != 180 ] || { shift; set -- 4 "$@"; }\nexec /usr/bin/timeout "$@"', 0o755)
     done = shell("nvidia", "accelerator::check", H200, PYTHONPATH=write("image/torch.py", torch).parent)
     assert done.stdout == f"{verdict}\n"

@@ -49,10 +49,11 @@ class Options:
         name = VALUED[flag]
         if not value:
             raise PyxisError(f"{flag}: argument required")
+        # Slurm takes only the last value of a plug-in's option to the node.
         if name == "mounts":
-            self.mounts += [parse_mount(entry) for entry in value.split(",")]
+            self.mounts = [parse_mount(entry) for entry in value.split(",")]
         elif name == "env":
-            self.env += value.split(",")
+            self.env = value.split(",")
         elif getattr(self, name) not in ("", value):
             raise PyxisError(f"{flag} specified multiple times")
         else:

@@ -4,6 +4,7 @@ import fcntl
 import json
 import os
 import pwd
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -16,6 +17,7 @@ from .process import become, inherited_environment
 
 # Local to the node. libexec/task-exit reads the same layout.
 STATE = Path(f"/run/user/{os.getuid()}/pyxis")
+DATA = Path(f"/tmp/enroot-data-{os.getuid()}")
 USER = pwd.getpwuid(os.getuid())
 START_FAILED = environ.START_FAILED.format(1)
 
@@ -70,45 +72,51 @@ def start(options: Options, rootfs: Path) -> None:
         namespace.make_read_only(rootfs, recursive=False)
 
 
-def running_pid(container: Path) -> int | None:
+def running_pid(step: Path) -> int | None:
     """Find a task that is still inside the container."""
-    for task in container.glob("pid.*"):
+    for task in step.glob("pid.*"):
         pid = int(task.suffix[1:])
-        if os.path.exists(f"/proc/{pid}/root") and os.path.samefile(f"/proc/{pid}/root", container / "rootfs"):
+        if os.path.exists(f"/proc/{pid}/root") and os.path.samefile(f"/proc/{pid}/root", step / "rootfs"):
             return pid
     return None
 
 
-def register_step(step: Path, container: Path, save: str) -> None:
+def register_step(step: Path, rootfs: Path, save: str) -> None:
     """Leave what task-exit needs, to save and remove the container after the node's last task."""
     (step / "pending").mkdir(parents=True)
     for task_id in os.environ["SLURM_GTIDS"].split(","):
         (step / "pending" / task_id).touch()
-    (step / "rootfs").symlink_to(container / "rootfs")
+    (step / "rootfs").symlink_to(rootfs)
     if save:
         (step / "save").symlink_to(Path(save).absolute())
 
 
+def create(options: Options, rootfs: Path) -> None:
+    """A container is named after its job and step, and outlives a step that is killed as it ends."""
+    if rootfs.exists() and not os.environ.get("ENROOT_FORCE_OVERRIDE"):
+        raise EnrootError("failed to create container filesystem", f"[ERROR] File already exists: {rootfs}")
+    shutil.rmtree(rootfs, ignore_errors=True)
+    rootfs.parent.mkdir(exist_ok=True)
+    unpack(options.image, rootfs)
+
+
 def enter(options: Options) -> dict[str, str]:
     """Move this process into its container, and give the task's environment."""
-    step = STATE / "step.{SLURM_JOB_ID}.{SLURM_STEP_ID}".format_map(os.environ)
-    container = step / "container"
-    rootfs = container / "rootfs"
+    name = "{SLURM_JOB_ID}.{SLURM_STEP_ID}".format_map(os.environ)
+    step, rootfs = STATE / f"step.{name}.{os.environ.get('SLURM_RESTART_COUNT', 0)}", DATA / f"pyxis_{name}"
     if not step.exists():
-        register_step(step, container, options.save)
-    if not rootfs.exists():
-        container.mkdir(exist_ok=True)
-        unpack(options.image, rootfs)
+        register_step(step, rootfs, options.save)
+        create(options, rootfs)
 
     job = inherited_environment()
     enroot = environ.enroots_own(job)
     variables = environ.from_file(rootfs, options.env, enroot)
     environ.add_driver(variables, enroot)
-    if pid := running_pid(container):
+    if pid := running_pid(step):
         namespace.join(pid)
     else:
         start(options, rootfs)
-    (container / f"pid.{os.getpid()}").touch()
+    (step / f"pid.{os.getpid()}").touch()
 
     # Pyxis saves only a container that has started.
     steps = os.open(step, os.O_PATH)
