@@ -65,7 +65,7 @@ shell::train() {
 # shell::keep_awake FILE: for as long as this shell lives, and FILE is absent, an interactive job counts as busy.
 shell::keep_awake() {
   (while kill -0 $$; do
-    [[ -e $1 ]] || touch "$JOB_STEP_DIR/busy"
+    [[ -e $1 || ! -d $STEP_DIR ]] || touch "$JOB_STEP_DIR/busy" # A new file would stop the job removing that directory.
     sleep 1
   done &) &>/dev/null
 }
