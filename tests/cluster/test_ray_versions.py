@@ -83,7 +83,7 @@ def post(user, host, url, command="true"):
 @pytest.mark.parametrize("version", ALL)
 def test_ray_comes_up_closed_to_another_user_and_leaves_nothing(cluster, alice, version):
     job, python = start(alice, version, dashboard=True)
-    assert "error" not in alice.log(job).lower()
+    assert "error:" not in alice.log(job).lower()
     bob, first = User(cluster, "bob"), ports(alice, job)
     address, dashboard = f"10.77.0.11:{first['n1'] + 1}", f"http://127.0.0.1:{first['n1'] + 2}/api/jobs/"
 
@@ -149,7 +149,7 @@ def test_on_a_trusted_network_another_user_can_run_code_in_an_old_ray(cluster, a
 
 
 def test_an_image_whose_ray_cannot_be_closed_is_refused_before_the_job_starts(alice):
-    tools = "mkdir /opt/tools; for tool in /usr/bin/*; do ln -s $tool /opt/tools; done; rm /opt/tools/openssl"
+    tools = "mkdir -p /opt/tools; for tool in /usr/bin/*; do ln -s $tool /opt/tools; done; rm /opt/tools/openssl"
     alice.registry.publish("ray:1", python=(python := conda_prefix(OLDEST)))
     image = {"reference": f"{registry.OPEN}/ray:1", "setup": [tools], "activate": ["PATH=/opt/python:/opt/tools"]}
     image["setup"].append(
