@@ -1,7 +1,7 @@
 #!/bin/bash
 # Job grpo-qwen3-8b on site sunk. It needs no rlslurm to run.
 # rlslurm-inputs: {"site": "sunk", "job": "grpo-qwen3-8b"}
-# rlslurm-seal: format 1, version 0.2.0, sha256 c2926cd60c9574b6
+# rlslurm-seal: format 1, version 0.2.0, sha256 fc48a1b935efcfcc
 #SBATCH --job-name=grpo-qwen3-8b
 #SBATCH --nodes=1
 #SBATCH --time=10:00:00
@@ -353,7 +353,7 @@ credentials::load() {
   host=${host#*://}
   [[ -n ${WANDB_API_KEY:-} || ! -r $netrc ]] || WANDB_API_KEY=$(tr -s '[:space:]' '\n' <"$netrc" | awk -v host="${host%%/*}" \
     'last == "machine" { here = $0 == host } here && last == "password" { print } { last = $0 }' | tail -n 1)
-  PASSED=(RLSLURM_CODE)
+  PASSED=(RLSLURM_CODE RLSLURM_PROGRAMS)
   for name in "${JOB_SECRETS[@]}" "${!WANDB_@}" HF_TOKEN HF_ENDPOINT {http,https,no}_proxy {HTTP,HTTPS,NO}_PROXY; do
     if [[ -n ${!name:-} ]]; then export "${name?}" && PASSED+=("$name"); else unset "$name"; fi
   done
@@ -399,7 +399,9 @@ step::run() {
 step::launch() {
   # shellcheck disable=SC2016 # The step's own shell expands this.
   STEP_SHELL=(bash -c 'set -euo pipefail; eval "$RLSLURM_CODE"; "$@"' rlslurm)
-  RLSLURM_CODE=$(declare -p SHARED STEP_SHELL STEP_DIR STEP_NODES "${SHARED[@]}" 2>/dev/null || true; declare -f) \
+  # In two variables, since one holds 128 KB at most.
+  RLSLURM_CODE=$(declare -p SHARED STEP_SHELL STEP_DIR STEP_NODES "${SHARED[@]}" 2>/dev/null || true
+    unset -f programs::write && declare -f) RLSLURM_PROGRAMS=$(declare -f programs::write) \
     scheduler::launch "$1" "${STEP_SHELL[@]}" "${@:2}"
 }
 
@@ -414,7 +416,8 @@ step::main() {
   mkdir -m 700 "$STEP_DIR" || die "cannot create $STEP_DIR; set node.tmp to a local directory"
   trap step::clean EXIT
   trap 'exit 143' TERM HUP INT
-  (cd "$STEP_DIR" && programs::write)
+  (cd "$STEP_DIR" && eval "$RLSLURM_PROGRAMS" && programs::write)
+  export -n RLSLURM_PROGRAMS
   ulimit -Sn "$(ulimit -Hn)" -Su "$(ulimit -Hu)" || true
   # Variables are set here, not in the batch script, where an image's own values would beat them.
   export RLSLURM_STEP=$STEP_DIR TMPDIR=$STEP_DIR PYTHONUNBUFFERED=1 RUN_DIR
@@ -683,7 +686,7 @@ runtime::flags() {
   # lists, which Slurm sets in the step, go that way. The other values are put over the image's own by runtime::enter.
   for name in "${DEVICE_LISTS[@]}"; do [[ ${!name:-} == *$'\n'* ]] || lists+=("$name"); done
   RLSLURM_PASSED=$(for name in "${PASSED[@]}" RAY_AUTH_{TOKEN,MODE}; do
-    [[ $name == RLSLURM_CODE || ! -v $name ]] || printf 'export %q\n' "$name=${!name}"
+    [[ $name == RLSLURM_@(CODE|PROGRAMS) || ! -v $name ]] || printf 'export %q\n' "$name=${!name}"
   done)
   export RLSLURM_PASSED
   pyxis::isolate
@@ -747,7 +750,7 @@ nodes::start() {
 
 nodes::serve() {
   [[ -w $RUN_DIR ]] || die "this node cannot write to $RUN_DIR; is it on shared storage?"
-  ((RANK)) || printf '%s\n' "$RLSLURM_CODE" >"$RUN_DIR/.step" # For `rlslurm shell`.
+  ((RANK)) || printf '%s\n' "$RLSLURM_CODE" "$RLSLURM_PROGRAMS" >"$RUN_DIR/.step" # For `rlslurm shell`.
   nodes::activate
   program agent.py "$NODE" "$RANK" "${NODE_INTERFACE:-$SITE_INTERFACE}" "$SITE_TRUSTED_NETWORK" "${STEP_SHELL[@]}" &&
     return

@@ -10,8 +10,8 @@ from rlslurm.script import header, quoting
 from rlslurm.script.directives import plain
 from rlslurm.script.plan import Plan
 
-# Steps get the script in one environment variable, which Linux limits to 128 KB.
-MAX_BYTES = 100 * 1024
+# Steps get the script's shell and its programs in two environment variables, each of which Linux limits to 128 KB.
+MAX_BYTES = 128 * 1024
 
 
 def render(plan: Plan) -> str:

@@ -50,7 +50,7 @@ runtime::flags() {
   # lists, which Slurm sets in the step, go that way. The other values are put over the image's own by runtime::enter.
   for name in "${DEVICE_LISTS[@]}"; do [[ ${!name:-} == *$'\n'* ]] || lists+=("$name"); done
   RLSLURM_PASSED=$(for name in "${PASSED[@]}" RAY_AUTH_{TOKEN,MODE}; do
-    [[ $name == RLSLURM_CODE || ! -v $name ]] || printf 'export %q\n' "$name=${!name}"
+    [[ $name == RLSLURM_@(CODE|PROGRAMS) || ! -v $name ]] || printf 'export %q\n' "$name=${!name}"
   done)
   export RLSLURM_PASSED
   pyxis::isolate

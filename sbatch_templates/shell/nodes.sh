@@ -17,7 +17,7 @@ nodes::start() {
 
 nodes::serve() {
   [[ -w $RUN_DIR ]] || die "this node cannot write to $RUN_DIR; is it on shared storage?"
-  ((RANK)) || printf '%s\n' "$RLSLURM_CODE" >"$RUN_DIR/.step" # For `rlslurm shell`.
+  ((RANK)) || printf '%s\n' "$RLSLURM_CODE" "$RLSLURM_PROGRAMS" >"$RUN_DIR/.step" # For `rlslurm shell`.
   nodes::activate
   program agent.py "$NODE" "$RANK" "${NODE_INTERFACE:-$SITE_INTERFACE}" "$SITE_TRUSTED_NETWORK" "${STEP_SHELL[@]}" &&
     return

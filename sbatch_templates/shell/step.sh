@@ -18,7 +18,9 @@ step::run() {
 step::launch() {
   # shellcheck disable=SC2016 # The step's own shell expands this.
   STEP_SHELL=(bash -c 'set -euo pipefail; eval "$RLSLURM_CODE"; "$@"' rlslurm)
-  RLSLURM_CODE=$(declare -p SHARED STEP_SHELL STEP_DIR STEP_NODES "${SHARED[@]}" 2>/dev/null || true; declare -f) \
+  # In two variables, since one holds 128 KB at most.
+  RLSLURM_CODE=$(declare -p SHARED STEP_SHELL STEP_DIR STEP_NODES "${SHARED[@]}" 2>/dev/null || true
+    unset -f programs::write && declare -f) RLSLURM_PROGRAMS=$(declare -f programs::write) \
     scheduler::launch "$1" "${STEP_SHELL[@]}" "${@:2}"
 }
 
@@ -33,7 +35,8 @@ step::main() {
   mkdir -m 700 "$STEP_DIR" || die "cannot create $STEP_DIR; set node.tmp to a local directory"
   trap step::clean EXIT
   trap 'exit 143' TERM HUP INT
-  (cd "$STEP_DIR" && programs::write)
+  (cd "$STEP_DIR" && eval "$RLSLURM_PROGRAMS" && programs::write)
+  export -n RLSLURM_PROGRAMS
   ulimit -Sn "$(ulimit -Hn)" -Su "$(ulimit -Hu)" || true
   # Variables are set here, not in the batch script, where an image's own values would beat them.
   export RLSLURM_STEP=$STEP_DIR TMPDIR=$STEP_DIR PYTHONUNBUFFERED=1 RUN_DIR

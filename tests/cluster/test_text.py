@@ -8,6 +8,7 @@ import pytest
 from hypothesis import HealthCheck, Phase, example, given, settings
 from hypothesis import strategies as st
 
+from rlslurm.script.render import MAX_BYTES
 from tests.cluster.user import User
 from tests.script.test_quoting import TEXT
 
@@ -50,3 +51,10 @@ def test_the_trainer_gets_the_same_bytes(cluster, user, count):
 
     trial()
     assert len(ran) > count // 4
+
+
+def test_a_script_as_long_as_the_limit_allows_reaches_the_trainer(user):
+    user.without_ray().program("import os\nprint('length', len(os.environ['LONG']))")
+    room = MAX_BYTES - len(user.rlslurm("render", "--site", "bed", "job").stdout.encode())
+    user.write("site_configs/long.toml", f'extends = "bed"\nenv.LONG = "{"x" * (room - 100)}"')
+    assert f"length {room - 100}" in user.finish(user.submit("job", site="long"))

@@ -131,3 +131,11 @@ def test_a_dry_run_prints_the_script_and_makes_nothing(project):
     arguments = ("--site", "sunk", "grpo-qwen3-8b", "--nodes", "2")
     assert cli("submit", *arguments, "--dry-run", "--no-check").stdout == cli("render", *arguments).stdout
     assert not list(project.iterdir())
+
+
+def test_a_job_with_its_own_reward_data_and_packages_leaves_room_for_settings():
+    write("reward.py", "def compute_score(**sample):\n    return 0")
+    write("rows.csv", "q,a\n1,2")
+    own = 'code = { reward = "reward.py", pip = ["sympy"] }\ndata = { source = "rows.csv", prompt = "q", answer = "a" }'
+    write("jobs/job.toml", f'extends = "grpo-qwen3-8b"\n{own}\nenv.LONG = "{"x" * 12_000}"')
+    assert "own_rows.py" in cli("render", "--site", "rocm", "job").stdout
