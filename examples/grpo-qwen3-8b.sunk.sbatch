@@ -1,7 +1,7 @@
 #!/bin/bash
 # Job grpo-qwen3-8b on site sunk. It needs no rlslurm to run.
 # rlslurm-inputs: {"site": "sunk", "job": "grpo-qwen3-8b"}
-# rlslurm-seal: format 1, version 0.2.0, sha256 fc48a1b935efcfcc
+# rlslurm-seal: format 1, version 0.2.0, sha256 8ca91a9bf7806db5
 #SBATCH --job-name=grpo-qwen3-8b
 #SBATCH --nodes=1
 #SBATCH --time=10:00:00
@@ -984,8 +984,7 @@ ray::start_node() {
   touch "$STEP_DIR/started"
 }
 
-# Older drivers warn while they wait for the raylet.
-ray::count() { RAY_ADDRESS=$1 RAY_BACKEND_LOG_LEVEL=error program ready.py "${#NODES[@]}" "$RAY_RESOURCE" "$SITE_DEVICES"; }
+ray::count() { RAY_ADDRESS=$1 program ready.py "${#NODES[@]}" "$RAY_RESOURCE" "$SITE_DEVICES"; }
 
 # Ray's logs are on the node's own disk, where nobody can read them once the job is gone.
 ray::keep_logs() {

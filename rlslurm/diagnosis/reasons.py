@@ -8,7 +8,9 @@ from rlslurm.diagnosis.logfile import LONGEST_LINE, Log
 _REACH = 8 * LONGEST_LINE
 _OWN_LINE = re.compile(r"^\[[\d :-]{19}\] (phase|building) .*", re.MULTILINE)
 _ENROOT_LOG = re.compile(r"error: pyxis: {5}(?!\[INFO\]|\[WARN\]|\s*$)")
-_ERROR = re.compile(r"\b(?:ERROR|FATAL|[Ee]rror|fatal)\b[]:]|^E: |^curl: |: (?:command )?not found$")
+_ERROR = re.compile(
+    r"\b(?:ERROR|FATAL|[Ee]rror|fatal)\b[]:]|Error response from daemon|^E: |^curl: |: (?:command )?not found$"
+)
 # Slurm and Pyxis say only that a task failed. The script's own last word is quoted anyway.
 _RELAYED = re.compile(r"^srun: |^pyxis: |^\[[\d :-]{19}\] |slurmstepd[\w.-]*: error: |error: (?:pyxis|spank): ")
 _RAISED_FROM = "The above exception was the direct cause of the following exception:"

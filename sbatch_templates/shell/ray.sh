@@ -92,8 +92,7 @@ ray::start_node() {
   touch "$STEP_DIR/started"
 }
 
-# Older drivers warn while they wait for the raylet.
-ray::count() { RAY_ADDRESS=$1 RAY_BACKEND_LOG_LEVEL=error program ready.py "${#NODES[@]}" "$RAY_RESOURCE" "$SITE_DEVICES"; }
+ray::count() { RAY_ADDRESS=$1 program ready.py "${#NODES[@]}" "$RAY_RESOURCE" "$SITE_DEVICES"; }
 
 # Ray's logs are on the node's own disk, where nobody can read them once the job is gone.
 ray::keep_logs() {

@@ -148,6 +148,14 @@ CHAIN = [
         (["Collecting x", "ERROR: No matching distribution found for x", "[notice] pip is old"], "unknown", "No match"),
         (["INFO:    Starting build...", "FATAL:   While performing build: mksquashfs failed"], "unknown", "mksquashfs"),
         (["team/sums has no default config: set data.config to one of ['a', 'b']"], "unknown", "set data.config"),
+        (
+            [
+                "docker: Error response from daemon: error setting rlimit type 8: operation not permitted.",
+                died("docker could not start the container; the lines above say why"),
+            ],
+            "container-start-failed",
+            "rlimit",
+        ),
         (CHAIN, "unknown", "Missing a closing quotation mark"),
     ],
 )
