@@ -3,7 +3,6 @@
 The image has verl 0.9.1 with the SUNK image's Ray. There is no GPU, so verl gets the CPU settings of the site `local`.
 """
 
-import json
 import subprocess
 import sys
 import sysconfig
@@ -63,27 +62,25 @@ def publish(images):
 
 @pytest.mark.long
 def test_the_headline_command_trains_through_a_requeue_and_a_second_run_imports_nothing(cluster, user):
-    rlslurm = installs.install(cluster.workdir("installed")) / "bin/rlslurm"
+    venv = installs.install(cluster.workdir("installed"))
     subprocess.run([sys.executable, "-m", "tests.tiny_model", tiny := cluster.workdir("tiny")], cwd=ROOT, check=True)
     user.write("site_configs/mine.toml", SITE)
     with registry.serving(cluster) as images, hub.on_cluster(cluster) as models:
         publish(images)
         models.add_model("Qwen/Qwen3-8B", tiny)
         models.add_gsm8k(shared("data/gsm8k"))
-        user.env = pyxis.environment(cluster, f"{cluster.dir}/bin:/usr/bin") | models.env
-        submit = (rlslurm, "submit", "--json", "--site", "mine", "grpo-qwen3-8b", *SIZES)
-        job = json.loads(user.run(*submit).stdout)
+        user.env = pyxis.environment(cluster, f"{venv}/bin:{cluster.dir}/bin:/usr/bin") | models.env
+        job = user.submit("grpo-qwen3-8b", *SIZES, site="mine")
         user.wait_for(job, "step:2 - ", timeout=2400)
         user.run("scontrol", "requeue", job["job_id"])
-        log = user.finish(job, timeout=1800)
-        (status,) = json.loads(user.run(rlslurm, "status", "--json").stdout)
+        log, status = user.finish(job, timeout=1800), user.status(job)
         assert [status[key] for key in ("state", "step", "attempt")] == ["COMPLETED", 6, 2]
-        assert all(row["actor/grad_norm"] > 0 for row in user.status(job)["steps"])
+        assert all(row["actor/grad_norm"] > 0 for row in status["steps"])
         assert real_verl.trained(job).count(1) == 1 and "train.parquet: 7473 rows" in log
-        print(user.run(rlslurm, "status", job["run"]).stdout, user.run("sacct", "-D", "-Snow-2hours").stdout, sep="\n")
+        print(user.rlslurm("status", job["run"]).stdout, user.run("sacct", "-Dj", job["job_id"]).stdout, sep="\n")
 
         asked = len(models.requests())
-        again = json.loads(user.run(*submit, "trainer.total_training_steps=1").stdout)
+        again = user.submit("grpo-qwen3-8b", *SIZES, site="mine")
         assert again["prepare_job_id"] is None and "] building " not in user.finish(again, timeout=1800)
         assert len(images.imports()) == 1 and len(models.requests()) == asked
     user.assert_nothing_left()
