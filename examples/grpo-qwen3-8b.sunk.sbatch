@@ -1,7 +1,7 @@
 #!/bin/bash
 # Job grpo-qwen3-8b on site sunk. It needs no rlslurm to run.
 # rlslurm-inputs: {"site": "sunk", "job": "grpo-qwen3-8b"}
-# rlslurm-seal: format 1, version 0.2.0, sha256 8ca91a9bf7806db5
+# rlslurm-seal: format 1, version 0.2.0, sha256 386d9ee3e081c29f
 #SBATCH --job-name=grpo-qwen3-8b
 #SBATCH --nodes=1
 #SBATCH --time=10:00:00
@@ -533,9 +533,9 @@ cache::ensure() {
   if [[ ! -e $entry ]]; then
     # Another user's lock can still be read. NFS then grants only a shared lock, which is enough to wait with.
     { exec {lock}>>"$entry.lock" || exec {lock}<"$entry.lock"; } 2>/dev/null || die "cannot write to ${entry%/*}"
-    cache::lock --exclusive || status=$?
+    cache::lock -x || status=$?
     ((status)) || [[ -e $entry ]] || rm -rf "$entry".partial.* 2>/dev/null || true
-    ((status != 2)) || cache::lock --shared || log "this file system has no locks, so another job may build $entry too"
+    ((status != 2)) || cache::lock -s || (($? == 1)) || log "this file system has no locks, so another job may build $entry too"
     # Writing to the directory also drops NFS's cached answer that the entry is missing.
     PARTIAL=$(mktemp -d "$entry.partial.job${JOB_ID}_XXXXXX") || die "cannot write to ${entry%/*}"
     touch "$PARTIAL/mine"

@@ -15,9 +15,9 @@ cache::ensure() {
   if [[ ! -e $entry ]]; then
     # Another user's lock can still be read. NFS then grants only a shared lock, which is enough to wait with.
     { exec {lock}>>"$entry.lock" || exec {lock}<"$entry.lock"; } 2>/dev/null || die "cannot write to ${entry%/*}"
-    cache::lock --exclusive || status=$?
+    cache::lock -x || status=$?
     ((status)) || [[ -e $entry ]] || rm -rf "$entry".partial.* 2>/dev/null || true
-    ((status != 2)) || cache::lock --shared || log "this file system has no locks, so another job may build $entry too"
+    ((status != 2)) || cache::lock -s || (($? == 1)) || log "this file system has no locks, so another job may build $entry too"
     # Writing to the directory also drops NFS's cached answer that the entry is missing.
     PARTIAL=$(mktemp -d "$entry.partial.job${JOB_ID}_XXXXXX") || die "cannot write to ${entry%/*}"
     touch "$PARTIAL/mine"

@@ -63,7 +63,7 @@ def test_a_cache_entry_is_built_though_its_dead_builder_holds_the_lock(user):
 
 
 # As flock(2) says of NFS: an exclusive lock needs a descriptor that is open for writing.
-AS_ON_NFS = '[[ $1 != --exclusive ]] || grep -q "^flags:.*[12]$" "/proc/$$/fdinfo/${!#}" || exit 65'
+AS_ON_NFS = '[[ $1 != -x ]] || grep -q "^flags:.*[12]$" "/proc/$$/fdinfo/${!#}" || exit 65'
 
 
 def test_a_job_waits_for_another_users_build_though_it_can_only_read_the_lock(cluster, user):
