@@ -1,7 +1,7 @@
 #!/bin/bash
 # Job grpo-qwen3-8b on site sunk. It needs no rlslurm to run.
 # rlslurm-inputs: {"site": "sunk", "job": "grpo-qwen3-8b"}
-# rlslurm-seal: format 1, version 0.2.0, sha256 386d9ee3e081c29f
+# rlslurm-seal: format 1, version 0.2.0, sha256 8a4bb76c68d5c9b4
 #SBATCH --job-name=grpo-qwen3-8b
 #SBATCH --nodes=1
 #SBATCH --time=10:00:00
@@ -631,6 +631,9 @@ container::needs() {
   done
 }
 
+# For a runtime that passes on the job's variables: these describe the host's Python, or would bring it back.
+container::forget_python() { unset PYTHON{PATH,HOME} VIRTUAL_ENV "${!CONDA_@}" BASH_ENV; }
+
 runtime::activate() {
   export PYTHONNOUSERSITE=1 HF_HOME=$MODEL_DIR/huggingface HOME=$STEP_DIR
   # Even with usage statistics off, Ray asks the cloud metadata addresses unless its home has this file.
@@ -640,9 +643,8 @@ runtime::activate() {
 # ---- Runtime: Pyxis and enroot. An image is cached as a squashfs file.
 runtime::prepare() { container::ensure sqsh; }
 
-# Pyxis gives a container all of the job's variables that the image does not set.
-pyxis::isolate() {
-  unset PYTHONPATH PYTHONHOME VIRTUAL_ENV BASH_ENV "${!CONDA_@}"
+pyxis::environment() {
+  container::forget_python
   # By default enroot starts a login shell, and Debian's profile replaces the image's PATH.
   export ENROOT_LOGIN_SHELL=no
   # A requeued job's steps have their old names, and Slurm often kills Pyxis before it has removed those containers.
@@ -657,7 +659,7 @@ runtime::build() {
   ((${#IMAGE_RECIPE[@]} == 0)) || { base=${1%/*}/base.sqsh && step::launch head pyxis::import "$base"; } || return
   local -r SRUN_FLAGS=(--container-image="$base" --container-save="$1" --container-writable --container-remap-root
     --no-container-mount-home)
-  pyxis::isolate
+  pyxis::environment
   # Enroot's hook would look for a driver that this node may not have.
   NVIDIA_VISIBLE_DEVICES=void scheduler::launch head env HOME=/root bash -c "$(setup::script)" || return
   # A save that fails does not fail srun. A listing reads the file's end, which is written last.
@@ -689,7 +691,7 @@ runtime::flags() {
     [[ $name == RLSLURM_@(CODE|PROGRAMS) || ! -v $name ]] || printf 'export %q\n' "$name=${!name}"
   done)
   export RLSLURM_PASSED
-  pyxis::isolate
+  pyxis::environment
   local -r IFS=,
   SRUN_FLAGS=(--container-image="$IMAGE" --container-mounts="${BINDS[*]}" --container-workdir="$SUBMIT_DIR"
     --no-container-mount-home ${lists:+"--container-env=${lists[*]}"} "${SITE_CONTAINER_FLAGS[@]}")

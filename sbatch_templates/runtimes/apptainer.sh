@@ -34,7 +34,7 @@ runtime::enter() {
   container::needs apptainer
   # The image's own values would win otherwise.
   for name in "${PASSED[@]}" "${DEVICE_LISTS[@]}"; do [[ ! -v $name ]] || export "APPTAINERENV_$name=${!name}"; done
-  unset PYTHON{PATH,HOME} VIRTUAL_ENV "${!CONDA_@}" BASH_ENV # These describe the host's Python, or would bring it back.
+  container::forget_python
   exec apptainer --quiet exec --no-eval --no-home --pwd "$SUBMIT_DIR" "${BINDS[@]/#/--bind=}" "${DEVICE_FLAGS[@]}" \
     "${SITE_CONTAINER_FLAGS[@]}" "$IMAGE" "${STEP_SHELL[@]}" apptainer::inside "$@"
 }

@@ -4,9 +4,8 @@
 #: tool = enroot
 runtime::prepare() { container::ensure sqsh; }
 
-# Pyxis gives a container all of the job's variables that the image does not set.
-pyxis::isolate() {
-  unset PYTHONPATH PYTHONHOME VIRTUAL_ENV BASH_ENV "${!CONDA_@}"
+pyxis::environment() {
+  container::forget_python
   # By default enroot starts a login shell, and Debian's profile replaces the image's PATH.
   export ENROOT_LOGIN_SHELL=no
   # A requeued job's steps have their old names, and Slurm often kills Pyxis before it has removed those containers.
@@ -21,7 +20,7 @@ runtime::build() {
   ((${#IMAGE_RECIPE[@]} == 0)) || { base=${1%/*}/base.sqsh && step::launch head pyxis::import "$base"; } || return
   local -r SRUN_FLAGS=(--container-image="$base" --container-save="$1" --container-writable --container-remap-root
     --no-container-mount-home)
-  pyxis::isolate
+  pyxis::environment
   # Enroot's hook would look for a driver that this node may not have.
   NVIDIA_VISIBLE_DEVICES=void scheduler::launch head env HOME=/root bash -c "$(setup::script)" || return
   # A save that fails does not fail srun. A listing reads the file's end, which is written last.
@@ -53,7 +52,7 @@ runtime::flags() {
     [[ $name == RLSLURM_@(CODE|PROGRAMS) || ! -v $name ]] || printf 'export %q\n' "$name=${!name}"
   done)
   export RLSLURM_PASSED
-  pyxis::isolate
+  pyxis::environment
   local -r IFS=,
   SRUN_FLAGS=(--container-image="$IMAGE" --container-mounts="${BINDS[*]}" --container-workdir="$SUBMIT_DIR"
     --no-container-mount-home ${lists:+"--container-env=${lists[*]}"} "${SITE_CONTAINER_FLAGS[@]}")

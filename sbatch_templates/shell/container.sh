@@ -40,6 +40,9 @@ container::needs() {
   done
 }
 
+# For a runtime that passes on the job's variables: these describe the host's Python, or would bring it back.
+container::forget_python() { unset PYTHON{PATH,HOME} VIRTUAL_ENV "${!CONDA_@}" BASH_ENV; }
+
 runtime::activate() {
   export PYTHONNOUSERSITE=1 HF_HOME=$MODEL_DIR/huggingface HOME=$STEP_DIR
   # Even with usage statistics off, Ray asks the cloud metadata addresses unless its home has this file.
