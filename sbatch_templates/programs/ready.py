@@ -14,15 +14,16 @@ signs = [f"{os.environ['RLSLURM_STEP']}/{name}" for name in ("r/session_latest/s
 while not any(map(os.path.exists, signs)):
     time.sleep(0.02)
 ray.init(logging_level="ERROR", log_to_driver=False)
+# verl sends weights to vLLM through a socket in /tmp that it names after Ray's job id, and every cluster counts those
+# from 1. So skip some: by the head's block of ports, and with several nodes also by its address.
+# This takes up to half a second, so it is done while the other nodes join.
+with contextlib.suppress(Exception):  # The call is private to Ray.
+    host, port = os.environ["RAY_ADDRESS"].rsplit(":", 1)
+    for _ in range(int(port) // 1000 + (count > 1) * 21 * (1 + zlib.crc32(host.encode()) % 50)):
+        ray._private.state.next_job_id()
 while len(nodes := [node for node in ray.nodes() if node["Alive"]]) < count:
     time.sleep(0.05)
 for node in nodes:
     if (found := node["Resources"].get(resource, 0)) < devices:
         sys.exit(f"Ray counts {found:g} of {devices} {resource}s on {node['NodeManagerHostname']}")
-# verl sends weights to vLLM through a socket in /tmp that it names after Ray's job id, and every cluster counts those
-# from 1. So skip some: by the head's block of ports, and with several nodes also by its address.
-with contextlib.suppress(Exception):  # The call is private to Ray.
-    host, port = os.environ["RAY_ADDRESS"].rsplit(":", 1)
-    for _ in range(int(port) // 1000 + (count > 1) * 21 * (1 + zlib.crc32(host.encode()) % 50)):
-        ray._private.state.next_job_id()
 os._exit(0)  # Ray sleeps for half a second in an orderly exit.
