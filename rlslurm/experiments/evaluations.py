@@ -10,7 +10,7 @@ import msgspec
 from rlslurm import schedulers
 from rlslurm.errors import Refused, SchedulerError
 from rlslurm.remote import mirror, paths
-from rlslurm.runs import metrics
+from rlslurm.runs import history, metrics
 from rlslurm.runs.directory import Event, Run
 from rlslurm.runs.logs import MAX_POLL_SECONDS
 from rlslurm.schedulers.base import FINAL, JobState
@@ -101,6 +101,10 @@ def of_run(run: Run) -> list[Evaluation]:
         jobs = _jobs(run)
     jobs.sort(key=lambda job: job.jobs[0].time)
     latest = {msgspec.json.decode(job.jobs[0].args[0], type=Question): job for job in jobs}
+    began = {asked: job.events[0].time for asked, job in latest.items() if job.events}
+    for asked, when in began.items():
+        if history.was_abandoned(run, asked.step, when):
+            del latest[asked]
     # A job that was stopped may have been preempted, and be in the queue again.
     told = _asked([job for job in latest.values() if not (end := _end(job)) or end.signal])
     if run.host and (lost := [job.path for job in latest.values() if job.handle.job_id not in told and not _end(job)]):

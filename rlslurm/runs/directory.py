@@ -63,6 +63,8 @@ class Event(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     wandb_url: str = ""
     queued: float | None = None
     from_step: int | None = None
+    back_to: int | None = None
+    """The run's steps after this one were set aside."""
     warning: str = ""
     requeue: str = ""
 

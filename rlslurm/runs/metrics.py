@@ -3,9 +3,11 @@
 import contextlib
 import json
 import re
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
+from rlslurm.runs import history
 from rlslurm.runs.directory import Run
 
 Row = dict[str, float]
@@ -114,6 +116,22 @@ def _lines(file: Path, tail: bool) -> Iterator[str]:
         yield from (line.decode(errors="replace") for line in stream)
 
 
+def _rows_before(file: Path, last: float, keep: Keep) -> Rows:
+    """The last few rows up to a step."""
+    rows: Rows = {}
+    for step, values in deque((row for row in parse(_lines(file, False), keep) if row[0] <= last), maxlen=200):
+        rows.setdefault(step, {}).update(values)
+    return rows
+
+
 def of_run(run: Run, tail: bool = False, keep: Keep = every) -> Rows:
-    """All rows, or with `tail` only the last few of each attempt."""
-    return merge(*(_lines(file, tail) for file in run.metric_files()), keep=keep)
+    """The rows of the run's line of history, or with `tail` only the last few of each attempt."""
+    rows: Rows = {}
+    for file, last in history.metric_files(run).items():
+        found = merge(_lines(file, tail), keep=keep)
+        if tail and found and min(found) > last:  # The file ends with many abandoned steps.
+            found = _rows_before(file, last, keep)
+        for step, values in found.items():
+            if step <= last:
+                rows.setdefault(step, {}).update(values)
+    return dict(sorted(rows.items()))

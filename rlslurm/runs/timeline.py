@@ -1,6 +1,7 @@
 """Where a run's time went."""
 
 import itertools
+import math
 import os
 import re
 import time
@@ -8,7 +9,8 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
-from rlslurm.runs.directory import Event, Run
+from rlslurm.runs import history
+from rlslurm.runs.directory import Run
 
 ORDER = ("queue", "image", "data", "model", "ray", "trainer start", "training", "lost to restarts", "other")
 _STAMPED = re.compile(rb"(\d+\.\d) \D*(\d{1,12})")
@@ -42,16 +44,14 @@ def steps(run: Run, attempt: int, last_first: bool = False) -> Iterator[Step]:
                     yield Step(float(match[1]), int(match[2]), float(took[1]) if took else None)
 
 
-def _from_step(events: list[Event]) -> int | None:
-    return next((event.from_step for event in events if event.from_step is not None), None)
-
-
-def _training(run: Run, attempt: int, begin: float, end: float, kept: int | None) -> Counter[str]:
+def _training(run: Run, attempt: int, begin: float, end: float, kept: float) -> Counter[str]:
     """Split the train phase. Steps after `kept` were done again by a later attempt."""
     if not (first := next(steps(run, attempt), None)):
-        return Counter({"trainer start": round(end - begin)})
+        # Going back leaves an empty file where it sets all of an attempt's steps aside.
+        emptied = kept < math.inf and (run.path / "metrics" / f"attempt-{attempt}.log").exists()
+        return Counter({"lost to restarts" if emptied else "trainer start": round(end - begin)})
     started, useful = min(max(first.logged - (first.took or 0), begin), end), end
-    if kept is not None:
+    if kept < math.inf:
         saved = (step.logged for step in steps(run, attempt, last_first=True) if step.number <= kept)
         useful = min(max(started, next(saved, 0)), end)
     seconds = {"trainer start": started - begin, "training": useful - started, "lost to restarts": end - useful}
@@ -63,7 +63,7 @@ def breakdown(run: Run, active: bool) -> dict[str, int]:
     attempts = [list(events) for _, events in itertools.groupby(run.events, key=lambda event: event.attempt)]
     submitted = {job.job_id: job.time for job in run.jobs if job.event == "submit"}
     total: Counter[str] = Counter()
-    ended = 0.0
+    ended, kept = 0.0, history.last_kept(run)
     for index, events in enumerate(attempts):
         start, later = events[0], attempts[index + 1 :]
         last = next(steps(run, start.attempt, last_first=True), None)
@@ -76,8 +76,7 @@ def breakdown(run: Run, active: bool) -> dict[str, int]:
         marks = [event for event in events if event.event in ("start", "phase")]
         for mark, end in zip(marks, [*(mark.time for mark in marks[1:]), ended], strict=False):
             if mark.phase == "train":
-                kept = next((step for step in map(_from_step, later) if step is not None), None)
-                total += _training(run, start.attempt, mark.time, end, kept)
+                total += _training(run, start.attempt, mark.time, end, kept[start.attempt])
             else:
                 total[mark.phase if mark.phase in ORDER else "other"] += round(end - mark.time)
     if active and run.jobs and (not attempts or attempts[-1][-1].event == "exit"):

@@ -1,0 +1,64 @@
+"""A run's one line of history: which of the steps that it trained still lead to its latest weights."""
+
+import math
+import re
+from pathlib import Path
+
+from rlslurm.runs.directory import Event, Run
+
+_ATTEMPT = re.compile(r"attempt-(\d+)\.")
+_STEP_LINE = re.compile(rb"\d+\.\d \D*(\d{1,12})")
+
+
+def _first_logged(run: Run, attempt: int) -> float:
+    for file in run.metric_files():
+        if file.name == f"attempt-{attempt}.log":
+            with file.open("rb") as stream:
+                if match := _STEP_LINE.match(stream.read(200)):
+                    return int(match[1])
+    return math.inf
+
+
+def _restarts(run: Run) -> list[tuple[Event, float]]:
+    """Each event at which training began, and the last of the earlier steps that it built on."""
+    found: list[tuple[Event, float]] = []
+    for event in run.events:
+        found += [(event, step) for step in (event.from_step, event.back_to) if step is not None]
+        # A script of format 1 may have recorded the last checkpoint's step, and started from an earlier one.
+        if event.event == "start" and any("resume_mode=resume_path" in word for word in event.args):
+            found.append((event, _first_logged(run, event.attempt)))
+    return found
+
+
+def last_kept(run: Run) -> dict[int, float]:
+    """For each attempt, the last of its steps that no later attempt abandoned; infinity if none started again."""
+    restarts = _restarts(run)
+    return {
+        attempt: min((step for event, step in restarts if event.attempt > attempt), default=math.inf)
+        for attempt in {event.attempt for event in run.events}
+    }
+
+
+def metric_files(run: Run) -> dict[Path, float]:
+    """The run's files of metrics, oldest first, each with the last of its steps that counts."""
+    kept = last_kept(run)
+    files = {file: _ATTEMPT.match(file.name) for file in run.metric_files()}
+    return {file: kept[int(match[1])] if match else _shared_file_end(run) for file, match in files.items()}
+
+
+def _shared_file_end(run: Run) -> float:
+    """RLinf has one file for all attempts. It counts as far as the latest attempt that trained has come."""
+    began = [(event.attempt, event.from_step) for event in run.events if event.from_step is not None]
+    if len(began) < 2:
+        return math.inf
+    attempt, step = began[-1]
+    for file in run.metric_files():
+        if file.name == f"attempt-{attempt}.log":
+            with file.open("rb") as stream:
+                step = max([step, *(int(match[1]) for match in map(_STEP_LINE.match, stream) if match)])
+    return step
+
+
+def was_abandoned(run: Run, step: int, when: float) -> bool:
+    """Whether the run has since gone back to before the checkpoint that it had for this step at that time."""
+    return any(event.time > when and kept < step for event, kept in _restarts(run))
