@@ -1,15 +1,18 @@
 """The command line. A command's module is imported only when that command runs."""
 
 import atexit
+import contextlib
 import gc
 import os
 import sys
+from collections.abc import Iterator
 from importlib import import_module
 from typing import Any, cast
 
 import click
 
 from rlslurm import __version__
+from rlslurm.cli import repeats, streams
 from rlslurm.errors import InputError, nearest
 
 # Section, then command: its module and its line in --help.
@@ -51,6 +54,29 @@ COMMANDS = {
 _MODULES = {name: module for section in COMMANDS.values() for name, (module, _) in section.items()}
 
 
+@contextlib.contextmanager
+def _without_traceback() -> Iterator[None]:
+    """Turn bad input, and output that cannot be written, into a message and an exit status."""
+    try:
+        try:
+            yield
+        finally:
+            sys.stdout.flush()
+    except BrokenPipeError:
+        streams.drop_unwritable()
+        raise click.exceptions.Exit(streams.BROKEN_PIPE) from None
+    except (InputError, OSError) as error:
+        from rlslurm.cli.output import say
+
+        with contextlib.suppress(OSError):
+            if isinstance(error, OSError) and error.filename:
+                say(f"error: {error.filename}: {error.strerror}")
+            else:
+                say(f"error: {error}")
+        streams.drop_unwritable()
+        raise click.exceptions.Exit(2) from None
+
+
 class Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_MODULES)
@@ -62,6 +88,14 @@ class Commands(click.Group):
             raise InputError(f"unknown command {cmd_name!r}", fix=f"rlslurm {nearest(cmd_name, _MODULES)}")
         return None
 
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, command, words = super().resolve_command(ctx, args)
+        if command and not ctx.resilient_parsing:
+            repeats.check(command, words, ctx)
+        return name, command, words
+
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for title, section in COMMANDS.items():
             with formatter.section(title):
@@ -72,22 +106,16 @@ class Commands(click.Group):
         gc.set_threshold(100_000)
         atexit.register(gc.freeze)
         os.umask(os.umask(0) | 0o002)  # As in a job: what other users can write, they can poison.
+        streams.replace_closed()
         return super().__call__(*args, **options)
 
-    def invoke(self, ctx: click.Context) -> Any:
-        try:
-            return super().invoke(ctx)
-        except BrokenPipeError:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            ctx.exit(141)
-        except (InputError, OSError) as error:
-            from rlslurm.cli.output import say
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        with _without_traceback():  # --help and --version print from here.
+            return super().parse_args(ctx, args)
 
-            if isinstance(error, OSError) and error.filename:
-                say(f"error: {error.filename}: {error.strerror}")
-            else:
-                say(f"error: {error}")
-            ctx.exit(2)
+    def invoke(self, ctx: click.Context) -> Any:
+        with _without_traceback():
+            return super().invoke(ctx)
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})

@@ -6,7 +6,7 @@ import sys
 import click
 import msgspec
 
-from rlslurm.cli import options, output, views
+from rlslurm.cli import options, output, streams, views
 from rlslurm.cli.why import print_diagnosis
 from rlslurm.diagnosis import explain
 from rlslurm.errors import InputError
@@ -28,7 +28,8 @@ def follow_to_end(run: Status, lines: int | None, to_stderr: bool = False, choos
         click.echo(chooser.feed(block) if chooser else block, nl=False, err=to_stderr)
 
     try:
-        final = run_logs.follow(run, lines, write, tell)
+        with streams.while_read(sys.stderr if to_stderr else sys.stdout):
+            final = run_logs.follow(run, lines, write, tell)
     except KeyboardInterrupt:
         output.say(f"\nthe run goes on; to stop it: rlslurm cancel {shlex.quote(run.run)}")
         sys.exit(130)
@@ -47,7 +48,8 @@ def _watch(name: str | None, as_json: bool) -> None:
         output.say("no run is active here")
         return
     try:
-        watch.show(watched.ticks(), as_json)
+        with streams.while_read(sys.stdout):
+            watch.show(watched.ticks(), as_json)
     except KeyboardInterrupt:
         sys.exit(130)
     sys.exit(0 if all(run.state == "COMPLETED" for run in watched.runs) else 1)
