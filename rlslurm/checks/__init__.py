@@ -22,11 +22,13 @@ def refusal(error: InputError, check: str = "settings") -> Finding:
 
 
 def gate(findings: list[Finding], tell: Callable[[str], object]) -> None:
-    """Before a submission: tell what needs attention, and when Slurm expects to start. An error is raised."""
+    """Before a submission: tell the warnings, what was not checked, and the expected start. Errors are raised."""
     errors = [finding for finding in findings if finding.level == "error"]
     for finding in findings:
         if finding.level == "warning":
             tell(str(finding))
+        elif finding.level == "unknown":
+            tell(str(replace(finding, fix="")))
         elif (finding.level, finding.check) == ("note", "slurm") and not errors:
             tell(finding.problem)
     if errors:

@@ -67,10 +67,12 @@ def check(plan: Plan, project: Path, inputs: Inputs, run_dir: Path | None) -> It
     shipped = None if swapped or fork else verl_config.shipped().get(settings.software.version)
     release = None if fork else shipped or _recorded(settings, project, inputs)
     version = verl_config.number(release.version) if release else ()
+    given = {item.key: item for item in plan.work.overrides}
     if reason := _unchecked(plan, version):
         yield Finding("unknown", "verl", f"verl's settings were not checked: {reason}")
+        # Another trainer may read a path in its own way.
+        yield from soften(verl_paths.inputs(Case(plan, project, Config((), {}, given), None, {})), sure=False)
         return
-    given = {item.key: item for item in plan.work.overrides}
     config = Config(version, release.defaults(backend) if release else _agreed(backend), given)
     sure = _is_certain(settings, shipped, release)
     if release:

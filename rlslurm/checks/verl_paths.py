@@ -97,15 +97,20 @@ def _path(case: Case, key: str, text: str) -> Iterator[Finding]:
         yield Finding("note", "paths", problem, where, f'[code] reward = "{text}", which takes a snapshot')
 
 
+def inputs(case: Case, *more: str) -> Iterator[Finding]:
+    """The data, models and reward that overrides name. This needs no knowledge of the trainer's version."""
+    for key in (*DATA, *MODELS, *REWARDS, *more):
+        # A data class of the user's own may take anything for a file's name.
+        if key not in DATA or "data.custom_cls.path" not in case.config.given:
+            for text in texts(case, key):
+                yield from _path(case, key, text)
+
+
 def check(case: Case, run_dir: Path | None) -> Iterator[Finding]:
     config = case.config
     with contextlib.suppress(Unknown):
         mode = config["trainer.resume_mode"]
-        for key in (*DATA, *MODELS, *REWARDS, *([RESUME] if mode == "resume_path" else [])):
-            # A data class of the user's own may take anything for a file's name.
-            if key not in DATA or "data.custom_cls.path" not in config.given:
-                for text in texts(case, key):
-                    yield from _path(case, key, text)
+        yield from inputs(case, *([RESUME] if mode == "resume_path" else []))
         if mode == "auto" and run_dir:
             yield from shards.world_size(run_dir, layout.devices(config))
         elif mode == "resume_path":

@@ -67,7 +67,10 @@ def site_and_job(command: Callable[..., None]) -> Callable[..., None]:
         words: tuple[str, ...],
         **rest: Any,
     ) -> None:
-        short = (f"{key}={value}" for key, value in (("nodes", nodes), ("time", time)) if value is not None)
+        given = {key: value for key, value in (("nodes", nodes), ("time", time)) if value is not None}
+        for key in given.keys() & {text.partition("=")[0].strip() for text in assignments}:
+            raise InputError(f"{key} is given twice, by --{key} and by --set", fix="give one of them")
+        short = (f"{key}={value}" for key, value in given.items())
         command(asked=Asked(site, words, (*assignments, *short), smoke), **rest)
 
     return wrapper

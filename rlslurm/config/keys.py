@@ -8,7 +8,7 @@ from typing import Any, get_args, get_origin
 import msgspec
 
 from rlslurm import assets
-from rlslurm.config import units
+from rlslurm.config import secrets, units
 from rlslurm.config.schema import Job, Site
 from rlslurm.config.table import Table
 from rlslurm.errors import InputError, nearest
@@ -22,7 +22,6 @@ _AXES = {
     ("node", "accelerator"): "accelerators",
     ("container", "runtime"): "runtimes",
 }
-_SECRET = re.compile(r"(_API_(KEY|TOKEN)|(HF|HUB|GITHUB|ACCESS|AUTH)_TOKEN|_SECRET|_PASSWORD|SECRET_ACCESS_KEY)$")
 
 
 def _fields(kind: Any) -> dict[str, Any]:
@@ -69,16 +68,9 @@ def _one_of(value: str, choices: list[str], what: str, origin: str) -> None:
         )
 
 
-def refuse_secret(name: str, origin: str) -> None:
-    if _SECRET.search(name):
-        raise InputError(
-            f"{name} is a secret, and {origin} would put it in the script",
-            fix=f'export it before you submit, and name it in the job: secrets = ["{name}"]',
-        )
-
-
 def check_variable(name: str, origin: str) -> None:
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+        name = name.partition("=")[0] + "=…" * ("=" in name)  # What follows may be a secret.
         raise InputError(f"{name!r} in {origin} is not the name of an environment variable")
 
 
@@ -106,6 +98,7 @@ def _leaf(key: Key, kind: Any, value: Any, origin: str) -> Any:
         if kind is str and key[-1] in _UNITS and value:
             value = _UNITS[key[-1]](value)
     except ValueError as error:
+        secrets.refuse(key, value, origin)  # The messages below quote the value.
         choices = [choice for choice in get_args(kind) if isinstance(choice, str)]
         if choices:
             _one_of(str(value), choices, dotted, origin)
@@ -114,5 +107,4 @@ def _leaf(key: Key, kind: Any, value: Any, origin: str) -> Any:
         _one_of(value, assets.axis(_AXES[key]), dotted, origin)
     if key[-2:-1] in (("env",), ("args",)) and "overrides" not in key:
         check_variable(key[-1], origin)
-    refuse_secret(key[-1].rpartition(".")[2], origin)
     return value

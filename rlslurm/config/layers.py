@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from rlslurm.config import keys
+from rlslurm.config import keys, secrets
 from rlslurm.config.keys import Key
 from rlslurm.config.lookup import Kind
 from rlslurm.config.table import Scalar
@@ -63,6 +63,7 @@ def from_assignment(text: str, site: Kind, job: Kind) -> tuple[Kind, Layer]:
     """The layer for one `--set KEY=VALUE`, and whether it belongs to the site or to the job."""
     dotted, equals, raw = text.partition("=")
     if not equals or dotted == "extends":
+        secrets.refuse_word(text, "--set")  # The next message quotes it.
         raise InputError(f"--set takes KEY=VALUE, for any key but extends; got {text!r}")
     key = tuple(dotted.strip().split("."))
     tops = {name: kind for kind in (site, job) for name in kind.schema.__struct_fields__}
@@ -80,4 +81,7 @@ def from_assignment(text: str, site: Kind, job: Kind) -> tuple[Kind, Layer]:
             (value,) = msgspec.toml.decode(f"value = {raw}").values()
         except (ValueError, RecursionError):
             value = raw
-    return kind, Layer(keys.flatten(kind.schema, {key[-1]: value}, "--set", key[:-1]), "--set")
+    values = keys.flatten(kind.schema, {key[-1]: value}, "--set", key[:-1])
+    for inner, item in values.items():
+        secrets.refuse(inner, item, "--set")
+    return kind, Layer(values, "--set")

@@ -2,10 +2,11 @@
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rlslurm.config import keys
+from rlslurm.config import secrets
 from rlslurm.errors import InputError
 
 _FORM = re.compile(r"(\+{1,2}|~)?([A-Za-z_][\w./@-]*)(?:=(.*))?", re.DOTALL | re.ASCII)
@@ -44,10 +45,15 @@ def parse(word: str, origin: str) -> Override:
     match = _FORM.fullmatch(word)
     if not match or (match[3] is None and match[1] != "~"):
         raise InputError(f"{word!r} in {origin} is not an override", fix="key=value, +key=value or ++key=value")
-    keys.refuse_secret(match[2].rpartition(".")[2], origin)
-    for name in re.findall(r"[{,]\s*(\w+)\s*:", match[3] or ""):
-        keys.refuse_secret(name, origin)
     return Override(match[2], match[3] or "", origin, match[1] or "")
+
+
+def typed(words: Sequence[str]) -> dict[str, Override]:
+    """The overrides of one command, by key. Those that a run has stored are only parsed."""
+    for word in words:
+        secrets.refuse_word(word, TYPED)
+        secrets.refuse_lookup(word, TYPED)
+    return merge([parse(word, TYPED) for word in words])
 
 
 def of(key: str, value: Any, origin: str = DERIVED) -> Override:

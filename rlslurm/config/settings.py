@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from rlslurm.config import keys, layers, overrides, units
+from rlslurm.config import keys, layers, overrides, secrets, units
 from rlslurm.config.keys import Key
 from rlslurm.config.layers import Layer
 from rlslurm.config.lookup import JOB, SITE
@@ -145,7 +145,18 @@ def _under(stack: list[Layer], *prefixes: Key) -> list[tuple[str, Any, str]]:
     ]
 
 
+def _refuse_secrets(stack: list[Layer], words: tuple[str, ...], passed: list[str]) -> None:
+    for layer in stack:
+        for key, value in () if layer.built_in else layer.values.items():
+            secrets.refuse(key, value, layer.origin)
+            secrets.refuse_lookup(str(value), layer.origin, passed)
+    for word in words:
+        secrets.refuse_word(word, overrides.TYPED)
+        secrets.refuse_lookup(word, overrides.TYPED, passed)
+
+
 def load_site(name: str, project: Path) -> Site:
+    """For reading only, so a secret in it does not keep its runs from being found."""
     return _merge(layers.chain(SITE, name, project), Site, {})
 
 
@@ -161,6 +172,7 @@ def resolve(request: Request, project: Path) -> Settings:
         job, origins["time"] = msgspec.structs.replace(job, time=units.clock(SMOKE_SECONDS)), overrides.SMOKE
     for name in job.secrets:
         keys.check_variable(name, origins["secrets"])
+    _refuse_secrets([*stacks[SITE], *stacks[JOB]], request.overrides, job.secrets)
 
     # A site adapts the built-in jobs to its machine, and yields to whatever the user wrote.
     stack = [

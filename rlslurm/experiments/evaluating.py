@@ -15,6 +15,7 @@ from typing import Any
 import msgspec
 
 from rlslurm import assets, extras, workloads
+from rlslurm.config import secrets
 from rlslurm.errors import InputError, SchedulerError, nearest
 from rlslurm.experiments import evaluations
 from rlslurm.experiments.evaluations import Question
@@ -64,6 +65,7 @@ def _check_rows(file: Path, spec: dict[str, Any]) -> None:
 
 def _source(data: str, spec: dict[str, Any], base: Launch) -> tuple[str, str]:
     """What the job is to read, and a stamp of its files."""
+    secrets.refuse(("data", "source"), data, "--data")
     path = Path(os.path.abspath(data))
     if data == "generated" or not path.exists():
         is_path = re.search(r"^[/.~]|/.*/|\.(csv|tsv|jsonl?|parquet)$", data)

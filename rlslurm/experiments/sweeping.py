@@ -10,7 +10,7 @@ import msgspec
 
 from rlslurm import api, checks
 from rlslurm.checks import resumption
-from rlslurm.config import overrides
+from rlslurm.config import overrides, secrets
 from rlslurm.config.settings import Request, resolve
 from rlslurm.errors import InputError
 from rlslurm.experiments import grid, sweeps
@@ -67,7 +67,12 @@ def draft(
         raise InputError(f"the sweep {name} exists already", fix=f"rlslurm resume {name}, or another --name")
     if seed_keys and not seeds:
         raise InputError("--seed-key needs seeds", fix="--seeds 1,2,3")
-    typed = {overrides.parse(word, overrides.TYPED).key for word in request.overrides}
+    # Before any point's error can quote a value.
+    for text in (*vary, *request.set):
+        secrets.refuse_word(text, overrides.TYPED)
+    if both := sorted({text.partition("=")[0] for text in vary} & {text.partition("=")[0] for text in request.set}):
+        raise InputError(f"{both[0]} is given twice: it is both set and varied", fix="give one of them")
+    typed = set(overrides.typed(request.overrides))
     if both := sorted(typed & {key.lstrip("+") for key in seed_keys}):
         raise InputError(f"{both[0]} is both an override and a --seed-key", fix="give one of them")
     cells = list(grid.cells(request, vary, seeds))
@@ -83,7 +88,7 @@ def draft(
             continue
         orders.append(order)
         points.append(Point(run=run, run_dir=str(order.run and order.run.path), values=cell.values, seed=cell.seed))
-    for warning in dict.fromkeys(text for text in told if text.startswith("warning")):
+    for warning in dict.fromkeys(text for text in told if text.startswith(("warning", "unknown"))):
         tell(warning)
     if refused:
         problems = [
@@ -180,7 +185,7 @@ def resume(
     sweep: Sweep, words: tuple[str, ...], time_limit: str | None, tell: Tell, checked: bool = True
 ) -> Iterator[Submitted]:
     """Submit the runs that never were, and those that stopped short. With overrides, finished ones go on too."""
-    added = overrides.merge([overrides.parse(word, overrides.TYPED) for word in words])
+    added = overrides.typed(words)
     if swept := [key for key in added if key in sweep.points[0].values]:
         raise InputError(f"{swept[0]} is what the sweep varies, so one value cannot serve all of its runs")
     options = launch.time_options(time_limit)

@@ -46,7 +46,7 @@ def resumption(status: Status, words: tuple[str, ...] = (), time_limit: str | No
         )
     launch = as_before(status.directory)
     options = time_options(time_limit) or launch.options
-    added = overrides.merge([overrides.parse(word, overrides.TYPED) for word in words])
+    added = overrides.typed(words)
     # Where an earlier job was told to start has no say once the run has a checkpoint of its own.
     dropped = {*added, *(["trainer.resume_mode"] if status.checkpoints else [])}
     kept = [word for word in launch.args if word.lstrip("+~").partition("=")[0] not in dropped]

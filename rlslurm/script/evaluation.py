@@ -30,7 +30,7 @@ def typed(words: Sequence[str]) -> tuple[str, ...]:
     known = {
         n for name in verl_config.shipped() for kind in ("fsdp", "megatron") for n in verl_config.names(name, kind)
     }
-    found = overrides.merge([overrides.parse(word, overrides.TYPED) for word in words])
+    found = overrides.typed(words)
     for key, item in found.items():
         if key in (f"trainer.{name}" for name in (*_FIXED, "default_local_dir")):
             raise InputError(f"eval sets {key} itself")
@@ -53,7 +53,7 @@ def data_spec(script: str, assignments: Sequence[str]) -> dict[str, Any]:
     given: dict[str, Any] = {}
     for text in assignments:
         if text.partition("=")[0] not in (names := [f"data.{key}" for key in _DATA_KEYS]):
-            raise InputError(f"eval cannot --set {text}", f"it takes: {', '.join(names)}")
+            raise InputError(f"eval cannot --set {text.partition('=')[0]}", f"it takes: {', '.join(names)}")
         given |= {key[-1]: value for key, value in layers.from_assignment(text, SITE, JOB)[1].values.items()}
     own: dict[str, Any] = {}
     if line := re.search(r"^JOB_DATA_RECIPE=(.*)", script, re.MULTILINE):

@@ -96,7 +96,7 @@ def test_a_path_that_leaves_the_project_is_refused_beside_own_code(check):
         (["--set=code.reward=a.py", "custom_reward_function.path=b.py"], "both code.reward and"),
         (["--set=code.reward_kwargs.a=1"], "no function to go to"),
         (['--set=code.pip=["-e ."]'], "is not a requirement"),
-        (['--set=code.pip=["a @ https://me:hunter2@example.com/a.whl"]'], "has a login in it"),
+        (['--set=code.pip=["a @ https://me:hunter2@example.com/a.whl"]'], "is a secret"),
     ],
 )
 def test_a_mistake_in_the_table_is_refused(words, message):
