@@ -70,10 +70,14 @@ def _reward(plan: Plan, file: Path, name: str) -> Iterator[Finding]:
 
 def check(plan: Plan, project: Path) -> Iterator[Finding]:
     try:
-        code_files.find(code.paths(plan.settings), project, project / "checkpoints")
+        found = code_files.find(code.paths(plan.settings), project, project / "checkpoints")
     except InputError as error:
         yield Finding("error", "code", error.problem, error.details, error.fix)
         return
+    for module, importer, reason in found.missed():
+        problem = f"{importer} imports {module}, which {reason}, so the snapshot leaves it out"
+        fix = f'add "{module}" to code.paths; or, for a key, name its variable in secrets and read os.environ'
+        yield Finding("warning", "code", problem, fix=fix)
     file, name = verl_reward.named(plan.settings)
     if file:
         yield from _reward(plan, expand(file, project), name)

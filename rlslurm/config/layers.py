@@ -24,6 +24,7 @@ class Layer:
     values: dict[Key, Any]
     origin: str
     built_in: bool = False
+    file: Path | None = None
 
 
 def read(file: Path) -> dict[str, Any]:
@@ -55,7 +56,7 @@ def chain(kind: Kind, name: str, project: Path) -> list[Layer]:
         name = values.pop(("extends",), "")
         if layers:  # These two describe one file, not those that extend it.
             values = {key: value for key, value in values.items() if key not in (("description",), ("sites",))}
-        layers.insert(0, Layer(values, origin, built_in))
+        layers.insert(0, Layer(values, origin, built_in, file))
     return layers
 
 

@@ -50,6 +50,10 @@ class Settings:
     overrides: dict[str, Override]
     env: dict[str, str]
     origins: dict[str, str]
+    files: tuple[Path, ...] = ()
+    """The site's and the job's files, less the built-in ones."""
+    built_in_jobs: tuple[str, ...] = ()
+    """The origins of the built-in jobs that the job is or extends."""
 
     @property
     def site_name(self) -> str:
@@ -193,6 +197,8 @@ def resolve(request: Request, project: Path) -> Settings:
         ),
         {name: str(value).lower() if isinstance(value, bool) else str(value) for name, value, _ in variables},
         origins,
+        tuple(layer.file for layer in stack if layer.file and not layer.built_in),
+        tuple(layer.origin for layer in stacks[JOB] if layer.built_in),
     )
     if built_in_site and job.sites and settings.site_name not in job.sites:
         raise InputError(

@@ -2,18 +2,20 @@
 
 import contextlib
 import hashlib
-import json
 import os
 import shutil
 import time
 from collections.abc import Callable
 from pathlib import Path
 
-from rlslurm.runs import code_files
+from rlslurm import access
+from rlslurm.remote.paths import host_of
+from rlslurm.runs import code_files, origins
 from rlslurm.script import code as named
 from rlslurm.script.plan import Plan
 
 ORIGIN = "_origin"
+_SHOWN = 10
 
 
 def paths(plan: Plan) -> tuple[str, ...]:
@@ -21,44 +23,36 @@ def paths(plan: Plan) -> tuple[str, ...]:
     return tuple(named.paths(plan.settings))
 
 
-def _record(found: code_files.Listing, folder: Path) -> list[str]:
-    """Write each repository's commit, and how the copied files differ from it. Give a line about each."""
-    folder.mkdir(exist_ok=True)
-    records, lines = [], []
-    for number, (root, inside) in enumerate(found.repositories().items(), 1):
-        commit = code_files.git(root, "rev-parse", "--verify", "--quiet", "HEAD").decode().strip()
-        hidden = [f":(exclude,glob)**/{name}{rest}" for name in code_files.SECRETS for rest in ("", "/**")]
-        chosen = ["--", *(f":(literal){path}" for path in inside), *hidden]
-        plain = ("--binary", "--no-color", "--no-ext-diff", "--no-textconv", "--src-prefix=a/", "--dst-prefix=b/")
-        diff = code_files.git(root, "diff", *plain, commit, *chosen) if commit else b""
-        tracked = set(os.fsdecode(code_files.git(root, "ls-files", "-z")).split("\0"))
-        copied = (os.path.relpath(os.path.realpath(file), root) for file in found.files.values())
-        untracked = sorted(name for name in copied if not name.startswith("../") and name not in tracked)
-        (folder / f"{number}.diff").write_bytes(diff)
-        records.append({"path": str(root), "commit": commit or None, "diff": f"{number}.diff", "untracked": untracked})
-        lines.append(f"{root.name} at {commit[:10] or 'no commit'}{' with changes' if diff or untracked else ''}")
-    origin = {"taken": int(time.time()), "repositories": records, "left_out": found.secrets}
-    (folder / "origin.json").write_text(json.dumps(origin, indent=2) + "\n")
-    return lines
+def _copy(found: code_files.Listing, copy: Path, target: access.Target) -> None:
+    """Each file and folder is closed to those who cannot read its source."""
+    for place, file in found.files.items():
+        access.make_folder((copy / place).parent, target.mask([file.parent]))
+        access.write(copy / place, file.read_bytes(), file.stat().st_mode & 0o777 & ~target.mask([file]))
+
+
+def _some(places: list[Path]) -> str:
+    more = f" and {len(places) - _SHOWN} more" if places[_SHOWN:] else ""
+    return ", ".join(map(str, places[:_SHOWN])) + more
 
 
 def take(code: tuple[str, ...], project: Path, store: Path, tell: Callable[[str], object]) -> Path:
     """Copy them to a folder under `store`, which the script then gets as CODE_DIR."""
     found = code_files.find(code, project, store)
     copy = store / "code" / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
-    copy.mkdir(parents=True)
+    target = access.Target(None if host_of(store) else copy.parent)
+    access.make_folder(copy, target.mask([project]))
     try:
-        (copy.parent / ".gitignore").write_text("*\n")
-        for place, file in found.files.items():
-            (copy / place).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(file, copy / place)
-        commits = _record(found, copy / ORIGIN)
+        with contextlib.suppress(FileExistsError):  # It may be another user's.
+            access.write(copy.parent / ".gitignore", b"*\n", 0o666)
+        _copy(found, copy, target)
+        commits = origins.record(found, copy / ORIGIN, target)
     except BaseException:
         shutil.rmtree(copy, ignore_errors=True)
         raise
     tell(f"took a snapshot of {len(found.files)} file(s) of code ({', '.join(commits) or 'not in git'})")
-    if found.secrets:
-        tell(f"left out of it, as they may hold secrets: {', '.join(found.secrets[:10])}")
+    for reason, words in ((code_files.SECRET, "they may hold secrets"), (code_files.IGNORED, "git ignores them")):
+        if places := found.left_out(reason):
+            tell(f"left out of it, as {words} and code.paths does not name them: {_some(places)}")
     return copy
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from rlslurm.errors import InputError
 from rlslurm.runs import code_files, snapshot
-from tests.support import write
+from tests.support import cli, write
 
 
 def git(*words, folder="."):
@@ -97,13 +97,70 @@ def test_a_fork_outside_the_project_comes_with_its_nested_repositories_and_its_o
 
 @pytest.mark.parametrize(
     ("named", "message"),
-    [("absent.py", "does not exist"), (".env", "secrets"), ("empty", "no file"), ("big", "weights"), ("many", "limit")],
+    [("absent.py", "does not exist"), (".ssh", "secrets"), ("empty", "no file"), ("big", "weights"), ("many", "limit")],
 )
 def test_a_refusal_comes_before_anything_is_copied(monkeypatch, named, message):
     monkeypatch.setattr(code_files, "MAX_FILES", 3)
-    files(".env", "big/weights", *(f"many/{n}" for n in range(4)))
+    files(".ssh/config", "big/weights", *(f"many/{n}" for n in range(4)))
     os.truncate("big/weights", 1 << 40)
     os.mkdir("empty")
     with pytest.raises(InputError, match=message):
         take(named)
     assert not os.path.exists("checkpoints")
+
+
+CREDENTIALS = """.env-prod .env_secrets env.local .hf_token .huggingface/token id_ed25519_github id_rsa_cluster id_dsa
+    .npmrc .pgpass .kube/config .docker/config.json kaggle.json service-account.json secrets.py secret.yaml
+    openai_api_key.txt deep/Credentials.JSON"""
+
+
+def test_credentials_are_copied_only_where_the_job_names_that_very_file():
+    harmless = ["tokenizer.json", "special_tokens_map.json", "answer_key.json", "env.py", "env.yaml", "token.py"]
+    files(*(f"tools/{name}" for name in (*CREDENTIALS.split(), *harmless)), "../.aws/config")
+    os.symlink("../../.aws/config", "tools/linked")
+    write("tools/deploy", "-----BEGIN OPENSSH PRIVATE KEY-----\n")
+    write("tools/project-1a2b.json", '{"private_key": "-----BEGIN PRIVATE KEY-----"}')
+    assert take("tools", told=(told := []))[1] == {f"tools/{name}" for name in harmless}
+    assert "may hold secrets" in told[1] and "and 11 more" in told[1]
+    assert take("tools", "tools/kaggle.json")[1] == {f"tools/{name}" for name in (*harmless, "kaggle.json")}
+
+
+@pytest.mark.parametrize("repository", [".", "..", None])
+def test_an_ignored_module_is_left_out_and_the_user_is_told(repository):
+    write("rewards/main.py", "import judge_conf, helper, secrets, pkg")
+    write("pkg/__init__.py", "from . import local")
+    files("rewards/judge_conf.py", "rewards/helper.py", "secrets.py", "pkg/local.py", "pkg/table.bin", "pkg/a.pyc")
+    write(".gitignore", "judge_conf.py\nlocal.py\n*.bin\n*.pyc")
+    os.symlink("../rewards/judge_conf.py", "pkg/linked.py")
+    if repository:
+        write("../.gitignore", "*\n!.gitignore")  # As in a home whose repository holds only dot files.
+        commit(repository)
+    wanted = {"rewards/main.py", "rewards/helper.py", "pkg/__init__.py"}
+    assert take("rewards/main.py", told=(told := []))[1] == wanted
+    assert told[2].endswith("does not name them: pkg/linked.py, pkg/local.py, pkg/table.bin, rewards/judge_conf.py")
+    assert take("rewards/main.py", "rewards/judge_conf.py")[1] == wanted | {"rewards/judge_conf.py"}
+
+    write("jobs/j.toml", 'workload = "ray"\ncommand = ["true"]\ncode.paths = ["rewards/main.py"]')
+    said = cli("check", "--site", "local", "j").stdout
+    assert "rewards/main.py imports rewards/judge_conf.py, which is ignored by git" in said
+    assert "pkg/__init__.py imports pkg/local.py" in said and "imports secrets.py, which may hold secrets" in said
+    assert said.count(" imports ") == 3
+
+
+def test_a_submodules_changes_are_in_the_diff(tmp_path):
+    files("../lib/a.py", "../lib/b.py", "../lib/.env", "pkg/__init__.py")
+    pinned, local = commit("../lib"), ("-c", "protocol.file.allow=always")
+    git("init")
+    git(*local, "submodule", "add", tmp_path / "lib", "pkg/lib")
+    commit()
+    write("pkg/lib/a.py", "A = 2\n")
+    commit("pkg/lib")
+    write("pkg/lib/b.py", "A = 3\n")
+    write("pkg/lib/.env", "KEY=hunter2\n")
+    copy, _ = take("pkg")
+    (origin,) = json.loads((copy / "_origin/origin.json").read_text())["repositories"]
+    assert (origin["submodules"], origin["untracked"]) == ({"pkg/lib": pinned}, [])
+    assert "hunter2" not in (diff := copy / "_origin/1.diff").read_text()
+    git(*local, "clone", "--recurse-submodules", ".", tmp_path / "again")
+    git("apply", diff, folder=tmp_path / "again")
+    assert [(tmp_path / "again/pkg/lib" / name).read_text() for name in ("a.py", "b.py")] == ["A = 2\n", "A = 3\n"]
