@@ -6,6 +6,7 @@ import shlex
 import shutil
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 import click
 
@@ -109,7 +110,8 @@ def metrics(
         if patterns and (as_json or as_csv or list_keys):
             curves.require(patterns, curves.keys(found, keep), found)
         if png is not None:
-            plots.save_picture(curves.select(found, patterns), sources.labels(found), png)
+            read = [*(source.folder for source in found if source.folder), *(Path(log) for log in logs if log != "-")]
+            plots.save_picture(curves.select(found, patterns), sources.labels(found), png, read)
             output.say(f"wrote {png}")
         if as_json:
             sys.stdout.buffer.writelines(export.as_json(found, keep, several))

@@ -1,14 +1,17 @@
 """Curves as text for the terminal, and as a picture."""
 
+import io
 import itertools
 import math
 import re
 import statistics
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import click
 
 from rlslurm import extras
+from rlslurm.cli import saving
 from rlslurm.cli.output import harmless
 from rlslurm.errors import InputError
 from rlslurm.monitor.curves import Curve, Points
@@ -94,7 +97,15 @@ def as_text(curves: Sequence[Curve], width: int, colour: bool) -> Iterator[str]:
         yield ""
 
 
-def save_picture(curves: Sequence[Curve], labels: Sequence[str], file: str) -> None:
+def _require_ours(file: Path) -> None:
+    with file.open("rb") as stream:
+        if b"tEXtSoftware\0rlslurm" not in stream.read(1024):
+            raise InputError(
+                f"{file} exists, and rlslurm did not draw it", fix="another name, or delete that file first"
+            )
+
+
+def save_picture(curves: Sequence[Curve], labels: Sequence[str], file: str, sources: Sequence[Path]) -> None:
     try:
         from matplotlib import rc_context
         from matplotlib.figure import Figure
@@ -121,4 +132,5 @@ def save_picture(curves: Sequence[Curve], labels: Sequence[str], file: str) -> N
                 (lines[index],) = axes.plot(x, y, style, linewidth=1.2, marker="." if len(x) < 50 else "")
         names = [" " + harmless(label) for label in labels]  # matplotlib hides a label that begins with "_".
         figure.legend(lines.values(), names, loc="outside lower center", frameon=False, fontsize="small")
-        figure.savefig(file, format="png")
+        figure.savefig(picture := io.BytesIO(), format="png", metadata={"Software": "rlslurm"})
+    saving.save(Path(file), picture.getvalue(), _require_ours, sources)

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import click
 
-from rlslurm.cli import options, output
+from rlslurm.cli import options, output, saving
 from rlslurm.errors import InputError
-from rlslurm.script.drift import drift
+from rlslurm.script.drift import drift, require_unedited
 from rlslurm.script.render import render as render_plan
 
 
@@ -37,11 +37,13 @@ def _check(files: tuple[str, ...]) -> int:
 @click.option("--check", is_flag=True, help="Take scripts in place of JOB: is each still what its inputs give?")
 def render(asked: options.Asked, file: Path | None, check: bool) -> None:
     """Write the standalone script for a job on a site."""
+    if check and (file or asked.assignments or asked.smoke):
+        raise InputError("--check writes nothing and reads each script's own inputs, so it takes only the scripts")
     if check:
         sys.exit(_check(asked.words))
-    script = render_plan(asked.plan()).encode()
+    plan = asked.plan()
+    script = render_plan(plan).encode()
     if file is None or str(file) == "-":
         click.echo(script, nl=False)
     else:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_bytes(script)
+        saving.save(file, script, require_unedited, plan.settings.files)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from rlslurm.cli import options, output
+from rlslurm.cli import options, output, saving
 from rlslurm.config.lookup import SITE
 from rlslurm.discovery import claims, draft, evidence, survey
 from rlslurm.discovery.doctor import examine
@@ -37,8 +37,13 @@ def init(name: str | None, partition: str | None, path: str | None, force: bool,
         raise InputError(f"{name!r} is not a name for a site", fix="letters, digits, _ . and -; or -o FILE for a path")
     cluster = claims.cluster_name()
     file = Path(path or f"{SITE.folder}/{name or plain(cluster)}.toml")
-    if path != "-" and os.path.lexists(file) and not force:
-        raise InputError(f"{file} exists", fix="--force to replace it, or another name")
+
+    def may_replace(file: Path) -> None:
+        if not force:
+            raise InputError(f"{file} exists", fix="--force to replace it, or another name")
+
+    if path != "-" and os.path.lexists(file):
+        may_replace(file)
     if not no_probe:
         output.say(f"probing a compute node; waiting at most {wait} s for one")
     site = draft.decide(evidence.gather(cluster, partition, Path.cwd(), None if no_probe else wait))
@@ -47,9 +52,7 @@ def init(name: str | None, partition: str | None, path: str | None, force: bool,
     if path == "-":
         click.echo(site.text(), nl=False)
         return
-    file.parent.mkdir(parents=True, exist_ok=True)
-    with file.open("w" if force else "x", encoding="utf-8") as stream:
-        stream.write(site.text())
+    saving.save(file, site.text().encode(), may_replace)
     handle = shlex.quote(os.path.abspath(file) if path else file.stem)
     output.say(
         f"wrote {file}\nnext: rlslurm submit --site {handle} JOB, or test it first: rlslurm doctor --site {handle}"

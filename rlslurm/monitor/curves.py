@@ -5,6 +5,7 @@ import functools
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from rlslurm.errors import InputError, nearest
 from rlslurm.runs.metrics import Keep, Row
@@ -46,6 +47,8 @@ class Source:
     settings: dict[str, str] = field(default_factory=dict)
     damaged: set[int] = field(default_factory=set)
     """Filled by reading: the steps with a line that could not be read."""
+    folder: Path | None = None
+    """A run's directory."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Turn the runs, sweeps and logs that a user names into sources of metrics."""
 
 import contextlib
+import dataclasses
 import os
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -17,7 +18,9 @@ def _of_status(status: Status) -> Source:
     def rows(keep: metrics.Keep) -> Iterable[tuple[int, metrics.Row]]:
         return metrics.of_run(status.directory, keep=keep).items() if status.run_dir else ()
 
-    return Source(status.run, rows, compare.settings(status.directory) if status.run_dir else {})
+    if not status.run_dir:
+        return Source(status.run, rows)
+    return Source(status.run, rows, compare.settings(status.directory), folder=status.directory.path)
 
 
 def _best_first(name: str) -> list[Status]:
@@ -35,7 +38,7 @@ def of_runs(names: Sequence[str]) -> tuple[list[Source], str | None]:
     for status in runs:
         source = _of_status(status)
         twins = sum(other.run == status.run for other in runs) > 1
-        made.append(Source(status.run_dir or status.run, source.rows, source.settings) if twins else source)
+        made.append(dataclasses.replace(source, name=status.run_dir or status.run) if twins else source)
     return made, names[0] if len(names) == 1 and sweeps.exists(names[0]) else None
 
 

@@ -31,11 +31,28 @@ def _render_again(request: Request, file: Path) -> str:
     raise InputError(f"{file}: {errors[0].problem}", *errors[0].details, fix=errors[0].fix)
 
 
-def drift(file: Path) -> Drift | None:
+def _read(file: Path) -> tuple[str, str]:
+    """The text as it is, and without what Windows adds to it."""
     if file.stat().st_size > 10 * MAX_BYTES:
         raise InputError(f"{file} is too large to be a script that rlslurm made")
     raw = file.read_bytes().decode(errors="replace")
-    text = raw.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    return raw, raw.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def require_unedited(file: Path) -> None:
+    """Only a script that is as rlslurm wrote it can be replaced with no loss."""
+    fix = "another name, or delete that file first"
+    try:
+        made = header.read(_read(file)[1], str(file))
+    except InputError as error:
+        raise InputError(f"{file} exists, and is not replaced", error.problem, fix=fix) from None
+    if not made.intact:
+        changes = f"`rlslurm render --check {shlex.quote(str(file))}` shows the changes"
+        raise InputError(f"{file} was edited after it was rendered, and is not replaced", changes, fix=fix)
+
+
+def drift(file: Path) -> Drift | None:
+    raw, text = _read(file)
     made = header.read(text, str(file))
     old, new = header.unsealed(text), header.unsealed(_render_again(made.request, file))
     command = shlex.join(["rlslurm", "render", *made.request.arguments(), "-o", str(file)])
@@ -46,6 +63,7 @@ def drift(file: Path) -> Drift | None:
         return Drift(reason, "", f"{command}, and add `*.sbatch text eol=lf` to .gitattributes")
     if not made.intact:
         reason = "was edited after it was rendered"
+        command = f"move the edits to the site or the job; then delete the script, and run {command}"
     elif made.version != __version__:
         reason = f"is stale: it was rendered by rlslurm {made.version}, and this is {__version__}"
     else:

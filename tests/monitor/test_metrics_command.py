@@ -238,6 +238,9 @@ def test_png_has_a_line_for_each_log(monkeypatch):
 
     logs = "--log", saved(RISING), "--log", saved("step:1 - critic/score/mean:0.9\nstep:30 - critic/score/mean:0", "b")
     assert cli("metrics", *logs, "--png", "curves.png").stdout == ""
+    cli("metrics", *logs, "--png", "curves.png")
+    assert "did not draw it" in cli("metrics", *logs, "--png", mine := write("mine.png", "mine"), status=2).stderr
+    assert mine.read_text() == "mine"
     upper = (imread("curves.png")[:250, :, :3] * 255).round()
     for colour in (31, 119, 180), (255, 127, 14):
         assert (upper == colour).all(axis=2).sum() > 100
