@@ -1,7 +1,7 @@
 #!/bin/bash
 # Job grpo-qwen3-8b on site sunk. It needs no rlslurm to run.
 # rlslurm-inputs: {"site": "sunk", "job": "grpo-qwen3-8b"}
-# rlslurm-seal: format 1, version 0.2.0, sha256 f24367be218b6639
+# rlslurm-seal: format 1, version 0.2.0, sha256 96670e1466855c40
 #SBATCH --job-name=grpo-qwen3-8b
 #SBATCH --nodes=1
 #SBATCH --time=10:00:00
@@ -201,6 +201,7 @@ run::record() {
   local -r log_file=$(readlink "/proc/$$/fd/2") stat=$(<"/proc/$$/stat")
   local fields
   run::lock
+  optional scheduler::claim
   touch "$RUN_DIR/events.jsonl"
   # A new job that is named by its id must not take over the run of an older job with the same id.
   [[ ! -s $RUN_DIR/events.jsonl || -n $RUN_IS_NAMED ]] || ((${SLURM_RESTART_COUNT:-0})) ||
@@ -217,7 +218,7 @@ run::record() {
     { mkdir -p .rlslurm && ln -sfT "$RUN_DIR" ".rlslurm/$JOB_ID"; } 2>/dev/null || true
   read -ra fields <<<"${stat##*) }"
   event start "\"nodes\":[$(json "${NODES[@]}")],\"log\":$(json "$log_file"),\"dir\":$(json "$PWD"),\
-\"slurm_cluster\":$(json "${SLURM_CLUSTER_NAME:-}"),\
+\"slurm_cluster\":$(json "${SLURM_CLUSTER_NAME:-}"),\"run_dir\":$(json "$RUN_DIR"),\
 \"env\":{$1},\"args\":[$(json "${RUN_ARGS[@]}")],\"process\":\"$$:${fields[19]}\",\"queued\":${SUBMIT_TIME:-null}"
   log "job $JOB_ID, attempt $ATTEMPT, on ${NODES[*]}, in $RUN_DIR"
 }
@@ -321,6 +322,19 @@ scheduler::has_left() {
     [[ -z $said ]]
   else
     [[ $said == *'Invalid job id'* ]]
+  fi
+}
+
+# Where locks do not reach across nodes, a numbered link does: only one job can make the next.
+scheduler::claim() {
+  local -r here=" ${SLURM_CLUSTER_NAME:-} $RUN_DIR" stem=$RUN_DIR/.job-
+  local n=1 last=
+  while [[ -L $stem$n ]]; do last=$(readlink "$stem$n") n=$((n + 1)); done
+  last=${last%"$here"}
+  if [[ $last =~ ^[0-9_]+$ && $last != "$JOB_ID" && $(tail -n 1 "$RUN_DIR/events.jsonl" 2>&1) != *\""$last"'","event":"exit"'* &&
+    $(timeout 60 squeue -h -j "$last" -t running,suspended -o %T 2>/dev/null) ]] ||
+    { ! ln -sT "$JOB_ID$here" "$stem$n" 2>/dev/null && [[ -L $stem$n ]]; }; then
+    die "another job is writing to $RUN_DIR; give this one its own RUN_SUFFIX"
   fi
 }
 

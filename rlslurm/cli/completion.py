@@ -40,11 +40,6 @@ def run_first(ctx: click.Context, param: click.Parameter, typed: str) -> list[Co
 
 
 def runs(ctx: click.Context, param: click.Parameter, typed: str) -> list[CompletionItem]:
-    from rlslurm.runs import places
+    from rlslurm.runs import naming
 
-    def names(project: Path) -> list[str]:
-        # Another host's runs are those that were last seen.
-        remote = (run for homes in places.remote_homes(project).values() for run in places.mirrored_runs(homes))
-        return [run.name for run in (*places.runs_near(project, set()), *remote)]
-
-    return _offer(names, typed, "dir")
+    return _offer(lambda project: [run.name for run in naming.known_runs(naming.Project(project))], typed, "dir")

@@ -83,11 +83,12 @@ def eval(
 ) -> None:
     """Score a run's checkpoints with verl's validation. Step 0 is the model before training."""
     named = bool(words) and ("=" not in words[0] or Path(words[0]).is_dir())
-    run, words = status.last_known(words[0] if named else None).directory, words[named:]
+    chosen = status.last_known(words[0] if named else None)
+    run, words = chosen.directory, words[named:]
     if (show or cancel) and (words or steps or data or assignments or again):
         raise InputError("--show and --cancel take all of a run's evaluations, so they need only the run")
     if cancel:
-        output.say(f"cancelled {len(evaluations.cancel(run))} evaluation(s) of run {run.name}")
+        output.say(f"cancelled {len(evaluations.cancel(run))} evaluation(s) of run {run.name} in {run.address}")
         return
     asked = None
     if not show:
@@ -105,7 +106,7 @@ def eval(
             again=again,
             tell=output.say,
         )
-    later = f"rlslurm eval {shlex.quote(run.name)} --show"
+    later = f"rlslurm eval {chosen.argument} --show"
     if follow:
         try:
             with output.working("waiting for the scores"):

@@ -16,7 +16,9 @@ from rlslurm.runs import launch, resuming, status, tasks
 from rlslurm.runs.submission import Submitted
 
 
-def _report(job: Submitted, follow: bool, as_json: bool, task: bool = False, **more: str) -> None:
+def _report(
+    job: Submitted, follow: bool, as_json: bool, task: bool = False, by_path: bool = False, **more: str
+) -> None:
     if as_json:
         output.show_json(vars(job) | more)
     else:
@@ -25,7 +27,7 @@ def _report(job: Submitted, follow: bool, as_json: bool, task: bool = False, **m
     if follow:
         follow_to_end(status.find(job.run_dir), None, to_stderr=as_json)
     else:
-        output.say(f"  follow it: rlslurm logs -f {shlex.quote(str(job.run_dir if task else job.run))}")
+        output.say(f"  follow it: rlslurm logs -f {shlex.quote(str(job.run_dir if by_path else job.run))}")
 
 
 def _idle_seconds(text: str | None) -> int:
@@ -80,7 +82,7 @@ def prepare(asked: options.Asked, follow: bool, as_json: bool) -> None:
     """Cache a job's image, data and model, holding no accelerator: here, or in a job, as the site says."""
     order = launch.new_run(asked.plan())
     here = order.facts.prepare == "login" or order.facts.scheduler != "slurm"
-    _report(tasks.prepare(order.launch, order.facts), follow or here, as_json, task=True)
+    _report(tasks.prepare(order.launch, order.facts), follow or here, as_json, task=True, by_path=True)
 
 
 @click.command()
@@ -117,14 +119,14 @@ def resume(
         checks.gate(resumption.check(found.directory.path, order.launch, render), output.say)
     job = launch.submit(order, output.say)
     if resuming.is_interactive(order.launch):
-        output.say(f"the job is interactive, as before: `rlslurm shell {shlex.quote(found.run)} -- train` trains")
+        output.say(f"the job is interactive, as before: `rlslurm shell {found.argument} -- train` trains")
     elif any(word.lstrip("+").startswith("trainer.resume_mode=") for word in order.launch.args):
         output.say("it starts where trainer.resume_mode says")
     elif found.checkpoints:
         output.say(f"going on from step {found.checkpoints[-1]}")
     elif found.directory.facts.workload != "ray":
         output.say("there is no whole checkpoint, so training starts from the beginning")
-    _report(job, follow, as_json)
+    _report(job, follow, as_json, by_path=found.argument != shlex.quote(found.run))
 
 
 @click.command()
@@ -138,7 +140,7 @@ def merge(run: str | None, step: int | None, target: Path | None, follow: bool, 
     directory = status.last_known(run).directory
     job, target = tasks.merge(directory, launch.as_before(directory), step, target)
     output.say(f"the model will be in {target}")
-    _report(job, follow, as_json, task=True, model=str(target))
+    _report(job, follow, as_json, task=True, by_path=True, model=str(target))
 
 
 @click.command()
@@ -151,6 +153,8 @@ def cancel(run: str | None) -> None:
     found = status.find(run)
     if found.active:
         launch.cancel(found)
-        output.say(f"cancelled run {found.run} (job {found.job_id})")
+        output.say(f"cancelled run {found.run} (job {', '.join((found.job_id, *found.other_job_ids))})")
     else:
         output.say(f"run {found.run} has ended already: {found.state}")
+    if found.run_dir:
+        output.say(f"  directory: {found.run_dir}")

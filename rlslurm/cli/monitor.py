@@ -1,6 +1,5 @@
 """The commands status and logs."""
 
-import shlex
 import sys
 
 import click
@@ -31,7 +30,7 @@ def follow_to_end(run: Status, lines: int | None, to_stderr: bool = False, choos
         with streams.while_read(sys.stderr if to_stderr else sys.stdout):
             final = run_logs.follow(run, lines, write, tell)
     except KeyboardInterrupt:
-        output.say(f"\nthe run goes on; to stop it: rlslurm cancel {shlex.quote(run.run)}")
+        output.say(f"\nthe run goes on; to stop it: {run.how_to_stop}")
         sys.exit(130)
     click.echo(chooser.finish() if chooser else b"", nl=False, err=to_stderr)
     output.say(views.summary(final))
@@ -58,9 +57,12 @@ def _watch(name: str | None, as_json: bool) -> None:
 @click.command()
 @options.run
 @click.option("-w", "--watch", is_flag=True, help="A live view, which ends with the result.")
+@click.option("--all", "everywhere", is_flag=True, help="Also list the runs of other projects that can be found.")
 @options.as_json
-def status(run: str | None, watch: bool, as_json: bool) -> None:
-    """Show all runs, one run's steps and checkpoints, or a sweep's ranking."""
+def status(run: str | None, watch: bool, everywhere: bool, as_json: bool) -> None:
+    """Show this project's runs, one run's steps and checkpoints, or a sweep's ranking."""
+    if everywhere and (run or watch):
+        raise InputError("--all lists runs once, so it takes neither a run nor --watch")
     if watch:
         _watch(run, as_json)
         return
@@ -69,7 +71,12 @@ def status(run: str | None, watch: bool, as_json: bool) -> None:
 
         show_ranking(run, as_json)
         return
-    found = statuses.survey(run)
+    found = statuses.survey(run, everywhere=everywhere)
+    if found.left_out and not found.statuses:
+        output.say("there are no runs here; these are other projects'")
+        found = statuses.survey(everywhere=True)
+    elif found.left_out:
+        output.say(f"this leaves out {found.left_out} run(s) of other projects: rlslurm status --all")
     if found.trouble:
         output.say(f"warning: states may be out of date, because {found.trouble}")
     runs = [msgspec.structs.replace(status, cause=explain.one_line(status)) for status in found.statuses]

@@ -110,12 +110,15 @@ def cancel_sweep(name: str) -> None:
 
     stopped = sweeping.cancel(sweeps.load(name))
     output.say(f"cancelled {len(stopped)} run(s) of sweep {name}" if stopped else f"sweep {name} has ended already")
+    for run in stopped:
+        output.say(f"  directory: {run.run_dir}")
 
 
 def resume_sweep(name: str, overrides: tuple[str, ...], time: str | None, as_json: bool, checked: bool) -> None:
     from rlslurm.experiments import sweeping
 
     jobs = []
+    click.get_current_context().with_resource(sweeps.claimed(name))
     for job in sweeping.resume(sweeps.load(name), overrides, time, output.say, checked):
         jobs.append(job)
         if not as_json:
@@ -166,6 +169,7 @@ def sweep(
     from rlslurm.experiments import grid, sweeping
 
     request = asked.request()
+    name = click.get_current_context().with_resource(sweeping.named(request, name, claim=not dry_run))
     with output.working("checking each point"):
         draft = sweeping.draft(
             request,

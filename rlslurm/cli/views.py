@@ -1,6 +1,9 @@
 """How runs look in the terminal."""
 
 import time
+from collections import Counter
+
+import msgspec
 
 from rlslurm import workloads
 from rlslurm.cli import output
@@ -75,6 +78,12 @@ def summary(run: Status) -> str:
 
 
 def all_runs(runs: list[Status]) -> None:
+    # Where a name would not lead to a run, its directory stands in its place.
+    names = Counter(run.run for run in runs if run.project is None)
+    runs = [
+        run if run.project is None and names[run.run] == 1 else msgspec.structs.replace(run, run=run.run_dir or run.run)
+        for run in runs
+    ]
     show_ids = any(run.job_id != run.run for run in runs)
     headings = ("RUN", "JOB ID", "STATE", "PHASE", "STEP", "REWARD", "LEFT", "NOTE")
     rows = [
@@ -102,6 +111,8 @@ def one_run(reached: Progress) -> None:
         "state": state(run),
         "reason": note(run),
         "job id": job_id(run),
+        "also queued": ", ".join(run.other_job_ids),
+        "owner": run.owner,
         "phase": phase(run),
         "step": progress(run),
         "ETA": eta(reached),

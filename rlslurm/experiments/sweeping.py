@@ -15,7 +15,8 @@ from rlslurm.config.settings import Request, resolve
 from rlslurm.errors import InputError
 from rlslurm.experiments import grid, sweeps
 from rlslurm.experiments.sweeps import Point, Sweep
-from rlslurm.runs import launch, resuming
+from rlslurm.remote import account
+from rlslurm.runs import claims, launch, places, resuming
 from rlslurm.runs import status as statuses
 from rlslurm.runs.directory import Run
 from rlslurm.runs.launch import Order, Tell
@@ -47,22 +48,37 @@ def _plan(cell: grid.Cell, name: str, seed_keys: Sequence[str]) -> Plan:
     return make_plan(msgspec.structs.replace(cell.request, overrides=(*cell.request.overrides, *added)))
 
 
+@contextlib.contextmanager
+def named(request: Request, name: str | None, claim: bool) -> Iterator[str]:
+    """A new sweep's name: the given one, or the first that is free. With `claim`, no other command can take it."""
+    if name is not None and not sweeps.NAME.fullmatch(name):
+        raise InputError(f"{name!r} cannot name a sweep", fix="a letter, then up to 59 letters, digits and . _ -")
+    site = resolve(msgspec.structs.replace(request, overrides=()), Path.cwd()).site
+    home = account.directory(site.host, site.storage.root, Path.cwd())
+    with contextlib.ExitStack() as held:
+        for chosen in [name] if name else sweeps.free_names(places.store("CHECKPOINT_DIR", site.storage.root, home)):
+            try:
+                held.enter_context(sweeps.claimed(chosen) if claim else contextlib.nullcontext())
+                break
+            except claims.Claimed:
+                if name:
+                    raise
+        yield chosen
+
+
 def draft(
     request: Request,
     *,
     vary: Sequence[str] = (),
     seeds: Sequence[int] = (),
     seed_keys: Sequence[str] = (),
-    name: str | None = None,
+    name: str,
     max_running: int | None = None,
     metric: str = "",
     minimize: bool = False,
     checked: bool = True,
     tell: Tell,
 ) -> Draft:
-    name = sweeps.free_name() if name is None else name
-    if not sweeps.NAME.fullmatch(name):
-        raise InputError(f"{name!r} cannot name a sweep", fix="a letter, then up to 59 letters, digits and . _ -")
     if sweeps.exists(name):
         raise InputError(f"the sweep {name} exists already", fix=f"rlslurm resume {name}, or another --name")
     if seed_keys and not seeds:
@@ -229,6 +245,6 @@ def cancel(sweep: Sweep) -> list[Status]:
         launch.cancel(status)
     for directory in sweep.preparations:
         with contextlib.suppress(InputError):  # Its directory may have been deleted since.
-            if (status := statuses.find(directory)).active:
+            if (status := statuses.find(directory)).active and status.project is None:
                 launch.cancel(status)
     return active

@@ -1,14 +1,17 @@
 """A sweep's record, which ties the runs of a grid together."""
 
+import contextlib
 import itertools
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
 
 from rlslurm.errors import InputError, nearest
-from rlslurm.runs import places
+from rlslurm.remote import files
+from rlslurm.runs import claims, naming, places
 from rlslurm.runs import status as statuses
 from rlslurm.runs.directory import Run
 from rlslurm.runs.status import Status
@@ -42,11 +45,37 @@ def folder(name: str) -> Path:
 
 
 def exists(name: str) -> bool:
-    return places.is_sweep(name, Path.cwd())
+    """Whether a name means a sweep. It is an error if a run has it too."""
+    if not places.is_sweep(name, Path.cwd()):
+        return False
+    project = naming.Project(Path.cwd())
+    if runs := naming.matches(name, places.runs_called(name, project.path), project):
+        raise InputError(
+            f"{name} could mean a sweep or a run",
+            *(str(folder(name)), *(run.address for run in runs)),
+            fix="the run's directory, or the name of one of the sweep's runs",
+        )
+    return True
 
 
-def free_name() -> str:
-    return next(name for name in map("sweep{}".format, itertools.count(1)) if not folder(name).exists())
+def free_names(store: Path) -> Iterator[str]:
+    """Default names that no sweep has here, and that no run has in this CHECKPOINT_DIR, which projects may share."""
+    for name in map("sweep{}".format, itertools.count(1)):
+        runs = [store / f"run_{name}{end}" for end in ("", "-1", "-01", "-001", "-0001")]
+        if not folder(name).exists() and not files.existing(runs):
+            yield name
+
+
+@contextlib.contextmanager
+def claimed(name: str) -> Iterator[None]:
+    """Keep other commands from submitting to a sweep, or from taking its name."""
+    try:
+        with claims.held(folder(name), f"sweep {name}"):
+            yield
+    finally:
+        with contextlib.suppress(OSError):  # Unless a sweep has come of it.
+            for made in folder(name), *folder(name).parents[:2]:
+                made.rmdir()
 
 
 def load(name: str) -> Sweep:
@@ -69,11 +98,17 @@ def save(sweep: Sweep) -> None:
     draft.replace(draft.with_name("sweep.json"))
 
 
+def _is_submitted(point: Point) -> bool:
+    """Where projects share their storage, another's run may have taken the place of one that is missing."""
+    run = Run(Path(point.run_dir))
+    return run.exists() and naming.Project(Path.cwd()).has(run)
+
+
 def members(name: str) -> list[str] | None:
     """The directories of a sweep's submitted runs, or None if `name` is no sweep."""
     if not exists(name):
         return None
-    return [point.run_dir for point in load(name).points if Run(Path(point.run_dir)).exists()]
+    return [point.run_dir for point in load(name).points if _is_submitted(point)]
 
 
 def states(sweep: Sweep, found: statuses.Survey) -> list[Status]:
@@ -81,7 +116,7 @@ def states(sweep: Sweep, found: statuses.Survey) -> list[Status]:
     known = {os.path.realpath(status.directory.path): status for status in found.statuses if status.run_dir}
 
     def of(point: Point) -> Status:
-        if not Run(Path(point.run_dir)).exists():
+        if not _is_submitted(point):
             return Status(run=point.run, job_id="", state=NOT_SUBMITTED)
         return known.get(os.path.realpath(point.run_dir)) or statuses.last_known(point.run_dir)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import pwd
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -14,6 +15,7 @@ from rlslurm.remote import paths
 from rlslurm.schedulers.base import Handle
 
 FORMAT = 1
+CLOCK_SKEW_SECONDS = 2
 T = TypeVar("T")
 
 
@@ -47,6 +49,9 @@ class Event(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     phase: str = ""
     log: str = ""
     dir: str = ""
+    project: str = ""
+    """Where the command was typed, if that is not `dir`."""
+    run_dir: str = ""
     env: dict[str, str] = {}
     args: tuple[str, ...] = ()
     options: tuple[str, ...] = ()
@@ -67,6 +72,19 @@ class Event(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The run's steps after this one were set aside."""
     warning: str = ""
     requeue: str = ""
+
+
+def user_name(uid: int) -> str:
+    with contextlib.suppress(KeyError):
+        return pwd.getpwuid(uid).pw_name
+    return f"user {uid}"
+
+
+def is_same(one: paths.StrPath, other: paths.StrPath) -> bool:
+    """Whether both paths exist and lead to one file."""
+    with contextlib.suppress(OSError, ValueError):
+        return os.path.samefile(one, other)
+    return False
 
 
 def _decode(data: bytes, kind: type[T]) -> T | None:
@@ -96,6 +114,8 @@ class Run:
 
     path: Path
     """Of a run on another host, its place in the mirror. It may be given as HOST:PATH."""
+    job_id: str = ""
+    """The job that is to count as the latest, where the scheduler's word has chosen one."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "path", paths.at(*paths.split(self.path)))
@@ -148,11 +168,29 @@ class Run:
 
     @cached_property
     def jobs(self) -> list[Event]:
-        """How each of the run's jobs was started, oldest first."""
+        """How each of the run's jobs was started, oldest first, but for the one that has the run: that is the last."""
         records = (_decode(_bytes(file), Event) for file in self.path.glob("jobs/[!.]*.json"))
         submitted = [self._mirrored(job) for job in records if job]
         jobs = {event.job_id: event for event in reversed(self.events) if event.event == "start"}
-        return sorted((jobs | {job.job_id: job for job in submitted}).values(), key=lambda job: job.time)
+        found = sorted((jobs | {job.job_id: job for job in submitted}).values(), key=lambda job: job.time)
+        current = self.job_id
+        # A job that was submitted while another went on writing has lost the run's lock, or is yet to start.
+        if not current and found and self.events and self.events[-1].time > found[-1].time + CLOCK_SKEW_SECONDS:
+            current = self.events[-1].job_id
+        return sorted(found, key=lambda job: job.job_id == current)
+
+    def inherited(self, job: Event) -> bool:
+        """Whether the job is that of another directory, of which this one is a copy."""
+        elsewhere = not self.host and job.run_dir and not is_same(job.run_dir, self.path)
+        return bool(elsewhere) and os.path.isfile(os.path.join(job.run_dir, "run.json"))
+
+    @property
+    def owner(self) -> str:
+        """The user who started the latest job, if that is another user."""
+        for file in self.path / "jobs" / f"{self.handle.job_id}.json", Path(self.handle.log or self.path):
+            with contextlib.suppress(OSError):
+                return "" if self.host or (uid := file.stat().st_uid) == os.getuid() else user_name(uid)
+        return ""
 
     @property
     def handle(self) -> Handle:

@@ -1,10 +1,11 @@
 """Make the order for a new run, submit an order, or cancel a run."""
 
+import contextlib
 import dataclasses
 import os
 import re
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from rlslurm import schedulers
 from rlslurm.config import units
 from rlslurm.errors import InputError, SchedulerError, Unreachable
 from rlslurm.remote import account, files, mirror, paths, uploads
-from rlslurm.runs import logs, places, receipts, snapshot, submission, tasks
+from rlslurm.runs import claims, logs, naming, places, receipts, snapshot, submission, tasks
 from rlslurm.runs import status as statuses
 from rlslurm.runs.directory import Facts, Run
 from rlslurm.runs.inputs import Inputs, locate
@@ -87,6 +88,7 @@ def new_run(plan: Plan, name: str | None = None, project: Path | None = None) ->
     env = submission.environment(os.environ | {"CHECKPOINT_DIR": str(checkpoints)}, run_dir)
     log_dir = places.expand(site.storage.root, project) / "logs"
     launch = Launch(render(plan), project, log_dir, plain(plan.settings.job_name), env)
+    launch = dataclasses.replace(launch, project=str(here) if site.host else "")
     order = Order(launch, msgspec.convert(plan.facts, Facts), plan.run_prefix, snapshot.paths(plan))
     return dataclasses.replace(order, project=str(here), uploads=uploads.names(plan, here)) if site.host else order
 
@@ -100,6 +102,11 @@ def refuse_if_taken(order: Order) -> None:
     if files.existing([run.path / "run.json"]):
         if run.host and receipts.settle(order.launch):
             raise InputError(f"the try that was cut off did submit run {name}", fix=f"rlslurm status {name}")
+        if run.host:
+            mirror.refresh(run.host, [run.path], listed=False)
+        if not naming.Project(Path.cwd()).has(run):
+            detail = f"it was submitted from {naming.origin(run) or 'another project'}, which shares this storage"
+            raise InputError(f"the run {run.address} exists already", detail, fix="another --name")
         raise InputError(f"the run {run.address} exists already", fix=f"rlslurm resume {name}, or another --name")
 
 
@@ -118,6 +125,8 @@ def as_before(run: Run) -> Launch:
         submission.environment({"CHECKPOINT_DIR": str(run.path.parent)} | last.env, run.path),
         last.args,
         last.options,
+        project=str(Path.cwd()) if run.inherited(last) else last.project,
+        previous=last.job_id,
     )
 
 
@@ -186,6 +195,23 @@ def with_snapshot(order: Order, tell: Tell) -> Order:
     return dataclasses.replace(order, launch=launch, code=(), uploads=())
 
 
+@contextlib.contextmanager
+def _alone(order: Order) -> Iterator[None]:
+    """Keep other commands from submitting to the run, and refuse if one has done so since the order was made."""
+    if not (run := order.run):
+        yield
+        return
+    with claims.held(run.path / "jobs", f"run {run.name}"):
+        if run.host:
+            mirror.refresh(run.host, [run.path], listed=False)
+        if run.handle.job_id != order.launch.previous or statuses.has_just_been_queued(run):
+            raise InputError(
+                f"run {run.name} has just been given job {run.handle.job_id}, so nothing more was submitted",
+                fix=f"rlslurm status {shlex.quote(run.address)}",
+            )
+        yield
+
+
 def submit(
     order: Order,
     tell: Tell = lambda message: None,
@@ -193,13 +219,18 @@ def submit(
 ) -> Submitted:
     order = with_snapshot(order, tell)
     with receipts.tokened(order.launch) as launch:
-        return _submit(dataclasses.replace(order, launch=launch), tell, prepare_by)
+        order = dataclasses.replace(order, launch=launch)
+        files.make(order.run.path if order.run else Path(launch.env["CHECKPOINT_DIR"]))
+        # Preparing on this host may take hours, which is too long to keep other commands waiting.
+        on_login = order.facts.prepare == "login"
+        prepare = prepare_by(order, tell) if on_login else None
+        with _alone(order):
+            return _submit(order, prepare if on_login else prepare_by(order, tell))
 
 
-def _submit(order: Order, tell: Tell, prepare_by: Callable[[Order, Tell], Submitted | None]) -> Submitted:
+def _submit(order: Order, prepare: Submitted | None) -> Submitted:
     launch = order.launch
-    files.make(order.run.path if order.run else Path(launch.env["CHECKPOINT_DIR"]))
-    if prepare := prepare_by(order, tell):
+    if prepare:
         launch = dataclasses.replace(launch, after=Run(Path(str(prepare.run_dir))).handle)
     try:
         job = submission.start(launch, order.facts, order.prefix, prepare)
@@ -208,7 +239,7 @@ def _submit(order: Order, tell: Tell, prepare_by: Callable[[Order, Tell], Submit
             schedulers.get("slurm").cancel(launch.after)
         raise
     run = Run(Path(str(job.run_dir)))
-    places.link(run, str(job.job_id), launch.directory)
+    places.link(run, str(job.job_id), launch.directory if launch.host else Path(launch.project or launch.directory))
     if launch.env.get("CODE_DIR"):
         snapshot.link(Path(launch.env["CODE_DIR"]), run.path)
         files.publish((), [path for path in run.path.iterdir() if path.is_symlink()] if run.host else ())
@@ -219,6 +250,9 @@ def cancel(status: Status) -> None:
     if status.run_dir is None:
         schedulers.get("slurm").cancel(Handle(status.job_id, host=status.host or ""))
         return
-    run = status.directory
-    for part in (run, *([run.preparation] if run.preparation and status.state == "PENDING" else [])):
+    run, parts = status.directory, []
+    # The others first: with the end of the job that trains, they could start.
+    for other in (Run(run.path, job_id) for job_id in status.other_job_ids):
+        parts += [other, other.preparation]
+    for part in filter(None, (*parts, run, run.preparation if status.state == "PENDING" else None)):
         schedulers.get(part.facts.scheduler).cancel(part.handle)

@@ -51,6 +51,11 @@ def _linked(home: Path) -> list[Path]:
     return [Path(os.readlink(link)) for link in (home / LINKS).glob("*") if link.is_symlink()]
 
 
+def kept_in(home: Path) -> list[Path]:
+    """What a directory of submission has in its own checkpoints/, and what it links to."""
+    return [*home.glob("checkpoints/run_*"), *(home / LINKS / target for target in _linked(home))]
+
+
 def remote_homes(project: Path) -> dict[str, set[Path]]:
     """For each other host that this project has submitted to, the directories of submission there."""
     homes: dict[str, set[Path]] = {}
@@ -62,8 +67,17 @@ def remote_homes(project: Path) -> dict[str, set[Path]]:
 
 def mirrored_runs(homes: set[Path]) -> list[Run]:
     """The runs that the mirror has from these directories of submission."""
-    found = {path for home in homes for path in (*home.glob("checkpoints/run_*"), *_linked(home))}
+    found = {path for home in homes for path in kept_in(home)}
     return [run for run in map(Run, found) if run.exists()]
+
+
+def runs_called(name: str, project: Path) -> list[Run]:
+    """The runs of this name that `runs_near` or the mirror has, without reading the others."""
+    homes = {project}.union(*remote_homes(project).values())
+    folders = {store("CHECKPOINT_DIR", root, project) for root in storage_roots(project)}
+    found = [*(folder / f"run_{name}" for folder in folders), *(path for home in homes for path in kept_in(home))]
+    runs = {os.path.realpath(run.path): run for run in map(Run, found) if run.name == name and run.exists()}
+    return list(runs.values())
 
 
 def runs_near(project: Path, others: set[Path]) -> list[Run]:

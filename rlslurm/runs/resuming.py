@@ -1,7 +1,6 @@
 """The order that takes a run up again: its own script, or that script rendered anew."""
 
 import dataclasses
-import shlex
 from pathlib import Path
 
 import msgspec
@@ -36,9 +35,9 @@ def plan_of(launch: Launch, assignments: tuple[str, ...] = ()) -> Plan:
 
 def resumption(status: Status, words: tuple[str, ...] = (), time_limit: str | None = None) -> Order:
     """The run's own script again. The trainer goes on from its last whole checkpoint."""
-    name = shlex.quote(status.run)
+    name = status.argument
     if status.active:
-        raise InputError(f"run {status.run} is still {status.state}", fix=f"rlslurm cancel {name}")
+        raise InputError(f"run {status.run} is still {status.state}", fix=status.how_to_stop)
     if not words and status.total_steps and status.total_steps <= max(status.checkpoints, default=0):
         raise InputError(
             f"run {status.run} has done all of its {status.total_steps} steps",

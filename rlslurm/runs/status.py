@@ -2,16 +2,18 @@
 
 import math
 import os
+import shlex
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 
 from rlslurm import schedulers, workloads
-from rlslurm.errors import InputError, SchedulerError, Unreachable, nearest
+from rlslurm.errors import InputError, SchedulerError, Unreachable
 from rlslurm.remote import mirror, paths
-from rlslurm.runs import metrics, places
-from rlslurm.runs.directory import Event, Run
+from rlslurm.runs import claims, metrics, naming, places
+from rlslurm.runs.directory import Event, Run, is_same
 from rlslurm.schedulers import slurm
 from rlslurm.schedulers.base import FINAL, JobState
 from rlslurm.script.directives import MARK
@@ -22,10 +24,16 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
 
     run: str
     job_id: str
+    other_job_ids: list[str] = []
+    """More jobs of this run that are in the queue. Only one at a time can train."""
     run_dir: str | None = None
     log: str | None = None
     host: str | None = None
     """Unless the run is on this host. Its directory and its log are then given as HOST:PATH."""
+    project: str | None = None
+    """Where the run was submitted from, if it is not this project's."""
+    owner: str | None = None
+    """Who started the job, if that is another user."""
     state: str
     reason: str | None = None
     phase: str | None = None
@@ -52,7 +60,17 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     def directory(self) -> Run:
         if self.run_dir is None:
             raise InputError(f"job {self.job_id} has not started, so it has no run directory yet")
-        return Run(Path(self.run_dir))
+        return Run(Path(self.run_dir), self.job_id)
+
+    @property
+    def argument(self) -> str:
+        """What to type for this run in a command. Its name may mean another run here, or none."""
+        named = not self.run_dir or (self.project is None and os.path.basename(self.run_dir).startswith("run_"))
+        return shlex.quote(self.run if named else str(self.run_dir))
+
+    @property
+    def how_to_stop(self) -> str:
+        return f"ask {self.owner}, whose job it is, to cancel it" if self.owner else f"rlslurm cancel {self.argument}"
 
 
 @dataclass(frozen=True)
@@ -60,6 +78,8 @@ class Survey:
     statuses: list[Status]
     troubles: dict[str, SchedulerError]
     """By host, why its scheduler gave no answer. States then come from the run directories alone."""
+    left_out: int = 0
+    """How many runs of other projects were found, and are not among the statuses."""
 
     @property
     def trouble(self) -> SchedulerError | None:
@@ -106,6 +126,7 @@ def _describe(run: Run, job: JobState) -> Status:
         run_dir=run.address,
         log=paths.address(run.handle.log) or None,
         host=run.host or None,
+        owner=run.owner or None,
         state=job.state,
         reason=failure or job.reason or None,
         phase=attempt[-1].phase if attempt and not waiting else None,
@@ -141,35 +162,19 @@ def _with_preparation(status: Status, run: Run) -> Status:
     return status
 
 
-def _unstarted(job: JobState) -> Status:
+def _unstarted(job: JobState, is_here: bool) -> Status:
     """A job from plain sbatch that has made no directory yet."""
     site, _, name = job.comment.partition(slurm.TOKEN)[0].removeprefix(MARK).partition("/")
     return Status(
         run=job.job_id,
         job_id=job.job_id,
         host=paths.host_of(job.directory) or None,
+        project=None if is_here else paths.address(job.directory),
         state=job.state,
         reason=job.reason or None,
         expected_start=job.start or None if job.state == "PENDING" else None,
         site=site,
         job=name,
-    )
-
-
-def _select(name: str, runs: list[Run], unstarted: list[JobState], project: Path) -> tuple[list[Run], list[JobState]]:
-    if (given := Run(Path(name))).exists() and ("/" in name or all(run.name != name for run in runs)):
-        return [Run(Path(os.path.abspath(given.path)))], []
-    named = [run for run in runs if name in (run.name, run.path.name)]
-    if found := named or [run for run in runs if any(job.job_id == name for job in run.jobs)]:
-        return found[-1:], []
-    if waiting := [job for job in unstarted if job.job_id == name]:
-        return [], waiting
-    if places.is_sweep(name, project):
-        raise InputError(f"{name} is a sweep, and this needs one run", fix=f"one that `rlslurm status {name}` lists")
-    raise InputError(
-        f"there is no run {name!r} here",
-        "runs are looked for from the directory of submission; from elsewhere, give the run's directory",
-        fix=nearest(name, (run.name for run in runs)),
     )
 
 
@@ -228,53 +233,115 @@ def _told(
     return told
 
 
-def survey(name: str | None = None, project: Path | None = None) -> Survey:
-    """Every run, oldest first, or the one that `name` stands for. Each cluster is asked at most twice."""
-    project, given = project or Path.cwd(), Run(Path(name or "."))
+def _by_job(run: Run) -> list[Run]:
+    """The run as each job has it that may be in the queue: the latest, and earlier ones that did not end for good."""
+    last = {event.job_id: event for event in run.events} if len(run.jobs) > 1 else {}
+    ended = {job_id for job_id, end in last.items() if end.event == "exit" and not (end.signal or end.requeue)}
+    earlier = [Run(run.path, job.job_id) for job in run.jobs[:-1] if not (job.job_id in ended or run.inherited(job))]
+    return earlier if run.jobs and run.inherited(run.jobs[-1]) else [*earlier, run]
+
+
+def _status(
+    run: Run, told: dict[Run, JobState | None], project: naming.Project, troubles: dict[str, SchedulerError]
+) -> Status:
+    """`told` has the scheduler's word on each of the run's jobs. A live one counts, whichever was submitted last."""
+    live = {view: job for view, job in told.items() if job and job.state not in FINAL}
+    if live:
+        writer = run.events[-1].job_id if run.events else ""
+        run = max(reversed(live), key=lambda view: (live[view].state != "PENDING", view.handle.job_id == writer))
+    job = told.get(run)
+    if job is None and _recorded(run).state == "UNKNOWN":
+        if run.host and run.facts.scheduler != "slurm":
+            _remote_runs(run.host, set(), [run], troubles)
+        run = Run(run.path, run.handle.job_id)  # It may have ended since its events were read.
+    if job is None and _recorded(run).state == "UNKNOWN" and isinstance(troubles.get(run.host), Unreachable):
+        job = JobState(run.handle.job_id, "UNREACHABLE", f"{run.host} does not answer")
+    return msgspec.structs.replace(
+        _with_preparation(_describe(run, job or _recorded(run)), run),
+        other_job_ids=[view.handle.job_id for view in live if view != run],
+        project=None if project.has(run) else naming.origin(run),
+    )
+
+
+def _is_only_here(name: str, runs: list[Run], project: naming.Project, remote: dict[str, set[Path]]) -> bool:
+    """Whether a name means a run on this host, and none that was last seen on another."""
+    mirrored = (run for homes in remote.values() for run in places.mirrored_runs(homes))
+    return bool(naming.matches(name, runs, project)) and not naming.matches(name, mirrored, project)
+
+
+def survey(name: str | None = None, project: Path | None = None, everywhere: bool = False) -> Survey:
+    """The project's runs, oldest first, or the one that `name` stands for. Each cluster is asked at most twice.
+
+    `everywhere` adds the runs of other projects that share its storage, or that have a job in the user's queue.
+    """
+    here, given = naming.Project(project or Path.cwd()), Run(Path(name or "."))
     troubles: dict[str, SchedulerError] = {}
-    queues = {given.host: _queue(given.host, troubles)}
+    queues, remote = {given.host: _queue(given.host, troubles)}, places.remote_homes(here.path)
     if given.host:
         runs = _remote_runs(given.host, set(), [given], troubles)
     else:
-        runs = places.runs_near(project, {Path(job.directory) for job in _ours(queues[""])})
+        # A site's host may be a login node of this very cluster, and its runs are not to count twice.
+        there = {paths.split(home)[1] for homes in remote.values() for home in homes} - {str(here.path)}
+        queues[""] = {job_id: job for job_id, job in queues[""].items() if given.exists() or job.directory not in there}
+        runs = places.runs_near(here.path, {Path(job.directory) for job in _ours(queues[""])})
     # A run that is here, or whose host is given, is no reason to connect to others.
-    if name is None or not (given.host or given.exists() or any(run.name == name for run in runs)):
-        for host, homes in places.remote_homes(project).items():
+    if remote and (name is None or not (given.host or given.exists() or _is_only_here(name, runs, here, remote))):
+        for host, homes in remote.items():
             queues[host] = _queue(host, troubles)
             runs += _remote_runs(host, homes | {Path(job.directory) for job in _ours(queues[host])}, [], troubles)
     runs.sort(key=_submitted)
-    # Of runs with the same id, only the latest can still have it. A copy of its directory is just as late.
-    latest = {(*_key(run), run.handle.job_id): _submitted(run) for run in runs}
-    superseded = {run.path for run in runs if _submitted(run) < latest[(*_key(run), run.handle.job_id)]}
+    # Of jobs with the same id, only the latest can still have it.
+    latest: dict[tuple[str, ...], float] = {}
+    for run in runs:
+        for job in run.jobs:
+            key = run.host, job.cluster, run.facts.scheduler, job.job_id
+            latest[key] = max(job.time, latest.get(key, 0))
     known = {(run.host, job.job_id) for run in runs for job in run.jobs}
-    unstarted = [job for host, queue in queues.items() for job in _ours(queue) if (host, job.job_id) not in known]
+    unstarted = [
+        _unstarted(job, is_same(job.directory, here.path) or Path(job.directory) in remote.get(host, ()))
+        for host, queue in queues.items()
+        for job in _ours(queue)
+        if (host, job.job_id) not in known
+    ]
     unstarted.sort(key=lambda job: job.job_id.zfill(12))
+    count = len(runs) + len(unstarted)
     if name is not None:
-        try:
-            runs, unstarted = _select(name, runs, unstarted, project)
-        except InputError as error:
-            raise next((trouble for trouble in troubles.values() if isinstance(trouble, Unreachable)), error) from None
+        chosen = naming.select(name, runs, here)
+        unstarted = [] if chosen else [job for job in unstarted if job.job_id == name]
+        if not (chosen or unstarted):
+            lost = (trouble for trouble in troubles.values() if isinstance(trouble, Unreachable))
+            raise next(lost, None) or naming.unknown(name, runs, here)
+        if len(unstarted) > 1:
+            raise naming.ambiguous(name, [f"job {name} on {job.host or 'this host'}" for job in unstarted])
+        runs = [chosen] if chosen else []
         troubles = {host: trouble for host, trouble in troubles.items() if all(run.host == host for run in runs)}
         if runs and runs[0].facts.scheduler != "slurm":
             troubles = {host: trouble for host, trouble in troubles.items() if isinstance(trouble, Unreachable)}
+    elif not everywhere:
+        runs, unstarted = list(filter(here.has, runs)), [job for job in unstarted if job.project is None]
 
-    told = _told([run for run in runs if run.path not in superseded], queues, troubles)
-    statuses = []
-    for run in runs:
-        job = told.get(run)
-        if job is None and _recorded(run).state == "UNKNOWN":
-            if run.host and run.facts.scheduler != "slurm":
-                _remote_runs(run.host, set(), [run], troubles)
-            run = Run(run.path)  # It may have ended since its events were read.
-        if job is None and _recorded(run).state == "UNKNOWN" and isinstance(troubles.get(run.host), Unreachable):
-            job = JobState(run.handle.job_id, "UNREACHABLE", f"{run.host} does not answer")
-        statuses.append(_with_preparation(_describe(run, job or _recorded(run)), run))
-    return Survey(statuses + [_unstarted(job) for job in unstarted], troubles)
+    views = {
+        run: [view for view in _by_job(run) if _submitted(view) >= latest.get((*_key(view), view.handle.job_id), 0)]
+        for run in runs
+    }
+    told = _told([view for run in runs for view in views[run]], queues, troubles)
+    statuses = [_status(run, {view: told.get(view) for view in views[run]}, here, troubles) for run in runs]
+    return Survey(statuses + unstarted, troubles, 0 if name else count - len(runs) - len(unstarted))
+
+
+def has_just_been_queued(run: Run) -> bool:
+    """Whether the run has a new job in the queue. A survey misses one that came just after it asked the queue."""
+    is_new = run.jobs and time.time() - run.jobs[-1].time < claims.STALE_SECONDS and not run.inherited(run.jobs[-1])
+    if not is_new or any(event.event == "exit" for event in _last_attempt(run)):
+        return False
+    job = _own(run, schedulers.get(run.facts.scheduler).queue(run.host, run.handle.cluster))
+    return job is not None and job.state not in FINAL
 
 
 def _latest(found: Survey) -> Status:
     if not found.statuses:
-        raise found.trouble or InputError("there are no runs here", fix="rlslurm submit --site SITE JOB")
+        fix = "a directory that `rlslurm status --all` lists" if found.left_out else "rlslurm submit --site SITE JOB"
+        raise found.trouble or InputError("there are no runs here", fix=fix)
     return found.statuses[-1]
 
 

@@ -74,6 +74,8 @@ def _start(launch: Launch, facts: Facts, prefix: str, prepare: Submitted | None)
         process=handle.process,
         cluster=handle.cluster,
         dir=str(launch.directory),
+        project=launch.project,
+        run_dir=str(run.path),
         env={name: launch.env[name] for name in REMEMBERED if launch.env.get(name)},
         args=launch.args,
         options=launch.options,

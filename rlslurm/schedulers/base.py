@@ -47,6 +47,10 @@ class Launch:
     needs: tuple[Need, ...] = ()
     token: str = ""
     """Names one submission, however often it has to be tried."""
+    project: str = ""
+    """Where the command was typed, if that is not `directory`."""
+    previous: str = ""
+    """The run's latest job when this launch was made. Empty for a new run."""
 
     @property
     def host(self) -> str:

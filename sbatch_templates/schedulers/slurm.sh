@@ -73,6 +73,19 @@ scheduler::has_left() {
   fi
 }
 
+# Where locks do not reach across nodes, a numbered link does: only one job can make the next.
+scheduler::claim() {
+  local -r here=" ${SLURM_CLUSTER_NAME:-} $RUN_DIR" stem=$RUN_DIR/.job-
+  local n=1 last=
+  while [[ -L $stem$n ]]; do last=$(readlink "$stem$n") n=$((n + 1)); done
+  last=${last%"$here"}
+  if [[ $last =~ ^[0-9_]+$ && $last != "$JOB_ID" && $(tail -n 1 "$RUN_DIR/events.jsonl" 2>&1) != *\""$last"'","event":"exit"'* &&
+    $(timeout 60 squeue -h -j "$last" -t running,suspended -o %T 2>/dev/null) ]] ||
+    { ! ln -sT "$JOB_ID$here" "$stem$n" 2>/dev/null && [[ -L $stem$n ]]; }; then
+    die "another job is writing to $RUN_DIR; give this one its own RUN_SUFFIX"
+  fi
+}
+
 scheduler::identify() { NODE=$SLURMD_NODENAME RANK=$SLURM_PROCID; }
 
 scheduler::activate() { :; }

@@ -42,6 +42,7 @@ run::record() {
   local -r log_file=$(readlink "/proc/$$/fd/2") stat=$(<"/proc/$$/stat")
   local fields
   run::lock
+  optional scheduler::claim
   touch "$RUN_DIR/events.jsonl"
   # A new job that is named by its id must not take over the run of an older job with the same id.
   [[ ! -s $RUN_DIR/events.jsonl || -n $RUN_IS_NAMED ]] || ((${SLURM_RESTART_COUNT:-0})) ||
@@ -58,7 +59,7 @@ run::record() {
     { mkdir -p .rlslurm && ln -sfT "$RUN_DIR" ".rlslurm/$JOB_ID"; } 2>/dev/null || true
   read -ra fields <<<"${stat##*) }"
   event start "\"nodes\":[$(json "${NODES[@]}")],\"log\":$(json "$log_file"),\"dir\":$(json "$PWD"),\
-\"slurm_cluster\":$(json "${SLURM_CLUSTER_NAME:-}"),\
+\"slurm_cluster\":$(json "${SLURM_CLUSTER_NAME:-}"),\"run_dir\":$(json "$RUN_DIR"),\
 \"env\":{$1},\"args\":[$(json "${RUN_ARGS[@]}")],\"process\":\"$$:${fields[19]}\",\"queued\":${SUBMIT_TIME:-null}"
   log "job $JOB_ID, attempt $ATTEMPT, on ${NODES[*]}, in $RUN_DIR"
 }

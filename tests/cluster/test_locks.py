@@ -1,7 +1,9 @@
 """Locks that outlive their job, as a dead node's do on NFSv3. A process on the login node holds them here."""
 
 import contextlib
+import json
 
+from tests.cluster.harness import wait_until
 from tests.cluster.user import User
 
 HOLDS = "import os, time\nprint('holding')\nwhile not os.path.exists('go'):\n    time.sleep(0.1)"
@@ -79,3 +81,18 @@ def test_a_job_waits_for_another_users_build_though_it_can_only_read_the_lock(cl
     bob.write("built", "")
     bob.finish(jobs[0])
     assert "building" not in user.finish(jobs[1])
+
+
+def test_without_locks_one_of_two_jobs_has_the_run_and_cancel_stops_it(user):
+    user.without_ray().program(HOLDS)
+    user.wrap("flock", "exit 65")
+    user.rlslurm("render", "--site", "bed", "job", "-o", "job.sbatch")
+    jobs = [user.sbatch("job.sbatch", RUN_SUFFIX="one") for _ in range(2)]
+    wait_until(lambda: all("holding" in (log := user.log(job)) or "ended in" in log for job in jobs), 120, "both jobs")
+    loser, winner = sorted(jobs, key=lambda job: "holding" in user.log(job))
+    for job in loser, user.sbatch("job.sbatch", RUN_SUFFIX="one"):
+        assert "another job is writing" in user.finish(job, "FAILED", 1, timeout=60)
+    assert f"(job {winner['job_id']})" in user.rlslurm("cancel", "one").stderr
+    user.finish(winner, "CANCELLED", None)
+    user.write("go", "")
+    user.finish(json.loads(user.rlslurm("resume", "one", "--json").stdout))
