@@ -15,7 +15,7 @@ from rlslurm.config.settings import Settings
 from rlslurm.runs import places
 from rlslurm.runs.inputs import Inputs
 from rlslurm.script.plan import Plan
-from rlslurm.workloads import verl, verl_config
+from rlslurm.workloads import verl, verl_config, verl_example
 from rlslurm.workloads.verl_config import Config, Release
 
 _STOCK = rf"(\S*/)?python[\d.]* (-u )?-m verl\.trainer\.main_ppo( {verl.MEGATRON_CONFIG}(\.yaml)?)?"
@@ -69,7 +69,8 @@ def check(plan: Plan, project: Path, inputs: Inputs, run_dir: Path | None) -> It
     version = verl_config.number(release.version) if release else ()
     given = {item.key: item for item in plan.work.overrides}
     if reason := _unchecked(plan, version):
-        yield Finding("unknown", "verl", f"verl's settings were not checked: {reason}")
+        said = verl_example.replaced(settings, plan.work.overrides) if settings.job.verl.example.split() else ()
+        yield Finding("unknown", "verl", f"verl's settings were not checked: {reason}", said)
         # Another trainer may read a path in its own way.
         yield from soften(verl_paths.inputs(Case(plan, project, Config((), {}, given), None, {})), sure=False)
         return

@@ -12,11 +12,11 @@ from rlslurm.config import overrides
 from rlslurm.config.overrides import Override
 from rlslurm.config.settings import Settings
 from rlslurm.errors import InputError
-from rlslurm.workloads import verl_config, verl_reward, verl_smoke
+from rlslurm.workloads import verl_config, verl_example, verl_reward, verl_smoke
 from rlslurm.workloads import verl_layout as layout
 from rlslurm.workloads.base import STEP_LINES, Work
 from rlslurm.workloads.verl_checkpoints import checkpoints as checkpoints
-from rlslurm.workloads.verl_config import ACTOR, MODEL, REF, Config, Unknown
+from rlslurm.workloads.verl_config import MODEL, REF, Config, Unknown
 
 COLUMNS = {
     "reward": "critic/score/mean",
@@ -151,6 +151,8 @@ def plan(settings: Settings) -> Work:
     if not version_name(settings):
         kept = {key: _for_any_version(item, chosen) for key, item in kept.items()}
     settings = replace(settings, overrides=verl_reward.without_others(settings, kept))
+    if example:
+        settings = replace(settings, overrides=verl_example.derived(settings) | verl_example.laid_over(settings))
     own_model, own_data = f"{MODEL}.path" in kept, {"data.train_files", "data.val_files"} <= set(kept)
     if not (job.model or own_model):
         raise InputError(f"job {settings.job_name} names no model", fix='model = "Qwen/Qwen3-0.6B"')
@@ -168,7 +170,7 @@ def plan(settings: Settings) -> Work:
         derived |= _followers(_config(settings, derived))
     if smoke:
         settings = settings.shrunk(verl_smoke.values(_config(settings, derived), bool(example)))
-    if not example or f"{ACTOR}.ppo_mini_batch_size" in kept:
+    if not example:
         derived |= _micro_batches(_config(settings, derived), job.verl.micro_batch)
     config = _config(settings, derived)
 
@@ -187,7 +189,8 @@ def plan(settings: Settings) -> Work:
         data_recipe=verl_smoke.rows(config, job.data.max_train_rows, job.data.max_test_rows) if smoke else {},
         total_steps=total.value if total and type(total.value) is int else None,
         reports_steps=_reports_steps(config),
-        offline=not any(map(_names_a_hub_model, config.given.values())),
+        # An example may name models of its own, such as a reward model.
+        offline=not example and not any(map(_names_a_hub_model, config.given.values())),
         run_dir=str(run_dir or ""),
         variables={
             "VERL_EXAMPLE": example,

@@ -8,6 +8,7 @@ import pytest
 from rlslurm.config.settings import Request
 from rlslurm.script.plan import make_plan
 from rlslurm.script.render import render
+from tests import verl_versions
 from tests.support import cli, write
 
 TRAINER = "python3 -m verl.trainer.main_ppo own=1"
@@ -82,3 +83,38 @@ def test_an_example_needs_a_checkout():
     write("site_configs/bare.toml", "")
     refusal = cli("render", "--site", "bare", "grpo-qwen3-8b", "--set", "verl.example=8b", status=2).stderr
     assert "try: --set environments.verl.source=" in refusal
+
+
+PPO = """algorithm.adv_estimator=gae data.max_response_length=2048 actor_rollout_ref.rollout.name=sglang
+    actor_rollout_ref.actor.ppo_mini_batch_size=64 actor_rollout_ref.actor.ppo_micro_batch_size=16 trainer.save_freq=-1
+    critic.model.path=Their/Model actor_rollout_ref.model.path=Their/Model trainer.nnodes=4 +data.extra=1"""
+
+
+def composed(job, *words, assignments=()):
+    """The config that real Hydra makes of the example's arguments, with the job's after them."""
+    assignments = ("verl.example=ppo", "images.verl.version=0.9.1", *assignments)
+    plan = make_plan(Request("ascend", job, assignments, words))
+    return verl_versions.compose("0.9.1", [*PPO.split(), *verl_versions.AT_RUN_TIME, *map(str, plan.work.overrides)])
+
+
+def test_a_built_in_job_leaves_the_algorithm_to_the_example():
+    config = composed("grpo-qwen3-8b")
+    actor, rollout = config.actor_rollout_ref.actor, config.actor_rollout_ref.rollout
+    assert (config.algorithm.adv_estimator, actor.use_kl_loss, rollout.n, rollout.name) == ("gae", False, 1, "sglang")
+    assert (config.data.max_response_length, actor.ppo_mini_batch_size) == (2048, 64)
+    assert (actor.ppo_micro_batch_size, actor.ppo_micro_batch_size_per_gpu) == (16, None)
+    assert (config.trainer.device, config.trainer.nnodes, config.trainer.save_freq) == ("npu", 1, 2)
+    assert config.critic.model.path == config.actor_rollout_ref.model.path == "/model"
+
+
+def test_what_the_user_wrote_beats_the_example():
+    write("jobs/mine.toml", 'extends = "grpo-qwen3-8b"\noverrides.data.max_response_length = 99')
+    config = composed("mine", "algorithm.adv_estimator=rloo", "+data.extra=2", assignments=["verl.micro_batch=2"])
+    assert (config.algorithm.adv_estimator, config.data.max_response_length, config.data.extra) == ("rloo", 99, 2)
+    actor = config.actor_rollout_ref.actor
+    assert (actor.ppo_micro_batch_size, actor.ppo_micro_batch_size_per_gpu) == (None, 2)
+
+
+def test_check_says_what_the_example_does_not_decide():
+    said = cli("check", "--site", "ascend", "grpo-qwen3-8b", "--set", "verl.example=ppo", status=None).stdout
+    assert "it gets Qwen/Qwen3-8B and openai/gsm8k" in said and "trainer.save_freq=2" in said
