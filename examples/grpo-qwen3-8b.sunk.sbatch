@@ -1,7 +1,7 @@
 #!/bin/bash
 # Job grpo-qwen3-8b on site sunk. It needs no rlslurm to run.
 # rlslurm-inputs: {"site": "sunk", "job": "grpo-qwen3-8b"}
-# rlslurm-seal: format 1, version 0.2.0, sha256 96670e1466855c40
+# rlslurm-seal: format 1, version 0.2.0, sha256 139914fbae9d9a85
 #SBATCH --job-name=grpo-qwen3-8b
 #SBATCH --nodes=1
 #SBATCH --time=10:00:00
@@ -17,8 +17,8 @@
 set -euo pipefail
 
 # ---- Settings. To change one for good, edit the site or the job and render again.
-# The environment can set DATA_DIR, CHECKPOINT_DIR, CONTAINER_DIR, MODEL_DIR, RUN_DIR, RUN_SUFFIX
-# and WANDB_DIR. Arguments after the script's name go to the trainer.
+# The environment can set DATA_DIR, CHECKPOINT_DIR, CONTAINER_DIR, MODEL_DIR, RUN_DIR, RUN_SUFFIX,
+# RUN_NEW_DATA and WANDB_DIR. Arguments after the script's name go to the trainer.
 SITE_ROOT=.
 JOB_MODEL=Qwen/Qwen3-8B
 JOB_DATA=openai/gsm8k
@@ -84,6 +84,7 @@ IMAGE_FILE=''
 JOB_NODES=1
 JOB_RUN_DIR=''
 JOB_RUN_PREFIX=run_
+JOB_PARENT_RUN=''
 JOB_SECRETS=()
 JOB_WANDB=true
 JOB_OFFLINE=true
@@ -117,11 +118,11 @@ SITE_TRUSTED_NETWORK=false
 RUN_FACTS='"format":1,"site":"sunk","job":"grpo-qwen3-8b","workload":"verl","scheduler":"slurm","nodes":1,"devices":8,"total_steps":null,"signatures":"","prepare":"job","prepare_options":[]'
 SHARED=(SITE_ROOT JOB_MODEL JOB_DATA JOB_MORE_DATA JOB_COMMAND JOB_OVERRIDES JOB_ENV IMAGE_ARGS IMAGE_SETUP
   IMAGE_ACTIVATE IMAGE_SOURCE IMAGE_REFERENCE IMAGE_RECIPE IMAGE_FILE JOB_NODES JOB_RUN_DIR JOB_RUN_PREFIX
-  JOB_SECRETS JOB_WANDB JOB_OFFLINE JOB_REQUEUES JOB_RETRIES JOB_SAVE_SECONDS JOB_FIRST_STEP_TIMEOUT
-  JOB_STEP_TIMEOUT JOB_REPORTS_STEPS JOB_FAULTS JOB_PROGRESS JOB_DATA_RECIPE JOB_MODEL_RECIPE SITE_DEVICES
-  SITE_CHECK_DEVICES SITE_ARCHITECTURE SITE_INTERFACE SITE_TMP SITE_MODULES SITE_VENV SITE_MOUNTS
-  SITE_CONTAINER_FLAGS SITE_CHECK_SHARED SITE_TRUSTED_USERS SITE_CACHE_TIMEOUT SITE_RAY_CPUS SITE_RAY_TIMEOUT
-  SITE_RAY_FLAGS SITE_DASHBOARD SITE_TRUSTED_NETWORK RUN_FACTS)
+  JOB_PARENT_RUN JOB_SECRETS JOB_WANDB JOB_OFFLINE JOB_REQUEUES JOB_RETRIES JOB_SAVE_SECONDS
+  JOB_FIRST_STEP_TIMEOUT JOB_STEP_TIMEOUT JOB_REPORTS_STEPS JOB_FAULTS JOB_PROGRESS JOB_DATA_RECIPE
+  JOB_MODEL_RECIPE SITE_DEVICES SITE_CHECK_DEVICES SITE_ARCHITECTURE SITE_INTERFACE SITE_TMP SITE_MODULES
+  SITE_VENV SITE_MOUNTS SITE_CONTAINER_FLAGS SITE_CHECK_SHARED SITE_TRUSTED_USERS SITE_CACHE_TIMEOUT
+  SITE_RAY_CPUS SITE_RAY_TIMEOUT SITE_RAY_FLAGS SITE_DASHBOARD SITE_TRUSTED_NETWORK RUN_FACTS)
 
 # ---- The log, for people, and events.jsonl, for programs.
 log() { printf '[%(%F %T)T] %s\n' -1 "$*" >&2; }
@@ -175,7 +176,9 @@ run::begin() {
   RUN_IS_NAMED=${RUN_DIR:-}${RUN_SUFFIX:-}$JOB_RUN_DIR
   storage::name
   storage::create
+  experiment::check
   run::record "${given#,}"
+  optional workload::begin
   credentials::load
   modules::load
   optional code::begin
@@ -199,7 +202,7 @@ run::lock() {
 
 run::record() {
   local -r log_file=$(readlink "/proc/$$/fd/2") stat=$(<"/proc/$$/stat")
-  local fields
+  local fields path found=0
   run::lock
   optional scheduler::claim
   touch "$RUN_DIR/events.jsonl"
@@ -216,9 +219,13 @@ run::record() {
   # `rlslurm status` follows these links to runs that are stored elsewhere.
   [[ $RUN_DIR == "$SUBMIT_DIR"/checkpoints/run_* || $JOB_RUN_PREFIX == tasks/* ]] ||
     { mkdir -p .rlslurm && ln -sfT "$RUN_DIR" ".rlslurm/$JOB_ID"; } 2>/dev/null || true
+  # The first attempt's number tells which checkpoints this run did not make.
+  for path in "$RUN_DIR"/global_step_*/data.pt "$RUN_DIR"/*/checkpoints/global_step_*/actor; do
+    if [[ $path =~ .*/global_step_([1-9][0-9]{0,11})/ && -e $path ]] && ((BASH_REMATCH[1] > found)); then found=${BASH_REMATCH[1]}; fi
+  done
   read -ra fields <<<"${stat##*) }"
   event start "\"nodes\":[$(json "${NODES[@]}")],\"log\":$(json "$log_file"),\"dir\":$(json "$PWD"),\
-\"slurm_cluster\":$(json "${SLURM_CLUSTER_NAME:-}"),\"run_dir\":$(json "$RUN_DIR"),\
+\"slurm_cluster\":$(json "${SLURM_CLUSTER_NAME:-}"),\"run_dir\":$(json "$RUN_DIR"),\"found\":$found,\
 \"env\":{$1},\"args\":[$(json "${RUN_ARGS[@]}")],\"process\":\"$$:${fields[19]}\",\"queued\":${SUBMIT_TIME:-null}"
   log "job $JOB_ID, attempt $ATTEMPT, on ${NODES[*]}, in $RUN_DIR"
 }
@@ -597,6 +604,127 @@ cache::build() {
 
 cache::discard() { rm -rf "$PARTIAL"; }
 
+# ---- One run is one experiment. Once it has trained it keeps its model and its data, which its inputs/ records.
+# A task, such as an evaluation, has the run that it works for in JOB_PARENT_RUN.
+experiment::has_trained() {
+  local -r run=${JOB_PARENT_RUN:-$RUN_DIR}
+  [[ -e $run/latest_checkpointed_iteration.txt || -n $(find "$run/metrics" -name 'attempt-*.log' 2>/dev/null) ]]
+}
+
+experiment::has_begun() {
+  [[ $JOB_REPORTS_STEPS == false ]] || ((${SLURM_RESTART_COUNT:-0})) || experiment::has_trained
+}
+
+# experiment::given KEY_PATTERN: the value of the last override of such a key.
+experiment::given() {
+  local word value=
+  for word in "${JOB_OVERRIDES[@]}" "${RUN_ARGS[@]}"; do
+    if [[ $word =~ ^\+*($1)=[\'\"]?(.*[^\'\"])[\'\"]?$ ]]; then value=${BASH_REMATCH[2]}; fi
+  done
+  printf '%s\n' "$value"
+}
+
+# Three lines: the model's name; and, once it is on disk, its folder and a hash of samples of its files.
+experiment::model() {
+  local name folder file size part revision=
+  name=$(experiment::given 'actor_rollout_ref.model.path|actor.model.model_path')
+  folder=${name:-${MODEL_PATH:-$JOB_MODEL}}
+  if [[ $JOB_MODEL_RECIPE =~ \"revision\":\"([^\"]*) ]]; then revision=${BASH_REMATCH[1]}; fi
+  printf '%s\n' "${name:-$JOB_MODEL}@$revision"
+  if [[ ! -f $folder/config.json ]]; then printf '\n\n' && return; fi
+  realpath -- "$folder"
+  {
+    cat -- "$folder/config.json"
+    find -L "$folder/" -maxdepth 1 -type f \( -name '*.safetensors' -o -name '*.bin' \) -printf '%s %f\n' |
+      LC_ALL=C sort -k2 | sed -n 1,8p | while read -r size file; do
+      for part in 0 1 2 3; do dd if="$folder/$file" iflag=skip_bytes skip=$((size * part / 4)) bs=16K count=1 status=none; done
+    done
+  } | sha256sum
+}
+
+# A model whose files are the same may have moved, or been downloaded again.
+experiment::check_model() {
+  local was now
+  if [[ ! -s $RUN_DIR/inputs/model ]]; then
+    if experiment::has_trained && (($(grep -hs ^JOB_MODEL= "$0" "$RUN_DIR/job.sbatch" | uniq | wc -l) > 1)); then
+      die "the run in $RUN_DIR has trained another model; start a new run for $JOB_MODEL"
+    fi
+    return 0
+  fi
+  mapfile -t was <"$RUN_DIR/inputs/model"
+  mapfile -t now < <(experiment::model)
+  if [[ -n ${was[2]} && -n ${now[2]} ]]; then
+    [[ ${was[2]} == "${now[2]}" || ${was[0]%@*} != "${now[0]%@*}" ]] ||
+      die "the run in $RUN_DIR has trained another model: the files of ${now[0]%@} have changed; restore them, or start a new run"
+    [[ ${was[2]} == "${now[2]}" && (${was[0]} == "${now[0]}" || ${was[1]} == "${now[1]}" || ! -e ${was[1]}) ]]
+  else
+    [[ ${was[0]} == "${now[0]}" || (${was[0]%@*} == "${now[0]%@*}" && ! -e ${was[1]}) ]]
+  fi || die "the run in $RUN_DIR has trained another model, ${was[0]%@}; start a new run for ${now[0]%@}"
+}
+
+# What the job says of its data, but for the converter's version.
+experiment::data() {
+  printf '%s\n' "$JOB_DATA" "${JOB_MORE_DATA[@]}" "${JOB_DATA_RECIPE/\"program\":\"????????????\"/}"
+  experiment::given data.train_files
+  experiment::given data.val_files
+}
+
+# RUN_NEW_DATA asks for the data to be read again, once in a job.
+experiment::keeps_data() {
+  experiment::has_begun &&
+    [[ -z ${RUN_NEW_DATA:-} || $(head -n 1 "${JOB_PARENT_RUN:-$RUN_DIR}/inputs/source" 2>/dev/null) == "$JOB_ID" ]]
+}
+
+experiment::check() {
+  [[ -z $JOB_PARENT_RUN ]] && experiment::has_begun || return 0
+  experiment::check_model
+  if [[ -s $RUN_DIR/inputs/source ]] && experiment::keeps_data &&
+    [[ $(tail -n +2 "$RUN_DIR/inputs/source") != "$(experiment::data)" ]]; then
+    die "the run in $RUN_DIR has trained on other data; to change it, give resume --new-data, or sbatch RUN_NEW_DATA=1"
+  fi
+}
+
+# Set DATA_PATH to the data that the run has had so far, or fail. A run without inputs/ has it only in the cache.
+experiment::find_data() {
+  local -r run=${JOB_PARENT_RUN:-$RUN_DIR}
+  local path=
+  experiment::keeps_data || return 1
+  if [[ -s $run/inputs/source ]]; then
+    path=$run/inputs/data
+  elif experiment::has_trained; then
+    path=$(sed -n 's/.*"event":"cache","phase":"data","path":"\(.*\)"}$/\1/p' "$run/events.jsonl" 2>/dev/null | tail -n 1)
+  fi
+  [[ -d $path ]] || return 1
+  DATA_PATH=$path
+  share DATA_PATH
+  log "the run keeps its data, $path; resume --new-data, or RUN_NEW_DATA=1, reads the source again"
+}
+
+experiment::record_model() {
+  if experiment::has_begun; then experiment::check_model; fi
+  mkdir -p "$RUN_DIR/inputs"
+  experiment::model >"$RUN_DIR/inputs/.model"
+  mv "$RUN_DIR/inputs/.model" "$RUN_DIR/inputs/model"
+}
+
+# Before training. The cache's files are never changed, so links to them serve as a copy.
+experiment::record() {
+  local -r inputs=$RUN_DIR/inputs
+  local name
+  if [[ -n $JOB_PARENT_RUN ]]; then return; fi
+  experiment::record_model
+  if [[ -s $inputs/source ]] && experiment::keeps_data; then return; fi
+  for name in source data files; do
+    if [[ -e $inputs/$name ]]; then mkdir -p "$inputs/before-$ATTEMPT" && mv "$inputs/$name" "$inputs/before-$ATTEMPT"; fi
+  done
+  if [[ -v DATA_PATH ]]; then
+    rm -rf "$inputs/.data"
+    cp -al "$DATA_PATH" "$inputs/.data" 2>/dev/null || cp -aT --remove-destination "$DATA_PATH" "$inputs/.data"
+    mv "$inputs/.data" "$inputs/data"
+  fi
+  { echo "$JOB_ID" && experiment::data; } >"$inputs/.source" && mv "$inputs/.source" "$inputs/source"
+}
+
 # ---- The site's set-up commands, as a script that stops at the first failure.
 setup::script() {
   printf 'set -eo pipefail\n'
@@ -721,6 +849,7 @@ runtime::enter() {
 # ---- The data set, as the parquet files that the trainer reads.
 data::ensure() {
   local origin origins=() stamp=
+  if experiment::find_data; then return; fi
   for origin in "$JOB_DATA" "${JOB_MORE_DATA[@]}"; do
     if [[ -e $origin && $origin != generated ]]; then
       origin=$(realpath -- "$origin") stamp+=$(cache::stamp "$origin")
@@ -1092,6 +1221,7 @@ train::run() {
   local -r head=${NODES[0]}
   local step='' since=$SECONDS quiet longest=0 asked='' leave=''
   if ((${SLURM_RESTART_COUNT:-0})) && train::is_done; then return; fi
+  experiment::record
   FROM_STEP=$(workload::saved)
   nodes::call head train::drive "$RAY_HEAD"
   until [[ -n ${ANSWERS[train::drive $head]:-} ]]; do
@@ -1190,9 +1320,34 @@ workload::lost_only_step() {
   FROM_STEP=-1 # Or the job would not be requeued.
 }
 
+# Arguments that name a starting point count once in a job; .started-by holds that job and the run's W&B id.
+# W&B ignores steps that it has had, so a run that goes back gets a new id.
+workload::begin() {
+  local job='' id=''
+  [[ ! -s $RUN_DIR/.started-by ]] || read -r job id <"$RUN_DIR/.started-by"
+  if [[ $job != "$JOB_ID" && ${RUN_ARGS[*]} =~ trainer\.resume_(mode=[dr]|from_path=) ]] && experiment::has_trained; then
+    id=$RUN_ID-$ATTEMPT
+  fi
+  RUN_ID=${id:-$RUN_ID}
+}
+
+# verl::ask PROGRAM ARG…: set ANSWER to what a program prints. If it fails, that is the reason.
+verl::ask() {
+  if ANSWER=$(program "$@"); then return; fi
+  nodes::say lost "${ANSWER:=$1 failed}"
+  die "$ANSWER"
+}
+
 workload::train() {
-  local -r step=$(program checkpoints.py "$RUN_DIR" "${JOB_OVERRIDES[@]}" "${RUN_ARGS[@]}")
-  [[ -n $step ]] || die "could not tell which checkpoint is whole"
+  local old=("${JOB_OVERRIDES[@]}") new=("${RUN_ARGS[@]}") copies=() own step back_to total use=keep
+  if grep -qs "^$JOB_ID " "$RUN_DIR/.started-by"; then old+=("${RUN_ARGS[@]}") new=("${SHELL_ARGS[@]}"); fi
+  [[ -z $JOB_PARENT_RUN ]] || use='read'
+  verl::ask given_files.py "${JOB_PARENT_RUN:-$RUN_DIR}/inputs/files" "$use" "${JOB_OVERRIDES[@]}" "${RUN_ARGS[@]}"
+  [[ -z $ANSWER ]] || mapfile -t copies <<<"$ANSWER"
+  verl::ask checkpoints.py "$RUN_DIR" "${old[@]}" -- "${new[@]}"
+  read -r own step back_to <<<"$ANSWER"
+  [[ -z $back_to ]] || event note "\"back_to\":$back_to"
+  echo "$JOB_ID $RUN_ID" >"$RUN_DIR/.started-by"
   nodes::say from_step "$step"
   HYDRA=()
   if [[ -n $END_TIME ]]; then
@@ -1205,17 +1360,13 @@ workload::train() {
   [[ ! -v DATA_PATH ]] || hydra::set data.train_files "$DATA_PATH/train.parquet"
   [[ ! -v DATA_PATH ]] || hydra::set data.val_files "$DATA_PATH/test.parquet"
   optional reward::set
-  # The run's own progress beats the job's starting point, and after a requeue that of the arguments too.
-  local auto=() total
-  ((step == 0 || ATTEMPT == 1)) || [[ "${JOB_OVERRIDES[*]} ${RUN_ARGS[*]}" != *resume_mode=* ]] || auto=(++trainer.resume_mode=auto)
-  HYDRA+=("${JOB_OVERRIDES[@]}" "${auto[@]}" "${RUN_ARGS[@]}")
+  HYDRA+=("${JOB_OVERRIDES[@]}" "${RUN_ARGS[@]}" "${copies[@]}")
+  # The tracker now names the checkpoint to go on from.
+  ((own == 0)) || HYDRA+=(++trainer.resume_mode=auto)
   [[ ! -e $RUN_DIR/.save-all-$JOB_ID ]] || HYDRA+=(++trainer.save_freq=1)
-  if ((step)) && total=$(train::total) && [[ -n $total ]]; then
+  if ((own)) && total=$(train::total) && [[ -n $total ]]; then
     # verl 0.7 skips an epoch when it resumes at the end of one, so the steps alone are to end the run.
-    HYDRA+=("${auto[@]}" ++trainer.total_training_steps="$total" ++trainer.total_epochs=$((total + 1)))
-  elif [[ " ${HYDRA[*]} " =~ .*trainer\.resume_mode=([a-z_]+) && ${BASH_REMATCH[1]} == disable ]] && ((step)); then
-    # The curve starts again. The old one's later steps would pass for its end.
-    mv -t "$(mktemp -d "$RUN_DIR/metrics/before-XXXX")" "$RUN_DIR"/metrics/attempt-* || true
+    HYDRA+=(++trainer.total_training_steps="$total" ++trainer.total_epochs=$((total + 1)))
   fi
   ray::watch "${JOB_COMMAND[@]}" "${HYDRA[@]}"
 }
@@ -1857,15 +2008,45 @@ while rounds_left:
 sys.exit(status if (status := trainer.wait()) >= 0 else 128 - status)
 PYTHON
   cat >programs/checkpoints.py <<'PYTHON'
-"""Point verl at its last whole checkpoint, and print that step: checkpoints.py RUN_DIR OVERRIDE…."""
+"""Choose where verl starts, and make the run's directory agree: checkpoints.py RUN_DIR OVERRIDE… -- NEW_OVERRIDE….
+
+The new overrides may ask to go back. It prints the step of the run's own checkpoint to load, the step to start from,
+and, if it went back, the last step that it kept. Or it prints why it cannot start, and fails.
+"""
 
 import re
 import shutil
 import sys
 import zipfile
 from pathlib import Path
+from typing import NamedTuple
 
 TRACKER = "latest_checkpointed_iteration.txt"
+MODE, PATH = "trainer.resume_mode", "trainer.resume_from_path"
+
+
+class CannotStart(Exception):
+    pass
+
+
+class Start(NamedTuple):
+    own: int
+    """The step of the run's checkpoint that verl loads; 0 if it loads none of them."""
+    step: int
+    goes_back: bool
+    displaced: list[int]
+    """The later checkpoints, which verl would overwrite or mix with its new ones."""
+
+
+def given(words: list[str], key: str) -> str:
+    values = [word.partition("=")[2] for word in words if word.lstrip("+").startswith(f"{key}=")]
+    value = re.sub(r"""^(['"])(.*)\1$""", r"\2", values[-1]).replace("\\'", "'") if values else ""
+    return "" if value == "null" else value
+
+
+def folders(run: Path) -> list[int]:
+    names = (folder.name.removeprefix("global_step_") for folder in run.glob("global_step_*"))
+    return sorted(int(name) for name in names if re.fullmatch("[1-9][0-9]*", name))
 
 
 def has_all_files(folder: Path) -> bool:
@@ -1879,46 +2060,196 @@ def has_all_files(folder: Path) -> bool:
     return complete and any(folder.glob("actor/*")) and (folder / "data.pt").is_file()
 
 
+def is_readable(folder: Path) -> bool:
+    """torch's files are zip archives, whose index is written last. So is the metadata of Megatron's shards."""
+    ended = all(any(shard.parent.glob("*metadata*")) for shard in folder.glob("**/*.distcp"))
+    return ended and all(map(zipfile.is_zipfile, folder.glob("**/*.pt")))
+
+
 def tracked(run: Path) -> int | None:
     try:
         return int((run / TRACKER).read_text())
-    except FileNotFoundError:
-        return 0
     except (OSError, ValueError):  # A kill can leave it empty.
         return None
 
 
 def saved_steps(run: Path) -> list[int]:
     """verl writes its tracker last, so a later folder may be half written."""
-    latest, names = tracked(run), (folder.name.rpartition("_")[2] for folder in run.glob("global_step_*"))
-    steps = sorted(int(name) for name in names if name.isdecimal() and (latest is None or int(name) <= latest))
+    latest = tracked(run)
+    steps = [step for step in folders(run) if latest is None or step <= latest]
     return [step for step in steps if has_all_files(run / f"global_step_{step}")]
 
 
-def main(run: Path, overrides: list[str]) -> None:
-    steps, latest = saved_steps(run), tracked(run)
-    # torch's files are zip archives, whose index is written last.
-    while steps and not all(map(zipfile.is_zipfile, run.glob(f"global_step_{steps[-1]}/**/*.pt"))):
+def found_before(run: Path) -> int:
+    """Checkpoints up to this step were in the folder before the run was."""
+    events = (run / "events.jsonl").read_bytes() if (run / "events.jsonl").exists() else b""
+    if first := re.search(rb'"(?:found|from_step)": ?(\d+)', events):
+        return int(first[1])
+    made = (run / "run.json").stat().st_mtime if (run / "run.json").exists() else float("inf")
+    return max((n for n in folders(run) if (run / f"global_step_{n}").lstat().st_mtime < made), default=0)
+
+
+def named(run: Path, text: str, home: Path, look_inside: bool) -> tuple[int, int]:
+    """The checkpoint's step if it is the run's own, or else 0; and its step."""
+    folder = home / text.replace("${trainer.default_local_dir}", str(run))
+    if not (match := re.search(r"global_step_(\d+)$", folder.name)):
+        raise CannotStart(f"{PATH} must name a global_step_N folder")
+    if folder.resolve() == (run / match[0]).resolve():
+        if not has_all_files(folder) or (look_inside and not is_readable(folder)):
+            raise CannotStart(f"{match[0]} is not a whole checkpoint; take one of the steps {saved_steps(run)}")
+        return int(match[1]), int(match[1])
+    if look_inside and folders(run) and not any(folder.glob("actor/*")):
+        raise CannotStart(f"the checkpoint {folder}/actor does not exist")
+    return 0, int(match[1])
+
+
+def choose(run: Path, words: list[str], new: list[str], home: Path, look_inside: bool = True) -> Start:
+    """Once a run has a checkpoint of its own making, only a new override takes it anywhere else."""
+    steps, found, mode = saved_steps(run), found_before(run), given(words + new, MODE)
+    while look_inside and steps and not is_readable(run / f"global_step_{steps[-1]}"):
         steps.pop()
-    step = max(steps, default=0)
-    if step != latest:
-        goal = f"global_step_{step}" if step else "the start"
-        print(f"checkpoint global_step_{latest or '?'} is not whole; going back to {goal}", file=sys.stderr)
-        (run / TRACKER).write_text(str(step)) if step else (run / TRACKER).unlink()
-    # verl's retention forgets earlier attempts, so their checkpoints would pile up.
+    own = step = max(steps, default=0)
+    if given(new, PATH) and mode != "resume_path":
+        raise CannotStart(f"verl would ignore {PATH}; add {MODE}=resume_path")
+    asked = mode in ("disable", "resume_path") and bool(given(new, MODE) or given(new, PATH))
+    if mode == "disable" and (asked or own <= found):
+        own = step = 0
+    elif mode == "resume_path" and (asked or own <= found):
+        own, step = named(run, given(words + new, PATH), home, look_inside)
+    later = [n for n in folders(run) if n > own and (asked or (run / f"global_step_{n}/data.pt").exists())]
+    if others := [n for n in later if n <= found]:
+        raise CannotStart(
+            f"starting from step {step} would replace global_step_{others[-1]}, which this run did not make; "
+            f"start a run in another folder, with {MODE}=resume_path and {PATH}"
+        )
+    return Start(own, step, asked, later)
+
+
+def set_aside(run: Path, start: Start) -> bool:
+    """Move all that came after the starting point to a folder in abandoned/, and say whether there was any."""
+    cuts = {}
+    for file in run.glob("metrics/attempt-*") if start.goes_back else ():
+        with file.open("rb") as lines:
+            size = 0
+            for line in lines:
+                step = re.search(rb'^\S+ step:(\d+)|"step": ?(\d+)', line)
+                if not start.own or (step and int(step[1] or step[2]) > start.own):
+                    cuts[file] = size
+                    break
+                size += len(line)
+    merged = [folder / f"global_step_{n}" for folder in [run / "merged"] for n in folders(folder) if n > start.own]
+    moved = [run / f"global_step_{n}" for n in start.displaced] + (merged if start.goes_back else [])
+    if not (moved or cuts):
+        return False
+    aside = run / "abandoned" / f"{len(list(run.glob('abandoned/*'))) + 1}-after-step-{start.own}"
+    for path in (*moved, *cuts):
+        (target := aside / path.relative_to(run)).parent.mkdir(parents=True, exist_ok=True)
+        if path in cuts:
+            shutil.copy(path, target)
+            with path.open("r+b") as stream:
+                stream.truncate(cuts[path])
+        else:
+            path.rename(target)
+        print(f"set {path.relative_to(run)} aside after step {start.own}, in {aside}", file=sys.stderr)
+    return True
+
+
+def apply_retention(run: Path, words: list[str], step: int) -> None:
+    """verl forgets the checkpoints of earlier attempts, so they would pile up. One that the run went back to stays."""
+    forks, found = {path.name.rpartition("-")[2] for path in run.glob("abandoned/*")}, found_before(run)
+    steps = [n for n in saved_steps(run) if found < n <= step]
     for role in ("actor", "critic"):
-        keep = [
-            word.partition("=")[2]
-            for word in overrides
-            if word.lstrip("+").startswith(f"trainer.max_{role}_ckpt_to_keep=")
-        ]
-        for old in steps[: -int(keep[-1])] if keep and keep[-1].isdecimal() else []:
-            shutil.rmtree(run / f"global_step_{old}" / role, ignore_errors=True)
-    print(step)
+        keep = given(words, key := f"trainer.max_{role}_ckpt_to_keep")
+        for old in steps[: -int(keep)] if keep.isdecimal() else []:
+            if str(old) not in forks and (folder := run / f"global_step_{old}" / role).is_dir():
+                print(f"deleting {folder}, as {key}={keep} asks", file=sys.stderr)
+                shutil.rmtree(folder, ignore_errors=True)
+
+
+def main(run: Path, words: list[str], new: list[str]) -> str:
+    start, latest = choose(run, words, new, Path.cwd()), tracked(run)
+    if latest and latest > start.own and not start.goes_back:
+        goal = f"global_step_{start.own}" if start.own else "the start"
+        print(f"checkpoint global_step_{latest} is not whole; going back to {goal}", file=sys.stderr)
+    if start.own and not start.goes_back and given(words, MODE) in ("disable", "resume_path"):
+        print(f"going on from the run's own step {start.own}, whatever {MODE} started it", file=sys.stderr)
+    # The tracker first, so that a kill at any later moment leaves the run at its new starting point.
+    if start.own != latest and (latest is not None or folders(run)):
+        (run / TRACKER).write_text(str(start.own))
+    went_back = set_aside(run, start)
+    if not start.own:
+        (run / TRACKER).unlink(missing_ok=True)
+    if not start.goes_back:
+        apply_retention(run, words, start.own)
+    return f"{start.own} {start.step} {start.own if went_back else ''}"
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2:])
+    split = len(sys.argv) - 1 - sys.argv[::-1].index("--")
+    try:
+        print(main(Path(sys.argv[1]), sys.argv[2:split], sys.argv[split + 1 :]))
+    except CannotStart as error:
+        print(error)
+        sys.exit(1)
+PYTHON
+  cat >programs/given_files.py <<'PYTHON'
+"""Keep the data files that verl is given by name: given_files.py FOLDER keep|read OVERRIDE….
+
+For a key whose files have changed since they were kept, it prints an override that names the copies.
+"""
+
+import filecmp
+import hashlib
+import os
+import re
+import shutil
+import sys
+from pathlib import Path
+
+LARGEST_COPY = 1 << 30
+
+
+def ending(file: Path) -> str:
+    """Its size, and a hash of its end, where parquet lists the place and the range of each block."""
+    with file.open("rb") as stream:
+        size = stream.seek(0, os.SEEK_END)
+        stream.seek(max(size - (1 << 20), 0))
+        return f"{size} {hashlib.sha256(stream.read()).hexdigest()}"
+
+
+def kept(text: str, folder: Path, keep: bool, copy_it: bool) -> str:
+    file = Path(text).expanduser()
+    copy = folder / f"{hashlib.sha256(os.fsencode(text)).hexdigest()[:8]}-{file.name}"
+    note = copy.with_name(f"{copy.name}.ending")
+    if copy.exists() and not (file.is_file() and filecmp.cmp(file, copy, shallow=False)):
+        print(f"{text} has changed, and the run keeps its data, {copy}", file=sys.stderr)
+        return str(copy)
+    if note.exists() and file.is_file() and note.read_text() != ending(file):
+        print(f"{text} has changed, and was too large to keep: restore it, or give resume --new-data")
+        sys.exit(1)
+    if keep and file.is_file() and not (copy.exists() or note.exists()):
+        folder.mkdir(exist_ok=True)
+        draft = folder / ".draft"
+        shutil.copy(file, draft) if copy_it else draft.write_text(ending(file))
+        draft.rename(copy if copy_it else note)
+    return text
+
+
+def main(folder: Path, keep: bool, words: list[str]) -> list[str]:
+    overrides = []
+    for key in ("data.train_files", "data.val_files"):
+        value = ["", *(word.partition("=")[2] for word in words if word.lstrip("+").startswith(f"{key}="))][-1]
+        items = re.findall(r"""'((?:\\'|[^'])*)'|"([^"]*)"|([^][,'"\s]+)""", value)
+        names = ["".join(item).replace("\\'", "'") for item in items]
+        size = sum(os.path.getsize(file) for file in map(os.path.expanduser, names) if os.path.isfile(file))
+        if (now := [kept(name, folder, keep, size <= LARGEST_COPY) for name in names]) != names:
+            quoted = ",".join("'" + name.replace("'", "\\'") + "'" for name in now)
+            overrides.append(f"{key}=[{quoted}]" if value.startswith("[") else f"{key}={quoted}")
+    return overrides
+
+
+if __name__ == "__main__":
+    print(*main(Path(sys.argv[1]), sys.argv[2] == "keep", sys.argv[3:]), sep="\n")
 PYTHON
   cat >plugins/verl_deadline.py <<'PYTHON'
 """For verl's V1 trainer, from 0.9.1: once the batch script asks, save after the running step and leave."""

@@ -1,11 +1,14 @@
-"""Whether a checkpoint can be loaded on the devices that a job has."""
+"""Whether a job can start from its checkpoint: on the devices that it has, and without replacing others."""
 
 import re
 from pathlib import Path
 
 from rlslurm.checks.finding import Finding
+from rlslurm.errors import InputError
 from rlslurm.remote import paths
-from rlslurm.workloads import verl
+from rlslurm.runs.directory import Run
+from rlslurm.workloads import verl, verl_checkpoints
+from rlslurm.workloads.verl_checkpoints import MODE, PATH
 
 
 def of_step(step: Path, devices: int) -> list[Finding]:
@@ -30,6 +33,18 @@ def world_size(run_dir: Path, devices: int) -> list[Finding]:
     """For the checkpoint that a run would go on from."""
     steps = verl.checkpoints(run_dir)
     return of_step(run_dir / f"global_step_{steps[-1]}", devices) if steps else []
+
+
+def displaced(run_dir: Path, mode: str, path: str, project: Path) -> list[Finding]:
+    """For a new run in a folder that has checkpoints already, and that is told to start from somewhere else."""
+    if Run(run_dir).exists() or not verl.checkpoints(run_dir):
+        return []
+    words = [f"{MODE}={mode}", *([f"{PATH}={path}"] if mode == "resume_path" else [])]
+    try:
+        verl_checkpoints.start(run_dir, words, project, look_inside=False)
+    except InputError as error:
+        return [Finding("error", "resume", error.problem, (f"it is in {run_dir}",), error.fix)]
+    return []
 
 
 def devices(run_dir: Path, script: str, args: tuple[str, ...]) -> list[Finding]:

@@ -111,6 +111,11 @@ def check(case: Case, run_dir: Path | None) -> Iterator[Finding]:
     with contextlib.suppress(Unknown):
         mode = config["trainer.resume_mode"]
         yield from inputs(case, *([RESUME] if mode == "resume_path" else []))
+        if "trainer.resume_mode" not in config.given and "global_step_" in str(config[RESUME]):
+            fix = "trainer.resume_mode=resume_path"
+            yield Finding("error", "resume", f"verl would ignore {RESUME}", case.sources(RESUME), fix)
+        if mode != "auto" and run_dir:
+            yield from shards.displaced(run_dir, str(mode), str(config[RESUME]), case.project)
         if mode == "auto" and run_dir:
             yield from shards.world_size(run_dir, layout.devices(config))
         elif mode == "resume_path":

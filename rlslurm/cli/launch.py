@@ -12,7 +12,7 @@ from rlslurm.cli.monitor import follow_to_end
 from rlslurm.config import units
 from rlslurm.errors import InputError
 from rlslurm.experiments import sweeps
-from rlslurm.runs import launch, resuming, status, tasks
+from rlslurm.runs import continuity, launch, resuming, status, tasks
 from rlslurm.runs.submission import Submitted
 
 
@@ -88,6 +88,10 @@ def prepare(asked: options.Asked, follow: bool, as_json: bool) -> None:
 @click.command()
 @click.argument("words", nargs=-1, metavar="[RUN] [OVERRIDE]...", shell_complete=completion.run_first)
 @click.option("--time", metavar="TIME", help="A new time limit.")
+@click.option("--step", type=click.IntRange(min=0), help="Go back to this checkpoint, or with 0 to the start.")
+@click.option(
+    "--new-data", is_flag=True, help="Read the data's source again, in place of the data that the run has had."
+)
 @click.option("--render", is_flag=True, help="Render the script again, from the site and the job as they are now.")
 @click.option("--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Change a key of those, and --render.")
 @click.option("--no-check", is_flag=True, help="Skip the checks.")
@@ -96,6 +100,8 @@ def prepare(asked: options.Asked, follow: bool, as_json: bool) -> None:
 def resume(
     words: tuple[str, ...],
     time: str | None,
+    step: int | None,
+    new_data: bool,
     render: bool,
     assignments: tuple[str, ...],
     no_check: bool,
@@ -110,22 +116,20 @@ def resume(
             raise InputError("a sweep has no one log to follow", fix=f"rlslurm status --watch {words[0]}")
         if render:
             raise InputError("a sweep is not rendered again as a whole", fix="resume each of its runs by name")
+        if step is not None or new_data:
+            raise InputError("--step and --new-data are for one run", fix="resume each of the sweep's runs by name")
         sweep.resume_sweep(words[0], words[1:], time, as_json, not no_check)
         return
     found = status.find(words[0] if named else None)
-    order = resuming.resumption(found, words[1:] if named else words, time)
+    typed = (*(words[1:] if named else words), *(() if step is None else resuming.from_step(found, step)))
+    order = resuming.resumption(found, typed, time, new_data)
     order = resuming.rendered_again(order, assignments) if render else order
+    notes = continuity.check(found, order.launch)
     if not no_check:
         checks.gate(resumption.check(found.directory.path, order.launch, render), output.say)
     job = launch.submit(order, output.say)
-    if resuming.is_interactive(order.launch):
-        output.say(f"the job is interactive, as before: `rlslurm shell {found.argument} -- train` trains")
-    elif any(word.lstrip("+").startswith("trainer.resume_mode=") for word in order.launch.args):
-        output.say("it starts where trainer.resume_mode says")
-    elif found.checkpoints:
-        output.say(f"going on from step {found.checkpoints[-1]}")
-    elif found.directory.facts.workload != "ray":
-        output.say("there is no whole checkpoint, so training starts from the beginning")
+    for note in notes:
+        output.say(note)
     _report(job, follow, as_json, by_path=found.argument != shlex.quote(found.run))
 
 

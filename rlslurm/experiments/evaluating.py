@@ -189,7 +189,7 @@ def submit(
     env = base.env | {"CHECKPOINT_DIR": str(store), "RUN_DIR": "", "WANDB_DIR": ""}
     base = dataclasses.replace(base, script=script, env=env, options=options)
     prepare = launch.prepare_if_cold(Order(base, run.facts), tell)
-    text, launches = evaluation.script_for(script, name, prefix), []
+    text, launches = evaluation.script_for(script, name, prefix, paths.split(run.path)[1]), []
     for question in new:
         checkpoint = paths.split(run.path / f"global_step_{question.step}")[1] if question.step else ""
         note = msgspec.json.encode(question).decode()

@@ -16,7 +16,7 @@ from rlslurm.errors import InputError
 from rlslurm.experiments import grid, sweeps
 from rlslurm.experiments.sweeps import Point, Sweep
 from rlslurm.remote import account
-from rlslurm.runs import claims, launch, places, resuming
+from rlslurm.runs import claims, continuity, launch, places, resuming
 from rlslurm.runs import status as statuses
 from rlslurm.runs.directory import Run
 from rlslurm.runs.launch import Order, Tell
@@ -228,6 +228,8 @@ def resume(
             except InputError as error:
                 tell(error.problem)
                 continue
+            for note in continuity.check(status, order.launch):
+                tell(f"run {status.run}: {note}")
             if checked:
                 found = resumption.check(status.directory.path, order.launch)
                 checks.gate([finding for finding in found if finding.level != "note"], tell)

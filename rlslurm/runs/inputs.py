@@ -1,8 +1,10 @@
 """Where a script will find its image, data and model, and which of them the cache lacks."""
 
 import os
+import shlex
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,11 +23,13 @@ class Inputs:
     """The cache entries that the script would have to build."""
     errors: list[str]
     """Why the script would fail before it built anything."""
+    conflict: str = ""
+    """Why the script would refuse to go on with the run in its RUN_DIR."""
 
 
-def locate(script: str, project: Path, env: dict[str, str] | None = None) -> Inputs:
+def locate(script: str, project: Path, env: dict[str, str] | None = None, args: Sequence[str] = ()) -> Inputs:
     """Ask the script itself, so that cache keys are computed in one place."""
-    code = with_task(script, "locate").encode()
+    code = os.fsencode(f"set -- {shlex.join(args)}\n{with_task(script, 'locate')}")
     if host := paths.host_of(project):
         # Before the first submission, the directory does not exist.
         done = transport.run(host, 'cd "$1" 2>/dev/null || cd /; bash -s', project, env=env, data=code, check=False)
@@ -48,4 +52,5 @@ def locate(script: str, project: Path, env: dict[str, str] | None = None) -> Inp
         found.get("model"),
         [entry for entry in entries if entry not in built],
         errors + ([done.stderr.decode(errors="replace").strip()] if done.returncode else []),
+        dict(answers).get("conflict", ""),
     )

@@ -7,15 +7,24 @@ import msgspec
 
 from rlslurm.config import overrides
 from rlslurm.errors import InputError
+from rlslurm.remote import paths
+from rlslurm.runs.directory import Run
 from rlslurm.runs.launch import Order, as_before, time_options
 from rlslurm.runs.status import Status
 from rlslurm.schedulers.base import Launch
 from rlslurm.script import header
 from rlslurm.script.plan import Plan, make_plan
 from rlslurm.script.render import render
+from rlslurm.workloads.verl_checkpoints import MODE, PATH
 
 # run.json is written once, and the snapshot is taken once.
 _FIXED = ("workload", "scheduler", "nodes", "devices")
+_STARTING_POINT = (MODE, PATH, "runner.resume_dir")
+_DATA = {"data.train_files", "data.val_files"}
+
+
+def _key(word: str) -> str:
+    return word.lstrip("+~").partition("=")[0]
 
 
 def is_interactive(launch: Launch) -> bool:
@@ -33,24 +42,59 @@ def plan_of(launch: Launch, assignments: tuple[str, ...] = ()) -> Plan:
     return make_plan(msgspec.structs.replace(request, set=(*request.set, *assignments)), project_of(launch))
 
 
-def resumption(status: Status, words: tuple[str, ...] = (), time_limit: str | None = None) -> Order:
+def from_step(status: Status, step: int) -> tuple[str, ...]:
+    """The overrides that take a run back to one of its checkpoints, or with 0 to the start."""
+    run = status.directory
+    if run.facts.workload not in ("verl", "rlinf"):
+        raise InputError(
+            f"run {run.name} is a {run.facts.workload} run, whose checkpoints are its own program's affair"
+        )
+    if step and step not in status.checkpoints:
+        raise InputError(
+            f"run {run.name} has no whole checkpoint at step {step}",
+            fix=f"--step with one of {', '.join(map(str, (0, *status.checkpoints)))}",
+        )
+    if run.facts.workload == "rlinf":
+        folder = next(run.path.glob(f"*/checkpoints/global_step_{step}"), None) if step else None
+        return (f"++{overrides.of('runner.resume_dir', paths.split(folder)[1] if folder else 'null')}",)
+    if not step:
+        return (f"{MODE}=disable",)
+    return f"{MODE}=resume_path", str(overrides.of(PATH, paths.split(run.path / f"global_step_{step}")[1]))
+
+
+def with_new_data(order: Order) -> Order:
+    """The same order, to read the data's source again in place of the data that the run has had."""
+    launch = dataclasses.replace(order.launch, env=order.launch.env | {"RUN_NEW_DATA": "1"})
+    return dataclasses.replace(order, launch=launch)
+
+
+def _has_started_training(run: Run) -> bool:
+    return any(event.from_step is not None and event.job_id == run.handle.job_id for event in run.events)
+
+
+def resumption(
+    status: Status, words: tuple[str, ...] = (), time_limit: str | None = None, new_data: bool = False
+) -> Order:
     """The run's own script again. The trainer goes on from its last whole checkpoint."""
     name = status.argument
     if status.active:
         raise InputError(f"run {status.run} is still {status.state}", fix=status.how_to_stop)
-    if not words and status.total_steps and status.total_steps <= max(status.checkpoints, default=0):
+    launch = as_before(status.directory)
+    # Where an earlier job was told to start has no say once it has started there and the run has a checkpoint.
+    settled = status.checkpoints and _has_started_training(status.directory)
+    still_going_back = not settled and any(_key(word) in _STARTING_POINT for word in launch.args)
+    is_done = status.total_steps and status.total_steps <= max(status.checkpoints, default=0)
+    if is_done and not words and not still_going_back:
         raise InputError(
             f"run {status.run} has done all of its {status.total_steps} steps",
             fix=f"rlslurm resume {name} KEY=VALUE, with more epochs or steps",
         )
-    launch = as_before(status.directory)
     options = time_options(time_limit) or launch.options
     added = overrides.typed(words)
-    # Where an earlier job was told to start has no say once the run has a checkpoint of its own.
-    dropped = {*added, *(["trainer.resume_mode"] if status.checkpoints else [])}
-    kept = [word for word in launch.args if word.lstrip("+~").partition("=")[0] not in dropped]
-    args = (*kept, *map(str, added.values()))
-    return Order(dataclasses.replace(launch, args=args, options=options), status.directory.facts)
+    dropped = {*added, *(_STARTING_POINT if settled or MODE in added else ())}
+    args = (*(word for word in launch.args if _key(word) not in dropped), *map(str, added.values()))
+    order = Order(dataclasses.replace(launch, args=args, options=options), status.directory.facts)
+    return with_new_data(order) if new_data or _DATA & added.keys() else order
 
 
 def _code(script: str) -> str:
@@ -71,4 +115,5 @@ def rendered_again(order: Order, assignments: tuple[str, ...]) -> Order:
     if changed:
         raise InputError(f"a run keeps its {' and '.join(changed)}", fix="a new run")
     facts = msgspec.convert(msgspec.to_builtins(order.facts) | plan.facts, type(order.facts))
-    return Order(dataclasses.replace(launch, script=script), facts)
+    again = Order(dataclasses.replace(launch, script=script), facts)
+    return with_new_data(again) if any(text.lstrip().startswith("data.") for text in assignments) else again

@@ -42,7 +42,8 @@ class Submitted:
 
 def environment(remembered: dict[str, str], run_dir: Path | None = None) -> dict[str, str]:
     """Exactly these values for the script's variables, whatever else the user's shell holds."""
-    return {name: remembered.get(name, "") for name in REMEMBERED} | {"RUN_DIR": str(run_dir or ""), "RUN_SUFFIX": ""}
+    own = {"RUN_DIR": str(run_dir or ""), "RUN_SUFFIX": "", "RUN_NEW_DATA": ""}
+    return {name: remembered.get(name, "") for name in REMEMBERED} | own
 
 
 def start(launch: Launch, facts: Facts, prefix: str, prepare: Submitted | None = None) -> Submitted:

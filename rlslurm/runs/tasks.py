@@ -36,6 +36,7 @@ def _start(task: str, launch: Launch, facts: Facts, directives: list[str]) -> Su
         variables={
             "JOB_NODES": 1,
             "JOB_RUN_DIR": "",
+            "JOB_PARENT_RUN": paths.split(launch.env["RUN_DIR"])[1],
             "JOB_RUN_PREFIX": prefix,
             "RUN_FACTS": msgspec.json.encode(known).decode()[1:-1],
         },

@@ -74,9 +74,9 @@ def with_data(script: str, source: str, spec: dict[str, Any]) -> str:
     return tasks.with_task(script, "eval_data", [line for _, line in tasks.directives(script)], variables)
 
 
-def script_for(script: str, name: str, prefix: str) -> str:
+def script_for(script: str, name: str, prefix: str, run_dir: str = "") -> str:
     """It has the run's allocation, because FSDP loads a checkpoint only on as many devices as saved it."""
-    variables: dict[str, quoting.Value] = {"JOB_RUN_DIR": "", "JOB_RUN_PREFIX": prefix}
+    variables: dict[str, quoting.Value] = {"JOB_RUN_DIR": "", "JOB_RUN_PREFIX": prefix, "JOB_PARENT_RUN": run_dir}
     variables |= {"JOB_WANDB": False, "JOB_REPORTS_STEPS": False, "JOB_REQUEUES": 0, "JOB_RETRIES": 0}
     kept = [line for line in tasks.allocation(script) if not line.startswith("--job-name=")]
     return tasks.with_task(script, "eval", [f"--job-name={name}", *kept, "--open-mode=append"], variables)

@@ -81,7 +81,7 @@ def make_plan(request: Request, project: Path | None = None) -> Plan:
     # In the order in which a job comes to them.
     names = [
         *("log", "lifecycle", scheduler.name, "credentials", "modules", "step"),
-        *("storage", "cache", *recipe, runtime.name, *own, *inputs),
+        *("storage", "cache", "experiment", *recipe, runtime.name, *own, *inputs),
         *("nodes", accelerator.name, "ray"),
         *("train", *work.parts, f"workloads/{job.workload}"),
     ]

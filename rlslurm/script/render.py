@@ -11,7 +11,14 @@ from rlslurm.script.directives import plain
 from rlslurm.script.plan import Plan
 
 # Steps get the script's shell and its programs in two environment variables, each of which Linux limits to 128 KB.
-MAX_BYTES = 128 * 1024
+# This is for each of the two. It leaves room for the trainer's arguments, and for bash's way to print functions.
+MAX_BYTES = 100 * 1024
+
+
+def _refuse_if_large(what: str, size: int, fix: str) -> None:
+    if size > MAX_BYTES:
+        problem = f"the script's {what} would be {size // 1024} KB, and the limit is {MAX_BYTES // 1024} KB"
+        raise InputError(problem, fix=fix)
 
 
 def render(plan: Plan) -> str:
@@ -33,9 +40,8 @@ def render(plan: Plan) -> str:
         programs=plan.programs,
         phases=plan.phases,
     )
-    if (size := len(text.encode())) > MAX_BYTES:
-        raise InputError(
-            f"the script would be {size // 1024} KB, and the limit is {MAX_BYTES // 1024} KB",
-            fix="move long values into a file that the trainer reads",
-        )
+    programs = sum(len(program.encode()) for program in plan.programs.values())
+    _refuse_if_large("programs", programs, "fewer plug-ins")
+    shell = len(text.encode()) - programs
+    _refuse_if_large("settings and shell", shell, "move long values into a file that the trainer reads")
     return header.seal(text)

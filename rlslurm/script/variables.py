@@ -125,6 +125,7 @@ def variables(
         "JOB_NODES": job.nodes,
         "JOB_RUN_DIR": _path(settings, "trainer.default_local_dir", work.run_dir),
         "JOB_RUN_PREFIX": run_prefix(settings),
+        "JOB_PARENT_RUN": "",
         "JOB_SECRETS": job.secrets,
         "JOB_WANDB": job.wandb and "wandb" in "".join(map(str, work.overrides)),
         "JOB_OFFLINE": bool(work.model) and work.offline,

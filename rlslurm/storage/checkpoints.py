@@ -2,7 +2,6 @@
 
 import os
 import re
-import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +9,7 @@ from rlslurm import workloads
 from rlslurm.errors import InputError
 from rlslurm.runs.directory import Run
 from rlslurm.storage import disk, needs
+from rlslurm.workloads import verl_checkpoints
 
 # verl's, and RLinf's.
 _FOLDERS = ("global_step_*", "[!.]*/checkpoints/global_step_*")
@@ -52,14 +52,15 @@ def plan(run: Run, keep: int, every: int | None, project: Path) -> list[Checkpoi
     whole = workloads.get(run.facts.workload).checkpoints(run.path)
     last: list[int] = []
     for step in reversed(whole):
-        # As the script does before it resumes: torch's files are zip archives, whose index is written last.
-        if len(last) < keep and all(map(zipfile.is_zipfile, run.path.glob(f"global_step_{step}/**/*.pt"))):
+        if len(last) < keep and verl_checkpoints.is_readable(run.path / f"global_step_{step}"):
             last.append(step)
     if not last:
         raise InputError(f"run {run.name} has no whole checkpoint, so none is deleted")
-    readers = _readers(run, project)
+    readers, found = _readers(run, project), verl_checkpoints.found_before(run.path)
 
     def kept(step: int) -> str:
+        if step <= found:
+            return "it was here before the run"
         if step > last[0]:
             return "newer than the last whole one"
         if step in last:

@@ -47,7 +47,7 @@ def _files(root: Path) -> dict[Path, float]:
 
 
 def _wandb_id(run: Run) -> str:
-    """RUN_ID, as the script makes it."""
+    """RUN_ID, as the script makes it. After going back, it has a suffix."""
     return hashlib.sha256((run.path / "run.json").read_bytes().rstrip(b"\n") + b"\0").hexdigest()[:12]
 
 
@@ -60,7 +60,7 @@ def folders(status: Status) -> list[Folder]:
     run = status.directory
     files = _files(run.path)
     for root in {paths.join(Path(job.dir), job.env["WANDB_DIR"]) for job in run.jobs if job.env.get("WANDB_DIR")}:
-        prefix = "" if root.is_relative_to(run.path) else f"run-{_wandb_id(run)}."
+        prefix = "" if root.is_relative_to(run.path) else f"run-{_wandb_id(run)}"
         files |= {file: changed for file, changed in _files(root).items() if file.name.startswith(prefix)}
     starts = [int(event.time) for event in run.events if event.event == "start"]
 

@@ -1,12 +1,42 @@
-"""Point verl at its last whole checkpoint, and print that step: checkpoints.py RUN_DIR OVERRIDE…."""
+"""Choose where verl starts, and make the run's directory agree: checkpoints.py RUN_DIR OVERRIDE… -- NEW_OVERRIDE….
+
+The new overrides may ask to go back. It prints the step of the run's own checkpoint to load, the step to start from,
+and, if it went back, the last step that it kept. Or it prints why it cannot start, and fails.
+"""
 
 import re
 import shutil
 import sys
 import zipfile
 from pathlib import Path
+from typing import NamedTuple
 
 TRACKER = "latest_checkpointed_iteration.txt"
+MODE, PATH = "trainer.resume_mode", "trainer.resume_from_path"
+
+
+class CannotStart(Exception):
+    pass
+
+
+class Start(NamedTuple):
+    own: int
+    """The step of the run's checkpoint that verl loads; 0 if it loads none of them."""
+    step: int
+    goes_back: bool
+    displaced: list[int]
+    """The later checkpoints, which verl would overwrite or mix with its new ones."""
+
+
+def given(words: list[str], key: str) -> str:
+    values = [word.partition("=")[2] for word in words if word.lstrip("+").startswith(f"{key}=")]
+    value = re.sub(r"""^(['"])(.*)\1$""", r"\2", values[-1]).replace("\\'", "'") if values else ""
+    return "" if value == "null" else value
+
+
+def folders(run: Path) -> list[int]:
+    names = (folder.name.removeprefix("global_step_") for folder in run.glob("global_step_*"))
+    return sorted(int(name) for name in names if re.fullmatch("[1-9][0-9]*", name))
 
 
 def has_all_files(folder: Path) -> bool:
@@ -20,43 +50,134 @@ def has_all_files(folder: Path) -> bool:
     return complete and any(folder.glob("actor/*")) and (folder / "data.pt").is_file()
 
 
+def is_readable(folder: Path) -> bool:
+    """torch's files are zip archives, whose index is written last. So is the metadata of Megatron's shards."""
+    ended = all(any(shard.parent.glob("*metadata*")) for shard in folder.glob("**/*.distcp"))
+    return ended and all(map(zipfile.is_zipfile, folder.glob("**/*.pt")))
+
+
 def tracked(run: Path) -> int | None:
     try:
         return int((run / TRACKER).read_text())
-    except FileNotFoundError:
-        return 0
     except (OSError, ValueError):  # A kill can leave it empty.
         return None
 
 
 def saved_steps(run: Path) -> list[int]:
     """verl writes its tracker last, so a later folder may be half written."""
-    latest, names = tracked(run), (folder.name.rpartition("_")[2] for folder in run.glob("global_step_*"))
-    steps = sorted(int(name) for name in names if name.isdecimal() and (latest is None or int(name) <= latest))
+    latest = tracked(run)
+    steps = [step for step in folders(run) if latest is None or step <= latest]
     return [step for step in steps if has_all_files(run / f"global_step_{step}")]
 
 
-def main(run: Path, overrides: list[str]) -> None:
-    steps, latest = saved_steps(run), tracked(run)
-    # torch's files are zip archives, whose index is written last.
-    while steps and not all(map(zipfile.is_zipfile, run.glob(f"global_step_{steps[-1]}/**/*.pt"))):
+def found_before(run: Path) -> int:
+    """Checkpoints up to this step were in the folder before the run was."""
+    events = (run / "events.jsonl").read_bytes() if (run / "events.jsonl").exists() else b""
+    if first := re.search(rb'"(?:found|from_step)": ?(\d+)', events):
+        return int(first[1])
+    made = (run / "run.json").stat().st_mtime if (run / "run.json").exists() else float("inf")
+    return max((n for n in folders(run) if (run / f"global_step_{n}").lstat().st_mtime < made), default=0)
+
+
+def named(run: Path, text: str, home: Path, look_inside: bool) -> tuple[int, int]:
+    """The checkpoint's step if it is the run's own, or else 0; and its step."""
+    folder = home / text.replace("${trainer.default_local_dir}", str(run))
+    if not (match := re.search(r"global_step_(\d+)$", folder.name)):
+        raise CannotStart(f"{PATH} must name a global_step_N folder")
+    if folder.resolve() == (run / match[0]).resolve():
+        if not has_all_files(folder) or (look_inside and not is_readable(folder)):
+            raise CannotStart(f"{match[0]} is not a whole checkpoint; take one of the steps {saved_steps(run)}")
+        return int(match[1]), int(match[1])
+    if look_inside and folders(run) and not any(folder.glob("actor/*")):
+        raise CannotStart(f"the checkpoint {folder}/actor does not exist")
+    return 0, int(match[1])
+
+
+def choose(run: Path, words: list[str], new: list[str], home: Path, look_inside: bool = True) -> Start:
+    """Once a run has a checkpoint of its own making, only a new override takes it anywhere else."""
+    steps, found, mode = saved_steps(run), found_before(run), given(words + new, MODE)
+    while look_inside and steps and not is_readable(run / f"global_step_{steps[-1]}"):
         steps.pop()
-    step = max(steps, default=0)
-    if step != latest:
-        goal = f"global_step_{step}" if step else "the start"
-        print(f"checkpoint global_step_{latest or '?'} is not whole; going back to {goal}", file=sys.stderr)
-        (run / TRACKER).write_text(str(step)) if step else (run / TRACKER).unlink()
-    # verl's retention forgets earlier attempts, so their checkpoints would pile up.
+    own = step = max(steps, default=0)
+    if given(new, PATH) and mode != "resume_path":
+        raise CannotStart(f"verl would ignore {PATH}; add {MODE}=resume_path")
+    asked = mode in ("disable", "resume_path") and bool(given(new, MODE) or given(new, PATH))
+    if mode == "disable" and (asked or own <= found):
+        own = step = 0
+    elif mode == "resume_path" and (asked or own <= found):
+        own, step = named(run, given(words + new, PATH), home, look_inside)
+    later = [n for n in folders(run) if n > own and (asked or (run / f"global_step_{n}/data.pt").exists())]
+    if others := [n for n in later if n <= found]:
+        raise CannotStart(
+            f"starting from step {step} would replace global_step_{others[-1]}, which this run did not make; "
+            f"start a run in another folder, with {MODE}=resume_path and {PATH}"
+        )
+    return Start(own, step, asked, later)
+
+
+def set_aside(run: Path, start: Start) -> bool:
+    """Move all that came after the starting point to a folder in abandoned/, and say whether there was any."""
+    cuts = {}
+    for file in run.glob("metrics/attempt-*") if start.goes_back else ():
+        with file.open("rb") as lines:
+            size = 0
+            for line in lines:
+                step = re.search(rb'^\S+ step:(\d+)|"step": ?(\d+)', line)
+                if not start.own or (step and int(step[1] or step[2]) > start.own):
+                    cuts[file] = size
+                    break
+                size += len(line)
+    merged = [folder / f"global_step_{n}" for folder in [run / "merged"] for n in folders(folder) if n > start.own]
+    moved = [run / f"global_step_{n}" for n in start.displaced] + (merged if start.goes_back else [])
+    if not (moved or cuts):
+        return False
+    aside = run / "abandoned" / f"{len(list(run.glob('abandoned/*'))) + 1}-after-step-{start.own}"
+    for path in (*moved, *cuts):
+        (target := aside / path.relative_to(run)).parent.mkdir(parents=True, exist_ok=True)
+        if path in cuts:
+            shutil.copy(path, target)
+            with path.open("r+b") as stream:
+                stream.truncate(cuts[path])
+        else:
+            path.rename(target)
+        print(f"set {path.relative_to(run)} aside after step {start.own}, in {aside}", file=sys.stderr)
+    return True
+
+
+def apply_retention(run: Path, words: list[str], step: int) -> None:
+    """verl forgets the checkpoints of earlier attempts, so they would pile up. One that the run went back to stays."""
+    forks, found = {path.name.rpartition("-")[2] for path in run.glob("abandoned/*")}, found_before(run)
+    steps = [n for n in saved_steps(run) if found < n <= step]
     for role in ("actor", "critic"):
-        keep = [
-            word.partition("=")[2]
-            for word in overrides
-            if word.lstrip("+").startswith(f"trainer.max_{role}_ckpt_to_keep=")
-        ]
-        for old in steps[: -int(keep[-1])] if keep and keep[-1].isdecimal() else []:
-            shutil.rmtree(run / f"global_step_{old}" / role, ignore_errors=True)
-    print(step)
+        keep = given(words, key := f"trainer.max_{role}_ckpt_to_keep")
+        for old in steps[: -int(keep)] if keep.isdecimal() else []:
+            if str(old) not in forks and (folder := run / f"global_step_{old}" / role).is_dir():
+                print(f"deleting {folder}, as {key}={keep} asks", file=sys.stderr)
+                shutil.rmtree(folder, ignore_errors=True)
+
+
+def main(run: Path, words: list[str], new: list[str]) -> str:
+    start, latest = choose(run, words, new, Path.cwd()), tracked(run)
+    if latest and latest > start.own and not start.goes_back:
+        goal = f"global_step_{start.own}" if start.own else "the start"
+        print(f"checkpoint global_step_{latest} is not whole; going back to {goal}", file=sys.stderr)
+    if start.own and not start.goes_back and given(words, MODE) in ("disable", "resume_path"):
+        print(f"going on from the run's own step {start.own}, whatever {MODE} started it", file=sys.stderr)
+    # The tracker first, so that a kill at any later moment leaves the run at its new starting point.
+    if start.own != latest and (latest is not None or folders(run)):
+        (run / TRACKER).write_text(str(start.own))
+    went_back = set_aside(run, start)
+    if not start.own:
+        (run / TRACKER).unlink(missing_ok=True)
+    if not start.goes_back:
+        apply_retention(run, words, start.own)
+    return f"{start.own} {start.step} {start.own if went_back else ''}"
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2:])
+    split = len(sys.argv) - 1 - sys.argv[::-1].index("--")
+    try:
+        print(main(Path(sys.argv[1]), sys.argv[2:split], sys.argv[split + 1 :]))
+    except CannotStart as error:
+        print(error)
+        sys.exit(1)

@@ -2,6 +2,7 @@
 #: programs = dataset.py
 data::ensure() {
   local origin origins=() stamp=
+  if experiment::find_data; then return; fi
   for origin in "$JOB_DATA" "${JOB_MORE_DATA[@]}"; do
     if [[ -e $origin && $origin != generated ]]; then
       origin=$(realpath -- "$origin") stamp+=$(cache::stamp "$origin")

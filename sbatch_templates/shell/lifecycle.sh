@@ -16,7 +16,9 @@ run::begin() {
   RUN_IS_NAMED=${RUN_DIR:-}${RUN_SUFFIX:-}$JOB_RUN_DIR
   storage::name
   storage::create
+  experiment::check
   run::record "${given#,}"
+  optional workload::begin
   credentials::load
   modules::load
   optional code::begin
@@ -40,7 +42,7 @@ run::lock() {
 
 run::record() {
   local -r log_file=$(readlink "/proc/$$/fd/2") stat=$(<"/proc/$$/stat")
-  local fields
+  local fields path found=0
   run::lock
   optional scheduler::claim
   touch "$RUN_DIR/events.jsonl"
@@ -57,9 +59,13 @@ run::record() {
   # `rlslurm status` follows these links to runs that are stored elsewhere.
   [[ $RUN_DIR == "$SUBMIT_DIR"/checkpoints/run_* || $JOB_RUN_PREFIX == tasks/* ]] ||
     { mkdir -p .rlslurm && ln -sfT "$RUN_DIR" ".rlslurm/$JOB_ID"; } 2>/dev/null || true
+  # The first attempt's number tells which checkpoints this run did not make.
+  for path in "$RUN_DIR"/global_step_*/data.pt "$RUN_DIR"/*/checkpoints/global_step_*/actor; do
+    if [[ $path =~ .*/global_step_([1-9][0-9]{0,11})/ && -e $path ]] && ((BASH_REMATCH[1] > found)); then found=${BASH_REMATCH[1]}; fi
+  done
   read -ra fields <<<"${stat##*) }"
   event start "\"nodes\":[$(json "${NODES[@]}")],\"log\":$(json "$log_file"),\"dir\":$(json "$PWD"),\
-\"slurm_cluster\":$(json "${SLURM_CLUSTER_NAME:-}"),\"run_dir\":$(json "$RUN_DIR"),\
+\"slurm_cluster\":$(json "${SLURM_CLUSTER_NAME:-}"),\"run_dir\":$(json "$RUN_DIR"),\"found\":$found,\
 \"env\":{$1},\"args\":[$(json "${RUN_ARGS[@]}")],\"process\":\"$$:${fields[19]}\",\"queued\":${SUBMIT_TIME:-null}"
   log "job $JOB_ID, attempt $ATTEMPT, on ${NODES[*]}, in $RUN_DIR"
 }

@@ -5,6 +5,7 @@ train::run() {
   local -r head=${NODES[0]}
   local step='' since=$SECONDS quiet longest=0 asked='' leave=''
   if ((${SLURM_RESTART_COUNT:-0})) && train::is_done; then return; fi
+  experiment::record
   FROM_STEP=$(workload::saved)
   nodes::call head train::drive "$RAY_HEAD"
   until [[ -n ${ANSWERS[train::drive $head]:-} ]]; do

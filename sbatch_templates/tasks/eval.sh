@@ -11,6 +11,7 @@ eval "training::$(declare -f run::begin)"
 run::begin() {
   training::run::begin "$@"
   RUN_ARGS=("${@:3}")
+  [[ ! -d $JOB_PARENT_RUN/inputs ]] || MOUNTS+=("$JOB_PARENT_RUN/inputs:ro")
   [[ -n $2 ]] || return 0
   [[ -d $2/actor ]] || die "the checkpoint $2 has been deleted since this job was submitted"
   MOUNTS+=("$2:ro")

@@ -1,5 +1,8 @@
 # ---- Task: in place of training, hold the allocation with Ray up, until it has been idle for JOB_IDLE_SECONDS.
-train::run() { phase interactive interactive::hold; }
+train::run() {
+  experiment::record
+  phase interactive interactive::hold
+}
 
 interactive::hold() {
   local node used=$SECONDS asked=$SECONDS

@@ -58,7 +58,8 @@ shell::enter() {
 
 shell::train() {
   shell::keep_awake "$STEP_DIR/never"
-  RUN_ARGS+=("$@")
+  RUN_ARGS+=("$@") SHELL_ARGS=("$@")
+  optional experiment::record_model
   train::drive "$RAY_ADDRESS"
 }
 

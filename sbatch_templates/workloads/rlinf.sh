@@ -55,8 +55,31 @@ workload::saved() {
   RESUME=${RESUME:-_0} && echo "${RESUME##*_}"
 }
 
+# An argument that names a checkpoint counts once in a job. The run's later checkpoints are set aside.
+rlinf::go_back() {
+  local JOB_OVERRIDES=() asked step=0 aside
+  asked=$(experiment::given runner.resume_dir)
+  rlinf::find_checkpoint
+  if [[ -z $asked || -z $RESUME ]] || grep -qsx "$JOB_ID" "$RUN_DIR/.started-by"; then return; fi
+  [[ $asked == null || -e $asked/actor/dcp_checkpoint/.metadata ]] || die "$asked is not a whole checkpoint"
+  asked=$(realpath -m -- "$asked")
+  if [[ $asked == "$(realpath -- "$RUN_DIR")"/*/checkpoints/global_step_* ]]; then step=${asked##*_}; fi
+  ((step >= $(grep -Eo '"(found|from_step)":[0-9]+' "$RUN_DIR/events.jsonl" | sed -n '1s/.*://p'))) ||
+    die "going back to step $step would replace checkpoints that this run did not make"
+  aside=$RUN_DIR/abandoned/$ATTEMPT-after-step-$step
+  mkdir -p "$aside"
+  while [[ -n $RESUME ]] && ((${RESUME##*_} > step)); do
+    mv "$RESUME" "$aside" || die "cannot move $RESUME"
+    log "set $RESUME aside, in $aside"
+    rlinf::find_checkpoint
+  done
+  if ((step == 0)) && [[ -e $RUN_DIR/metrics.log ]]; then mv "$RUN_DIR/metrics.log" "$aside"; fi
+}
+
 workload::train() {
   local -r config=$(rlinf::config)
+  rlinf::go_back
+  echo "$JOB_ID" >"$RUN_DIR/.started-by"
   HYDRA=()
   hydra::set runner.logger.log_path "$RUN_DIR"
   [[ ! -v MODEL_PATH ]] || hydra::set actor.model.model_path "$MODEL_PATH"

@@ -1,6 +1,6 @@
 # ---- Workload: verl.
 #: needs = hydra
-#: programs = checkpoints.py
+#: programs = checkpoints.py given_files.py
 #: plugins = verl_deadline
 workload::image() {
   local i
@@ -27,9 +27,34 @@ workload::lost_only_step() {
   FROM_STEP=-1 # Or the job would not be requeued.
 }
 
+# Arguments that name a starting point count once in a job; .started-by holds that job and the run's W&B id.
+# W&B ignores steps that it has had, so a run that goes back gets a new id.
+workload::begin() {
+  local job='' id=''
+  [[ ! -s $RUN_DIR/.started-by ]] || read -r job id <"$RUN_DIR/.started-by"
+  if [[ $job != "$JOB_ID" && ${RUN_ARGS[*]} =~ trainer\.resume_(mode=[dr]|from_path=) ]] && experiment::has_trained; then
+    id=$RUN_ID-$ATTEMPT
+  fi
+  RUN_ID=${id:-$RUN_ID}
+}
+
+# verl::ask PROGRAM ARG…: set ANSWER to what a program prints. If it fails, that is the reason.
+verl::ask() {
+  if ANSWER=$(program "$@"); then return; fi
+  nodes::say lost "${ANSWER:=$1 failed}"
+  die "$ANSWER"
+}
+
 workload::train() {
-  local -r step=$(program checkpoints.py "$RUN_DIR" "${JOB_OVERRIDES[@]}" "${RUN_ARGS[@]}")
-  [[ -n $step ]] || die "could not tell which checkpoint is whole"
+  local old=("${JOB_OVERRIDES[@]}") new=("${RUN_ARGS[@]}") copies=() own step back_to total use=keep
+  if grep -qs "^$JOB_ID " "$RUN_DIR/.started-by"; then old+=("${RUN_ARGS[@]}") new=("${SHELL_ARGS[@]}"); fi
+  [[ -z $JOB_PARENT_RUN ]] || use='read'
+  verl::ask given_files.py "${JOB_PARENT_RUN:-$RUN_DIR}/inputs/files" "$use" "${JOB_OVERRIDES[@]}" "${RUN_ARGS[@]}"
+  [[ -z $ANSWER ]] || mapfile -t copies <<<"$ANSWER"
+  verl::ask checkpoints.py "$RUN_DIR" "${old[@]}" -- "${new[@]}"
+  read -r own step back_to <<<"$ANSWER"
+  [[ -z $back_to ]] || event note "\"back_to\":$back_to"
+  echo "$JOB_ID $RUN_ID" >"$RUN_DIR/.started-by"
   nodes::say from_step "$step"
   HYDRA=()
   if [[ -n $END_TIME ]]; then
@@ -42,17 +67,13 @@ workload::train() {
   [[ ! -v DATA_PATH ]] || hydra::set data.train_files "$DATA_PATH/train.parquet"
   [[ ! -v DATA_PATH ]] || hydra::set data.val_files "$DATA_PATH/test.parquet"
   optional reward::set
-  # The run's own progress beats the job's starting point, and after a requeue that of the arguments too.
-  local auto=() total
-  ((step == 0 || ATTEMPT == 1)) || [[ "${JOB_OVERRIDES[*]} ${RUN_ARGS[*]}" != *resume_mode=* ]] || auto=(++trainer.resume_mode=auto)
-  HYDRA+=("${JOB_OVERRIDES[@]}" "${auto[@]}" "${RUN_ARGS[@]}")
+  HYDRA+=("${JOB_OVERRIDES[@]}" "${RUN_ARGS[@]}" "${copies[@]}")
+  # The tracker now names the checkpoint to go on from.
+  ((own == 0)) || HYDRA+=(++trainer.resume_mode=auto)
   [[ ! -e $RUN_DIR/.save-all-$JOB_ID ]] || HYDRA+=(++trainer.save_freq=1)
-  if ((step)) && total=$(train::total) && [[ -n $total ]]; then
+  if ((own)) && total=$(train::total) && [[ -n $total ]]; then
     # verl 0.7 skips an epoch when it resumes at the end of one, so the steps alone are to end the run.
-    HYDRA+=("${auto[@]}" ++trainer.total_training_steps="$total" ++trainer.total_epochs=$((total + 1)))
-  elif [[ " ${HYDRA[*]} " =~ .*trainer\.resume_mode=([a-z_]+) && ${BASH_REMATCH[1]} == disable ]] && ((step)); then
-    # The curve starts again. The old one's later steps would pass for its end.
-    mv -t "$(mktemp -d "$RUN_DIR/metrics/before-XXXX")" "$RUN_DIR"/metrics/attempt-* || true
+    HYDRA+=(++trainer.total_training_steps="$total" ++trainer.total_epochs=$((total + 1)))
   fi
   ray::watch "${JOB_COMMAND[@]}" "${HYDRA[@]}"
 }

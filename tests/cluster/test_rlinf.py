@@ -73,6 +73,11 @@ def test_a_run_that_dies_while_saving_fails_and_resumes_from_its_last_whole_chec
     assert "Global Step:    3/4" in log and "Global Step:    2/4" not in log
     status = user.status(job)
     assert [status[key] for key in ("step", "reward", "checkpoints")] == [4, 0.5, [1, 2, 3, 4]]
+
+    user.finish(json.loads(user.rlslurm("resume", "--json", job["run"], "--step", 1, "runner.max_steps=2").stdout))
+    status = user.status(job)
+    assert [status[key] for key in ("step", "reward", "checkpoints")] == [2, 0.25, [1, 2]]
+    assert len(list(Path(job["run_dir"]).glob("abandoned/*/global_step_[234]"))) == 3
     user.assert_nothing_left()
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -55,6 +56,7 @@ def test_the_trainer_gets_the_same_bytes(cluster, user, count):
 
 def test_a_script_as_long_as_the_limit_allows_reaches_the_trainer(user):
     user.without_ray().program("import os\nprint('length', len(os.environ['LONG']))")
-    room = MAX_BYTES - len(user.rlslurm("render", "--site", "bed", "job").stdout.encode())
+    script = user.rlslurm("render", "--site", "bed", "job").stdout
+    room = MAX_BYTES - len(re.sub(r"(?s)(?<=<<'PYTHON'\n).*?(?=\nPYTHON\n)", "", script).encode())
     user.write("site_configs/long.toml", f'extends = "bed"\nenv.LONG = "{"x" * (room - 100)}"')
     assert f"length {room - 100}" in user.finish(user.submit("job", site="long"))

@@ -6,6 +6,7 @@ checkpoints and log, with its paths moved to /project.
 
 import json
 import shutil
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ import pytest
 from rlslurm.runs import resuming, status
 from rlslurm.runs.inputs import locate
 from rlslurm.script import drift
+from tests.runs.test_launch import checkpoint
 from tests.support import cli
 
 RUN, SCRIPT = Path("checkpoints/run_stored"), Path("train.sbatch")
@@ -48,3 +50,13 @@ def test_the_committed_script_is_at_most_stale_until_it_is_edited():
     assert found is None or found.reason.startswith("is stale")
     SCRIPT.write_text(SCRIPT.read_text().replace("--time=10:00:00", "--time=11:00:00"))
     assert drift.drift(SCRIPT).reason == "was edited after it was rendered"
+
+
+@pytest.mark.parametrize(
+    ("words", "why"),
+    [(["--step", "2"], "this goes back"), (["actor_rollout_ref.model.path=other"], "has trained another model")],
+)
+def test_what_the_runs_own_script_would_get_wrong_is_refused(words, why):
+    checkpoint(RUN, 2, "actor/model.bin")
+    zipfile.ZipFile(RUN / "global_step_2/data.pt", "w").close()
+    assert why in cli("resume", "stored", "--no-check", *words, status=2).stderr

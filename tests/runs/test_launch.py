@@ -172,6 +172,9 @@ def test_a_way_to_start_is_not_remembered_once_the_run_has_a_checkpoint(scene):
     cli("resume", "trainer.resume_mode=disable", "trainer.total_epochs=2")
     assert "trainer.resume_mode=disable" in resuming.resumption(status.find("41")).launch.args
     checkpoint("checkpoints/run_41", 2, "actor/model.pt")
+    # The job never got as far as to start over, so that is still to be done.
+    assert "trainer.resume_mode=disable" in resuming.resumption(status.find("41")).launch.args
+    write("checkpoints/run_41/events.jsonl", '{"time":1,"job_id":"42","event":"note","from_step":0}')
     assert resuming.resumption(status.find("41")).launch.args == ("trainer.total_epochs=2",)
 
 

@@ -77,3 +77,9 @@ def test_nothing_goes_that_a_link_leads_to(run, project, folder):
     (run / folder / "checkpoints").symlink_to(project / "mine")
     cli("cache", "thin", "1", "--yes")
     assert saved.exists() and not (run / "global_step_10").exists()
+
+
+def test_checkpoints_that_were_there_before_the_run_stay(run):
+    write(run / "events.jsonl", (run / "events.jsonl").read_text().replace('"dir"', '"found": 20, "dir"'))
+    assert "it was here before the run" in cli("cache", "thin", "1", "--yes").stdout
+    assert steps(run) == [10, 20, 50, 60]

@@ -6,6 +6,7 @@ is 0.9.0's V1. `+quick.script=FILE` is Python that runs before each step and in 
 
 import importlib
 import os
+import shutil
 import sys
 import time
 import zipfile
@@ -32,6 +33,10 @@ def save():
             shard.writestr("weights", str(step))
         meddle("saving")
     zipfile.ZipFile(folder.parent / "data.pt", "w").close()
+    # verl remembers only what this process has saved.
+    saved.append(folder)
+    while 0 < int(given.get("trainer.max_actor_ckpt_to_keep", 0)) < len(saved):
+        shutil.rmtree(saved.pop(0))
     tracker.write_text(str(step))
 
 
@@ -47,9 +52,13 @@ callback, longest = None, 0
 if style == "v1" and "trainer.checkpoint_callback_class" in given:
     module, _, name = given["trainer.checkpoint_callback_class"].rpartition(".")
     callback = getattr(importlib.import_module(module), name)(config=SimpleNamespace(trainer=settings))
-step = int(tracker.read_text()) if tracker.exists() and given.get("trainer.resume_mode") != "disable" else 0
-for shard in run.glob(f"global_step_{step}/actor/*.pt"):
-    assert zipfile.ZipFile(shard).read("weights") == str(step).encode()
+step, mode, saved = 0, given.get("trainer.resume_mode", "auto"), []
+if mode == "resume_path" or (mode == "auto" and tracker.exists()):
+    start = Path(given["trainer.resume_from_path"]) if mode != "auto" else run / f"global_step_{tracker.read_text()}"
+    step = int(str(start).split("global_step_")[-1])
+    for rank in range(2):
+        shard = zipfile.ZipFile(start / f"actor/model_world_size_2_rank_{rank}.pt")
+        assert shard.read("weights") == str(step).encode()
 print(f"Total training steps: {trainer.total_training_steps}")
 while step < trainer.total_training_steps:
     step += 1
@@ -64,4 +73,5 @@ while step < trainer.total_training_steps:
         if callback:
             callback.on_save(trainer=trainer, global_step=step, checkpoint_dir="", async_save=False)
     norm = given.get("quick.grad_norm", 0.5)
-    print(f"step:{step} - critic/score/mean:{step / 10} - actor/grad_norm:{norm} - timing_s/step:{seconds}")
+    reward = step / 10 + attempt * float(given.get("quick.reward_per_attempt", 0))
+    print(f"step:{step} - critic/score/mean:{reward} - actor/grad_norm:{norm} - timing_s/step:{seconds}")
