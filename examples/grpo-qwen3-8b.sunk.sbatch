@@ -1,7 +1,7 @@
 #!/bin/bash
 # Job grpo-qwen3-8b on site sunk. It needs no rlslurm to run.
 # rlslurm-inputs: {"site": "sunk", "job": "grpo-qwen3-8b"}
-# rlslurm-seal: format 1, version 0.2.0, sha256 139914fbae9d9a85
+# rlslurm-seal: format 1, version 0.2.0, sha256 2fee1007ab7b670f
 #SBATCH --job-name=grpo-qwen3-8b
 #SBATCH --nodes=1
 #SBATCH --time=10:00:00
@@ -95,7 +95,7 @@ JOB_FIRST_STEP_TIMEOUT=5400
 JOB_STEP_TIMEOUT=''
 JOB_REPORTS_STEPS=true
 JOB_FAULTS=$'{"yes":"Failed to start the grpc server|EADDRINUSE|failed to listen on any|\\\\[Errno 98\\\\]|ZMQError: Address already|Failed to bind the IP port|caught collective operation timeout|watchdog got stuck|Timed out waiting \\\\d+ms for|EI000[26]|Notify register times out|Getting socket times out|Got completion (?:from peer|with error)|ibv_modify_qp failed|HCCS LINK ERROR","elsewhere":"uncorrectable (?:ECC|NVLink) error|GPU is lost|fallen off the bus|busy or unavailable|HW Exception by GPU|\\\\bUCE ERROR|MULTI BIT ECC","never":"Too many open files|Could not override|(?:must|should) be divisible|(?:CUDA|HIP|NPU|[Ee]rror:) out of memory|running low on memory|illegal memory access|Memory access fault|MTE instruction is out|file write failed|iostream error|No space left on|quota exceeded"}'
-JOB_PROGRESS=$'\\bstep:(?P<step>\\d{1,12}) - |Total training steps: (?P<total_steps>\\d{1,12})|(?P<saving>Force saving checkpoint)|View run .*?at:? (?P<wandb_url>https?://[!-~]{1,300})'
+JOB_PROGRESS=$'\\bstep:(?P<step>\\d{1,12}) - |(?:^(?!.*\\(FullyAsync).*Total training steps|Rollouter] required_samples .* total_train_steps): (?P<total_steps>\\d{1,12})|Rollouter] (?:Total rollout steps: (?P<total_samples>\\d{1,12})|(?P<sampled_all>Streaming process completed))|(?P<saving>Force saving checkpoint)|View run .*?at:? (?P<wandb_url>https?://[!-~]{1,300})'
 JOB_DATA_RECIPE='{"sources":[{}],"program":"44f107f86577"}'
 JOB_MODEL_RECIPE='{"hub":"huggingface","revision":"","skip":["onnx/*","original/*","runs/*","*.onnx","*.gguf","*.h5","*.msgpack"]}'
 SITE_DEVICES=8
@@ -933,7 +933,7 @@ nodes::listen() {
     flaky) NODE=$node FAULT=yes && die "$value" ;;
     lost) NODE=$node && die "$value" ;;
     ray::start_node) ((value == 0)) || { NODE=$node && die "ray start ended with status $value"; } ;;
-    total_steps | from_step | wandb_url | warning) event note "\"$kind\":$value" ;;
+    total_steps | total_samples | from_step | wandb_url | warning) event note "\"$kind\":$value" ;;
   esac
 }
 
@@ -1254,15 +1254,24 @@ train::judge() {
     retry::find_fault
     die "the trainer exited with status $1" "$1"
   fi
+  # verl's fully asynchronous trainer ends with its samples. It loses some to a restart or a full queue.
+  if [[ -n ${ANSWERS[sampled_all ${NODES[0]}]:-} ]]; then
+    ((reached)) || die "the samples ran out before the first training step; raise rollout.total_rollout_steps"
+    ((reached >= $3)) || log "every sample was generated; those that reached the trainer made $reached of $3 steps"
+    return
+  fi
   [[ -z $4 ]] || ((reached >= $3)) || retry::at_deadline
   # Ray can drop an actor's last line. Without checkpoints, nothing else would tell of that step.
   [[ -z $2 || -n $4 ]] || ((saved)) || reached=$((reached + 1))
-  [[ $JOB_REPORTS_STEPS == false ]] || ((reached >= $3)) ||
+  if [[ $JOB_REPORTS_STEPS == true ]] && ((reached < $3)); then
+    retry::find_fault
     die "the trainer exited with status 0 at step $reached of $3; its epochs may have run out"
+  fi
 }
 
-# The number of steps that this job's trainer has announced, if it has.
-train::total() { sed -n "s/.*\"job_id\":\"$JOB_ID\".*\"total_steps\":\([0-9]*\).*/\1/p" "$RUN_DIR/events.jsonl" | tail -n 1; }
+# train::total [samples]: the number of steps, or of samples, that this job's trainer has announced, if it has.
+# shellcheck disable=SC2120
+train::total() { sed -n "s/.*\"job_id\":\"$JOB_ID\".*\"total_${1:-steps}\":\([0-9]*\).*/\1/p" "$RUN_DIR/events.jsonl" | tail -n 1; }
 
 train::is_done() {
   local -r total=$(train::total)
@@ -1279,7 +1288,11 @@ train::drive() {
 }
 
 # ray::watch COMMAND…: run the trainer, and report its progress to the batch script.
-ray::watch() { program watch.py "$NODE" "$RUN_DIR/metrics/attempt-$ATTEMPT.log" "$JOB_PROGRESS" "$JOB_FAULTS" "$@"; }
+ray::watch() {
+  TRAINER=("$@")
+  optional ray_jobs::wrap
+  program watch.py "$NODE" "$RUN_DIR/metrics/attempt-$ATTEMPT.log" "$JOB_PROGRESS" "$JOB_FAULTS" "${TRAINER[@]}"
+}
 
 # The step of the last checkpoint, by verl's convention. A workload with another redefines this.
 # shellcheck disable=SC2317,SC2329
@@ -1367,6 +1380,9 @@ workload::train() {
   if ((own)) && total=$(train::total) && [[ -n $total ]]; then
     # verl 0.7 skips an epoch when it resumes at the end of one, so the steps alone are to end the run.
     HYDRA+=(++trainer.total_training_steps="$total" ++trainer.total_epochs=$((total + 1)))
+    # The fully asynchronous trainer is ended by its samples instead.
+    total=$(train::total samples)
+    [[ -z $total ]] || HYDRA+=(++rollout.total_rollout_steps="$total" ++trainer.total_epochs=$((total + 1)))
   fi
   ray::watch "${JOB_COMMAND[@]}" "${HYDRA[@]}"
 }
@@ -1902,6 +1918,7 @@ PYTHON
 
 import contextlib
 import os
+import re
 import resource
 import shutil
 import signal
@@ -1919,7 +1936,7 @@ step, aborted = Path(os.environ["RLSLURM_STEP"]), []
 for process in psutil.Process(int(sys.argv[1])).children(recursive=True):
     with contextlib.suppress(psutil.Error, OSError, subprocess.SubprocessError):
         title = " ".join(process.cmdline()).strip()
-        helper = any(part in title for part in ("/programs/watch.py", "/programs/stacks.py", "/ray/", "ray::IDLE"))
+        helper = re.search(r"/programs/(watch|stacks|ray_jobs)\.py|/ray/|ray::IDLE", title)
         if "python" in process.exe() and not helper:
             print(f"==== {process.pid} ({process.status()}): {title:.200}", flush=True)
             spy = ["py-spy", "dump", "--pid", str(process.pid)]
@@ -1949,7 +1966,8 @@ import time
 
 NODE, STEP_LINES, PROGRESS, FAULTS, *COMMAND = sys.argv[1:]
 faults: dict[str, str] = json.loads(FAULTS)
-nan_steps, aborted = 0, False
+nan_steps, aborted, total = 0, False, 0
+STEP = os.environ["RLSLURM_STEP"]
 
 
 def say(kind: str, value: object) -> None:
@@ -1963,12 +1981,16 @@ def keep(path: str, text: str) -> None:
 
 def read(line: str) -> None:
     """Each named group of the progress pattern is a fact about the run."""
-    global nan_steps, aborted
+    global nan_steps, aborted, total
+    stepped = False
     for match in re.finditer(PROGRESS, line):
         facts = {key: int(text) if text.isdecimal() else text for key, text in match.groupdict().items() if text}
         for kind, value in facts.items():
             say(kind, json.dumps(value))
+        total = int(facts.get("total_steps", total))
         if "step" in facts:
+            stepped = True
+            keep(f"{STEP}/{'done' if 0 < total <= int(facts['step']) else 'stepped'}", "")
             keep(STEP_LINES, f"{time.time():.1f} {line[match.start() :]}")
             if norm := re.search(r"grad_norm[:=](?:\w[\w.]*\()?(-?\w+)", line):
                 nan_steps = nan_steps + 1 if norm[1] in ("nan", "inf") else 0
@@ -1979,11 +2001,11 @@ def read(line: str) -> None:
     if kind := next((kind for kind, pattern in faults.items() if re.search(pattern, line)), ""):
         say("fault", f"{kind} {(re.findall(r'ip=([0-9.]+)', line) or [''])[0]}")
         faults.clear()
-    elif not faults and re.search(r"\bstep:\d", line):
+    elif stepped and not faults:
         faults.update(json.loads(FAULTS))
         say("fault", "")
     if aborted := aborted or "Fatal Python error" in line:
-        keep(f"{os.environ['RLSLURM_STEP']}/trainer-output", line)
+        keep(f"{STEP}/trainer-output", line)
 
 
 try:

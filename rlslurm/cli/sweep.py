@@ -132,7 +132,7 @@ def resume_sweep(name: str, overrides: tuple[str, ...], time: str | None, as_jso
 @click.command()
 @options.site_and_job
 @click.option("--seeds", metavar="LIST", help="Run each point with these seeds: 1,2,3 or 1-3.")
-@click.option("--seed-key", "seed_keys", multiple=True, metavar="KEY", help="Takes the seed. [default: verl's keys]")
+@click.option("--seed-key", "seed_keys", multiple=True, metavar="KEY", help="Takes the seed. [default: the trainer's]")
 @click.option("--vary", multiple=True, metavar="KEY=A,B", help="Sweep a key of the job or site.")
 @click.option("--name", help="The sweep's name. [default: sweep1, sweep2, …]")
 @click.option(

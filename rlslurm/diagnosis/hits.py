@@ -72,8 +72,7 @@ def _classify(place: int, text: str, rules: list[tuple[str, str, str, str]], sig
 
 def last_steps(log: Log, signatures: Signatures, count: int) -> list[int]:
     """Where the last lines that show progress are."""
-    found = (log.last(anchor(line).encode(), regex(line).encode(), count) for line in signatures.marks.progress)
-    return sorted(place for places in found for place in places)[-count:]
+    return log.last({regex(line).encode(): anchor(line).encode() for line in signatures.marks.progress}, count)
 
 
 def find(log: Log, signatures: Signatures, steps: list[int]) -> list[Hit]:

@@ -62,16 +62,17 @@ class Log:
     def text(self, start: int, end: int) -> str:
         return plain(self.part(start, end).read())
 
-    def last(self, needle: bytes, pattern: bytes, count: int) -> list[int]:
-        """Where the last `count` matches of a short pattern begin. Each of them holds `needle`."""
+    def last(self, patterns: dict[bytes, bytes], count: int) -> list[int]:
+        """Where the last `count` matches of some short patterns begin. Each pattern maps to a text that it holds."""
         found: list[int] = []
         for end in range(self.end, self.start, -BLOCK):
             block = self.part(end - BLOCK, end + 400)
-            if needle in (data := block.read()):
-                starts = (block.start + match.start() for match in re.finditer(pattern, data))
-                found = [start for start in starts if start < end] + found
-                if len(found) >= count:
-                    break
+            data = block.read()
+            likely = (pattern for pattern, needle in patterns.items() if needle in data)
+            starts = {block.start + match.start() for pattern in likely for match in re.finditer(pattern, data)}
+            found = sorted(start for start in starts if start < end) + found
+            if len(found) >= count:
+                break
         return found[-count:]
 
     def _lines(self, data: bytes, needles: set[bytes], found: dict[int, str]) -> set[bytes]:

@@ -71,8 +71,8 @@ def excerpt(text: str, focus: int = 0) -> str:
 def attempts(log: Log, count: int = 10) -> list[tuple[int, Log]]:
     """The last attempts in a log, each with its number. A log that has no such lines is one attempt."""
     # A log of ours begins with such a line, so a large one from elsewhere need not be read for them.
-    ours = log.part(log.start, log.start + BLOCK).last(b", attempt ", _ATTEMPT, 1)
-    starts = log.part(log.start if ours else log.end - 32 * BLOCK, log.end).last(b", attempt ", _ATTEMPT, count)
+    ours = log.part(log.start, log.start + BLOCK).last({_ATTEMPT: b", attempt "}, 1)
+    starts = log.part(log.start if ours else log.end - 32 * BLOCK, log.end).last({_ATTEMPT: b", attempt "}, count)
     headers = (re.search(r"\] job [^\s,]+, attempt (\d+), on ", log.text(at - 60, at + 26)) for at in starts)
     found = [(int(header[1]), at) for header, at in zip(headers, starts, strict=True) if header]
     ends = [*(at for _, at in found[1:]), log.end]

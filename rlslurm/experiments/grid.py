@@ -8,17 +8,14 @@ from dataclasses import dataclass
 
 import msgspec
 
+from rlslurm import workloads
 from rlslurm.config import overrides
 from rlslurm.config.settings import Request, Settings
 from rlslurm.errors import InputError
-from rlslurm.workloads import verl, verl_config
-from rlslurm.workloads.verl_config import ACTOR, ROLLOUT
 
 MAX_POINTS = 500
 _TOKEN = re.compile(r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|\\.|.""", re.DOTALL)
 _RANGE = re.compile(r"range\(\s*(-?\d{1,18})\s*,\s*(-?\d{1,18})\s*(?:,\s*(-?[1-9]\d{0,17})\s*)?\)", re.ASCII)
-_VERL_SEEDS = ("data.seed", f"{ROLLOUT}.seed", f"{ACTOR}.data_loader_seed", "critic.data_loader_seed")
-_ENGINE_SEEDS = (f"{ACTOR}.fsdp_config.seed", f"{ACTOR}.megatron.seed")
 
 
 @dataclass(frozen=True)
@@ -85,20 +82,24 @@ def seeds(text: str) -> list[int]:
 
 def seed_keys(settings: Settings) -> list[str]:
     """The keys that seed this job's trainer, as overrides write them. One that the user typed keeps its value."""
-    if settings.job.workload != "verl":
+    if not (keys := workloads.get(settings.job.workload).seed_keys(settings)):
         raise InputError(
-            f"only you know which key seeds a {settings.job.workload} job", fix="--seeds 1,2,3 --seed-key KEY"
+            f"only you know which key seeds the command of job {settings.job_name}", fix="--seeds 1,2,3 --seed-key KEY"
         )
-    release = verl_config.closest(settings.software.version)
-    # An example script chooses the backend for itself.
-    wanted = _VERL_SEEDS if settings.job.verl.example else _VERL_SEEDS + _ENGINE_SEEDS
-    known = release.defaults(verl.backend(settings))
-    keys = [key for key in wanted if key in known]
-    if "data.seed" not in known:
-        # Old releases read these without listing them. From 0.6 on, the rollout's config refuses unlisted keys.
-        keys += ["++data.seed", *([f"++{ROLLOUT}.seed"] if verl.version(settings) < (0, 6) else [])]
     typed = {key for key, item in settings.overrides.items() if item.origin == overrides.TYPED}
-    return [key for key in keys if key.lstrip("+") not in typed]
+    typed |= {assignment.partition("=")[0] for assignment in settings.request.set}
+    if not (free := [key for key in keys if key.lstrip("+") not in typed]):
+        raise InputError(f"--seeds would change nothing, since you gave {keys[0].lstrip('+')}", fix="give one of them")
+    return free
+
+
+def seeded(settings: Settings, seed: int, keys: Sequence[str]) -> Request:
+    """The request with the seed in each of these keys, or else in the workload's."""
+    request, words = settings.request, [f"{key}={seed}" for key in keys or seed_keys(settings)]
+    # A client's flags are keys of the job. A SkyRL job's overrides go to its server.
+    flags = [word for word in words if word.startswith("skyrl.options.")]
+    others = [word for word in words if word not in flags]
+    return msgspec.structs.replace(request, set=(*request.set, *flags), overrides=(*request.overrides, *others))
 
 
 def cells(request: Request, vary: Sequence[str], seed_list: Sequence[int]) -> Iterator[Cell]:

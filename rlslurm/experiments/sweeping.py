@@ -39,13 +39,12 @@ def _plan(cell: grid.Cell, name: str, seed_keys: Sequence[str]) -> Plan:
     settings, added = resolve(cell.request, Path.cwd()), []
     if named_dir := settings.overrides.get("trainer.default_local_dir"):
         raise InputError(f"each run of a sweep has its own directory, so {named_dir} cannot hold", fix="CHECKPOINT_DIR")
-    if cell.seed is not None:
-        added += [f"{key}={cell.seed}" for key in seed_keys or grid.seed_keys(settings)]
+    request = cell.request if cell.seed is None else grid.seeded(settings, cell.seed, seed_keys)
     # Otherwise W&B shows all of the runs under one name.
     named = any("trainer.experiment_name=" in word for word in cell.request.overrides)
     if settings.job.workload == "verl" and settings.job.wandb and not named:
         added.append(str(overrides.of("trainer.experiment_name", name)))
-    return make_plan(msgspec.structs.replace(cell.request, overrides=(*cell.request.overrides, *added)))
+    return make_plan(msgspec.structs.replace(request, overrides=(*request.overrides, *added)))
 
 
 @contextlib.contextmanager

@@ -13,9 +13,17 @@ if TYPE_CHECKING:
 # The W&B client prints this whatever the trainer.
 WANDB_LINK = r"View run .*?at:? (?P<wandb_url>https?://[!-~]{1,300})"
 # verl's console lines, which any program can print: "step:3 - reward:0.5".
-STEP_LINES = (
-    r"\bstep:(?P<step>\d{1,12}) - |Total training steps: (?P<total_steps>\d{1,12})|(?P<saving>Force saving checkpoint)|"
-    + WANDB_LINK
+# Its fully asynchronous rollouter inherits the line "Total training steps", where that counts rows times epochs.
+# Its own total is in weight versions, as its step lines and checkpoints are.
+STEP_LINES = "|".join(
+    (
+        r"\bstep:(?P<step>\d{1,12}) - ",
+        r"(?:^(?!.*\(FullyAsync).*Total training steps|Rollouter] required_samples .* total_train_steps): "
+        r"(?P<total_steps>\d{1,12})",
+        r"Rollouter] (?:Total rollout steps: (?P<total_samples>\d{1,12})|(?P<sampled_all>Streaming process completed))",
+        "(?P<saving>Force saving checkpoint)",
+        WANDB_LINK,
+    )
 )
 
 
@@ -26,7 +34,7 @@ class Work:
     command: list[str]
     overrides: list[Override]
     progress: str
-    """A pattern for the trainer's output, with any of the groups step, total_steps and wandb_url."""
+    """A pattern for the trainer's output, with any of the groups of STEP_LINES."""
     model: str = ""
     data: str = ""
     data_recipe: dict[str, str | int] = field(default_factory=dict)
@@ -48,6 +56,9 @@ class Workload(Protocol):
     """The metrics that `status` shows, "reward" among them: a heading, and a pattern for the trainer's name."""
 
     def plan(self, settings: Settings) -> Work: ...
+
+    def seed_keys(self, settings: Settings) -> list[str]:
+        """The overrides, or keys of the job, that seed the trainer. Empty if only the user can know them."""
 
     def checkpoints(self, run_dir: Path) -> list[int]:
         """The steps that have a whole checkpoint, in order."""

@@ -14,8 +14,18 @@ def plan(settings: Settings) -> Work:
     if not job.command:
         raise InputError(f"job {settings.job_name} has no command", fix='command = ["python", "train.py"]')
     return Work(
-        job.command, list(settings.overrides.values()), STEP_LINES, job.model, job.data.source, reports_steps=False
+        job.command,
+        list(settings.overrides.values()),
+        STEP_LINES,
+        job.model,
+        job.data.source,
+        reports_steps=False,
+        parts=["ray_jobs"],
     )
+
+
+def seed_keys(settings: Settings) -> list[str]:
+    return []
 
 
 def checkpoints(run_dir: Path) -> list[int]:

@@ -20,7 +20,7 @@ COLUMNS = {
     "length": "env/episode_len",
     "seconds": "time/step",
 }
-_PROGRESS = r"Global Step: +(?P<step>\d{1,12})|/(?P<total_steps>\d{1,12}) . Progress: |" + WANDB_LINK
+PROGRESS = r"Global Step: +(?P<step>\d{1,12})|/(?P<total_steps>\d{1,12}) . Progress: |" + WANDB_LINK
 _LOG_PATH, _NAME, _NODES = "runner.logger.log_path", "runner.logger.experiment_name", "cluster.num_nodes"
 
 
@@ -87,7 +87,7 @@ def plan(settings: Settings) -> Work:
         overrides=[overrides.of(key, value) for key, value in derived.items() if key not in given]
         + sizes.fitted(settings, job.rlinf)
         + [override for key, override in given.items() if key != _LOG_PATH],
-        progress=_PROGRESS,
+        progress=PROGRESS,
         model="" if own_model else job.model,
         total_steps=min((limit for limit in limits if type(limit) is int and limit >= 0), default=None),
         run_dir=str(_value(settings, _LOG_PATH) or ""),
@@ -97,6 +97,11 @@ def plan(settings: Settings) -> Work:
             "JOB_RLINF_DASHBOARD": settings.site.ray.dashboard or "ray.dashboard" not in settings.origins,
         },
     )
+
+
+def seed_keys(settings: Settings) -> list[str]:
+    """Not env.eval.seed, so that all runs are scored on the same episodes. A few configs list no actor.seed."""
+    return ["++actor.seed", "++env.train.seed"]
 
 
 def checkpoints(run_dir: Path) -> list[int]:

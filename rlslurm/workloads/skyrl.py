@@ -132,6 +132,11 @@ def plan(settings: Settings) -> Work:
     )
 
 
+def seed_keys(settings: Settings) -> list[str]:
+    """The GRPO client has a flag for it. The hello client's seeds are fixed."""
+    return ["skyrl.options.seed"] if settings.job.skyrl.client == "grpo" else []
+
+
 def checkpoints(run_dir: Path) -> list[int]:
     """A Tinker client saves by name, not by step, and SkyRL's examples save nothing to resume from."""
     return []

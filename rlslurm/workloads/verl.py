@@ -16,7 +16,7 @@ from rlslurm.workloads import verl_config, verl_example, verl_reward, verl_smoke
 from rlslurm.workloads import verl_layout as layout
 from rlslurm.workloads.base import STEP_LINES, Work
 from rlslurm.workloads.verl_checkpoints import checkpoints as checkpoints
-from rlslurm.workloads.verl_config import MODEL, REF, Config, Unknown
+from rlslurm.workloads.verl_config import ACTOR, MODEL, REF, ROLLOUT, Config, Unknown
 
 COLUMNS = {
     "reward": "critic/score/mean",
@@ -29,6 +29,8 @@ TRAINER = ["python3", "-m", "verl.trainer.main_ppo"]
 MEGATRON_CONFIG = "--config-name=ppo_megatron_trainer"
 # From this version on, Megatron is a config group, and its own config file is deprecated.
 _ENGINE_GROUP = (0, 8)
+_SEEDS = ("data.seed", f"{ROLLOUT}.seed", f"{ACTOR}.data_loader_seed", "critic.data_loader_seed")
+_ENGINE_SEEDS = (f"{ACTOR}.fsdp_config.seed", f"{ACTOR}.megatron.seed")
 _EXAMPLE = ["bash", "-c", 'set -euo pipefail; eval "$RLSLURM_CODE"; example::run "$@"', "rlslurm"]
 
 
@@ -48,6 +50,17 @@ def backend(settings: Settings) -> str:
     if engine and engine.value in ("dp", "megatron"):
         return "megatron" if engine.value == "megatron" else "fsdp"
     return "megatron" if "ppo_megatron_trainer" in " ".join(settings.job.command) else settings.job.backend
+
+
+def seed_keys(settings: Settings) -> list[str]:
+    # An example script chooses the backend for itself.
+    wanted = _SEEDS if settings.job.verl.example else _SEEDS + _ENGINE_SEEDS
+    known = verl_config.closest(version_name(settings)).defaults(backend(settings))
+    keys = [key for key in wanted if key in known]
+    if "data.seed" not in known:
+        # Old releases read these without listing them. From 0.6 on, the rollout's config refuses unlisted keys.
+        keys += ["++data.seed", *([f"++{ROLLOUT}.seed"] if version(settings) < (0, 6) else [])]
+    return keys
 
 
 def keys_name(settings: Settings) -> str:
@@ -177,9 +190,10 @@ def plan(settings: Settings) -> Work:
     # Checkpoints are found in the run directory, so naming one names the other. A smoke run keeps out of the job's.
     named = config.given.get("trainer.default_local_dir")
     run_dir = named.value if named and (not smoke or named.origin == overrides.TYPED) else ""
-    total = config.given.get("trainer.total_training_steps")
+    # The fully asynchronous trainer ignores this key.
+    total = None if "fully_async" in " ".join(command) else config.given.get("trainer.total_training_steps")
     record = settings.software.version not in verl_config.shipped() and not job.command and not job.code.verl
-    extras = {"verl_keys": record, "verl_example": example, "verl_reward": job.code.reward}
+    extras = {"verl_keys": record, "verl_example": example, "verl_reward": job.code.reward, "ray_jobs": job.command}
     return Work(
         command=command,
         overrides=[item for item in config.given.values() if item is not named],

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import resource
 import shutil
 import signal
@@ -19,7 +20,7 @@ step, aborted = Path(os.environ["RLSLURM_STEP"]), []
 for process in psutil.Process(int(sys.argv[1])).children(recursive=True):
     with contextlib.suppress(psutil.Error, OSError, subprocess.SubprocessError):
         title = " ".join(process.cmdline()).strip()
-        helper = any(part in title for part in ("/programs/watch.py", "/programs/stacks.py", "/ray/", "ray::IDLE"))
+        helper = re.search(r"/programs/(watch|stacks|ray_jobs)\.py|/ray/|ray::IDLE", title)
         if "python" in process.exe() and not helper:
             print(f"==== {process.pid} ({process.status()}): {title:.200}", flush=True)
             spy = ["py-spy", "dump", "--pid", str(process.pid)]

@@ -11,7 +11,8 @@ import time
 
 NODE, STEP_LINES, PROGRESS, FAULTS, *COMMAND = sys.argv[1:]
 faults: dict[str, str] = json.loads(FAULTS)
-nan_steps, aborted = 0, False
+nan_steps, aborted, total = 0, False, 0
+STEP = os.environ["RLSLURM_STEP"]
 
 
 def say(kind: str, value: object) -> None:
@@ -25,12 +26,16 @@ def keep(path: str, text: str) -> None:
 
 def read(line: str) -> None:
     """Each named group of the progress pattern is a fact about the run."""
-    global nan_steps, aborted
+    global nan_steps, aborted, total
+    stepped = False
     for match in re.finditer(PROGRESS, line):
         facts = {key: int(text) if text.isdecimal() else text for key, text in match.groupdict().items() if text}
         for kind, value in facts.items():
             say(kind, json.dumps(value))
+        total = int(facts.get("total_steps", total))
         if "step" in facts:
+            stepped = True
+            keep(f"{STEP}/{'done' if 0 < total <= int(facts['step']) else 'stepped'}", "")
             keep(STEP_LINES, f"{time.time():.1f} {line[match.start() :]}")
             if norm := re.search(r"grad_norm[:=](?:\w[\w.]*\()?(-?\w+)", line):
                 nan_steps = nan_steps + 1 if norm[1] in ("nan", "inf") else 0
@@ -41,11 +46,11 @@ def read(line: str) -> None:
     if kind := next((kind for kind, pattern in faults.items() if re.search(pattern, line)), ""):
         say("fault", f"{kind} {(re.findall(r'ip=([0-9.]+)', line) or [''])[0]}")
         faults.clear()
-    elif not faults and re.search(r"\bstep:\d", line):
+    elif stepped and not faults:
         faults.update(json.loads(FAULTS))
         say("fault", "")
     if aborted := aborted or "Fatal Python error" in line:
-        keep(f"{os.environ['RLSLURM_STEP']}/trainer-output", line)
+        keep(f"{STEP}/trainer-output", line)
 
 
 try:

@@ -55,7 +55,7 @@ nodes::listen() {
     flaky) NODE=$node FAULT=yes && die "$value" ;;
     lost) NODE=$node && die "$value" ;;
     ray::start_node) ((value == 0)) || { NODE=$node && die "ray start ended with status $value"; } ;;
-    total_steps | from_step | wandb_url | warning) event note "\"$kind\":$value" ;;
+    total_steps | total_samples | from_step | wandb_url | warning) event note "\"$kind\":$value" ;;
   esac
 }
 

@@ -38,15 +38,24 @@ train::judge() {
     retry::find_fault
     die "the trainer exited with status $1" "$1"
   fi
+  # verl's fully asynchronous trainer ends with its samples. It loses some to a restart or a full queue.
+  if [[ -n ${ANSWERS[sampled_all ${NODES[0]}]:-} ]]; then
+    ((reached)) || die "the samples ran out before the first training step; raise rollout.total_rollout_steps"
+    ((reached >= $3)) || log "every sample was generated; those that reached the trainer made $reached of $3 steps"
+    return
+  fi
   [[ -z $4 ]] || ((reached >= $3)) || retry::at_deadline
   # Ray can drop an actor's last line. Without checkpoints, nothing else would tell of that step.
   [[ -z $2 || -n $4 ]] || ((saved)) || reached=$((reached + 1))
-  [[ $JOB_REPORTS_STEPS == false ]] || ((reached >= $3)) ||
+  if [[ $JOB_REPORTS_STEPS == true ]] && ((reached < $3)); then
+    retry::find_fault
     die "the trainer exited with status 0 at step $reached of $3; its epochs may have run out"
+  fi
 }
 
-# The number of steps that this job's trainer has announced, if it has.
-train::total() { sed -n "s/.*\"job_id\":\"$JOB_ID\".*\"total_steps\":\([0-9]*\).*/\1/p" "$RUN_DIR/events.jsonl" | tail -n 1; }
+# train::total [samples]: the number of steps, or of samples, that this job's trainer has announced, if it has.
+# shellcheck disable=SC2120
+train::total() { sed -n "s/.*\"job_id\":\"$JOB_ID\".*\"total_${1:-steps}\":\([0-9]*\).*/\1/p" "$RUN_DIR/events.jsonl" | tail -n 1; }
 
 train::is_done() {
   local -r total=$(train::total)
@@ -63,7 +72,11 @@ train::drive() {
 }
 
 # ray::watch COMMAND…: run the trainer, and report its progress to the batch script.
-ray::watch() { program watch.py "$NODE" "$RUN_DIR/metrics/attempt-$ATTEMPT.log" "$JOB_PROGRESS" "$JOB_FAULTS" "$@"; }
+ray::watch() {
+  TRAINER=("$@")
+  optional ray_jobs::wrap
+  program watch.py "$NODE" "$RUN_DIR/metrics/attempt-$ATTEMPT.log" "$JOB_PROGRESS" "$JOB_FAULTS" "${TRAINER[@]}"
+}
 
 # The step of the last checkpoint, by verl's convention. A workload with another redefines this.
 # shellcheck disable=SC2317,SC2329

@@ -74,6 +74,9 @@ workload::train() {
   if ((own)) && total=$(train::total) && [[ -n $total ]]; then
     # verl 0.7 skips an epoch when it resumes at the end of one, so the steps alone are to end the run.
     HYDRA+=(++trainer.total_training_steps="$total" ++trainer.total_epochs=$((total + 1)))
+    # The fully asynchronous trainer is ended by its samples instead.
+    total=$(train::total samples)
+    [[ -z $total ]] || HYDRA+=(++rollout.total_rollout_steps="$total" ++trainer.total_epochs=$((total + 1)))
   fi
   ray::watch "${JOB_COMMAND[@]}" "${HYDRA[@]}"
 }

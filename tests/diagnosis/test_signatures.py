@@ -1,14 +1,21 @@
 """The signatures know the real wordings, can be extended, and agree with the script's patterns and the manual."""
 
 import csv
+import json
+import os
 import re
+import subprocess
+import sys
 
 import pytest
 
+from rlslurm.assets import TEMPLATES
 from rlslurm.config import signatures
 from rlslurm.config.signatures import built_in, retry_patterns
 from rlslurm.diagnosis import manual
-from tests.diagnosis.logs import OOM, of_lines, why
+from rlslurm.workloads import rlinf, skyrl
+from rlslurm.workloads.base import STEP_LINES
+from tests.diagnosis.logs import OOM, TIMEOUT, of_lines, step, why
 from tests.diagnosis.wordings import WORDINGS
 from tests.support import ROOT, cli, shared, write
 
@@ -20,10 +27,39 @@ lines = ["LustreError: {} was evicted by {target};"]
 retry = "elsewhere"
 """
 EVICTED = "LustreError: 167-0: This client was evicted by OST0004; in progress operations will fail"
+STEPS = [
+    (STEP_LINES, "(TaskRunner pid=1) step:{} - critic/score/mean:0.3"),
+    (rlinf.PROGRESS, "│ Global Step: {:4d}/1000 │ Progress: ░░░░ │  0.1% │"),
+    (skyrl.PROGRESS, "2026-01-01 10:00:00,123 INFO Train step {}: {{'rollout/avg_reward': 0.25}}"),
+    (skyrl.PROGRESS, "      step {}/400 tokens=16 loss=3.5"),
+]
+
+
+def retry_verdicts(*lines, site_file=None, progress=STEP_LINES):
+    """What the script's watch.py tells the batch script as a trainer prints these lines. A step clears a verdict."""
+    write("output", "\n".join(lines) + "\n")
+    watch = [sys.executable, TEMPLATES / "programs/watch.py", "n1", "steps", progress]
+    argv = ["sh", "-c", '"$@" 3>&1 >/dev/null', "sh", *watch, json.dumps(retry_patterns(site_file)), "cat", "output"]
+    said = subprocess.check_output(argv, text=True, env=os.environ | {"RLSLURM_STEP": "."})
+    return re.findall(r"^@rlslurm n1 fault (\w*)", said, re.MULTILINE)
 
 
 def retry_verdict(line, site_file=None):
-    return next((name for name, pattern in retry_patterns(site_file).items() if re.search(pattern, line)), None)
+    return next(iter(retry_verdicts(line, site_file=site_file)), None)
+
+
+@pytest.mark.parametrize(("progress", "line"), STEPS)
+def test_a_step_of_any_trainer_shows_that_an_earlier_fault_has_passed(progress, line):
+    steps = [line.format(number) for number in range(1, 301)]
+    assert retry_verdicts(TIMEOUT, *steps, OOM, progress=progress) == ["yes", "", "never"]
+    assert retry_verdicts(*steps, TIMEOUT, OOM, progress=progress) == ["yes"]
+    assert of_lines(OOM, *steps, "OSError: [Errno 28] No space left on device")["cause"] == "disk-full"
+    assert of_lines(OOM, *steps)["cause"] is None
+
+
+def test_why_knows_the_steps_of_skyrls_own_trainer():
+    steps = [f"INFO | tracking:log - Step {number}: " for number in range(9)]
+    assert of_lines(OOM, *steps, "OSError: [Errno 28] No space left on device")["cause"] == "disk-full"
 
 
 @pytest.mark.parametrize("cause", WORDINGS)
@@ -61,17 +97,16 @@ def test_real_healthy_logs_have_no_cause_wherever_they_are_cut():
 def test_the_script_retries_only_what_the_table_says():
     for cause, lines in WORDINGS.items():
         kind = built_in().kinds[cause]
-        verdicts = {retry_verdict(line) for line in lines}
-        assert verdicts <= {None, kind.retry.replace("no", "never")}, cause
-        assert not kind.watch or verdicts != {None}, cause
+        verdicts = set(retry_verdicts(*(text for line in lines for text in (line, step(1))))) - {""}
+        assert verdicts <= {kind.retry.replace("no", "never")}, cause
+        assert not kind.watch or verdicts, cause
     assert {retry_verdict(line) for line in WORDINGS["gpu-fault"]} == {"elsewhere"}
     assert max(map(len, retry_patterns().values())) < 400
 
 
 def test_nothing_in_a_real_healthy_log_decides_a_retry():
-    pattern = re.compile("|".join(retry_patterns().values()))
     for log in shared("samples/verl").glob("*.log"):
-        assert not pattern.search(log.read_text())
+        assert not retry_verdicts(log.read_text())
 
 
 @pytest.mark.parametrize("place", ["signatures.toml", "../user/rlslurm/signatures.toml"])

@@ -80,6 +80,24 @@ def test_each_release_of_verl_takes_the_seeds_keys(version, backend):
     assert config.actor_rollout_ref.rollout.get("seed") == (None if version == "0.7.1" else 1234)
 
 
+FORK = ["--set", "code.verl=fork", "--set", "code.verl_version=0.9.1"]
+
+
+@pytest.mark.parametrize(
+    ("args", "words"),
+    [
+        (["sunk", "grpo-qwen3-8b", *FORK], ["data.seed=8", "rollout.seed=8", "fsdp_config.seed=8", "loader_seed=8"]),
+        (["rocm", "libero-grpo"], ["++actor.seed=8", "++env.train.seed=8"]),
+        (["rocm", "tinker-grpo-gsm8k"], ["--seed=8"]),
+    ],
+)
+def test_seeds_reach_a_fork_and_every_trainer(scene, args, words):
+    write("fork/verl/__init__.py", "")
+    jobs = answer("sweep", "--site", *args, "--seeds", "7,8", "--no-check", "--set", "storage.root=.")
+    script = Path(jobs[1]["run_dir"], "job.sbatch").read_text()
+    assert [word for word in words if word not in script] == []
+
+
 @pytest.mark.parametrize(
     ("args", "message"),
     [
