@@ -1,12 +1,17 @@
-"""What a file of data holds, without reading more of it than that takes."""
+"""What a file in verl's form holds, without reading more of it than that takes."""
 
-import csv
-import json
+import functools
+from array import array
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
+from typing import Any
+
+from rlslurm.checks import converter
 
 MAX_TEXT_BYTES = 64 << 20
+MAX_COMPARED_ROWS = 500_000
 
 
 class Unreadable(Exception):
@@ -14,56 +19,81 @@ class Unreadable(Exception):
 
 
 @dataclass(frozen=True)
+class Columns:
+    """The names that verl reads."""
+
+    prompt: str = "prompt"
+    source: str = "data_source"
+    media: tuple[tuple[str, str], ...] = ()
+
+
+@dataclass(frozen=True)
 class Contents:
     rows: int | None
-    """No fewer than there are."""
+    """An upper bound on the number of rows."""
     columns: frozenset[str]
     sources: frozenset[str] = frozenset()
-    """The values in the column that chooses a reward function."""
+    """The names that choose a reward function."""
+    prompts: Sequence[int] | None = None
+    """A hash of each row's prompt, unless there are too many rows."""
 
 
-def _parquet(file: Path, source_column: str) -> Contents | None:
+def of_rows(rows: Iterable[dict[str, Any]], names: Columns) -> Contents:
+    mapping = converter.module("mapping").Mapping({}, dict(names.media))
+    count, columns, sources, prompts = 0, set[str](), set[str](), array("Q")
+    for row in rows:
+        count += 1
+        columns.update(row)
+        if names.source in row:
+            info = row.get("extra_info")
+            sources.add(str((isinstance(info, dict) and info.get("rlslurm_scorer")) or row[names.source]))
+        if names.prompt in row:
+            prompts.extend(mapping.hashes(row | {"prompt": row[names.prompt], "reward_model": None}))
+    return Contents(count, frozenset(columns), frozenset(sources), prompts)
+
+
+def parquet_rows(file: Path) -> int:
     try:
-        pyarrow, parquet = import_module("pyarrow"), import_module("pyarrow.parquet")
-    except ImportError:
-        return None
-    try:
-        with file.open("rb") as stream:
-            table = parquet.ParquetFile(stream)
-            columns = frozenset(table.schema_arrow.names)
-            values = (
-                table.read([source_column], use_threads=False)[0].unique().to_pylist()
-                if source_column in columns
-                else []
-            )
-            return Contents(table.metadata.num_rows, columns, frozenset(map(str, values)))
-    except pyarrow.ArrowException as error:
+        return int(import_module("pyarrow.parquet").read_metadata(file).num_rows)
+    except (OSError, ValueError) as error:
         raise Unreadable(str(error)) from None
 
 
-def _text(file: Path, source_column: str) -> Contents | None:
-    if file.stat().st_size > MAX_TEXT_BYTES:
-        return None
-    text = file.read_text(encoding="utf-8-sig")
-    if file.suffix == ".csv":
-        rows = list(csv.DictReader(text.splitlines(keepends=True)))
-    elif text.lstrip().startswith("["):
-        rows = json.loads(text)
-    else:
-        rows = [json.loads(line) for line in text.split("\n") if line.strip()]
-    if not all(isinstance(row, dict) for row in rows):
-        return None
-    columns = frozenset(str(name) for row in rows for name in row)
-    return Contents(len(rows), columns, frozenset(str(row[source_column]) for row in rows if source_column in row))
+def _parquet(file: Path, names: Columns) -> Contents:
+    parquet, count = import_module("pyarrow.parquet"), parquet_rows(file)
+    with parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False) as table:
+        columns = frozenset(table.schema_arrow.names)
+        if count > MAX_COMPARED_ROWS:
+            batches = table.iter_batches(columns=[names.source], use_threads=False) if names.source in columns else ()
+            sources = {str(value) for batch in batches for value in batch[0].unique().to_pylist()}
+            return Contents(count, columns, frozenset(sources))
+        media = converter.module("mapping").MEDIA | dict(names.media)
+        wanted = [names.prompt, names.source, "extra_info.rlslurm_scorer", *media.values()]
+        batches = table.iter_batches(256, columns=wanted, use_threads=False)
+        found = of_rows((row for batch in batches for row in batch.to_pylist()), names)
+    return Contents(count, columns, found.sources, found.prompts)
 
 
-def read(file: Path, source_column: str) -> Contents | None:
-    """None where it cannot be told: no pyarrow, a large text file, or a form that only the loader knows."""
+@functools.lru_cache(maxsize=64)
+def _read(file: Path, names: Columns, _stamp: object) -> Contents | None:
     try:
         if file.suffix == ".parquet":
-            return _parquet(file, source_column)
-        return _text(file, source_column) if file.suffix in (".json", ".jsonl", ".csv") else None
-    except OSError as error:
-        raise Unreadable(error.strerror or str(error)) from None
-    except (ValueError, RecursionError, csv.Error):
-        return None  # The loader takes more forms of JSON than these two.
+            return _parquet(file, names)
+        if file.suffix not in (".json", ".jsonl") or file.stat().st_size > MAX_TEXT_BYTES:
+            return None
+        return of_rows((row for _, row in converter.module("objects").read(file, {})), names)
+    except (SystemExit, UnicodeError):
+        return None  # verl's loader takes more forms of JSON than ours.
+    except (OSError, ValueError) as error:
+        raise Unreadable(getattr(error, "strerror", None) or str(error)) from None
+
+
+def read(file: Path, names: Columns) -> Contents | None:
+    """None where it cannot be told: no pyarrow, a large text file, or a form that only verl's loader knows."""
+    return _read(file, names, converter.stamp([file])) if converter.can_read(file) else None
+
+
+def shared_prompts(train: Iterable[Contents], test: Iterable[Contents]) -> int:
+    """How many different prompts are on both sides."""
+    tested = {prompt for found in test for prompt in found.prompts or ()}
+    return len({prompt for found in train for prompt in found.prompts or () if prompt in tested})

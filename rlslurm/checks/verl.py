@@ -73,6 +73,7 @@ def check(plan: Plan, project: Path, inputs: Inputs, run_dir: Path | None) -> It
         yield Finding("unknown", "verl", f"verl's settings were not checked: {reason}", said)
         # Another trainer may read a path in its own way.
         yield from soften(verl_paths.inputs(Case(plan, project, Config((), {}, given), None, {})), sure=False)
+        yield from verl_data.for_any_trainer(Case(plan, project, Config((), _agreed(backend), given), None, {}), inputs)
         return
     config = Config(version, release.defaults(backend) if release else _agreed(backend), given)
     sure = _is_certain(settings, shipped, release)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from rlslurm import extras
 from rlslurm.checks import datafiles, verl_paths, verl_sources
-from rlslurm.checks.datafiles import Contents, Unreadable
+from rlslurm.checks.datafiles import Columns, Contents, Unreadable
 from rlslurm.checks.finding import Finding, soften
 from rlslurm.checks.verl_case import Case
 from rlslurm.errors import nearest
@@ -45,7 +45,7 @@ def _unscored(case: Case, names: Iterable[str], where: object, mapped: bool = Fa
         )
 
 
-def _contents(case: Case, file: Path, found: Contents) -> Iterator[Finding]:
+def _contents(case: Case, file: object, found: Contents, mapped: bool = False) -> Iterator[Finding]:
     config = case.config
     has = f"it has: {', '.join(sorted(found.columns)) or 'no rows'}"
     needed = [config["data.prompt_key"], *([config["data.reward_fn_key"], "reward_model"] * _scored_by_verl(case))]
@@ -54,7 +54,7 @@ def _contents(case: Case, file: Path, found: Contents) -> Iterator[Finding]:
             f"data.prompt_key={nearest(missing[0], found.columns)}" if missing[0] == needed[0] and found.columns else ""
         )
         yield Finding("error", "data", f"{file} has no column {' or '.join(missing)}", (has,), fix)
-    yield from _unscored(case, found.sources, file)
+    yield from _unscored(case, found.sources, file, mapped)
 
 
 def _rows(case: Case, rows: int) -> Iterator[Finding]:
@@ -81,38 +81,83 @@ def _rows(case: Case, rows: int) -> Iterator[Finding]:
         )
 
 
-def _ready(case: Case, file: Path | None, found: list[Finding]) -> int | None:
-    """Check a file that is in verl's form, and count its rows."""
+def _columns(case: Case) -> Columns:
+    prompt, source = str(case.config["data.prompt_key"]), str(case.config["data.reward_fn_key"])
+    return Columns(prompt, source, tuple(data.media(case.plan.work).items()))
+
+
+def _ready(case: Case, file: Path | None, found: list[Finding]) -> Contents | None:
+    """Check a file that is in verl's form."""
     try:
-        key = str(case.config["data.reward_fn_key"])
-        contents = datafiles.read(file, key) if file and os.path.isfile(file) else None
+        contents = datafiles.read(file, _columns(case)) if file and os.path.isfile(file) else None
     except Unreadable as error:
         found.append(Finding("error", "data", f"{file} cannot be read as {file and file.suffix[1:]}", (str(error),)))
         return None
-    found += _contents(case, file, contents) if file and contents else []
-    return contents.rows if contents else None
+    found += _contents(case, file, contents) if contents else []
+    return contents
+
+
+def _overlap(case: Case, train: list[Contents | None], test: list[Contents | None]) -> Iterator[Finding]:
+    """verl reads the files in overrides as they are, so nothing drops the prompts that both sides have."""
+    if count := datafiles.shared_prompts(filter(None, train), filter(None, test)):
+        yield Finding(
+            "error",
+            "data",
+            f"{count:,} prompt(s) would be both trained and validated on",
+            tuple(f"{key} comes from {item.origin}" for key, item in case.config.given.items() if key in (TRAIN, TEST)),
+            "name the files in [data] and [[data.validation]], which drops those from training; "
+            "or --set data.allow_overlap=true",
+        )
+    elif any(found is None or found.prompts is None for found in (*train, *test)):
+        problem = "not all prompts could be read here, so some may be both trained and validated on"
+        yield Finding("unknown", "data", problem, fix="name the files in [data] and [[data.validation]]")
 
 
 def _survey(case: Case, inputs: Inputs, certain: list[Finding], found: list[Finding]) -> None:
     """What the conversion would refuse is `certain`. The rest depends on verl."""
-    given, counts = case.config.given, list[int | None]()
+    given, settings, work = case.config.given, case.plan.settings, case.plan.work
     cached = inputs.data if inputs.data not in inputs.missing else None
-    specs = [] if cached else data.sources(case.plan.settings, case.plan.work)
-    for spec, source in zip(specs, verl_sources.survey(specs, case.project), strict=True):
+    source = verl_sources.Survey()
+    if specs := [] if cached else data.sources(settings, work):
+        source = verl_sources.survey(specs, data.recipe(settings, work), case.project, _columns(case))
         certain += source.findings
-        found += _unscored(case, source.names, spec["source"], mapped=True)
-        for file in source.ready:
-            _ready(case, file, found)
-        counts += [] if TRAIN in given else [source.rows]
+        converted = list(source.splits.values())
+        found += (finding for contents in converted for finding in _contents(case, work.data, contents, mapped=True))
+        found += _unscored(case, source.names.difference(*(c.sources for c in converted)), work.data, mapped=True)
+    sides: dict[str, list[Contents | None]] = {}
     for key, split in ((TRAIN, "train"), (TEST, "test")):
-        files = [verl_paths.on_host(case, text) for text in verl_paths.texts(case, key)]
-        files += [cached / f"{split}.parquet"] if cached and key not in given else []
-        counts += [_ready(case, file, found) for file in files] * (key == TRAIN)
-    if counts and None not in counts:
+        if key in given:
+            files = [verl_paths.on_host(case, text) for text in verl_paths.texts(case, key)]
+            sides[key] = [_ready(case, file, found) for file in files] or [None]
+        elif cached:
+            sides[key] = [_ready(case, cached / f"{split}.parquet", found)]
+        else:
+            sides[key] = [source.splits.get(split), *([] if source.whole else [None])]
+    counts = [source.rows] if specs and TRAIN not in given else [one.rows if one else None for one in sides[TRAIN]]
+    if (TRAIN in given or TEST in given) and not settings.job.data.allow_overlap:
+        overlap = _overlap(case, sides[TRAIN], sides[TEST])
+        certain += (finding for finding in overlap if finding.level == "error" or None not in counts)
+    if None not in counts:
         found += _rows(case, sum(filter(None, counts)))
-    elif not certain:
+    elif not any(finding.level != "note" for finding in certain):
         fix = "" if importlib.util.find_spec("pyarrow") else extras.hint("data")
         found.append(Finding("unknown", "data", "the data is not at hand in a form that can be read here", fix=fix))
+
+
+def _unused(case: Case) -> Iterator[Finding]:
+    settings = case.plan.settings
+    if settings.job.data.validation and any(one.held_out for one in (settings.job.data, *settings.job.data.more)):
+        yield Finding("warning", "data", "held_out is not used: with data.validation, nothing is held out")
+
+
+def for_any_trainer(case: Case, inputs: Inputs) -> list[Finding]:
+    """The errors that do not depend on verl's settings: those of the conversion, and prompts on both sides."""
+    certain: list[Finding] = []
+    with contextlib.suppress(Unknown):
+        _survey(case, inputs, certain, [])
+    return [
+        finding for finding in certain if finding.level == "error" and "data.custom_cls.path" not in case.config.given
+    ]
 
 
 def check(case: Case, inputs: Inputs, sure: bool) -> Iterator[Finding]:
@@ -124,5 +169,6 @@ def check(case: Case, inputs: Inputs, sure: bool) -> Iterator[Finding]:
     found: list[Finding] = []
     with contextlib.suppress(Unknown):
         _survey(case, inputs, certain, found)
+    yield from _unused(case)
     yield from certain
     yield from soften(found, sure)

@@ -1,102 +1,101 @@
-"""A job's [data] before it is converted: text files go through the very code that the job will run on them."""
+"""A job's [data] before it is converted: local files go through the very code that the job will run on them."""
 
 import functools
-import math
+import itertools
+import json
 import os
-import runpy
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from rlslurm import assets
-from rlslurm.checks import datafiles
-from rlslurm.checks.datafiles import Unreadable
+from rlslurm.checks import converter, datafiles
+from rlslurm.checks.datafiles import Columns, Contents, Unreadable
 from rlslurm.checks.finding import Finding
 from rlslurm.script import data
 
 KNOWN_ROWS = {"openai/gsm8k": 7473, "generated": 2000}
-_KINDS = ("parquet", "jsonl", "json", "csv", "tsv")
+# Of more data than this, only the first rows are checked.
+MAX_BYTES, MAX_ROWS, FIRST_ROWS = 16 << 20, 200_000, 1000
 
 
-@dataclass
+@dataclass(frozen=True)
 class Survey:
-    """What is known of one source."""
-
     rows: int | None = None
-    """For training. No fewer than there are."""
-    names: set[str] = field(default_factory=set)
-    """The values of data_source."""
-    ready: list[Path] = field(default_factory=list)
-    """Files that are in verl's form already."""
-    findings: list[Finding] = field(default_factory=list)
+    """An upper bound on the number of training rows."""
+    splits: dict[str, Contents] = field(default_factory=dict)
+    """The rows that were converted here, under "train" and "test"."""
+    whole: bool = False
+    """Whether those are all the rows."""
+    names: frozenset[str] = frozenset()
+    """The values of data_source that the job itself gives."""
+    findings: tuple[Finding, ...] = ()
 
 
-@functools.cache
-def _program() -> dict[str, Any]:
-    return runpy.run_path(str(assets.TEMPLATES / "programs/own_rows.py"))
+def _files(text: str, spec: dict[str, Any], project: Path) -> list[Path] | None:
+    """The data files of a source, or None if they cannot be read here."""
+    path = data.on_host(text, project)
+    if path is None or not os.access(path, os.R_OK):
+        return None
+    files: list[Path] = converter.module("sources").data_files(path, spec)
+    return files if all(map(converter.can_read, files)) else None
 
 
-def _files(path: Path | None, spec: dict[str, Any], names: list[str]) -> list[Path]:
-    """By the rules of programs/dataset.py."""
-    if path is None or not os.path.isdir(path):
-        return [path] if path and os.path.isfile(path) and "train" in names else []
-    folder = path / spec.get("config", "main" if os.path.isdir(path / "socratic") else "")
-    folder = folder if os.path.isdir(folder) else path
-    groups = (
-        [*folder.glob(f"{name}.{kind}"), *folder.glob(f"{name}[.-]*.{kind}")] for name in names for kind in _KINDS
-    )
-    return sorted(next(filter(None, groups), []))
+def _at_hand(spec: dict[str, Any], project: Path) -> dict[str, Any] | None:
+    """A source, less its part that only the job can read."""
+    other = spec.get("test_source")
+    has_other = bool(other) and _files(str(other), spec, project) is not None
+    alone = {key: value for key, value in spec.items() if key != "test_source"}
+    if _files(spec["source"], spec, project) is None:
+        return alone | {"source": other, "label": "test", "scorer": spec.get("name")} if has_other else None
+    return alone | {"test_split": "none", "held_out": 0} if other and not has_other else spec
 
 
-def _count(file: Path, spec: dict[str, Any], found: Survey, limit: int | None) -> int | None:
-    program, mapped = _program(), bool({"prompt", "answer"} & set(spec))
+def _parquet_rows(files: list[Path]) -> int | None:
+    """None unless all are parquet files, which tell their length."""
     try:
-        if file.suffix == ".parquet":
-            if not (contents := datafiles.read(file, "")):
-                return None
-            count, rows = contents.rows, [dict.fromkeys(sorted(contents.columns))]
-        elif file.stat().st_size > datafiles.MAX_TEXT_BYTES:
-            return None
-        else:
-            rows = program["read_text"](file, spec)
-            count = len(rows)
-        if rows and not mapped and {"prompt", "reward_model"} <= set(rows[0]):
-            found.ready += [] if "name" in spec else [file]
-            return count
-        for row in rows[:limit]:
-            program["require_columns" if file.suffix == ".parquet" else "convert"](row, spec, str(file))
-        found.names.add(spec.get("name", "openai/gsm8k"))
-        return count
+        return sum(map(datafiles.parquet_rows, files)) if all(file.suffix == ".parquet" for file in files) else None
+    except Unreadable:
+        return None
+
+
+@functools.lru_cache(maxsize=16)
+def _convert(request: str, files: tuple[Path, ...], names: Columns, _stamp: object) -> Survey:
+    recipe, paths = json.loads(request)
+    size = sum(os.path.getsize(file) for file in files if os.path.exists(file))
+    whole = size <= MAX_BYTES and (_parquet_rows([f for f in files if f.suffix == ".parquet"]) or 0) <= MAX_ROWS
+    for spec in () if whole else recipe["sources"]:
+        spec |= {key: min(spec.get(key, FIRST_ROWS), FIRST_ROWS) for key in ("max_train_rows", "max_test_rows")}
+        spec["held_out"] = 0
+    split = converter.module("split").Split(recipe, paths)
+    try:
+        groups = itertools.groupby(split.rows(), key=lambda item: item[0])
+        splits = {name: datafiles.of_rows((row for _, row in rows), names) for name, rows in groups}
     except SystemExit as refusal:
-        found.findings.append(Finding("error", "data", str(refusal)))
-    except (Unreadable, OSError) as error:
-        found.findings.append(Finding("error", "data", f"{file} cannot be read as {file.suffix[1:]}", (str(error),)))
-    return None
+        return Survey(findings=(Finding("error", "data", str(refusal)),))
+    if whole:
+        notes = [note for note in split.notes if "; " in note or note.startswith("not read")]
+        return Survey(split.counts["train"], splits, True, findings=tuple(Finding("note", "data", n) for n in notes))
+    problem = f"the data is large, so only the first {FIRST_ROWS:,} rows of each source were checked"
+    finding = Finding("unknown", "data", problem, fix="rlslurm preview, which reads all of it")
+    return Survey(_parquet_rows(list(files)), splits, findings=(finding,))
 
 
-def _survey(spec: dict[str, Any], project: Path) -> Survey:
-    found, source = Survey(names={spec["name"]} if "name" in spec else set()), data.on_host(spec["source"], project)
-    first, apart = spec.get("train_split", "train"), spec.get("test_source")
-    names = [spec["test_split"]] if "test_split" in spec else ["test", "validation", *["train"] * bool(apart)]
-    train, test = _files(source, spec, [first]), _files(data.on_host(apart, project) if apart else source, spec, names)
-    counts = [_count(file, spec, found, spec.get("max_train_rows")) for file in train]
-    for file in test:
-        _count(file, spec, found, spec.get("max_test_rows"))
-    if source is None:
-        found.rows = KNOWN_ROWS.get(spec["source"]) if first == "train" else None
-    elif os.path.exists(source) and None not in counts:
-        found.rows = total = sum(filter(None, counts))
-        share = 0 if test or apart else spec.get("held_out", 0.05)
-        held = math.ceil(share if share >= 1 else round(share * total, 6))
-        if held >= total:
-            problem = f"has {total} row(s), too few to hold out {held}" if total else f"has no rows for {first}"
-            found.findings.append(Finding("error", "data", f"{source} {problem}"))
-        found.rows = total - held if total > held else None
-    if limit := spec.get("max_train_rows"):
-        found.rows = min(found.rows or limit, limit)
-    return found
+def survey(specs: list[dict[str, Any]], recipe: dict[str, Any], project: Path, names: Columns) -> Survey:
+    """`recipe` has the settings that hold for all of these sources."""
+    parts = [_at_hand(spec, project) for spec in specs]
+    local = [part for part in parts if part]
+    files = tuple(file for spec in local for text in data.paths([spec]) for file in _files(text, spec, project) or ())
+    paths = [str(data.on_host(text, project)) for text in data.paths(local)]
+    found = _convert(json.dumps([recipe | {"sources": local}, paths]), files, names, converter.stamp(files))
 
-
-def survey(specs: list[dict[str, Any]], project: Path) -> Iterator[Survey]:
-    return (_survey(spec, project) for spec in specs)
+    counts, trained = [found.rows], [spec for spec in specs if "label" not in spec]
+    for spec, part in zip(trained, parts, strict=False):
+        if not part or "label" in part:
+            known = KNOWN_ROWS.get(spec["source"]) if spec.get("train_split", "train") == "train" else None
+            counts.append(min(filter(None, (known, spec.get("max_train_rows"))), default=None))
+    rows = None if None in counts else sum(filter(None, counts))
+    if all("max_train_rows" in spec for spec in trained):
+        limit = sum(spec["max_train_rows"] for spec in trained)
+        rows = limit if rows is None else min(rows, limit)
+    given = frozenset(filter(None, (spec.get("scorer" if "label" in spec else "name") for spec in specs)))
+    return replace(found, rows=rows, whole=found.whole and parts == specs, names=given)

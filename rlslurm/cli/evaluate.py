@@ -55,7 +55,9 @@ def _show(found: list[Evaluation], as_json: bool) -> None:
 @click.command()
 @click.argument("words", nargs=-1, metavar="[RUN] [OVERRIDE]...", shell_complete=completion.run_first)
 @click.option("--step", "steps", multiple=True, metavar="STEPS", help="Such as 0,20,40, or all. [default: last]")
-@click.option("--data", default="", metavar="SOURCE", help="A file, a folder or a hub id. [default: the run's]")
+@click.option(
+    "--data", multiple=True, metavar="SOURCE", help="A file, a folder or a hub id; repeatable. [default: the run's]"
+)
 @click.option("--set", "assignments", multiple=True, metavar="data.KEY=VALUE", help="How to read that data.")
 @click.option(
     "--max-running", type=click.IntRange(min=1), metavar="N", help="At most N jobs at once. [default: all; 1 if local]"
@@ -70,7 +72,7 @@ def _show(found: list[Evaluation], as_json: bool) -> None:
 def eval(
     words: tuple[str, ...],
     steps: tuple[str, ...],
-    data: str,
+    data: tuple[str, ...],
     assignments: tuple[str, ...],
     max_running: int | None,
     time: str | None,

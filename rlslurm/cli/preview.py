@@ -54,10 +54,13 @@ def preview(asked: options.Asked, rows: int, template: bool, as_json: bool) -> N
         output.show_json(found)
     else:
         for number, row in enumerate(found.rows, 1):
-            output.show(f"{number}. {row.source}" + (f", {row.tokens} tokens" if row.tokens else ""))
+            role = f" (validation, scored as {row.scorer})" if row.split == "test" else ""
+            output.show(f"{number}. {row.source}{role}" + (f", {row.tokens} tokens" if row.tokens else ""))
             for label, text in _fields(row):
                 output.show(f"  {label:<10} {textwrap.indent(_shortened(text).rstrip(), ' ' * 13)[13:]}".rstrip())
             output.show()
+        for note in [*found.notes, ""] if found.notes else ():
+            output.show(note)
         train, test = found.counts["train"], found.counts["test"]
         sizes = [(name, f"{train.get(name, 0):,}", f"{test.get(name, 0):,}") for name in train | test]
         output.show_table(("source", "train rows", "test rows"), sizes)

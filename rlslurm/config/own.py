@@ -1,6 +1,6 @@
 """The tables for a job's own code and data."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
@@ -28,12 +28,20 @@ class Source(Table, frozen=True):
     system: str = ""
     answer: str | None = None
     answer_pattern: str = ""
+    extract: Literal["", "boxed", "gsm8k"] = ""
     reference: str = ""
+    quoted: bool | None = None
     held_out: Annotated[float, Meta(gt=0, le=1e9)] | None = None
     seed: Amount | None = None
     max_train_rows: Count | None = None
     max_test_rows: Count | None = None
 
 
+class Validation(Source, frozen=True):
+    scorer: str = ""
+
+
 class Data(Source, frozen=True):
     more: Annotated[list[Source], Meta(max_length=100)] = []
+    validation: Annotated[list[Validation], Meta(max_length=100)] = []
+    allow_overlap: bool = False

@@ -1,11 +1,7 @@
 """Submit the jobs that score a run's checkpoints: one array through submitit, or a plain job for each."""
 
 import dataclasses
-import hashlib
-import json
 import os
-import re
-import runpy
 import tempfile
 import time
 from collections.abc import Sequence
@@ -14,12 +10,11 @@ from typing import Any
 
 import msgspec
 
-from rlslurm import assets, extras, workloads
-from rlslurm.config import secrets
+from rlslurm import extras, workloads
 from rlslurm.errors import InputError, SchedulerError, nearest
-from rlslurm.experiments import evaluations
+from rlslurm.experiments import eval_data, evaluations
 from rlslurm.experiments.evaluations import Question
-from rlslurm.remote import files, paths
+from rlslurm.remote import paths
 from rlslurm.runs import launch, submission
 from rlslurm.runs.directory import Event, Facts, Run
 from rlslurm.runs.inputs import locate
@@ -28,9 +23,6 @@ from rlslurm.runs.submission import Submitted
 from rlslurm.schedulers import arrays, slurm
 from rlslurm.schedulers.base import Launch, Need
 from rlslurm.script import evaluation
-
-# Larger files are checked by the job that converts them.
-_CHECKED_BYTES = 20 << 20
 
 
 def _steps(run: Run, wanted: Sequence[str]) -> list[int]:
@@ -49,39 +41,6 @@ def _steps(run: Run, wanted: Sequence[str]) -> list[int]:
                 fix=f"--step {nearest(word, known)}",
             )
     return sorted({step for word in words for step in known[word]})
-
-
-def _check_rows(file: Path, spec: dict[str, Any]) -> None:
-    """With the program that will convert them."""
-    program = runpy.run_path(str(assets.TEMPLATES / "programs" / "own_rows.py"))
-    try:
-        if not (rows := program["read_text"](file, spec)):
-            raise InputError(f"{file} has no rows")
-        for row in rows:
-            program["convert"](row, spec, str(file))
-    except SystemExit as error:
-        raise InputError(str(error), fix="--set data.prompt=COLUMN --set data.answer=COLUMN") from None
-
-
-def _source(data: str, spec: dict[str, Any], base: Launch) -> tuple[str, str]:
-    """What the job is to read, and a stamp of its files."""
-    secrets.refuse(("data", "source"), data, "--data")
-    path = Path(os.path.abspath(data))
-    if data == "generated" or not path.exists():
-        is_path = re.search(r"^[/.~]|/.*/|\.(csv|tsv|jsonl?|parquet)$", data)
-        if is_path and not files.existing([paths.join(base.directory, data)]):
-            raise InputError(f"--data {data} does not exist")
-        return data, ""
-    if path.is_file() and path.suffix != ".parquet" and path.stat().st_size < _CHECKED_BYTES:
-        _check_rows(path, spec)
-    found = [path] if path.is_file() else sorted(file for file in path.rglob("*") if file.is_file())
-    stats = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in found]
-    stamp = hashlib.sha256(json.dumps(stats).encode()).hexdigest()[:12]
-    if not base.host:
-        return str(path), stamp
-    target = base.directory / "eval-data" / stamp
-    files.send(path.parent, [path.name], target)
-    return paths.split(target / path.name)[1], stamp
 
 
 def _changed_data(run: Run, script: str, base: Launch) -> str:
@@ -152,7 +111,7 @@ def submit(
     run: Run,
     *,
     steps: Sequence[str] = (),
-    data: str = "",
+    data: Sequence[str] = (),
     assignments: Sequence[str] = (),
     words: Sequence[str] = (),
     max_running: int | None = None,
@@ -166,14 +125,13 @@ def submit(
     if assignments and not data:
         raise InputError("--set says how to read another data set, and none is named", fix="--data SOURCE")
     options = launch.time_options(time_limit) or base.options
-    script, stamp = evaluation.for_training(base.script), ""
+    script, stamp, data = evaluation.for_training(base.script), "", list(dict.fromkeys(data))
     if data:
-        spec = evaluation.data_spec(script, assignments)
-        source, stamp = _source(data, spec, base)
-        script = evaluation.with_data(script, source, spec)
+        script, stamp = eval_data.script_with(run, script, base, data, assignments, tell)
     elif stamp := _changed_data(run, script, base):
         tell("warning: the run's data has changed since it trained, and the test rows come from the new data")
-    asked = [Question(data=data, settings=(*sorted(assignments), *words), step=step, stamp=stamp) for step in chosen]
+    settings = (*sorted(assignments), *words)
+    asked = [Question(data=", ".join(data), settings=settings, step=step, stamp=stamp) for step in chosen]
     found = evaluations.of_run(run)
     done = [item for item in found if item.state == "COMPLETED" and not again and not _saved_again(run, item)]
     have = {item.question for item in found if item.active or item in done}

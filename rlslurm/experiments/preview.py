@@ -23,6 +23,15 @@ from rlslurm.script.plan import Plan
 from rlslurm.script.render import render
 from rlslurm.workloads import verl, verl_reward
 
+# Enough rows to show where a column's types differ.
+SAMPLE_ROWS = 1000
+_SCORED_BY_BOX = (
+    "lighteval/MATH",
+    "DigitalLearningGmbH/MATH-lighteval",
+    "HuggingFaceH4/MATH-500",
+    "hiyouga/geometry3k",
+)
+_BOXED = 'extract = "boxed" in [data], which takes the answer out of the last \\boxed{…}'
 _QUIET = {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "PYTHONDONTWRITEBYTECODE": "1"}
 
 
@@ -34,6 +43,9 @@ class Score(msgspec.Struct, frozen=True):
 
 class Row(msgspec.Struct, frozen=True):
     source: str
+    split: str
+    scorer: str
+    """The data_source that the reward gets, which for a validation set need not be its own name."""
     messages: Any
     ground_truth: Any
     extra_info: Any
@@ -50,6 +62,10 @@ class Preview(msgspec.Struct, frozen=True):
     rows: list[Row]
     counts: dict[str, dict[str, int]]
     findings: list[Finding] = []
+    notes: list[str] = []
+    """The lines of the job's log that say which files were read, and what was left out."""
+    dropped: int = 0
+    """The number of training rows whose prompt is also validated on."""
 
 
 def _given(plan: Plan, key: str, absent: Any = None) -> Any:
@@ -75,10 +91,9 @@ def _run(command: list[str], plan: Plan, project: Path, folder: Path, problem: s
         raise InputError(problem, *excerpts.telling(done.stderr.decode(errors="replace")), *killed)
 
 
-def _files(plan: Plan, project: Path, folder: Path) -> dict[str, list[str]]:
+def _files(plan: Plan, project: Path, folder: Path, rows: int) -> dict[str, list[str]]:
     """The parquet files of each split: converted here, unless overrides name them."""
-    test = "validation" if plan.work.data_recipe.get("layout") == "skyrl" else "test"
-    files = {"train": [str(folder / "data/train.parquet")], "test": [str(folder / f"data/{test}.parquet")]}
+    files = {split: [str(folder / f"data/{split}.parquet")] for split in ("train", "test")}
     for item in plan.work.overrides:
         if item.key in verl_paths.DATA:
             split = "train" if item.key == verl_paths.DATA[0] else "test"
@@ -87,7 +102,8 @@ def _files(plan: Plan, project: Path, folder: Path) -> dict[str, list[str]]:
         sources = [str(data.on_host(text, project) or text) for text in data.paths(specs)]
         if missing := [source for source in sources if os.path.isabs(source) and not os.path.exists(source)]:
             raise InputError(f"the data, {missing[0]}, does not exist")
-        command = [sys.executable, str(folder / "programs/dataset.py"), json.dumps(data.recipe(specs, plan.work))]
+        recipe = data.recipe(plan.settings, plan.work) | {"sample": max(rows, SAMPLE_ROWS)}
+        command = [sys.executable, str(folder / "programs/sample.py"), json.dumps(recipe)]
         _run([*command, *sources, str(folder / "data")], plan, project, folder, "the data cannot be converted")
     elif not _given(plan, verl_paths.DATA[0]):
         raise InputError(f"job {plan.settings.job_name} names no data", fix='[data] source = "questions.csv"')
@@ -114,6 +130,23 @@ def _model(plan: Plan, project: Path) -> str:
     return str(cached if cached and os.path.isdir(cached) else data.on_host(named, project) or named) if named else ""
 
 
+def _earns_nothing(row: Row) -> bool:
+    return bool(row.reference and row.empty and (row.reference.score or 0) <= (row.empty.score or 0))
+
+
+def _is_whole_solution(row: Row) -> bool:
+    return "\\boxed" in str(row.ground_truth)
+
+
+def _hint(row: Row) -> str:
+    if _is_whole_solution(row):
+        return _BOXED
+    by_box = row.scorer in _SCORED_BY_BOX
+    by_word = row.scorer.startswith(("aime", "math_dapo")) or row.scorer == "math"
+    form = "\\boxed{{{answer}}}" if by_box else "Answer: {answer}" if by_word else "#### {answer}"
+    return f"if the reward expects a form, show it in data.reference: '{form}'"
+
+
 def _findings(plan: Plan, rows: list[Row], failures: dict[str, str], own_reward: bool) -> list[Finding]:
     found = []
     if problem := failures.get("tokenizer"):
@@ -134,10 +167,11 @@ def _findings(plan: Plan, rows: list[Row], failures: dict[str, str], own_reward:
         fix = "code.paths, for a file that it reads" if errors[0].startswith("FileNotFound") else ""
         fix = fix if own_reward else '[code] reward = "reward.py", or a data.name that verl can score'
         found.append(Finding("error", "reward", "the reward function fails", (errors[0],), fix))
-    elif flat := sum((right.score or 0) <= (empty.score or 0) for right, empty in scores):
-        problem = f"{flat} of {len(scores)} reference answers score no more than an empty response"
-        fix = "if the reward expects a form, show it in data.reference: '#### {answer}'"
-        found.append(Finding("warning", "reward", problem, fix=fix))
+    elif flat := [row for row in rows if _earns_nothing(row)]:
+        problem = f"{len(flat)} of {len(scores)} reference answers score no more than an empty response"
+        found.append(Finding("warning", "reward", problem, fix=_hint(flat[0])))
+    elif not scores and not own_reward and any(map(_is_whole_solution, rows)):
+        found.append(Finding("warning", "reward", "the ground truth is a whole solution", fix=_BOXED))
     limit = _given(plan, "data.max_prompt_length")
     if type(limit) is int and (long := [row.tokens for row in rows if row.tokens and row.tokens > limit]):
         problem = f"{len(long)} of these {len(rows)} prompts are longer than data.max_prompt_length, {limit}"
@@ -151,7 +185,8 @@ def preview(plan: Plan, project: Path, rows: int = 3, template: bool = True) -> 
         raise InputError("preview needs the package datasets", fix=extras.hint("data"))
     with tempfile.TemporaryDirectory() as name:
         folder = copy = Path(name)
-        for path, text in (plan.programs | {"programs/preview.py": parts.program("preview.py")}).items():
+        ours = {f"programs/{program}": parts.program(program) for program in ("preview.py", "sample.py")}
+        for path, text in (plan.programs | ours).items():
             (folder / path).parent.mkdir(parents=True, exist_ok=True)
             (folder / path).write_text(text, encoding="utf-8")
         command = [sys.executable, *(str(folder / path) for path in ("programs/preview.py", "request", "result"))]
@@ -164,7 +199,7 @@ def preview(plan: Plan, project: Path, rows: int = 3, template: bool = True) -> 
             command = ["bash", "-ec", "\n".join(script), "rlslurm", *command]
         reward, arguments = _reward(plan, copy)
         request = {
-            "files": _files(plan, project, folder),
+            "files": _files(plan, project, folder, rows),
             "rows": rows,
             "prompt_key": _given(plan, "data.prompt_key", "prompt"),
             "source_key": _given(plan, "data.reward_fn_key", "data_source"),
@@ -177,5 +212,10 @@ def preview(plan: Plan, project: Path, rows: int = 3, template: bool = True) -> 
         (folder / "request").write_bytes(msgspec.json.encode(request))
         _run(command, plan, project, folder, "the preview failed")
         result = json.loads((folder / "result").read_text())
-    found = msgspec.convert(result["rows"], list[Row])
-    return Preview(found, result["counts"], _findings(plan, found, result["failures"], bool(reward and reward[0])))
+        summary = json.loads(file.read_text()) if (file := folder / "data/summary.json").exists() else {"counts": {}}
+    found, counts = msgspec.convert(result["rows"], list[Row]), result["counts"]
+    for split, key in zip(("train", "test"), verl_paths.DATA, strict=True):
+        if split in summary["counts"] and not _given(plan, key):
+            counts[split] = summary["counts"][split]
+    findings = _findings(plan, found, result["failures"], bool(reward and reward[0]))
+    return Preview(found, counts, findings, summary.get("notes", []), summary.get("dropped", 0))

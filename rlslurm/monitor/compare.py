@@ -31,13 +31,15 @@ def _pairs(words: Sequence[str], prefix: str = "") -> dict[str, str]:
     return {prefix + key.lstrip("+~"): "(removed)" if key.startswith("~") else value for key, _, value in pairs}
 
 
+def _table(index: int, source: dict[str, object]) -> str:
+    return f"data.validation.{source['label']}" if "label" in source else f"data.more.{index}" if index else "data"
+
+
 def _data(recipe: str) -> dict[str, str]:
     """The columns, templates and limits of each source."""
     with contextlib.suppress(ValueError, KeyError):
         return {
-            f"data.more.{index}.{key}" if index else f"data.{key}": value
-            if isinstance(value, str)
-            else json.dumps(value)
+            f"{_table(index, source)}.{key}": value if isinstance(value, str) else json.dumps(value)
             for index, source in enumerate(json.loads(recipe)["sources"])
             for key, value in source.items()
         }

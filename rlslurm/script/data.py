@@ -7,25 +7,33 @@ from typing import Any
 
 import msgspec
 
+from rlslurm.config.own import Source
 from rlslurm.config.settings import Settings
 from rlslurm.errors import InputError
+from rlslurm.script import parts
 from rlslurm.script.quoting import expand
+from rlslurm.workloads import verl_config
 from rlslurm.workloads.base import Work
 
-_MAPPING = ("prompt", "system", "answer", "answer_pattern", "reference")
+MAPPING = ("prompt", "system", "answer", "answer_pattern", "extract", "reference")
 _LIMITS = ("max_train_rows", "max_test_rows")
-_STOCK = ("generated", "openai/gsm8k")
+_ONLY_FOR_TRAINING = ("test_source", "train_split", "held_out", "seed", "max_train_rows")
+_READERS = {".parquet": "arrow", ".csv": "sheet", ".tsv": "sheet", ".json": "objects", ".jsonl": "objects"}
+# verl's own pattern, whose numbers are compared without their commas.
+_GSM8K_PATTERN = r"#### (-?[0-9.,]+)"
+# What a metric's name can hold in verl's console lines.
+_NOT_IN_LABELS = re.compile(r"[^\w./+-]")
 
 
-def _refuse_mistakes(spec: dict[str, Any], where: str) -> None:
-    if "source" not in spec:
-        raise InputError(f"an entry of data.more has no source{where}", fix='source = "more.csv"')
+def refuse_mistakes(spec: dict[str, Any], where: str = "") -> None:
     if (held := spec.get("held_out", 0)) > 1 and held % 1:
         raise InputError(f"held_out = {held} is neither a share below 1 nor a number of rows{where}")
     try:
         re.compile(spec.get("answer_pattern", ""))
     except (re.error, RecursionError, OverflowError) as error:
         raise InputError(f"answer_pattern is not a regular expression{where}: {error}") from None
+    if spec.get("extract") and spec.get("answer_pattern"):
+        raise InputError(f"both extract and answer_pattern say where the answer is{where}", fix='answer_pattern = ""')
     for key in ("prompt", "system", "reference", "answer_pattern"):
         if bad := re.search("[\b\f]", spec.get(key, "")):
             raise InputError(
@@ -34,28 +42,104 @@ def _refuse_mistakes(spec: dict[str, Any], where: str) -> None:
             )
 
 
+def with_columns_of(first: dict[str, Any], spec: dict[str, Any]) -> dict[str, Any]:
+    """A source is read as the first is, unless it names its own columns."""
+    names = set() if {"prompt", "answer"} & set(spec) else set(MAPPING)
+    if {"extract", "answer_pattern"} & set(spec):
+        names -= {"extract", "answer_pattern"}
+    spec = {key: first[key] for key in MAPPING if key in names and key in first} | spec
+    if spec.get("answer_pattern") == _GSM8K_PATTERN:
+        spec = {key: value for key, value in spec.items() if key != "answer_pattern"} | {"extract": "gsm8k"}
+    return ({"answer": "answer"} if spec.get("extract") == "boxed" else {}) | spec
+
+
+def _own_name(source: str) -> str:
+    is_hub_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) and not re.search(r"\.[A-Za-z]+$", source)
+    return source if is_hub_id else PurePosixPath(source).stem or "data"
+
+
+def label(text: str) -> str:
+    return _NOT_IN_LABELS.sub("_", text)
+
+
+def labelled(spec: dict[str, Any], source: str, own_reward: bool) -> dict[str, Any]:
+    """A set that is only validated on. Its `label` heads its scores, and the reward gets its `scorer` as data_source.
+
+    Without a scorer it is scored as the training rows are. So the name aime24 does not bring in the reward that verl
+    has for every name that starts with aime, which wants another form of answer than the model has learnt.
+    """
+    name = spec.get("name", "")
+    if bad := _NOT_IN_LABELS.search(name):
+        raise InputError(
+            f"the name {name!r} has {bad[0]!r} in it, which a metric's name cannot hold",
+            fix=f'name = "{label(name)}"',
+        )
+    known = any(name in release.scorers for release in verl_config.shipped().values()) if name else False
+    scorer = {"scorer": name} if name and (own_reward or known) else {}
+    return scorer | spec | {"label": name or label(_own_name(source))}
+
+
+def _keys(table: Source, key: str, settings: Settings) -> dict[str, Any]:
+    spec = {
+        name: value
+        for name, value in msgspec.structs.asdict(table).items()
+        if name not in ("more", "validation", "allow_overlap")
+        and value is not None
+        and (value != "" or name == "answer")
+    }
+    where = "" if key == "data" else f" ({settings.origin(key)})"
+    if "source" not in spec:
+        raise InputError(f"an entry of {key} has no source{where}", fix='source = "more.csv"')
+    refuse_mistakes(spec, where)
+    return spec
+
+
+def _validation(settings: Settings, work: Work, first: dict[str, Any]) -> list[dict[str, Any]]:
+    found: dict[str, dict[str, Any]] = {}
+    paths = (item for item in work.overrides if item.key.endswith("custom_reward_function.path") and item.value)
+    own_reward, where = bool(settings.job.code.reward or next(paths, None)), settings.origin("data.validation")
+    for table in settings.job.data.validation:
+        spec = _keys(table, "data.validation", settings)
+        if useless := [key for key in _ONLY_FOR_TRAINING if key in spec]:
+            raise InputError(
+                f"{useless[0]} has no meaning in data.validation ({where}), which is never trained on",
+                fix="test_split chooses its split, and max_test_rows limits its rows",
+            )
+        spec = labelled(with_columns_of(first, spec), spec["source"], own_reward)
+        if found.setdefault(spec["label"], spec) is not spec:
+            raise InputError(
+                f"two entries of data.validation ({where}) are called {spec['label']}, so their scores would be mixed",
+                fix='name = "…" in each',
+            )
+    return list(found.values())
+
+
 def sources(settings: Settings, work: Work) -> list[dict[str, Any]]:
-    """Each source with the keys that are set for it, its own or inherited."""
+    """Each source with the keys that are set for it, its own or inherited. Those for validation come last."""
     data = settings.job.data
-    found: list[dict[str, Any]] = []
-    for table in (data, *data.more) if work.data else ():
-        spec = {
-            key: value
-            for key, value in msgspec.structs.asdict(table).items()
-            if key != "more" and value is not None and (value != "" or key == "answer")
-        }
-        _refuse_mistakes(spec, "" if table is data else f" ({settings.origin('data.more')})")
-        if found:
-            inherited = ("held_out", "seed", *_LIMITS, *(() if {"prompt", "answer"} & set(spec) else _MAPPING))
-            spec = {key: found[0][key] for key in inherited if key in found[0]} | spec
+    if data.validation and (not work.data or "data.val_files" in settings.overrides):
+        rival = (
+            "the override data.val_files takes its place" if work.data or data.source else "the job has no data.source"
+        )
+        raise InputError(
+            f"data.validation ({settings.origin('data.validation')}) would not be used: {rival}",
+            fix="name all the data in [data]; or --set 'data.validation=[]'",
+        )
+    if not work.data:
+        return []
+    first = with_columns_of({}, _keys(data, "data", settings))
+    inherited = {key: first[key] for key in ("held_out", "seed", *_LIMITS) if key in first}
+    found = [first, *(inherited | with_columns_of(first, _keys(table, "data.more", settings)) for table in data.more)]
+    for spec in found:
+        if "answer" in spec and "name" not in spec:
+            spec["name"] = _own_name(spec["source"])
+        if data.validation:
+            spec["held_out"] = 0
+    found += _validation(settings, work, first)
+    for spec in found:
         for key in _LIMITS:
             if key in work.data_recipe:
                 spec[key] = min(spec.get(key, work.data_recipe[key]), work.data_recipe[key])
-        if "answer" in spec and "name" not in spec:
-            source = spec["source"]
-            is_hub_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) and not re.search(r"\.[A-Za-z]+$", source)
-            spec["name"] = source if is_hub_id else PurePosixPath(source).stem or "data"
-        found.append(spec)
     return found
 
 
@@ -70,14 +154,38 @@ def on_host(text: str, project: Path) -> Path | None:
     return path if is_path and text != "generated" else None
 
 
-def recipe(specs: list[dict[str, Any]], work: Work) -> dict[str, Any]:
+def media(work: Work) -> dict[str, str]:
+    """The columns of images, videos and sounds, where overrides name them."""
+    keys = {f"data.{kind}_key": kind for kind in ("image", "video", "audio")}
+    return {keys[item.key]: str(item.value) for item in work.overrides if item.key in keys}
+
+
+def recipe(settings: Settings, work: Work) -> dict[str, Any]:
     """The script resolves the paths, and gives them in the order of `paths`."""
-    blanked = [{key: key == "test_source" or value for key, value in spec.items() if key != "source"} for spec in specs]
-    return {"sources": blanked} | {key: value for key, value in work.data_recipe.items() if key not in _LIMITS}
+    blanked = [
+        {key: key == "test_source" or value for key, value in spec.items() if key != "source"}
+        for spec in sources(settings, work)
+    ]
+    common: dict[str, Any] = {"allow_overlap": settings.job.data.allow_overlap, "media": media(work)}
+    common |= {key: value for key, value in work.data_recipe.items() if key not in _LIMITS}
+    return {"sources": blanked} | {key: value for key, value in common.items() if value}
 
 
-def programs(specs: list[dict[str, Any]]) -> list[str]:
+def subfolders(specs: list[dict[str, Any]]) -> list[str]:
+    """Where in a folder the converter may look, beside the folder itself."""
+    return list(dict.fromkeys(["main", *(spec["config"] for spec in specs if "config" in spec)]))
+
+
+def programs(names: list[str]) -> list[str]:
     """What dataset.py imports for these sources."""
-    stock = len(specs) < 2 and set(paths(specs)) <= set(_STOCK)
-    own = not stock or any(key in spec for spec in specs for key in (*_MAPPING, "name"))
-    return [*(["word_problems.py"] if "generated" in paths(specs) else []), *(["own_rows.py"] if own else [])]
+    found = ["converter/__init__.py", *(f"converter/{name}.py" for name in ("mapping", "sources", "split", "table"))]
+    for name in names:
+        reader = "arrow" if name == "openai/gsm8k" else _READERS.get(PurePosixPath(name).suffix.lower())
+        readers = [f"converter/{one}.py" for one in ([reader] if reader else _READERS.values())]
+        found += ["word_problems.py"] if name == "generated" else readers
+    return list(dict.fromkeys(found)) if names else []
+
+
+def scorer_plugin() -> dict[str, str]:
+    """The files that let verl score a set by another name than its own."""
+    return {"verl_scorer.py": parts.program("verl_scorer.py"), "sitecustomize.py": "import verl_scorer"}

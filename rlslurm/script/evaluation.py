@@ -6,14 +6,13 @@ import subprocess
 from collections.abc import Sequence
 from typing import Any
 
-from rlslurm.config import layers, overrides
+from rlslurm.config import layers, overrides, secrets
 from rlslurm.config.lookup import JOB, SITE
 from rlslurm.errors import InputError, nearest
-from rlslurm.script import parts, quoting, tasks
+from rlslurm.script import data, parts, quoting, tasks
 from rlslurm.workloads import verl_config
 
-_MAPPING = ("prompt", "system", "answer", "answer_pattern", "reference")
-_DATA_KEYS = (*_MAPPING, "name", "config", "revision", "test_split", "max_test_rows")
+_DATA_KEYS = (*data.MAPPING, "name", "config", "revision", "test_split", "max_test_rows", "quoted")
 # Optimizer states are most of a checkpoint. A run's own folder of generations is not to be written to.
 _DEFAULTS = {"actor_rollout_ref.actor.checkpoint.load_contents": ["model"], "trainer.validation_data_dir": "null"}
 _FIXED = ("val_only", "val_before_train", "resume_mode", "resume_from_path", "del_local_ckpt_after_load", "logger")
@@ -48,28 +47,54 @@ def arguments(script: str, earlier: Sequence[str], checkpoint: str, words: Seque
     return [*earlier, *(f"++{overrides.of(key, value)}" for key, value in ours.items()), *words]
 
 
-def data_spec(script: str, assignments: Sequence[str]) -> dict[str, Any]:
-    """How to read another data set: as the run read its own, with the keys of `--set data.KEY=VALUE` over that."""
+def own_recipe(script: str) -> dict[str, Any]:
+    """How the run's own data was read."""
+    if not (line := re.search(r"^JOB_DATA_RECIPE=(.*)", script, re.MULTILINE)):
+        return {}
+    return dict(
+        json.loads(subprocess.run(["bash", "-c", f"printf %s {line[1]}"], capture_output=True, check=True).stdout)
+    )
+
+
+def _given(assignments: Sequence[str]) -> dict[str, Any]:
     given: dict[str, Any] = {}
     for text in assignments:
-        if text.partition("=")[0] not in (names := [f"data.{key}" for key in _DATA_KEYS]):
-            raise InputError(f"eval cannot --set {text.partition('=')[0]}", f"it takes: {', '.join(names)}")
-        given |= {key[-1]: value for key, value in layers.from_assignment(text, SITE, JOB)[1].values.items()}
-    own: dict[str, Any] = {}
-    if line := re.search(r"^JOB_DATA_RECIPE=(.*)", script, re.MULTILINE):
-        recipe = subprocess.run(["bash", "-c", f"printf %s {line[1]}"], capture_output=True, check=True).stdout
-        own = json.loads(recipe).get("sources", [{}])[0]
-    # The name stays, because it chooses the reward function.
-    inherited = ("name", *(() if {"prompt", "answer"} & set(given) else _MAPPING))
-    return {key: own[key] for key in inherited if key in own} | given
+        key, _, value = text.partition("=")
+        if key not in (names := [f"data.{key}" for key in (*_DATA_KEYS, "scorer")]):
+            raise InputError(f"eval cannot --set {key}", f"it takes: {', '.join(names)}")
+        if key.removeprefix("data.") in given:
+            raise InputError(f"--set {key} is given twice", fix="one eval for each, if the data sets differ in it")
+        if key == "data.scorer":
+            secrets.refuse(("data", "scorer"), value, "--set")
+            given["scorer"] = value
+        else:
+            given |= {key[-1]: value for key, value in layers.from_assignment(text, SITE, JOB)[1].values.items()}
+    return given
 
 
-def with_data(script: str, source: str, spec: dict[str, Any]) -> str:
-    names = ["eval_rows.py", "dataset.py", "own_rows.py", *(["word_problems.py"] if source == "generated" else [])]
+def data_specs(script: str, sources: Sequence[str], assignments: Sequence[str]) -> list[dict[str, Any]]:
+    """How to read other data sets: as the run read its own, with the keys of `--set data.KEY=VALUE` over that."""
+    given = _given(assignments)
+    data.refuse_mistakes(given)
+    if "name" in given and len(sources) > 1:
+        raise InputError("--set data.name would give all the data sets one name", fix="--set data.scorer=NAME")
+    spec = data.with_columns_of((own_recipe(script).get("sources") or [{}])[0], given)
+    spec = {key: value for key, value in spec.items() if value != "" or key == "answer"}
+    own_reward = bool(re.search(r"^VERL_REWARD_KEYS=|custom_reward_function\.path=", script, re.MULTILINE))
+    specs = [data.labelled(spec, source, own_reward) for source in sources]
+    if len({one["label"] for one in specs}) < len(specs):  # Such as a/test.csv and b/test.csv.
+        specs = [one | {"label": data.label(source.strip("./"))} for one, source in zip(specs, sources, strict=True)]
+    return specs
+
+
+def with_data(script: str, sources: Sequence[str], recipe: dict[str, Any]) -> str:
+    names = ["dataset.py", *data.programs(list(sources))]
     variables: dict[str, quoting.Value] = {
-        "EVAL_DATA": source,
-        "EVAL_RECIPE": json.dumps(spec, sort_keys=True),
-        "EVAL_PROGRAMS": [text for name in names for text in (name, parts.program(name))],
+        "EVAL_DATA": list(sources),
+        "EVAL_SUBFOLDERS": data.subfolders(recipe["sources"]),
+        "EVAL_RECIPE": json.dumps(recipe, sort_keys=True),
+        "EVAL_PROGRAMS": [text for name in names for text in (f"programs/{name}", parts.program(name))],
+        "EVAL_PLUGINS": [word for name, text in data.scorer_plugin().items() for word in (f"plugins/{name}", text)],
     }
     return tasks.with_task(script, "eval_data", [line for _, line in tasks.directives(script)], variables)
 

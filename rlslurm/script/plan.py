@@ -39,7 +39,7 @@ class Plan:
 
 def _programs(settings: Settings, work: Work, used: list[Part]) -> dict[str, str]:
     names = [name for part in used for name in part.facts.get("programs", [])]
-    names += data.programs(data.sources(settings, work))
+    names += data.programs(data.paths(data.sources(settings, work)))
     programs = {f"programs/{name}": parts.program(name) for name in names}
     for plugin in (
         *(name for part in used for name in part.facts.get("plugins", [])),
@@ -47,6 +47,8 @@ def _programs(settings: Settings, work: Work, used: list[Part]) -> dict[str, str
         *settings.job.plugins,
     ):
         programs |= {f"plugins/{path}": text for path, text in parts.plugin(plugin).items()}
+    if settings.job.data.validation and settings.job.workload == "verl":
+        programs |= {f"plugins/{path}": text for path, text in data.scorer_plugin().items()}
     return programs
 
 

@@ -106,9 +106,11 @@ def variables(
             f"node.tmp must be an absolute path of at most {MAX_TMP_BYTES} bytes, or Ray's sockets do not fit",
             f"{site.node.tmp!r} comes from {settings.origin('node.tmp')}",
         )
-    converter = "".join(programs.get(f"programs/{name}.py", "") for name in ("dataset", "word_problems", "own_rows"))
     sources = data.sources(settings, work)
-    recipe = data.recipe(sources, work) | {"program": hashlib.sha256(converter.encode()).hexdigest()[:12]}
+    converter = "".join(
+        programs.get(f"programs/{name}", "") for name in ("dataset.py", *data.programs(data.paths(sources)))
+    )
+    recipe = data.recipe(settings, work) | {"program": hashlib.sha256(converter.encode()).hexdigest()[:12]}
     store = units.megabytes(site.ray.object_store_memory or "0") << 20
     return {
         "SITE_ROOT": _path(settings, "storage.root", site.storage.root or "."),
@@ -132,6 +134,7 @@ def variables(
         **_recovery(settings, work, faults),
         "JOB_PROGRESS": work.progress,
         "JOB_DATA_RECIPE": _json(recipe),
+        "JOB_DATA_SUBFOLDERS": data.subfolders(sources),
         "JOB_CODE_IN_SNAPSHOT": [code.place(path) for path in code.paths(settings)],
         "JOB_MODEL_RECIPE": _json({"hub": site.hub.models, "revision": job.model_revision, "skip": _OTHER_FORMATS}),
         "SITE_DEVICES": site.node.devices,

@@ -40,7 +40,7 @@ def failure(error: BaseException) -> str:
 
 
 def score(function: Any, row: dict[str, Any], response: str, arguments: dict[str, Any]) -> dict[str, Any]:
-    sample = {"data_source": row["source"], "solution_str": response, "ground_truth": row["ground_truth"]}
+    sample = {"data_source": row["scorer"], "solution_str": response, "ground_truth": row["ground_truth"]}
     try:
         result = function(**sample | {"extra_info": dict(row["extra_info"])} | arguments)
         result = asyncio.run(result) if inspect.iscoroutine(result) else result
@@ -56,13 +56,16 @@ def first_rows(request: dict[str, Any]) -> tuple[list[dict[str, Any]], dict[str,
     parquet = importlib.import_module("pyarrow.parquet")
     rows, counts = [], {split: Counter[str]() for split in request["files"]}
     for split, files in request["files"].items():
-        batches = (batch for file in files for batch in parquet.ParquetFile(file).iter_batches())
+        tables = (parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False) for file in files)
+        batches = (batch for table in tables for batch in table.iter_batches(256))
         for row in (row for batch in batches for row in batch.to_pylist()):
             source, extra = str(row.get(request["source_key"], "")), row.get("extra_info") or {}
             counts[split][source] += 1
-            if split == "train" and counts[split][source] <= request["rows"]:
+            scorer = extra.get("rlslurm_scorer")  # A validation set's rows have one.
+            if (split == "train" or scorer) and counts[split][source] <= request["rows"]:
                 truth = (row.get("reward_model") or row.get("reward_spec") or {}).get("ground_truth")
                 found = {"source": source, "messages": row[request["prompt_key"]], "ground_truth": truth}
+                found |= {"split": split, "scorer": scorer or source}
                 reference = extra.get("reference_response") or extra.get("answer") or truth
                 rows.append(found | {"extra_info": extra, "response": "" if reference is None else str(reference)})
     return rows, counts

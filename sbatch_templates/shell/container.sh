@@ -38,6 +38,8 @@ container::needs() {
     [[ -n ${seen[$path]:-} || ! -e $path ]] || BINDS+=("$path:$mount")
     seen[$path]=1
   done
+  # A folder comes before those in it, which it would otherwise hide or make read-only.
+  mapfile -t BINDS < <(printf '%s\n' "${BINDS[@]}" | LC_ALL=C sort -s -t: -k2,2)
 }
 
 # For a runtime that passes on the job's variables: these describe the host's Python, or would bring it back.

@@ -54,11 +54,13 @@ storage, or set storage.check_shared = false"
   { echo >"$RUN_DIR/.probe" && rm "$RUN_DIR/.probe"; } || die "cannot write to $RUN_DIR; is the disk full?"
 }
 
-# storage::expose PATH: let containers read a file or folder, and whatever its links point to.
+# storage::expose PATH [SUBFOLDER…]: let containers read a file or folder, and whatever its links point to.
 storage::expose() {
-  local target
-  MOUNTS+=("$1:ro")
-  while IFS= read -r target; do
-    MOUNTS+=("${target%/*}:ro")
-  done < <(find -H "$1" -maxdepth 1 -type l -exec realpath -q {} +)
+  local folders depth=16
+  mapfile -t folders < <(find -H "$@" -maxdepth 1 -type l -exec realpath -q {} + | sed 's|/[^/]*$||' | sort -u)
+  # A command line has no room for thousands of mounts, so the folders above them stand in.
+  while ((${#folders[@]} > 16 && --depth > 1)); do
+    mapfile -t folders < <(printf '%s\n' "${folders[@]}" | cut -d/ -f"-$depth" | sort -u)
+  done
+  MOUNTS+=("$1:ro" "${folders[@]/%/:ro}")
 }

@@ -24,7 +24,7 @@ ROW = {
     "prompt": [{"role": "user", "content": "?"}],
     "reward_model": {"ground_truth": "1"},
 }
-OWN = "data.train_files=[a.parquet,'b.parquet'] data.val_files=b.parquet"
+OWN = "data.train_files=[a.parquet,'b.parquet'] data.val_files=b.parquet --set data.allow_overlap=true"
 
 
 def parquet(name, rows, **columns):
@@ -90,13 +90,61 @@ def test_without_pyarrow_parquet_is_unknown(check, monkeypatch):
 
 
 def test_a_source_is_checked_before_it_is_converted(check):
-    write("mine/train.jsonl", '{"question": "?", "answer": "#### 1"}\n' * 1024)
+    write("mine/train.jsonl", "".join(f'{{"question": "{n}?", "answer": "#### 1"}}\n' for n in range(1024)))
     assert "at most 972 rows" in only(check("--set data.source=./mine"))["problem"]  # 5% are held out.
     write("mine/test.csv", "question,answer\n1,#### 2\n")
     assert check("--set data.source=./mine") == []
     write("mine/test.csv", "problem,solution\n1,2\n")
     assert "it has: problem, solution" in only(check("--set data.source=./mine"))["problem"]
     assert "does not exist" in only(check("--set data.source=./yours"))["problem"]
+
+
+def questions(name, numbers):
+    rows = [ROW | {"prompt": [{"role": "user", "content": f"q{n}"}]} for n in numbers]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), name)
+
+
+@pytest.mark.parametrize("train", ["data.train_files=a.parquet", "--set data.source=a.parquet"])
+def test_files_that_verl_reads_as_they_are_must_share_no_prompt(check, train):
+    questions("a.parquet", range(2000))
+    questions("b.parquet", range(2000, 2010))
+    assert check(train, "data.val_files=b.parquet") == []
+    write("b.jsonl", json.dumps(ROW | {"prompt": [{"role": "user", "content": "q7"}]}))
+    both = "data.val_files=[b.parquet,b.jsonl]"
+    assert only(check(train, both))["problem"] == "1 prompt(s) would be both trained and validated on"
+    assert "1 prompt(s)" in only(check(train, both, '--set command=["dapo"]', levels=["error"]))["problem"]
+    assert check(train, both, "--set data.allow_overlap=true") == []
+
+
+def test_validation_sets_are_checked_by_their_scorer_and_their_overlap_is_counted(check):
+    questions("a.parquet", range(1030))
+    questions("b.parquet", range(1025, 1040))
+    words = '--set data.source=a.parquet --set data.validation=[{source="b.parquet",name="mine"%s}]'
+    assert check(words % "") == []
+    assert any("5 dropped" in note["problem"] for note in check(words % "", levels=["note"]))
+    assert only(check(words % ',scorer="absent"'))["cause"] == "reward-not-implemented"
+    assert "held_out is not used" in only(check(words % "", "--set data.held_out=3"), "warning")["problem"]
+    questions("b.parquet", range(1020, 1040))
+    assert "at most 1020 rows" in only(check(words % ""))["problem"]
+
+
+def test_of_large_data_the_first_rows_are_checked_and_that_is_said(check):
+    write("a.csv", "question,answer\n" + "".join(f"{n}{'x' * 9000},#### 1\n" for n in range(2000)) + "bad,row")
+    (unknown,) = check("--set data.source=a.csv", levels=["error", "unknown"])
+    assert "only the first 1,000 rows" in unknown["problem"]
+    assert "no column" in only(check("--set data.source=a.csv --set data.prompt=problem"))["problem"]
+
+
+def test_a_sweep_reads_its_data_once(check, project):
+    write("a.jsonl", "".join(f'{{"question": "{n}?", "answer": "#### 1"}}\n' for n in range(1200)))
+    opened = []
+    sys.addaudithook(lambda event, args: event == "open" and args[0] == f"{project}/a.jsonl" and opened.append(1))
+    sweep = ("sweep", "--site", "here", "job", "--set", "data.source=a.jsonl", "--dry-run")
+    cli(*sweep, "trainer.save_freq=1,2")
+    once = len(opened)
+    Path("a.jsonl").touch()
+    cli(*sweep, "trainer.save_freq=1,2,3,4")
+    assert len(opened) == 2 * once > 0
 
 
 def test_real_gsm8k_passes_up_to_its_last_row(check):

@@ -58,7 +58,7 @@ def test_a_reward_must_be_one_that_verl_can_call(check, source, problem):
 
 @pytest.mark.parametrize("version", ["0.5.0", "0.9.1"])
 def test_mapped_columns_need_a_reward_and_rows_for_a_batch(check, version):
-    write("sums.csv", "problem;solution\n" + "1+1;2\n" * 1100)
+    write("sums.csv", "problem;solution\n" + "".join(f"{n}+1;2\n" for n in range(1100)))
     (error,) = check(MAPPED, version=version)
     assert error["cause"] == "reward-not-implemented" and "[code] reward" in error["fix"]
     assert "does not exist" in check(MAPPED, REWARD, version=version)[0]["problem"]
@@ -109,4 +109,4 @@ def test_a_script_with_all_of_it_passes_shellcheck_and_others_hold_none_of_it():
     cli("render", "--site", "sunk", "grpo-qwen3-8b", *" ".join(own).split(), "-o", "own.sbatch")
     subprocess.run([Path(sys.executable).with_name("shellcheck"), "own.sbatch"], check=True)
     plain = cli("render", "--site", "sunk", "grpo-qwen3-8b").stdout
-    assert not [word for word in ("code::overlay", "packages.py", "def read_text", "VERL_REWARD") if word in plain]
+    assert not [word for word in ("code::overlay", "packages.py", "converter/sheet.py", "VERL_REWARD") if word in plain]

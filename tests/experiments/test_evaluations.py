@@ -102,6 +102,8 @@ def test_the_table_keeps_scores_and_a_failed_step_is_tried_again(run, scene):
         (["--set", "data.prompt=q"], "--data SOURCE"),
         (["--data", "new.csv", "--set", "nodes=2"], "cannot --set"),
         (["--data", "new.csv", "--set", "data.max_test_rows=0"], "max_test_rows"),
+        (["--data", "new.csv", "--data", "generated", "--set", "data.name=x"], "all the data sets one name"),
+        (["--data", "new.csv", "--set", "data.prompt=q", "--set", "data.prompt=a"], "given twice"),
         (["trainer.val_only=false"], "eval sets trainer.val_only itself"),
         (["actor_rollout_ref.rollout.val_kwarg.n=4"], "try: actor_rollout_ref.rollout.val_kwargs.n"),
         (["--time", "soon"], "expected a time"),
@@ -121,12 +123,11 @@ def test_a_missing_submitit_gives_the_install_line(run, monkeypatch):
 def test_other_data_is_read_as_the_run_read_its_own_unless_columns_are_named():
     own = ["data.source=mine.csv", "data.prompt=It's {q} for $5", "data.answer=a", "data.max_test_rows=3"]
     script = api.render(api.plan("sunk", "grpo-qwen3-8b", set=own))
-    assert evaluation.data_spec(script, []) == {"name": "mine", "prompt": "It's {q} for $5", "answer": "a"}
-    assert evaluation.data_spec(script, ["data.prompt=x", "data.answer=y"]) == {
-        "name": "mine",
-        "prompt": "x",
-        "answer": "y",
-    }
+    (spec,) = evaluation.data_specs(script, ["it's new.csv"], [])
+    assert spec == {"label": "it_s_new", "prompt": "It's {q} for $5", "answer": "a"}
+    (spec,) = evaluation.data_specs(script, ["new.csv"], ["data.prompt=x", "data.answer=y", "data.name=lighteval/MATH"])
+    assert (spec["prompt"], spec["answer"], spec["label"], spec["scorer"]) == ("x", "y", *["lighteval/MATH"] * 2)
+    assert [one["label"] for one in evaluation.data_specs(script, ["a/x.csv", "b/x.csv"], [])] == ["a/x.csv", "b/x.csv"]
 
 
 def test_a_run_that_began_as_an_interactive_job_is_validated_not_held(scene):

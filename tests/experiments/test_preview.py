@@ -16,7 +16,7 @@ PREVIEW = ("preview", "--site", "local", "own", "--no-template")
 
 def test_each_source_is_shown_and_scored_and_nothing_is_left_behind():
     write("sums.csv", "problem,solution\n1+1 \x1b[2J,2\n2+2,4\n3+3,6\n")
-    write("more.jsonl", '{"problem": "7+1", "solution": 8}\n' * 2)
+    write("more.jsonl", '{"problem": "7+1", "solution": 8}\n{"problem": "7+1", "solution": 9}')
     write("tidy.py", "def last(text): return text.rpartition('#')[2]")
     body = "print('noise'); return {'score': scale * (last(solution_str) == ground_truth), 'length': len(solution_str)}"
     write("reward.py", f"from tidy import last\n{SIGNATURE}{body}")
@@ -28,6 +28,7 @@ def test_each_source_is_shown_and_scored_and_nothing_is_left_behind():
         [data]
         source = "sums.csv"
         test_source = "sums.csv"
+        allow_overlap = true
         system = "Be brief."
         prompt = "What is {problem}?"
         answer = "solution"
@@ -41,6 +42,18 @@ def test_each_source_is_shown_and_scored_and_nothing_is_left_behind():
     assert lines[:7] == [*first, "reward 2 (length 5)", "if empty 0 (length 0)"]
     assert {"2. more", "user What is 7+1?"} < set(lines) and lines[-2:] == ["sums 3 3", "more 1 1"]
     assert set(os.listdir()) == before
+
+
+def test_validation_sets_and_dropped_rows_are_shown_and_a_whole_solution_points_to_extract():
+    write("math.csv", "problem,solution\n" + "".join(f"q{n},So \\boxed{{{n}}}.\n" for n in range(4)))
+    write("hard.csv", "problem,solution\nq0,So \\boxed{0}.")
+    write("reward.py", SIGNATURE + "return data_source == 'math' and f'{{{ground_truth}}}' in solution_str")
+    data = 'source = "math.csv"\nprompt = "problem"\nanswer = "solution"\nvalidation = [{ source = "hard.csv" }]'
+    write("jobs/own.toml", f'extends = "grpo-smollm2-135m"\ncode.reward = "reward.py"\n[data]\n{data}')
+    assert 'try: extract = "boxed"' in cli(*PREVIEW).stderr
+    shown = cli(*PREVIEW, "--set", "data.extract=boxed")
+    assert "4. hard (validation, scored as math)" in shown.stdout and "warning" not in shown.stderr
+    assert "math.csv; 1 dropped" in shown.stdout and shown.stdout.split()[-6:] == ["math", "3", "0", "hard", "0", "1"]
 
 
 @pytest.mark.parametrize(

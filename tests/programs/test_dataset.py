@@ -1,10 +1,8 @@
 """The parquet files that the trainer reads, from a job's [data] table."""
 
 import json
-import runpy
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import datasets
@@ -13,7 +11,7 @@ import pyarrow.parquet
 import pytest
 
 from rlslurm import api, assets
-from rlslurm.script import data
+from rlslurm.script import evaluation
 from tests.programs import steps
 from tests.support import cli, shared, write
 
@@ -21,28 +19,6 @@ SUFFIX = ' Let\'s think step by step and output the final answer after "####".'
 MAPPED = 'prompt = "Q: {problem}"\nanswer = "solution"\n'
 SHEET = 'id,problem,solution\n1,"a, b",007\n2,"two\nlines",None\n3,é,1.50\n'
 ROWS = [("Q: a, b", "007"), ("Q: two\nlines", "None"), ("Q: é", "1.50")]
-
-
-@pytest.fixture
-def convert(project, monkeypatch):
-    """Run the programs that the job's script holds, and no others."""
-    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", project / "cache")
-    monkeypatch.setattr(tempfile, "tempdir", str(project))
-
-    def run(source, table="", *assignments, smoke=False):
-        write("jobs/job.toml", f'extends = "grpo-smollm2-135m"\n[data]\nsource = "{source}"\n{table}')
-        plan, out = api.plan("local", "job", set=assignments, smoke=smoke), len(list(project.glob("out*")))
-        for path, text in plan.programs.items():
-            write(project / f"step{out}" / path, text)
-        monkeypatch.syspath_prepend(project / f"step{out}/programs")
-        paths = [
-            str(data.on_host(text, project) or text) for text in data.paths(data.sources(plan.settings, plan.work))
-        ]
-        monkeypatch.setattr(sys, "argv", ["", plan.variables["JOB_DATA_RECIPE"], *paths, f"out{out}"])
-        runpy.run_path(f"step{out}/programs/dataset.py", run_name="__main__")
-        return {file.stem: pyarrow.parquet.read_table(file).to_pylist() for file in project.glob(f"out{out}/*")}
-
-    return run
 
 
 def problems(count, start=0):
@@ -69,9 +45,11 @@ def test_gsm8k_has_verls_rows_and_columns(convert):
             }
 
 
-def test_stock_data_needs_no_mapping_program_and_gives_the_same_rows(convert, project):
-    assert convert("generated") == convert("generated", 'name = "openai/gsm8k"')
-    assert [path.parts[-3] for path in project.glob("step*/programs/own_rows.py")] == ["step1"]
+def test_a_script_holds_only_the_readers_of_its_sources(convert, project):
+    convert("generated")
+    convert(write("a.csv", SHEET), MAPPED)
+    readers = [path for name in ("sheet", "objects", "arrow") for path in project.glob(f"step*/*/converter/{name}.py")]
+    assert readers == [project / "step1/programs/converter/sheet.py"]
 
 
 def test_the_held_out_split_follows_the_seed(convert):
@@ -100,10 +78,10 @@ def test_verls_own_files_pass_through(convert, project):
 
 def test_images_pass_through_as_bytes(convert):
     row = {"prompt": [{"role": "user", "content": "<image>"}], "reward_model": {"ground_truth": "1"}}
-    row["images"] = [{"bytes": b"a picture", "path": None}]
-    rows = datasets.Dataset.from_list([row] * 2).cast_column("images", [datasets.Image()])
-    rows.to_parquet("pictures.parquet")
-    assert convert("pictures.parquet") == {"train": [row], "test": [row]}
+    rows = [row | {"images": [{"bytes": picture, "path": None}]} for picture in (b"a picture", b"another")]
+    datasets.Dataset.from_list(rows).cast_column("images", [datasets.Image()]).to_parquet("pictures.parquet")
+    found = convert("pictures.parquet")
+    assert found["train"] + found["test"] in (rows, rows[::-1])
 
 
 @pytest.mark.parametrize(
@@ -118,7 +96,7 @@ def test_images_pass_through_as_bytes(convert):
 )
 def test_a_sheet_is_read_however_it_was_saved_and_its_cells_stay_text(convert, project, text):
     (project / "a.csv").write_bytes(text.encode())
-    assert pairs(convert("a.csv", MAPPED + 'test_source = "a.csv"')["train"]) == ROWS
+    assert pairs(convert("a.csv", MAPPED + 'test_source = "a.csv"\nallow_overlap = true')["train"]) == ROWS
 
 
 def test_json_and_parquet_give_the_same_rows_as_a_sheet(convert):
@@ -127,12 +105,14 @@ def test_json_and_parquet_give_the_same_rows_as_a_sheet(convert):
     write("a.json", json.dumps(rows, indent=1))
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), "a.parquet")
     for name in ("a.jsonl", "a.json", "a.parquet"):
-        assert pairs(convert(name, MAPPED + f'test_source = "{name}"')["test"]) == ROWS
+        assert pairs(convert(name, MAPPED + f'test_source = "{name}"\nallow_overlap = true')["test"]) == ROWS
 
 
 def test_a_template_fills_columns_and_leaves_other_braces(convert):
-    write("a.jsonl", '{"q": "{a}?", "a": "x=1 so x=2", "level": 3, "hint": null}\n' * 2)
+    write("a.jsonl", '{"q": "{a}?", "a": "x=1 so x=2", "level": 3, "hint": null}\n')
     table = """
+        test_source = "a.jsonl"
+        allow_overlap = true
         system = "Level {level}."
         prompt = '{q}{hint} In \\boxed{}, \\boxed{{a}} or {"k": {"j": 1}}'
         answer = "a"
@@ -148,19 +128,20 @@ def test_a_template_fills_columns_and_leaves_other_braces(convert):
 
 def test_a_column_of_messages_is_the_prompt_less_its_answer(convert):
     turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
-    write("a.json", json.dumps([{"messages": turns}] * 2))
-    assert convert("a.json", 'prompt = "messages"\nanswer = ""')["train"][0]["prompt"] == turns[:1]
+    write("a.json", json.dumps([{"messages": turns}, {"messages": [{"role": "user", "content": "Bye"}]}]))
+    found = convert("a.json", 'prompt = "messages"\nanswer = ""')
+    assert turns[:1] in [row["prompt"] for rows in found.values() for row in rows]
 
 
 def test_several_sources_keep_their_names_and_each_has_test_rows(convert):
     write("a.csv", SHEET)
-    write("b.jsonl", "".join(json.dumps({"id": n, "problem": "b", "solution": n}) + "\n" for n in range(50)))
-    write("c.jsonl", '{"text": "c", "tests": ["x", "y"]}\n' * 2)
+    write("b.jsonl", "".join(json.dumps({"id": n, "problem": f"b{n}", "solution": n}) + "\n" for n in range(50)))
+    write("c.jsonl", '{"text": "c", "tests": ["x", "y"]}\n{"text": "d", "tests": ["x", "y"]}')
     more = '[[data.more]]\nsource = "b.jsonl"\n[[data.more]]\nsource = "c.jsonl"\nprompt = "text"\nanswer = "tests"'
     found = convert("a.csv", f"{MAPPED}held_out = 1\n{more}")
     assert [row["data_source"] for row in found["test"]] == ["a", "b", "c"]
     assert [row["extra_info"]["index"] for row in found["train"]] == list(range(2 + 49 + 1))
-    assert pairs(found["train"])[-2:] == [("Q: b", "49"), ("c", '["x", "y"]')]
+    assert pairs(found["train"])[-2] == ("Q: b49", "49") and pairs(found["train"])[-1][1] == '["x", "y"]'
     assert len(convert("a.csv", f"{MAPPED}held_out = 1\n{more}", smoke=True)["train"]) == 2 + 32 + 1
     alone = convert("a.csv", MAPPED + 'test_source = "a.csv"\n' + more, "data.source=b.jsonl")
     assert {row["data_source"] for rows in alone.values() for row in rows} == {"b"}
@@ -210,7 +191,8 @@ def test_a_download_of_gsm8k_is_its_main_config_for_the_job_and_for_check(hub, c
 
 def test_eval_takes_gsm8k_without_a_config(hub):
     hub.add_gsm8k(test=3)
-    argv = [sys.executable, "-B", assets.TEMPLATES / "programs/eval_rows.py", "{}", "openai/gsm8k", "out"]
+    recipe = json.dumps({"sources": evaluation.data_specs("", ["openai/gsm8k"], [])})
+    argv = [sys.executable, "-B", assets.TEMPLATES / "programs/dataset.py", recipe, "openai/gsm8k", "out"]
     subprocess.run(argv, env=hub.env | {"HOME": Path.cwd()}, check=True)
     assert pyarrow.parquet.read_table("out/test.parquet").num_rows == 3
 

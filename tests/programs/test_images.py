@@ -55,7 +55,7 @@ def test_a_hubs_rows_are_mapped_and_mixed_with_those_of_a_file(hub, image, proje
     hub.add_dataset(
         "team/sums", {name: {"train": [{"question": name, "answer": "#### 1"}]} for name in "ab"}, revision="v2"
     )
-    sheet = write(project / "a.csv", "q,a\nown,1\nown,2\n")
+    sheet = write(project / "a.csv", "q,a\nown 1,1\nown 2,2\n")
     job = f"""
         extends = "grpo-qwen3-8b"
         [data]

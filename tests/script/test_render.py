@@ -138,4 +138,4 @@ def test_a_job_with_its_own_reward_data_and_packages_leaves_room_for_settings():
     write("rows.csv", "q,a\n1,2")
     own = 'code = { reward = "reward.py", pip = ["sympy"] }\ndata = { source = "rows.csv", prompt = "q", answer = "a" }'
     write("jobs/job.toml", f'extends = "grpo-qwen3-8b"\n{own}\nenv.LONG = "{"x" * 12_000}"')
-    assert "own_rows.py" in cli("render", "--site", "rocm", "job").stdout
+    assert "converter/sheet.py" in cli("render", "--site", "rocm", "job").stdout

@@ -1,0 +1,84 @@
+"""The data sets of `eval --data`: where they are, whether they can be read, and how they are scored."""
+
+import hashlib
+import json
+import os
+import re
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from rlslurm.checks import converter, datafiles, verl_paths, verl_sources
+from rlslurm.checks.datafiles import Columns, Contents, Unreadable
+from rlslurm.config import overrides, secrets
+from rlslurm.errors import InputError
+from rlslurm.remote import files, paths
+from rlslurm.runs.directory import Run
+from rlslurm.runs.launch import Tell
+from rlslurm.schedulers.base import Launch
+from rlslurm.script import evaluation
+
+_DEFAULT_SCORER = "openai/gsm8k"
+
+
+def _place(source: str, spec: dict[str, Any], base: Launch) -> tuple[str, str]:
+    """What the job is to read, and a stamp of its files."""
+    path = Path(os.path.abspath(source))
+    if source == "generated" or not path.exists():
+        is_path = re.search(r"^[/.~]|/.*/|\.(csv|tsv|jsonl?|parquet)$", source)
+        if is_path and not files.existing([paths.join(base.directory, source)]):
+            raise InputError(f"--data {source} does not exist")
+        return source, ""
+    stats = converter.stamp(converter.module("sources").data_files(path, spec))
+    stamp = hashlib.sha256(json.dumps(stats).encode()).hexdigest()[:12]
+    if not base.host:
+        return str(path), stamp
+    target = base.directory / "eval-data" / stamp
+    files.send(path.parent, [path.name], target)
+    return paths.split(target / path.name)[1], stamp
+
+
+def _trained_on(run: Run, script: str, base: Launch, names: Columns) -> list[Contents]:
+    """Those of the run's training files that can be read here."""
+    entries = [Path(event.path) for event in run.events if event.event == "cache" and event.phase == "data"]
+    found = [entry / "train.parquet" for entry in entries[-1:]]
+    listed = re.search(r"^JOB_OVERRIDES=\((.*?)\)$", script, re.MULTILINE | re.DOTALL)
+    try:
+        for word in (*shlex.split(listed[1] if listed else ""), *base.args):
+            if word.lstrip("+").startswith("data.train_files="):
+                texts = verl_paths.paths_in(overrides.parse(word, overrides.TYPED))
+                found = [base.directory / os.path.expanduser(text) for text in texts]
+        return list(filter(None, (datafiles.read(file, names) for file in found if not base.host and file.is_file())))
+    except (Unreadable, OSError, ValueError):
+        return []
+
+
+def script_with(
+    run: Run, script: str, base: Launch, sources: Sequence[str], assignments: Sequence[str], tell: Tell
+) -> tuple[str, str]:
+    """The run's script, changed to validate on these sources, and a stamp of their files."""
+    for source in sources:
+        secrets.refuse(("data", "source"), source, "--data")
+    specs, own = evaluation.data_specs(script, sources, assignments), evaluation.own_recipe(script)
+    names = Columns(media=tuple(own.get("media", {}).items()))
+    trained = _trained_on(run, script, base, names)
+    scorers = sorted({name for found in trained for name in found.sources})
+    named = (own.get("sources") or [{}])[0].get("name")
+    recipe = {
+        "sources": specs,
+        "media": own.get("media", {}),
+        "data_source": named or (scorers or [_DEFAULT_SCORER])[0],
+    }
+    for source, spec in zip(sources, specs, strict=True):
+        survey = verl_sources.survey([spec | {"source": source}], recipe, Path.cwd(), names)
+        for finding in survey.findings:
+            if finding.level == "error":
+                raise InputError(finding.problem, fix="--set data.prompt=COLUMN --set data.answer=COLUMN")
+        read = list(survey.splits.values())
+        used = sorted(name for found in read for name in found.sources) or [spec.get("scorer", recipe["data_source"])]
+        tell(f"{spec['label']} is scored as {', '.join(used)}")
+        if count := datafiles.shared_prompts(trained, read):
+            tell(f"warning: the run was trained on {count:,} of the prompts in {source}")
+    placed = [_place(source, spec, base) for source, spec in zip(sources, specs, strict=True)]
+    return evaluation.with_data(script, [place for place, _ in placed], recipe), "".join(stamp for _, stamp in placed)
