@@ -8,6 +8,7 @@ import sys
 import time
 from pathlib import Path
 
+import pyarrow.parquet
 import pytest
 import submitit
 
@@ -128,6 +129,28 @@ def test_other_data_is_read_as_the_run_read_its_own_unless_columns_are_named():
     (spec,) = evaluation.data_specs(script, ["new.csv"], ["data.prompt=x", "data.answer=y", "data.name=lighteval/MATH"])
     assert (spec["prompt"], spec["answer"], spec["label"], spec["scorer"]) == ("x", "y", *["lighteval/MATH"] * 2)
     assert [one["label"] for one in evaluation.data_specs(script, ["a/x.csv", "b/x.csv"], [])] == ["a/x.csv", "b/x.csv"]
+
+
+def test_each_of_several_data_sets_is_converted_under_its_name_and_scored_as_the_run_was(run, project):
+    row = {"data_source": "lighteval/MATH", "prompt": [{"role": "user", "content": "1+1"}], "reward_model": None}
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), write("data/entry/train.parquet", ""))
+    used = {"time": 1, "job_id": "41", "event": "cache", "phase": "data", "path": f"{project}/data/entry"}
+    write(run / "events.jsonl", json.dumps(used) + "\n")
+    write("a.csv", "q,a\n1+1,2\n")
+    write("b.jsonl", '{"q": "2+2", "a": 4}')
+    words = ("--data", "a.csv", "--data", "b.jsonl", "--set", "data.prompt=q", "--set", "data.answer=a")
+    done = cli("eval", "41", "--no-array", "--json", *words)
+    assert "b is scored as lighteval/MATH" in done.stderr and "trained on 1 of the prompts in a.csv" in done.stderr
+    (job,) = json.loads(done.stdout)
+    script = Path(job["directory"], "job.sbatch").read_text().replace('\nmain "$@"\n', "\n")
+    script += 'STEP_DIR=step; eval::convert "$EVAL_RECIPE" "${EVAL_DATA[@]}" out'
+    env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.defpath}"}
+    subprocess.run(["bash", write("convert.sh", script)], env=env, check=True)
+    rows = pyarrow.parquet.read_table("out/test.parquet").to_pylist()
+    assert [(row["data_source"], row["extra_info"]["rlslurm_scorer"]) for row in rows] == [
+        ("a", "lighteval/MATH"),
+        ("b", "lighteval/MATH"),
+    ]
 
 
 def test_a_run_that_began_as_an_interactive_job_is_validated_not_held(scene):
