@@ -1,7 +1,7 @@
 #!/bin/bash
 # Job grpo-qwen3-8b on site sunk. It needs no rlslurm to run.
 # rlslurm-inputs: {"site": "sunk", "job": "grpo-qwen3-8b"}
-# rlslurm-seal: format 1, version 0.2.0, sha256 2fee1007ab7b670f
+# rlslurm-seal: format 1, version 0.2.0, sha256 ca76fa3cfefb38ac
 #SBATCH --job-name=grpo-qwen3-8b
 #SBATCH --nodes=1
 #SBATCH --time=10:00:00
@@ -96,7 +96,8 @@ JOB_STEP_TIMEOUT=''
 JOB_REPORTS_STEPS=true
 JOB_FAULTS=$'{"yes":"Failed to start the grpc server|EADDRINUSE|failed to listen on any|\\\\[Errno 98\\\\]|ZMQError: Address already|Failed to bind the IP port|caught collective operation timeout|watchdog got stuck|Timed out waiting \\\\d+ms for|EI000[26]|Notify register times out|Getting socket times out|Got completion (?:from peer|with error)|ibv_modify_qp failed|HCCS LINK ERROR","elsewhere":"uncorrectable (?:ECC|NVLink) error|GPU is lost|fallen off the bus|busy or unavailable|HW Exception by GPU|\\\\bUCE ERROR|MULTI BIT ECC","never":"Too many open files|Could not override|(?:must|should) be divisible|(?:CUDA|HIP|NPU|[Ee]rror:) out of memory|running low on memory|illegal memory access|Memory access fault|MTE instruction is out|file write failed|iostream error|No space left on|quota exceeded"}'
 JOB_PROGRESS=$'\\bstep:(?P<step>\\d{1,12}) - |(?:^(?!.*\\(FullyAsync).*Total training steps|Rollouter] required_samples .* total_train_steps): (?P<total_steps>\\d{1,12})|Rollouter] (?:Total rollout steps: (?P<total_samples>\\d{1,12})|(?P<sampled_all>Streaming process completed))|(?P<saving>Force saving checkpoint)|View run .*?at:? (?P<wandb_url>https?://[!-~]{1,300})'
-JOB_DATA_RECIPE='{"sources":[{}],"program":"44f107f86577"}'
+JOB_DATA_RECIPE='{"sources":[{}],"program":"bea7f61a25af"}'
+JOB_DATA_SUBFOLDERS=(main)
 JOB_MODEL_RECIPE='{"hub":"huggingface","revision":"","skip":["onnx/*","original/*","runs/*","*.onnx","*.gguf","*.h5","*.msgpack"]}'
 SITE_DEVICES=8
 SITE_CHECK_DEVICES=true
@@ -120,9 +121,9 @@ SHARED=(SITE_ROOT JOB_MODEL JOB_DATA JOB_MORE_DATA JOB_COMMAND JOB_OVERRIDES JOB
   IMAGE_ACTIVATE IMAGE_SOURCE IMAGE_REFERENCE IMAGE_RECIPE IMAGE_FILE JOB_NODES JOB_RUN_DIR JOB_RUN_PREFIX
   JOB_PARENT_RUN JOB_SECRETS JOB_WANDB JOB_OFFLINE JOB_REQUEUES JOB_RETRIES JOB_SAVE_SECONDS
   JOB_FIRST_STEP_TIMEOUT JOB_STEP_TIMEOUT JOB_REPORTS_STEPS JOB_FAULTS JOB_PROGRESS JOB_DATA_RECIPE
-  JOB_MODEL_RECIPE SITE_DEVICES SITE_CHECK_DEVICES SITE_ARCHITECTURE SITE_INTERFACE SITE_TMP SITE_MODULES
-  SITE_VENV SITE_MOUNTS SITE_CONTAINER_FLAGS SITE_CHECK_SHARED SITE_TRUSTED_USERS SITE_CACHE_TIMEOUT
-  SITE_RAY_CPUS SITE_RAY_TIMEOUT SITE_RAY_FLAGS SITE_DASHBOARD SITE_TRUSTED_NETWORK RUN_FACTS)
+  JOB_DATA_SUBFOLDERS JOB_MODEL_RECIPE SITE_DEVICES SITE_CHECK_DEVICES SITE_ARCHITECTURE SITE_INTERFACE SITE_TMP
+  SITE_MODULES SITE_VENV SITE_MOUNTS SITE_CONTAINER_FLAGS SITE_CHECK_SHARED SITE_TRUSTED_USERS
+  SITE_CACHE_TIMEOUT SITE_RAY_CPUS SITE_RAY_TIMEOUT SITE_RAY_FLAGS SITE_DASHBOARD SITE_TRUSTED_NETWORK RUN_FACTS)
 
 # ---- The log, for people, and events.jsonl, for programs.
 log() { printf '[%(%F %T)T] %s\n' -1 "$*" >&2; }
@@ -528,13 +529,15 @@ storage, or set storage.check_shared = false"
   { echo >"$RUN_DIR/.probe" && rm "$RUN_DIR/.probe"; } || die "cannot write to $RUN_DIR; is the disk full?"
 }
 
-# storage::expose PATH: let containers read a file or folder, and whatever its links point to.
+# storage::expose PATH [SUBFOLDER…]: let containers read a file or folder, and whatever its links point to.
 storage::expose() {
-  local target
-  MOUNTS+=("$1:ro")
-  while IFS= read -r target; do
-    MOUNTS+=("${target%/*}:ro")
-  done < <(find -H "$1" -maxdepth 1 -type l -exec realpath -q {} +)
+  local folders depth=16
+  mapfile -t folders < <(find -H "$@" -maxdepth 1 -type l -exec realpath -q {} + | sed 's|/[^/]*$||' | sort -u)
+  # A command line has no room for thousands of mounts, so the folders above them stand in.
+  while ((${#folders[@]} > 16 && --depth > 1)); do
+    mapfile -t folders < <(printf '%s\n' "${folders[@]}" | cut -d/ -f"-$depth" | sort -u)
+  done
+  MOUNTS+=("$1:ro" "${folders[@]/%/:ro}")
 }
 
 # ---- The cache. An entry is built once, under a lock and a temporary name, and renamed when whole.
@@ -771,6 +774,8 @@ container::needs() {
     [[ -n ${seen[$path]:-} || ! -e $path ]] || BINDS+=("$path:$mount")
     seen[$path]=1
   done
+  # A folder comes before those in it, which it would otherwise hide or make read-only.
+  mapfile -t BINDS < <(printf '%s\n' "${BINDS[@]}" | LC_ALL=C sort -s -t: -k2,2)
 }
 
 # For a runtime that passes on the job's variables: these describe the host's Python, or would bring it back.
@@ -848,12 +853,14 @@ runtime::enter() {
 
 # ---- The data set, as the parquet files that the trainer reads.
 data::ensure() {
-  local origin origins=() stamp=
+  local name places origin origins=() stamp=
   if experiment::find_data; then return; fi
   for origin in "$JOB_DATA" "${JOB_MORE_DATA[@]}"; do
     if [[ -e $origin && $origin != generated ]]; then
-      origin=$(realpath -- "$origin") stamp+=$(cache::stamp "$origin")
-      storage::expose "$origin"
+      origin=$(realpath -- "$origin") places=("$origin")
+      for name in "${JOB_DATA_SUBFOLDERS[@]}"; do [[ ! -d $origin/$name ]] || places+=("$origin/$name"); done
+      stamp+=$(data::stamp "${places[@]}")
+      storage::expose "${places[@]}"
     elif [[ $origin =~ ^[/.]|\.(csv|tsv|jsonl?|parquet)$ ]]; then
       die "the data, $origin, does not exist"
     fi
@@ -862,6 +869,12 @@ data::ensure() {
   DATA_PATH=$DATA_DIR/$(basename -- "${origins[0]}")-$(cache::key "${origins[@]}" "$stamp" "$JOB_DATA_RECIPE")
   share DATA_PATH
   cache::ensure "$DATA_PATH" step::run head program dataset.py "$JOB_DATA_RECIPE" "${origins[@]}"
+}
+
+# Only of files that may be read, since the folder may hold the cache too. No program can set a file's ctime back.
+data::stamp() {
+  find -L "$@" -maxdepth 1 -type f -regextype posix-extended -iregex '.*\.([ct]sv|(nd)?jsonl?|parquet)' \
+    -printf '%p %s %T@ %C@\n' | LC_ALL=C sort | sha256sum
 }
 
 # ---- The model: a folder as it is, or a hub's copy in the cache.
@@ -1389,144 +1402,26 @@ workload::train() {
 
 # ---- Programs. Each step writes them into its own temporary directory.
 programs::write() {
-  mkdir -p plugins programs programs/ray_guard
+  mkdir -p plugins programs programs/converter programs/ray_guard
   cat >programs/dataset.py <<'PYTHON'
 """Turn data into a trainer's parquet files: dataset.py RECIPE SOURCE… FOLDER."""
 
-import hashlib
 import json
-import math
-import re
 import sys
-import tempfile
 from pathlib import Path
-from typing import Any
 
-import datasets
+from converter.split import Split
+from converter.table import Table
 
-GSM8K = "openai/gsm8k"
-SUFFIX = 'Let\'s think step by step and output the final answer after "####".'
-Spec = dict[str, Any]
-
-
-def undecoded(rows: Any) -> Any:
-    """Images stay the bytes that verl reads."""
-    return rows.with_format("arrow")[:].to_pylist() if "images" in rows.column_names else rows
-
-
-def read(files: list[Path], spec: Spec) -> Any:
-    if files[0].suffix != ".parquet":
-        from own_rows import read_text
-
-        return [row for file in files for row in read_text(file, spec)]
-    # datasets takes a path for a pattern, so each file is opened through a link with a plain name.
-    links = [Path(tempfile.mkdtemp(), "data.parquet") for _ in files]
-    for link, file in zip(links, files, strict=True):
-        link.symlink_to(file)
-    return undecoded(datasets.load_dataset("parquet", data_files=list(map(str, links)), split="train"))
-
-
-def from_hub(source: str, spec: Spec) -> Any:
-    source = GSM8K if source.lower() in ("gsm8k", GSM8K) else source
-    config, revision = spec.get("config"), spec.get("revision")
-    if spec.get("borrowed"):
-        from huggingface_hub import revision_exists
-
-        revision = revision if revision and revision_exists(source, revision, repo_type="dataset") else None
-        config = config if config in datasets.get_dataset_config_names(source, revision) else None
-    config = config or ("main" if source == GSM8K else None)  # Its card names no default.
-    try:
-        return datasets.load_dataset(source, config, revision=revision)
-    except ValueError as error:
-        if choices := re.search(r"(available configs|Available): (.*)", str(error)):
-            sys.exit(f"{source} has no {config or 'default'} config: set data.config to one of {choices[2]}")
-        raise
-
-
-def load(source: str, spec: Spec, names: list[str]) -> Any:
-    """The first of these splits that the source has, or None. A single file is the split "train"."""
-    path = Path(source)
-    if source == "generated":
-        from word_problems import generate
-
-        return generate("train", 2000) if names[0] == "train" else generate("test", 200)
-    if not path.is_absolute():
-        found = from_hub(source, spec)
-        return next((undecoded(found[name]) for name in names if name in found), None)
-    if path.is_file():
-        return read([path], spec) if "train" in names else None
-    folder = path / spec.get("config", "main" if (path / "socratic").is_dir() else "")
-    folder = folder if folder.is_dir() else path
-    for name in names:
-        for kind in ("parquet", "jsonl", "json", "csv", "tsv"):
-            if files := sorted([*folder.glob(f"{name}.{kind}"), *folder.glob(f"{name}[.-]*.{kind}")]):
-                return read(files, spec)
-    return None
-
-
-def splits(source: str, test_source: str, spec: Spec) -> dict[str, tuple[Any, list[int]]]:
-    """For train and test: the rows, and which of them to take."""
-    first = spec.get("train_split", "train")
-    tests = [spec["test_split"]] if "test_split" in spec else ["test", "validation", *["train"] * bool(test_source)]
-    train = load(source, spec, [first])
-    if not train:
-        sys.exit(f"{source} has no rows in a split or file named {first}")
-    # Another hub data set need not have the config and revision of the first.
-    borrowed = test_source and source[0] != "/" and source != "generated"
-    test = load(test_source or source, spec | {"borrowed": borrowed}, tests)
-    if test:
-        return {"train": (train, list(range(len(train)))), "test": (test, list(range(len(test))))}
-    if test_source or "test_split" in spec:
-        sys.exit(f"{test_source or source} has no rows in a split or file named {' or '.join(tests)}")
-    share = spec.get("held_out", 0.05)
-    count = math.ceil(share if share >= 1 else round(share * len(train), 6))
-    if count >= len(train):
-        sys.exit(f"{source} has {len(train)} row(s), too few to hold out {count} (data.held_out)")
-    # By a hash of each row, so that adding or deleting some rows does not turn many trained ones into test rows.
-    texts = (json.dumps([spec.get("seed", 0), row], sort_keys=True, default=str) for row in train)
-    hashes = [hashlib.sha256(text.encode()).digest() for text in texts]
-    deck = sorted(range(len(train)), key=hashes.__getitem__)
-    return {"train": (train, sorted(deck[count:])), "test": (train, sorted(deck[:count]))}
-
-
-def gsm8k(row: Spec, spec: Spec, where: str) -> Spec:
-    truth = re.findall(r"#### (-?[0-9.,]+)", row["answer"])[0].replace(",", "")
-    return {
-        "data_source": GSM8K,
-        "prompt": [{"role": "user", "content": f"{row['question']} {SUFFIX}"}],
-        "ability": "math",
-        "reward_model": {"style": "rule", "ground_truth": truth},
-        "extra_info": dict(row),
-    }
-
-
-def main(recipe: Spec, paths: list[str], folder: Path) -> None:
-    datasets.disable_progress_bars()
-    convert, table = gsm8k, datasets.Dataset.from_list
-    if Path(__file__).with_name("own_rows.py").exists():
-        from own_rows import convert, table
-    found: dict[str, list[Spec]] = {"train": [], "test": []}
-    for spec in recipe["sources"]:
-        source, test_source = paths.pop(0), paths.pop(0) if "test_source" in spec else ""
-        for split, (rows, taken) in splits(source, test_source, spec).items():
-            origin = test_source if test_source and split == "test" else source
-            for number in taken[: spec.get(f"max_{split}_rows")]:
-                row = convert(given := rows[number], spec, f"{origin}, row {number + 1} of {split}")
-                if row is not given:
-                    row["extra_info"] |= {"split": split, "index": len(found[split])}
-                if recipe.get("layout") == "skyrl" and "reward_spec" not in row:
-                    truth = row.pop("reward_model")["ground_truth"]
-                    row |= {"env_class": "gsm8k", "reward_spec": {"method": "rule", "ground_truth": truth}}
-                found[split].append(row)
-    folder.mkdir()
-    for split, rows in found.items():
-        name = "validation" if (split, recipe.get("layout")) == ("test", "skyrl") else split
-        table(rows).to_parquet(folder / f"{name}.parquet")
-        print(f"{name}.parquet: {len(rows)} rows")
-
-
-if __name__ == "__main__":
-    main(json.loads(sys.argv[1]), sys.argv[2:-1], Path(sys.argv[-1]))
+recipe, folder = json.loads(sys.argv[1]), Path(sys.argv[-1])
+folder.mkdir()
+test = "validation" if recipe.get("layout") == "skyrl" else "test"
+tables = {"train": Table(folder / "train.parquet"), "test": Table(folder / f"{test}.parquet")}
+for name, row in (split := Split(recipe, sys.argv[2:-1])).rows():
+    tables[name].add(row)
+print(*split.notes, sep="\n")
+for table in tables.values():
+    table.write()
 PYTHON
   cat >programs/download.py <<'PYTHON'
 """Download a model from a hub into a folder: download.py ID RECIPE FOLDER."""
@@ -2272,6 +2167,518 @@ def main(folder: Path, keep: bool, words: list[str]) -> list[str]:
 
 if __name__ == "__main__":
     print(*main(Path(sys.argv[1]), sys.argv[2] == "keep", sys.argv[3:]), sep="\n")
+PYTHON
+  cat >programs/converter/__init__.py <<'PYTHON'
+"""The parts of dataset.py. A script holds only the readers that its sources need."""
+PYTHON
+  cat >programs/converter/mapping.py <<'PYTHON'
+"""Map a row's own columns to verl's."""
+
+import hashlib
+import json
+import re
+import sys
+from collections.abc import Iterator
+from decimal import Decimal
+from typing import Any
+
+Row = dict[str, Any]
+Rows = Iterator[tuple[str, Row]]
+MAX_ROW = 1 << 26
+GSM8K = "openai/gsm8k"
+GSM8K_PROMPT = '{question} Let\'s think step by step and output the final answer after "####".'
+# {column}; {{word}} and {{{column}}} keep one pair. Other braces, as in \boxed{} or JSON, are text.
+FIELD = re.compile(r"\{\{(?P<word>[^{}]*)\}\}|(?P<braced>\{\{)?\{(?P<column>\w[\w ()#?/.-]*)\}(?(braced)\}\})")
+MEDIA = {"image": "images", "video": "videos", "audio": "audios"}
+
+
+def text(value: Any, inner: bool = False) -> str:
+    """A number stays as JSON had it, and otherwise has no exponent and no .0 at its end."""
+    if isinstance(value, str) and not inner:
+        return value
+    if isinstance(value, (float, Decimal)):
+        return getattr(value, "written", "") or f"{Decimal(str(value).removesuffix('.0')):f}"
+    if isinstance(value, list):
+        return f"[{', '.join(text(item, True) for item in value)}]"
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{text(key, True)}: {text(item, True)}' for key, item in value.items())}}}"
+    if isinstance(value, int) or inner:
+        return json.dumps(value, ensure_ascii=False, default=text)
+    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
+
+
+def _is_plain(value: Any) -> bool:
+    if value is None or isinstance(value, (str, int, float, Decimal)):
+        return True
+    return isinstance(value, (list, dict)) and all(map(_is_plain, value.values() if isinstance(value, dict) else value))
+
+
+def _is_chat(value: Any) -> bool:
+    return isinstance(value, list) and all(
+        isinstance(turn, dict) and {"role", "content"} <= set(turn) for turn in value
+    )
+
+
+def _boxed(answer: str) -> str | None:
+    """What the last \\boxed holds. TeX takes one without braces too."""
+    _, found, rest = answer.replace("\\fbox", "\\boxed").rpartition("\\boxed")
+    depth, rest = 0, rest.lstrip()
+    if found and rest[:1] != "{":
+        return rest.partition("$")[0].strip() if "$" in rest else None
+    for brace in re.finditer(r"\\.|[{}]", rest if found else ""):
+        if not (depth := depth + {"{": 1, "}": -1}.get(brace[0], 0)):
+            return rest[1 : brace.start()].strip()
+    return None
+
+
+def _fields(template: str) -> list[str]:
+    return [match["column"] for match in FIELD.finditer(template) if match["column"]]
+
+
+class Mapping:
+    def __init__(self, spec: Row, media: dict[str, str]) -> None:
+        prompt = spec.get("prompt", GSM8K_PROMPT)
+        self.spec, self.prompt = spec, prompt if "{" in prompt else f"{{{prompt}}}"  # Or the name of a column.
+        self.asked, self.answer = _fields(self.prompt), spec.get("answer", "answer")
+        others = _fields(f"{spec.get('system', '')} {spec.get('reference', '')}")
+        self.columns = [name for name in (*self.asked, *others, self.answer) if name]
+        self.media = MEDIA | media
+        self.left_out: set[str] = set()
+        if not self.asked:
+            sys.exit("data.prompt has no {column} in it, so every prompt would be the same")
+
+    def is_ready(self, row: Row) -> bool:
+        """Whether the row is in a trainer's form already, and the job does not map its columns."""
+        ready = "prompt" in row and ("reward_model" in row or "reward_spec" in row)
+        return ready and "prompt" not in self.spec and "answer" not in self.spec
+
+    def _fill(self, template: str, row: Row) -> str:
+        def fill(match: re.Match[str]) -> str:
+            name = match["column"]
+            value = row.get(name) if name else match["word"]
+            value = "" if value is None or value != value else text(value)
+            return value if name and not match["braced"] else f"{{{value}}}"
+
+        return FIELD.sub(fill, template) if template else ""
+
+    def _chat(self, row: Row) -> Any:
+        if self.is_ready(row):
+            return row["prompt"]
+        if self.prompt == f"{{{self.asked[0]}}}" and _is_chat(chat := row.get(self.asked[0])):
+            # A last turn of the assistant's would give the answer away.
+            return chat[:-1] if chat and chat[-1]["role"] == "assistant" else chat
+        return None
+
+    def hashes(self, row: Row) -> list[int]:
+        """What makes two rows the same prompt: the values that fill it, or its whole text; with its images."""
+        if (chat := self._chat(row)) is None:
+            texts: list[list[Any]] = [[row.get(name) for name in self.asked], [self._fill(self.prompt, row)]]
+        else:
+            texts = [[turn["content"] for turn in chat if turn["role"] != "system"] if _is_chat(chat) else [chat]]
+        shown = [item for name in self.media.values() for item in _as_list(row.get(name))]
+        shown = [item.get("bytes") or item if isinstance(item, dict) else item for item in shown]
+        tail = b"".join(item if isinstance(item, bytes) else text(item).encode() for item in shown)
+        return [digest("\0".join(" ".join(text(part).split()) for part in parts), tail) for parts in texts]
+
+    def _truth(self, value: Any, where: str) -> Any:
+        whole, pattern = text(value), self.spec.get("answer_pattern")
+        way = self.spec.get("extract", "" if "answer" in self.spec else "gsm8k")
+        if pattern:
+            last = [*re.finditer(pattern, whole)][-1:]
+            found, wanted = last[0][last[0].lastindex or 0] if last else None, f"match {pattern} (data.answer_pattern)"
+        elif way == "boxed":
+            found, wanted = _boxed(whole), "have a whole \\boxed{…} (data.extract)"
+        elif way:
+            line = whole.rpartition("####")[2].strip().partition("\n")[0].strip() if "####" in whole else ""
+            number = re.fullmatch(r"(-?([1-9]\d{0,2}(,\d{3})+|\d+|(?=\.\d))(\.\d+)?)\.?", line)
+            found = number[1].replace(",", "") if number else None
+            wanted = "end in #### and a plain number (GSM8K's form; data.answer takes any column)"
+        else:
+            return value if isinstance(value, (list, dict)) else whole.strip()
+        if found is None:
+            sys.exit(f"{where}: the answer {whole[-200:]!r} does not {wanted}")
+        return found
+
+    def convert(self, row: Row, where: str) -> Row:
+        spec = self.spec
+        if self.is_ready(row):
+            return row | ({"data_source": spec["name"]} if "name" in spec else {})
+        if lacking := [name for name in self.columns if name not in row]:
+            sys.exit(
+                f"{where} has no column {lacking[0]!r}; it has: {', '.join(row):.500}. "
+                "Name yours in data.prompt and data.answer; in a template, {{word}} keeps its braces"
+            )
+        empty = [name for name in self.columns if row[name] in (None, "") or row[name] != row[name]]
+        if self.answer in empty or (empty and set(self.asked) <= set(empty)):
+            sys.exit(f"{where} has nothing in the column {self.answer if self.answer in empty else self.asked[0]!r}")
+        chat = self._chat(row) or [{"role": "user", "content": self._fill(self.prompt, row)}]
+        system, answer = self._fill(spec.get("system", ""), row), row[self.answer] if self.answer else ""
+        kept = {name: _as_list(row[name]) for name in self.media.values() if name in row}
+        extra = {name: value for name, value in row.items() if _is_plain(value)}
+        self.left_out |= row.keys() - extra.keys() - kept.keys()
+        for kind, name in self.media.items() if len(extra) < len(row) or kept else ():
+            if (marks := text(chat).count(f"<{kind}>")) != len(kept.get(name, [])):
+                sys.exit(
+                    f"{where} has {marks} <{kind}> in its prompt and {len(kept.get(name, []))} in the column {name!r}: "
+                    f"data.prompt needs one for each, and the override data.{kind}_key names the column"
+                )
+        if isinstance(row.get("extra_info"), dict):  # verl looks there for tools_kwargs.
+            extra |= extra.pop("extra_info", {})
+        if "answer" in spec or "reference" in spec:
+            extra["reference_response"] = self._fill(spec.get("reference", ""), row) or text(answer)
+        return {
+            "data_source": spec.get("name", GSM8K),
+            "prompt": [*([{"role": "system", "content": system}] if system else []), *chat],
+            **({} if "answer" in spec else {"ability": "math"}),
+            "reward_model": {"style": "rule", "ground_truth": self._truth(answer, where)},
+            "extra_info": extra,
+            **kept,
+            **{name: row[name] for name in ("agent_name", "env_class") if name in row},
+        }
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value] if value else []
+
+
+def digest(words: str, tail: bytes = b"") -> int:
+    return int.from_bytes(hashlib.sha256(words.encode(errors="replace") + tail).digest()[:8], "big")
+PYTHON
+  cat >programs/converter/sources.py <<'PYTHON'
+"""Read the rows of a file, a folder or a hub's data set, a few at a time."""
+
+import importlib
+import re
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from .mapping import Row, Rows
+
+Reader = Callable[[], Rows]
+READERS = {".parquet": "arrow", ".csv": "sheet", ".tsv": "sheet"} | dict.fromkeys(
+    (".json", ".jsonl", ".ndjson"), "objects"
+)
+
+
+def read(files: list[Path], spec: Row) -> Rows:
+    """The loaders of `datasets` guess types, and would turn the answer 007 into 7."""
+    for file in files:
+        if not (reader := READERS.get(file.suffix.lower())):
+            sys.exit(f"{file} is not a .parquet, .jsonl, .json, .csv or .tsv file")
+        try:
+            yield from importlib.import_module(f".{reader}", __package__).read(file, spec)
+        except UnicodeError as error:
+            sys.exit(f"{file} is not UTF-8 text ({error}); save it as UTF-8")
+        except (OSError, ValueError, ImportError) as error:
+            sys.exit(f"{file} cannot be read as {file.suffix[1:]}: {error}")
+
+
+def data_files(path: Path, spec: Row) -> list[Path]:
+    """The file itself, or those of a folder."""
+    if not path.is_dir():
+        return [path]
+    folder = path / spec.get("config", "main" if (path / "socratic").is_dir() else "")
+    return sorted(
+        file for file in (folder if folder.is_dir() else path).glob("[!.]*") if file.suffix.lower() in READERS
+    )
+
+
+def of_split(files: list[Path], name: str) -> list[Path]:
+    """One file, or several parts. A copy or an older version among them would be trained on too."""
+    found = [file for file in files if re.match(rf"(?i){re.escape(name)}([.-]|_?\d)", file.name)]
+    parts = {file.stem[len(name) :].lower() for file in found}
+    numbered = {bool(re.fullmatch(r"[._-]?\d+(-of-\d+.*)?", part)) for part in parts}
+    if len(found) > 1 and ("" in parts or len(parts) < len(found) or len(numbered) > 1):
+        sys.exit(f"{listed(found)} could each be the {name} rows: move the others away, or name one file as the source")
+    return found
+
+
+def listed(files: list[Path]) -> str:
+    more = f" and {len(files) - 5:,} more" if files[5:] else ""
+    return f"{files[0].parent}/{', '.join(file.name for file in files[:5])}{more}"
+
+
+def find(source: str, spec: Row, names: list[str], seen: dict[Path, bool]) -> tuple[str, Reader] | None:
+    """The first of these splits that the source has, and what to call it. A single file is the split "train".
+
+    `seen` gets each file that the source has, and whether it is read.
+    """
+    if source == "generated":
+        from word_problems import generate
+
+        rows = generate("train", 2000) if names[0] == "train" else generate("test", 200)
+        return source, lambda: ((source, row) for row in rows)
+    if not (path := Path(source)).is_absolute():
+        from .arrow import from_hub, numbered
+
+        splits = from_hub(source, spec)
+        name = next((name for name in names if name in splits), "")
+        place = f"{source}, split {name}"
+        return (place, lambda: numbered(place, splits[name].with_format("arrow").iter(128))) if name else None
+    files = data_files(path, spec)
+    seen |= {file: seen.get(file, False) for file in files}
+    for name in names:
+        if found := of_split(files, name) if path.is_dir() else files * (name == "train"):
+            seen |= dict.fromkeys(found, True)
+            return listed(found), partial(read, found, spec)
+    return None
+PYTHON
+  cat >programs/converter/split.py <<'PYTHON'
+"""Divide the rows of all sources between training and validation, so that no prompt is in both."""
+
+import math
+import sys
+from array import array
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+from .mapping import Mapping, Row, Rows, digest, text
+from .sources import Reader, find, listed
+
+TESTS = ["test", "validation", "val", "valid", "dev"]
+
+
+class Split:
+    def __init__(self, recipe: Row, paths: list[str]) -> None:
+        self.recipe, self.paths = recipe, iter(paths)
+        self.notes: list[str] = []
+        self.files: dict[Path, bool] = {}
+        self.tested: set[int] = set()
+        self.counts, self.dropped = Counter[str](), 0
+
+    def _find(self, source: str, spec: Row, names: list[str], needed: object) -> tuple[str, Reader] | None:
+        found = find(source, spec, names, self.files)
+        if found and next(found[1](), None):
+            return found
+        if found or needed:
+            sys.exit(f"{found[0] if found else source} has no rows in a split or file named {' or '.join(names)}")
+        return None
+
+    def _hold_out(self, name: str, read: Reader, mapping: Mapping) -> tuple[Reader, Reader]:
+        """The prompts with the lowest hashes, so that other columns, the order and repeats change nothing."""
+
+        def place(row: Row) -> int:
+            prompt = text(row) if self.recipe.get("allow_overlap") else mapping.hashes(row)[0]
+            return digest(f"{mapping.spec.get('seed', 0)} {prompt}")
+
+        mapping.convert(*next(read())[::-1])  # A wrong column would look like too few prompts.
+        piles = [array("Q") for _ in range(256)]  # One set of them all would take ten times the memory.
+        for number in (place(row) for _, row in read()):
+            piles[number >> 56].append(number)
+        deck = array("Q", (number for pile in piles for number in sorted(set(pile))))
+        share = mapping.spec.get("held_out", 0.05)
+        if (count := math.ceil(share if share >= 1 else round(share * len(deck), 6)) or 1) >= len(deck):
+            sys.exit(f"{name} has {len(deck)} different prompt(s), too few to hold out {count} (data.held_out)")
+        last = deck[count - 1]
+        return (
+            lambda: (item for item in read() if place(item[1]) > last),
+            lambda: (item for item in read() if place(item[1]) <= last),
+        )
+
+    def _parts(self, spec: Row) -> Iterator[tuple[str, str, Reader, Mapping]]:
+        source, mapping = next(self.paths), Mapping(spec, self.recipe.get("media", {}))
+        other, alone = next(self.paths) if "test_source" in spec else "", "label" in spec
+        tests = [spec["test_split"]] if "test_split" in spec else TESTS + ["train"] * bool(other or alone)
+        train = None if alone else self._find(source, spec, [spec.get("train_split", "train")], True)
+        # Another hub data set need not have the config and revision of the first.
+        borrowed = {"borrowed": other and source[0] != "/" and source != "generated"}
+        needed = other or alone or "test_split" in spec
+        test = None if tests == ["none"] else self._find(other or source, spec | borrowed, tests, needed)
+        if train and not test and spec.get("held_out") != 0:
+            kept, held = self._hold_out(*train, mapping)
+            train, test = (train[0], kept), (f"{train[0]}, held out", held)
+        yield from ((split, *part, mapping) for split, part in (("train", train), ("test", test)) if part)
+
+    def _take(self, split: str, name: str, read: Reader, mapping: Mapping, scorer: str) -> Rows:
+        spec, taken, dropped, empty = mapping.spec, 0, 0, 0
+        label = spec.get("label")
+        # A file may hold several sets, which have names already.
+        names = {str(row.get("data_source")) for _, row in read() if mapping.is_ready(row)} if label else ()
+        for where, given in read():
+            hashes = [] if self.recipe.get("allow_overlap") else mapping.hashes(given)
+            if split == "test":
+                self.tested.update(hashes)
+            elif not self.tested.isdisjoint(hashes):
+                dropped += 1
+                continue
+            row, ready = mapping.convert(given, where), mapping.is_ready(given)
+            if not ready:
+                if "extract" in spec and row["reward_model"]["ground_truth"] == "":
+                    empty += 1
+                    continue
+                row["extra_info"] |= {"split": split, "index": self.counts[split]}
+            if label:
+                own = spec.get("scorer") or (ready and given.get("data_source")) or scorer
+                row["extra_info"] = (row.get("extra_info") or {}) | {"rlslurm_scorer": own}
+                row |= {"data_source": label} if "name" in spec or len(names) < 2 else {}
+            if self.recipe.get("layout") == "skyrl" and "reward_spec" not in row:
+                reward = {"method": "rule", "ground_truth": row.pop("reward_model")["ground_truth"]}
+                row = {"env_class": "gsm8k"} | row | {"reward_spec": reward}
+            yield split, row
+            self.counts[split] += 1
+            if (taken := taken + 1) == spec.get(f"max_{split}_rows"):
+                break
+        self.dropped += dropped
+        note = f"{split}: {taken:,} rows from {name}"
+        note += f"; {dropped:,} dropped, whose prompts are also in validation" if dropped else ""
+        note += f"; {empty:,} left out, whose \\boxed{{}} is empty" if empty else ""
+        note += f"; without the columns {sorted(mapping.left_out)}" if mapping.left_out else ""
+        self.notes.append(note)
+
+    def rows(self) -> Rows:
+        """Each row in the trainer's form, after "test" or "train". The test rows come first."""
+        parts = [part for spec in self.recipe["sources"] for part in self._parts(spec)]
+        firsts = (mapping.convert(*next(read())[::-1]) for split, _, read, mapping in parts if split == "train")
+        scorer = next(firsts, self.recipe).get("data_source", "")
+        for part in sorted(parts, key=lambda part: part[0]):
+            yield from self._take(*part, scorer)
+        if self.dropped and not self.counts["train"]:
+            sys.exit(
+                f"all {self.dropped:,} training rows have a prompt that is also in validation. "
+                "Put data that is only for validation in [[data.validation]], or set data.allow_overlap = true"
+            )
+        if unread := [file for file, is_read in self.files.items() if not is_read]:
+            self.notes.append(f"not read: {listed(unread)}")
+PYTHON
+  cat >programs/converter/table.py <<'PYTHON'
+"""Write rows as parquet, which has one type for a column. They wait on disk until all their types are known."""
+
+import io
+import pickle
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+from pyarrow import parquet
+
+from .mapping import Row, text
+
+BATCH_BYTES = 4 << 20
+TABLES = ("extra_info", "reward_model")
+
+
+def _cells(row: Row) -> Iterator[tuple[tuple[str, ...], Row]]:
+    """The path of each value, and the dict that holds it."""
+    for name, value in row.items():
+        if name in TABLES and isinstance(value, dict):
+            yield from (((name, key), value) for key in value)
+        elif value is not None or name not in TABLES:
+            yield (name,), row
+
+
+class Table:
+    def __init__(self, file: Path) -> None:
+        self.file, self.count = file, 0
+        self.waiting = tempfile.TemporaryFile(dir=file.parent)  # noqa: SIM115
+
+    def add(self, row: Row) -> None:
+        self.waiting.write(pickle.dumps(row))
+        self.count += 1
+
+    def _batches(self) -> Iterator[list[Row]]:
+        self.waiting.seek(0)
+        while self.waiting.peek(1):
+            rows, end = [], self.waiting.tell() + BATCH_BYTES
+            while self.waiting.tell() < end and self.waiting.peek(1):
+                rows.append(pickle.load(self.waiting))
+            yield rows
+
+    def _types(self) -> dict[tuple[str, ...], Any]:
+        """None where the rows disagree, or parquet has no such type."""
+        types: dict[tuple[str, ...], Any] = {}
+        for rows in self._batches():
+            columns: dict[tuple[str, ...], list[Any]] = {}
+            for path, holder in (cell for row in rows for cell in _cells(row)):
+                columns.setdefault(path, []).append(holder[path[-1]])
+            for path, values in columns.items():
+                try:
+                    both = [pa.schema({"x": kind}) for kind in (types.get(path, pa.null()), pa.array(values).type)]
+                    types[path] = (schema := pa.unify_schemas(both, promote_options="permissive"))[0].type
+                    parquet.write_table(schema.empty_table(), io.BytesIO())
+                except (pa.ArrowException, OverflowError, TypeError):
+                    types[path] = None
+        return types
+
+    def write(self) -> None:
+        if not self.count:
+            return
+        types = self._types()
+        mixed, fields = [path for path, kind in types.items() if kind is None], dict[str, Any]()
+        for (name, *key), kind in types.items():
+            if (name == "prompt" and kind is None) or (name in fields and (name,) in types):
+                sys.exit(f"the rows have different types in {name}, which one file cannot hold")
+            if kind is None:
+                print(f"{[name, *key][-1]} has values of several types, so the trainer gets them as text or JSON")
+            kind = pa.string() if kind is None else kind
+            fields[name] = pa.struct([*fields.get(name, ()), (key[0], kind)]) if key else kind
+        with parquet.ParquetWriter(self.file, pa.schema(fields)) as writer:
+            for rows in self._batches():
+                for path, holder in (cell for row in rows for cell in _cells(row)) if mixed else ():
+                    if path in mixed and holder[path[-1]] is not None:
+                        holder[path[-1]] = text(holder[path[-1]])
+                writer.write_table(pa.Table.from_pylist(rows, writer.schema))
+        print(f"{self.file.name}: {self.count} rows")
+PYTHON
+  cat >programs/converter/arrow.py <<'PYTHON'
+"""Read parquet files and the hub's data sets."""
+
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+from pyarrow.parquet import ParquetFile
+
+from .mapping import GSM8K, Row, Rows
+
+
+def _with_floats_as(kind: Any, new: Any) -> Any:
+    if isinstance(kind, pa.StructType):
+        return pa.struct([field.with_type(_with_floats_as(field.type, new)) for field in kind])
+    if isinstance(kind, (pa.ListType, pa.LargeListType)):
+        return pa.list_(_with_floats_as(kind.value_type, new))
+    return new if kind == pa.float32() else kind
+
+
+def numbered(name: object, batches: Any) -> Rows:
+    """A float32 goes through its shortest text, or 0.1 would be 0.10000000149. Images stay bytes."""
+    number = 0
+    for batch in batches:
+        text, wide = (_with_floats_as(pa.struct(batch.schema), new) for new in (pa.string(), pa.float64()))
+        for row in (batch if text == wide else batch.cast(pa.schema(text)).cast(pa.schema(wide))).to_pylist():
+            yield f"{name}, row {(number := number + 1)}", row
+
+
+def read(file: Path, spec: Row) -> Rows:
+    with ParquetFile(file, buffer_size=1 << 20, pre_buffer=False) as parquet:
+        yield from numbered(file, parquet.iter_batches(128, use_threads=False))
+
+
+def from_hub(source: str, spec: Row) -> Any:
+    import datasets
+
+    datasets.disable_progress_bars()
+    source = GSM8K if source.lower() in ("gsm8k", GSM8K) else source
+    config, revision = spec.get("config"), spec.get("revision")
+    if spec.get("borrowed"):
+        from huggingface_hub import revision_exists
+
+        revision = revision if revision and revision_exists(source, revision, repo_type="dataset") else None
+        config = config if config in datasets.get_dataset_config_names(source, revision) else None
+    config = config or ("main" if source == GSM8K else None)  # Its card names no default.
+    try:
+        return datasets.load_dataset(source, config, revision=revision)
+    except ValueError as error:
+        if choices := re.search(r"(available configs|Available): (.*)", str(error)):
+            sys.exit(f"{source} has no {config or 'default'} config: set data.config to one of {choices[2]}")
+        raise
 PYTHON
   cat >plugins/verl_deadline.py <<'PYTHON'
 """For verl's V1 trainer, from 0.9.1: once the batch script asks, save after the running step and leave."""

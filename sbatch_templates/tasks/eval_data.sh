@@ -1,7 +1,7 @@
 # ---- Task: validate on the sources in EVAL_DATA. verl still loads the run's training rows, so those stay as they were.
 eval "training::$(declare -f runtime::prepare)"
 runtime::prepare() {
-  local entry name origin origins=() places stamp=
+  local entry own name origin origins=() places stamp=
   training::runtime::prepare
   PHASE=data
   for origin in "${EVAL_DATA[@]}"; do
@@ -19,8 +19,11 @@ runtime::prepare() {
   HYDRA=() && hydra::set data.val_files "$entry/test.parquet"
   RUN_ARGS+=("${HYDRA[@]}")
   share EVAL_PLUGINS
-  local SHARED=("${SHARED[@]}" EVAL_PROGRAMS)
-  cache::ensure "$entry" step::run head eval::convert "$EVAL_RECIPE" "${origins[@]}"
+  # For this step the converter takes the place of the run's programs, since there may be no room for both.
+  own=$(declare -f programs::write)
+  eval "programs::write() { eval::write ${EVAL_PROGRAMS[*]@Q}; }"
+  cache::ensure "$entry" step::run head program dataset.py "$EVAL_RECIPE" "${origins[@]}"
+  eval "$own"
 }
 
 # Each step calls this before it puts its plug-ins on Python's path.
@@ -37,9 +40,4 @@ eval::write() {
     printf '%s\n' "$2" >"$STEP_DIR/$1"
     shift 2
   done
-}
-
-eval::convert() {
-  eval::write "${EVAL_PROGRAMS[@]}"
-  program dataset.py "$@"
 }

@@ -64,7 +64,7 @@ def test_real_verl_heads_each_sets_score_with_its_name_and_scores_it_as_the_trai
     )
     job = user.submit("math", "--name", "math", "--set", "prepare.where=inline")
     assert "1 dropped" in user.finish(job, timeout=900)
-    (step,) = [json.loads(line)["data"] for line in Path(job["run_dir"], "metrics/attempt-1.jsonl").open()][-1:]
+    step = json.loads(Path(job["run_dir"], "metrics/attempt-1.jsonl").read_text().splitlines()[-1])["data"]
     # verl has no reward for "hard", and its reward for aime24 gives a wrong answer -1.
     assert [step[f"val-aux/{name}/reward/mean@1"] for name in ("aime24", "hard")] == [0, 0]
     assert {key.split("/")[1] for key in step if key.startswith("val-core/")} == {"aime24", "hard"}

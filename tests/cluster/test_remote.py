@@ -179,7 +179,7 @@ def test_a_failed_run_is_explained_resumed_evaluated_and_merged(laptop):
 
 
 def test_check_asks_the_cluster_through_a_jump_host_and_changes_nothing(laptop):
-    laptop.write("data/rows.csv", "question,answer\n" + "1+1,#### 2\n" * 50)
+    laptop.write("data/rows.csv", "question,answer\n" + "".join(f"{n}+1,#### {n + 1}\n" for n in range(50)))
     findings = laptop.json(
         *("check", "--site", "bed", "grpo-smollm2-135m", "data.val_files=~/absent.parquet"),
         *("--set", "host=behind-jump", "--set", "slurm.partition=nope", "--set", "data.source=data/rows.csv"),

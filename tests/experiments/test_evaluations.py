@@ -143,7 +143,9 @@ def test_each_of_several_data_sets_is_converted_under_its_name_and_scored_as_the
     assert "b is scored as lighteval/MATH" in done.stderr and "trained on 1 of the prompts in a.csv" in done.stderr
     (job,) = json.loads(done.stdout)
     script = Path(job["directory"], "job.sbatch").read_text().replace('\nmain "$@"\n', "\n")
-    script += 'STEP_DIR=step; eval::convert "$EVAL_RECIPE" "${EVAL_DATA[@]}" out'
+    script += (
+        'STEP_DIR=step; eval::write "${EVAL_PROGRAMS[@]}"; program dataset.py "$EVAL_RECIPE" "${EVAL_DATA[@]}" out'
+    )
     env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.defpath}"}
     subprocess.run(["bash", write("convert.sh", script)], env=env, check=True)
     rows = pyarrow.parquet.read_table("out/test.parquet").to_pylist()
