@@ -1,7 +1,7 @@
 #!/bin/bash
 # Job grpo-qwen3-8b on site sunk. It needs no rlslurm to run.
 # rlslurm-inputs: {"site": "sunk", "job": "grpo-qwen3-8b"}
-# rlslurm-seal: format 1, version 0.2.0, sha256 ca76fa3cfefb38ac
+# rlslurm-seal: format 1, version 0.2.0, sha256 de928ccd859ab4f0
 #SBATCH --job-name=grpo-qwen3-8b
 #SBATCH --nodes=1
 #SBATCH --time=10:00:00
@@ -473,6 +473,35 @@ step::clean() {
 
 program() { python3 "$STEP_DIR/programs/$1" "${@:2}"; }
 
+# ---- What is made from private files is private too.
+# access::closed FOLDER DEPTH PATH…: print o or go, as chmod names those who can enter FOLDER but not read each PATH.
+access::closed() {
+  local -r folder=$(realpath -m -- "$1")
+  local path group=${GROUPS[0]}
+  [[ ! -g $folder ]] || group=$(stat -c %g "$folder")
+  for path in "${@:3}"; do # Less the cache's own entries, and files that are 0600 whatever their owner wants.
+    [[ $path != /* ]] || find -L "$path" -maxdepth "$2" -type d -path "$folder/*-*" ! -path "$path" -prune -o \
+      ! -name '*.safetensors' -exec realpath -qe {} + 2>/dev/null || true
+  done | while read -r path; do
+    while [[ $path == /?* && $folder/ != "$path"/* ]]; do echo "$path" && path=${path%/*}; done
+  done | sort -u | xargs -rd '\n' stat -c %A%g | sed -E "/^(d.{5}[xs]..[xt]|-...r..r)/d
+    s/^(d.{5}[xs]|-...r..)...$group\$/o/; t; s/.*/go/" | sort -u | tr -d '\n' || true
+}
+
+# `submit` says to whom the run is closed. It has narrowed the umask for the log, and the shared cache needs the user's.
+access::begin() {
+  local who
+  umask "${RLSLURM_UMASK:-$(umask)}" && umask o-w
+  mkdir -p "${RUN_DIR%/*}" 2>/dev/null || true
+  who=${RLSLURM_CLOSED-$(access::closed "${RUN_DIR%/*}" 0 "$PWD")}
+  unset RLSLURM_CLOSED RLSLURM_UMASK
+  [[ -n $who ]] || return 0
+  find -L /proc/$$/fd/[12] -maxdepth 0 -type f -exec chmod -f "$who=" {} + || true
+  if mkdir "$RUN_DIR" 2>/dev/null; then chmod "$who=" "$RUN_DIR"; fi
+  # A folder that was there before stays open, so each new file is closed instead.
+  [[ -z $(find -H "$RUN_DIR" -maxdepth 0 -perm "/$who=x") ]] || umask "$who="
+}
+
 # ---- Where things are kept, and whether every node can reach them.
 storage::name() {
   local name text
@@ -510,6 +539,7 @@ storage::trust() {
 storage::create() {
   local name
   storage::trust "${MOUNTS[@]}" "$MODEL_DIR/huggingface" ${CODE_DIR:+"$CODE_DIR"}
+  access::begin
   for name in "${STORES[@]}"; do
     [[ -d ${!name} ]] || mkdir -p "${!name}" || die "cannot create $name, ${!name}"
   done
@@ -569,6 +599,7 @@ cache::ensure() {
     exec {lock}>&-
   fi
   storage::trust "$entry"
+  [[ -r $entry ]] || die "$entry is closed to you; use a cache of your own"
   [[ $status == built ]] || log "using $entry"
 }
 
@@ -596,11 +627,13 @@ cache::has_builder() {
 }
 
 cache::build() {
-  local status=0
+  local status=0 who
   log "building $1"
   STEP_TIMEOUT=$SITE_CACHE_TIMEOUT "${@:2}" "$PARTIAL/new" || status=$?
   ((status != 124)) || die "building $1 took more than $SITE_CACHE_TIMEOUT s (storage.cache_timeout)"
   ((status == 0)) || [[ -e $1 ]] || die "building $1 failed with status $status"
+  who=$(access::closed "${1%/*}" 2 "${@:2}" "$([[ $1 != "${IMAGE:-}" ]] || echo "${IMAGE_FILE:-}")")
+  [[ -z $who ]] || chmod -f "$who=" "$PARTIAL/new" || [[ -e $1 ]] || die "cannot close $1 to other users"
   # Where locks do not reach across nodes, another job may have swept this build away.
   { [[ -e $PARTIAL/mine ]] && mv -nT "$PARTIAL/new" "$1"; } || [[ -e $1 ]] || die "the build left no $1"
 }

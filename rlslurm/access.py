@@ -77,11 +77,6 @@ class Target:
         return GROUP_ONLY if all(("group", self._group) in gate for gate in lacking) else PRIVATE
 
 
-def umask() -> int:
-    with narrowed(PRIVATE) as own:
-        return own
-
-
 @contextlib.contextmanager
 def narrowed(mask: int) -> Iterator[int]:
     """Add to the umask for a while, and give the user's own."""

@@ -1,5 +1,6 @@
 """A submitit executor whose functions run in a site's container."""
 
+import contextlib
 import dataclasses
 import hashlib
 import importlib.util
@@ -12,9 +13,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from rlslurm import api, assets, extras
+from rlslurm import access, api, assets, extras
 from rlslurm.errors import InputError
-from rlslurm.runs import launch
+from rlslurm.runs import launch, privacy
 from rlslurm.schedulers import arrays
 from rlslurm.script import quoting, tasks
 
@@ -72,6 +73,7 @@ class RlslurmExecutor(submitit.SlurmExecutor):
         if plan.settings.site.scheduler != "slurm" or order.launch.host or self.affinity() < 0:
             raise InputError(f"the executor needs site {site} to be a Slurm cluster, and this host its login node")
         super().__init__(Path(folder), max_num_timeout=0)
+        self._sources = privacy.sources(plan, Path.cwd())
         own = order.launch.env | {"RUN_DIR": "", "WANDB_DIR": ""}
         self._order = dataclasses.replace(order, launch=dataclasses.replace(order.launch, env=own))
         self.update_parameters(**arrays.parameters(order.launch))
@@ -94,8 +96,8 @@ class RlslurmExecutor(submitit.SlurmExecutor):
         }
         text = tasks.with_task(order.launch.script, "call", variables=settings)
         script = folder / f"script-{hashlib.sha256(text.encode()).hexdigest()[:12]}.sh"
-        if not script.exists():
-            script.write_text(text, encoding="utf-8")
+        with contextlib.suppress(FileExistsError):
+            access.write(script, text.encode(), 0o666 & ~access.Target(folder).mask(self._sources))
         return script
 
     def _internal_process_submissions(self, delayed_submissions: list[Any]) -> list["submitit.Job[Any]"]:

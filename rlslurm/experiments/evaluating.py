@@ -15,7 +15,7 @@ from rlslurm.errors import InputError, SchedulerError, nearest
 from rlslurm.experiments import eval_data, evaluations
 from rlslurm.experiments.evaluations import Question
 from rlslurm.remote import paths
-from rlslurm.runs import launch, submission
+from rlslurm.runs import launch, privacy, submission
 from rlslurm.runs.directory import Event, Facts, Run
 from rlslurm.runs.inputs import locate
 from rlslurm.runs.launch import Order, Tell
@@ -72,7 +72,7 @@ def _as_array(launches: list[Launch], facts: Facts, prefix: str, cap: int | None
     store = Path(first.env["CHECKPOINT_DIR"])
     (store / "tasks").mkdir(parents=True, exist_ok=True)
     folder = Path(tempfile.mkdtemp(prefix="array-", dir=store / "tasks"))
-    folder.chmod(folder.parent.stat().st_mode)
+    folder.chmod(folder.parent.stat().st_mode & ~privacy.mask(first))
     (script := folder / "eval.sh").write_text(first.script, encoding="utf-8")
     chain = [f"--dependency=afterok:{prepare.job_id}", "--kill-on-invalid-dep=yes"] if prepare else []
     executor = submitit.SlurmExecutor(folder, max_num_timeout=0)
@@ -104,7 +104,7 @@ def _as_array(launches: list[Launch], facts: Facts, prefix: str, cap: int | None
             path=prepare.run_dir or "" if prepare else "",
         )
         own = msgspec.structs.replace(facts, job_id=job.job_id, created=int(submitted))
-        Run(store / f"{prefix}{job.job_id}").record(own, one.script, record)
+        privacy.record(one, Run(store / f"{prefix}{job.job_id}"), own, record)
 
 
 def submit(

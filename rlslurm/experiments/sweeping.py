@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from rlslurm import api, checks
+from rlslurm import access, api, checks
 from rlslurm.checks import resumption
 from rlslurm.config import overrides, secrets
 from rlslurm.config.settings import Request, resolve
@@ -33,6 +33,8 @@ class Draft:
 
     sweep: Sweep
     orders: list[Order]
+    files: tuple[Path, ...]
+    """The site's and the job's, which the sweep's record quotes."""
 
 
 def _plan(cell: grid.Cell, name: str, seed_keys: Sequence[str]) -> Plan:
@@ -119,7 +121,7 @@ def draft(
     facts = orders[0].facts
     cap = max_running or (1 if facts.scheduler == "local" else None)
     sweep = Sweep(name=name, workload=facts.workload, metric=metric, minimize=minimize, max_running=cap, points=points)
-    return Draft(sweep, orders)
+    return Draft(sweep, orders, resolve(cells[0].request, Path.cwd()).files)
 
 
 def _order_file(sweep: Sweep, point: Point) -> Path:
@@ -169,7 +171,9 @@ def submit(checked: Draft, tell: Tell) -> Iterator[Submitted]:
     sweep, first = checked.sweep, checked.orders[0]
     code = tuple(dict.fromkeys(path for order in checked.orders for path in order.code))
     copy = launch.with_snapshot(dataclasses.replace(first, code=code), tell).launch.env["CODE_DIR"]
-    sweeps.folder(sweep.name).mkdir(parents=True, exist_ok=True)
+    (folder := sweeps.folder(sweep.name)).mkdir(parents=True, exist_ok=True)
+    if closed := access.Target(folder.parent).mask(checked.files):
+        folder.chmod(folder.stat().st_mode & ~closed)
     wanted = []
     for point, order in zip(sweep.points, checked.orders, strict=True):
         on_copy = dataclasses.replace(order.launch, env=order.launch.env | {"CODE_DIR": copy})

@@ -5,13 +5,15 @@ import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from rlslurm import access
+from rlslurm.config import credential_files
 from rlslurm.errors import InputError
 from rlslurm.remote import mirror, paths, transport
 
 MAX_SENT_BYTES = 512 << 20
 BLOCK = 4 << 20
 _STAT = """cd "$1" && shift || exit 0
-for ((i = 1; i <= $#; i += 500)); do stat --printf '%s %Y %n\\0' -- "${@:i:500}"; done; exit 0"""
+for ((i = 1; i <= $#; i += 500)); do stat --printf '%a %s %Y %n\\0' -- "${@:i:500}"; done; exit 0"""
 # tar takes an archive that a broken connection has cut between two files for a whole one.
 _UNPACK = """mkdir -p "$1" && cd "$1" && archive=$(mktemp .upload.XXXXXX) || exit
 trap 'rm -f "$archive"' EXIT
@@ -28,13 +30,14 @@ for ((; $#; )); do
 done"""
 
 
-def make(*folders: Path) -> None:
-    """Make folders of one host, which may be this one."""
+def make(*folders: Path, closed: int = access.OPEN) -> None:
+    """Make folders of one host, which may be this one. They lack the permissions in `closed`; those above do not."""
     if host := paths.host_of(folders[0]):
         paths.make_root()
-        transport.run(host, 'mkdir -p -- "$@"', *folders, login=False)
+        mode = f'-m "$(printf %o $((0777 & ~$(umask) & ~{closed})))" ' if closed else ""
+        transport.run(host, f'mkdir -p {mode}-- "$@"', *folders, login=False)
     for folder in folders:
-        folder.mkdir(parents=True, exist_ok=True)
+        access.make_folder(folder, closed)
 
 
 def existing(found: Sequence[Path]) -> list[Path]:
@@ -49,13 +52,17 @@ def _walk(path: Path, hidden: bool) -> Iterable[Path]:
     if not path.is_dir():
         return [path]
     found = (file for file in sorted(path.rglob("*")) if file.is_file())
-    return (file for file in found if hidden or not any(part[0] == "." for part in file.relative_to(path).parts))
+    if hidden:
+        return found
+    shown = (file for file in found if not any(part[0] == "." for part in file.relative_to(path).parts))
+    return (file for file in shown if not credential_files.is_one(file))
 
 
 def send(source: Path, names: Iterable[str], target: Path, hidden: bool = False) -> None:
     """Copy the files under these names from a folder here to one there, less those that are there unchanged.
 
-    Links are followed. The dot files in a folder go only with `hidden`.
+    Links are followed. The dot files and credential files in a folder go only with `hidden`. A file that not everyone
+    can read here is private there, since this machine's groups mean nothing on another.
     """
     host = paths.host_of(target)
     found = (file for name in names for file in _walk(source / name, hidden))
@@ -66,23 +73,36 @@ def send(source: Path, names: Iterable[str], target: Path, hidden: bool = False)
             f"the largest file is {max(stats, key=lambda name: stats[name].st_size)}",
             fix="copy it with rsync, and give its absolute path there",
         )
-    there = set(transport.fields(host, _STAT, target, *stats)) if stats else set()
-    if changed := [name for name, stat in stats.items() if f"{stat.st_size} {int(stat.st_mtime)} {name}" not in there]:
+    # In the mirror, which is private as a whole, a file's own mode says what it is to have there.
+    elsewhere, is_mirrored = access.Target(None), bool(paths.host_of(source))
+    closed = {name: access.OPEN if is_mirrored else elsewhere.mask([source / name]) for name in stats}
+    answers = (line.partition(" ") for line in (transport.fields(host, _STAT, target, *stats) if stats else ()))
+    modes = {rest: int(mode, 8) for mode, _, rest in answers}
+
+    def is_there(name: str) -> bool:
+        mode = modes.get(f"{stats[name].st_size} {int(stats[name].st_mtime)} {name}")
+        return mode is not None and not mode & closed[name]
+
+    if changed := [name for name in stats if not is_there(name)]:
         import tarfile
 
         buffer = io.BytesIO()
         with tarfile.open(fileobj=buffer, mode="w", format=tarfile.GNU_FORMAT, dereference=True) as archive:
             for name in changed:
-                archive.add(source / name, name, recursive=False)
+                entry = archive.gettarinfo(source / name, name)
+                entry.mode &= ~closed[name]
+                with open(source / name, "rb") as stream:
+                    archive.addfile(entry, stream)
         transport.run(host, _UNPACK, target, str(buffer.tell()), data=buffer.getvalue(), login=False)
 
 
-def publish(texts: Iterable[Path], links: Iterable[Path] = ()) -> None:
+def publish(texts: Iterable[Path], links: Iterable[Path] = (), closed: int = access.OPEN) -> None:
     """Give the host the text files and links that were made in its mirror, unless it has its own by now."""
     items = [("text", file, file.read_text(encoding="utf-8")) for file in texts]
     items += [("link", link, os.readlink(link)) for link in links]
     if items:
-        transport.run(paths.host_of(items[0][1]), _PUBLISH, *(word for item in items for word in item), login=False)
+        code = f"umask go=\n{_PUBLISH}" if closed else _PUBLISH
+        transport.run(paths.host_of(items[0][1]), code, *(word for item in items for word in item), login=False)
 
 
 def size(file: paths.StrPath) -> int | None:

@@ -15,7 +15,7 @@ from rlslurm import schedulers
 from rlslurm.config import units
 from rlslurm.errors import InputError, SchedulerError, Unreachable
 from rlslurm.remote import account, files, mirror, paths, uploads
-from rlslurm.runs import claims, logs, naming, places, receipts, snapshot, submission, tasks
+from rlslurm.runs import claims, logs, naming, places, privacy, receipts, snapshot, submission, tasks
 from rlslurm.runs import status as statuses
 from rlslurm.runs.directory import Facts, Run
 from rlslurm.runs.inputs import Inputs, locate
@@ -85,8 +85,9 @@ def new_run(plan: Plan, name: str | None = None, project: Path | None = None) ->
     run_dir = _run_dir(plan, name, checkpoints, project)
     for path in (project, run_dir or checkpoints):
         _check_path(path, containers=site.container.runtime != "none")
-    env = submission.environment(os.environ | {"CHECKPOINT_DIR": str(checkpoints)}, run_dir)
     log_dir = places.expand(site.storage.root, project) / "logs"
+    closed = privacy.variables(privacy.sources(plan, here), run_dir.parent if run_dir else checkpoints, log_dir)
+    env = submission.environment(os.environ | {"CHECKPOINT_DIR": str(checkpoints)} | closed, run_dir)
     launch = Launch(render(plan), project, log_dir, plain(plan.settings.job_name), env)
     launch = dataclasses.replace(launch, project=str(here) if site.host else "")
     order = Order(launch, msgspec.convert(plan.facts, Facts), plan.run_prefix, snapshot.paths(plan))
@@ -117,12 +118,15 @@ def as_before(run: Run) -> Launch:
     last = run.jobs[-1]
     if not files.existing([Path(last.dir)]):
         raise InputError(f"the run was submitted from {paths.address(last.dir)}, which is gone")
+    log_dir = Path(last.log).parent if last.event == "submit" else Path(last.dir, "logs")
+    # Here, the run's record shows who can read it now. On another host, it stays as closed as it was submitted.
+    closed = {} if run.host else privacy.variables([run.path / "run.json", Path(last.dir)], run.path.parent, log_dir)
     return Launch(
         run.script.read_text(encoding="utf-8"),
         Path(last.dir),
-        Path(last.log).parent if last.event == "submit" else Path(last.dir, "logs"),
+        log_dir,
         plain(run.facts.job),
-        submission.environment({"CHECKPOINT_DIR": str(run.path.parent)} | last.env, run.path),
+        submission.environment({"CHECKPOINT_DIR": str(run.path.parent)} | last.env | closed, run.path),
         last.args,
         last.options,
         project=str(Path.cwd()) if run.inherited(last) else last.project,
@@ -220,7 +224,10 @@ def submit(
     order = with_snapshot(order, tell)
     with receipts.tokened(order.launch) as launch:
         order = dataclasses.replace(order, launch=launch)
-        files.make(order.run.path if order.run else Path(launch.env["CHECKPOINT_DIR"]))
+        if order.run:
+            files.make(order.run.path, closed=privacy.mask(launch))
+        else:
+            files.make(Path(launch.env["CHECKPOINT_DIR"]))
         # Preparing on this host may take hours, which is too long to keep other commands waiting.
         on_login = order.facts.prepare == "login"
         prepare = prepare_by(order, tell) if on_login else None

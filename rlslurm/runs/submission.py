@@ -11,7 +11,7 @@ import msgspec
 from rlslurm import schedulers
 from rlslurm.errors import InputError
 from rlslurm.remote import files, paths
-from rlslurm.runs import receipts
+from rlslurm.runs import privacy, receipts
 from rlslurm.runs.directory import Event, Facts, Run
 from rlslurm.schedulers.base import Launch
 from rlslurm.script.directives import plain
@@ -26,6 +26,7 @@ REMEMBERED = (
     "VERL_TAG",
     "VERL_VERSION",
     "CODE_DIR",
+    privacy.VARIABLE,
 )
 
 
@@ -57,7 +58,8 @@ def _start(launch: Launch, facts: Facts, prefix: str, prepare: Submitted | None)
     files.make(launch.directory, launch.log_dir)
     submitted = time.time()
     earlier = set() if launch.env["RUN_DIR"] else set(Path(launch.env["CHECKPOINT_DIR"]).glob(f"{prefix}[0-9]*"))
-    handle = schedulers.get(facts.scheduler).submit(launch)
+    with privacy.closing(launch) as widening:
+        handle = schedulers.get(facts.scheduler).submit(dataclasses.replace(launch, env=launch.env | widening))
     run = Run(Path(launch.env["RUN_DIR"] or os.path.join(launch.env["CHECKPOINT_DIR"], prefix + handle.job_id)))
     # Of another host, the mirror may hold the job of a try that was cut off.
     if run.path in earlier and not run.host:
@@ -82,10 +84,6 @@ def _start(launch: Launch, facts: Facts, prefix: str, prepare: Submitted | None)
         options=launch.options,
         path=paths.split(prepare.run_dir or "")[1] if prepare else "",
     )
-    record = run.record(
-        msgspec.structs.replace(facts, job_id=handle.job_id, created=int(submitted)), launch.script, job
-    )
-    if run.host:
-        files.publish(record)
+    privacy.record(launch, run, msgspec.structs.replace(facts, job_id=handle.job_id, created=int(submitted)), job)
     log = paths.address(handle.log)
     return Submitted(run.name, handle.job_id, run.address, log, prepare.job_id if prepare else None)

@@ -3,6 +3,9 @@
 receipt=$1 deadline=$((SECONDS + $2)) code=$3
 shift 3
 mkdir -p "${receipt%/*}" || exit
+if [[ -n ${RLSLURM_CLOSED:-} ]]; then # The log is made by this umask. The script returns to the user's own.
+  RLSLURM_UMASK=$(umask) && export RLSLURM_UMASK && umask "$RLSLURM_CLOSED="
+fi
 if refusal=$(mkdir "$receipt" 2>&1); then
   (eval "$code") </dev/null >"$receipt/out" 2>"$receipt/err"
   echo $? >"$receipt/.status" && mv "$receipt/.status" "$receipt/status"

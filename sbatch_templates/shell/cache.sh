@@ -27,6 +27,7 @@ cache::ensure() {
     exec {lock}>&-
   fi
   storage::trust "$entry"
+  [[ -r $entry ]] || die "$entry is closed to you; use a cache of your own"
   [[ $status == built ]] || log "using $entry"
 }
 
@@ -54,11 +55,13 @@ cache::has_builder() {
 }
 
 cache::build() {
-  local status=0
+  local status=0 who
   log "building $1"
   STEP_TIMEOUT=$SITE_CACHE_TIMEOUT "${@:2}" "$PARTIAL/new" || status=$?
   ((status != 124)) || die "building $1 took more than $SITE_CACHE_TIMEOUT s (storage.cache_timeout)"
   ((status == 0)) || [[ -e $1 ]] || die "building $1 failed with status $status"
+  who=$(access::closed "${1%/*}" 2 "${@:2}" "$([[ $1 != "${IMAGE:-}" ]] || echo "${IMAGE_FILE:-}")")
+  [[ -z $who ]] || chmod -f "$who=" "$PARTIAL/new" || [[ -e $1 ]] || die "cannot close $1 to other users"
   # Where locks do not reach across nodes, another job may have swept this build away.
   { [[ -e $PARTIAL/mine ]] && mv -nT "$PARTIAL/new" "$1"; } || [[ -e $1 ]] || die "the build left no $1"
 }

@@ -1,4 +1,5 @@
 # ---- Where things are kept, and whether every node can reach them.
+#: needs = access
 storage::name() {
   local name text
   : "${DATA_DIR:=$SITE_ROOT/data}" "${MODEL_DIR:=$SITE_ROOT/models}" "${CONTAINER_DIR:=$SITE_ROOT/images}"
@@ -35,6 +36,7 @@ storage::trust() {
 storage::create() {
   local name
   storage::trust "${MOUNTS[@]}" "$MODEL_DIR/huggingface" ${CODE_DIR:+"$CODE_DIR"}
+  access::begin
   for name in "${STORES[@]}"; do
     [[ -d ${!name} ]] || mkdir -p "${!name}" || die "cannot create $name, ${!name}"
   done

@@ -1,5 +1,6 @@
 """Bob shares the nodes and the file system with Alice's job."""
 
+import hashlib
 import json
 import os
 import re
@@ -81,3 +82,60 @@ def test_alices_files_are_not_for_bob_to_write_whatever_her_umask(cluster, user)
     submit = ("rlslurm", "submit", "--json", "--site", "bed", "job", BUILDS)
     assert "tool: alices" in user.finish(json.loads(user.run("sh", "-c", 'umask 0; "$@"', "sh", *submit).stdout))
     assert User(cluster, "bob").run("find", user.dir, "-writable").stdout == ""
+
+
+TEAM = 2100
+JUDGED = """
+    import hashlib, os
+    print("canary", hashlib.md5(os.environ["JUDGE_API_KEY"].encode()).hexdigest())
+    open(os.environ["RUN_DIR"] + "/result", "w").write("canary")
+"""
+OWN = 'code.paths = ["job.py"]\nsecrets = ["JUDGE_API_KEY"]\nenv.NOTE = "canary"'
+
+
+def folder(cluster, name, mode, group=0):
+    path = cluster.workdir(name, "root")
+    os.chown(path, 0, group)
+    path.chmod(mode)
+    return path
+
+
+def in_team(user, *words, **options):
+    return user.run("sh", "-c", 'umask 002; "$@"', "sh", *words, **options)
+
+
+def seen_by(user, *folders):
+    return user.run("grep", "-rls", "canary", *folders, status=None).stdout.split()
+
+
+def test_a_private_project_gives_private_runs_in_a_store_that_stays_shared(cluster, user):
+    bob, root = User(cluster, "bob").without_ray(), folder(cluster, "store", 0o2775, TEAM)
+    user.without_ray().program(JUDGED, toml=OWN)
+    user.env["JUDGE_API_KEY"] = key = "s3cr3t of alice"
+    user.dir.chmod(0o700)
+    site = ("--site", "bed", "job", BUILDS, f"--set=storage.root={root}")
+    job = json.loads(in_team(user, "rlslurm", "submit", "--json", *site).stdout)
+    assert f"canary {hashlib.md5(key.encode()).hexdigest()}" in user.finish(job)
+    user.rlslurm("render", *site, "-o", root / "job.sbatch")
+    user.finish(user.sbatch(root / "job.sbatch", f"--output={root}/plain.out"))
+    user.finish(json.loads(user.rlslurm("resume", "--json", job["run_dir"]).stdout))
+    assert len(seen_by(user, root)) >= 10 and seen_by(bob, root) == []
+    assert user.run("grep", "-rlF", key, root, user.dir, status=None).stdout == ""
+
+    bob.program(USES)
+    assert "tool: alices" in bob.finish(bob.submit(*site[2:]))
+    bob.write("site_configs/shared.toml", f'extends = "bed"\nstorage.root = "{root}"')
+    assert len(json.loads(bob.rlslurm("status", "--json").stdout)) == 1
+    assert "environment-" in bob.rlslurm("cache").stdout
+
+
+def test_a_team_shares_its_runs_and_nobody_else_sees_them(cluster, user):
+    bob, root = User(cluster, "bob").without_ray(), folder(cluster, "store", 0o2775, TEAM)
+    user.without_ray().program(JUDGED, toml=OWN)
+    user.env["JUDGE_API_KEY"] = bob.env["JUDGE_API_KEY"] = "a key"
+    user.run("sh", "-c", "chgrp -R team . && chmod -R g+w . && chmod 2770 .")
+    submit = ("rlslurm", "submit", "--json", "--site", "bed", "job", f"--set=storage.root={root}")
+    user.finish(job := json.loads(in_team(user, *submit).stdout))
+    assert len(seen_by(user, root)) >= 4 and seen_by(bob, root) == seen_by(user, root)
+    bob.finish(json.loads(in_team(bob, "rlslurm", "resume", "--json", job["run_dir"]).stdout))
+    assert seen_by(user, root) == seen_by(bob, root) and seen_by(User(cluster, "carol"), root) == []

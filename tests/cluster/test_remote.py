@@ -237,3 +237,23 @@ def test_a_host_without_slurm_runs_a_job_and_opens_a_shell_on_a_terminal(laptop)
     assert terminal.process.wait(60) == 0
     laptop.rlslurm("cancel")
     wait_until(lambda: laptop.json("status")[0]["state"] == "CANCELLED", 60, "the job's end")
+
+
+@pytest.mark.long
+def test_what_is_private_on_the_laptop_is_private_on_the_cluster(laptop, cluster):
+    laptop.write("main.py", "print(open('words.txt').read())  # canary")
+    laptop.write("words.txt", "canary")
+    laptop.write(
+        "jobs/job.toml",
+        'workload = "ray"\ncommand = ["python3", "main.py", "words.txt", "canary"]\ncode.paths = ["main.py"]',
+    )
+    laptop.run("chmod", "700", ".")
+    job = laptop.json("submit", "--site", "bed", "job")
+    assert cluster.wait_job(job["job_id"], 200)[0] == "COMPLETED" and "canary" in text(there(job["log"]))
+
+    def seen_by(user):
+        found = cluster.run(["grep", "-rls", "canary", laptop.storage], user=user).stdout.split()
+        return {Path(path).name for path in found}
+
+    assert seen_by("carol") >= {"main.py", "words.txt", "job.sbatch", there(job["log"]).name} and not seen_by("bob")
+    assert cluster.run(["ls", there(job["log"]).parent], user="bob").returncode == 0

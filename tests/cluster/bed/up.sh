@@ -55,6 +55,7 @@ write_etc() {
         echo "$user:x:$id:$id::$dir/home/$user:/bin/bash" >>"$dir/overlay/passwd"
         echo "$user:x:$id:" >>"$dir/overlay/group"
     done
+    echo team:x:2100:alice,bob >>"$dir/overlay/group"
     # Carol logs in over ssh. Without a shadow file, sshd needs a password field that does not lock the account.
     sed -i '/^carol:/{s|:x:|:*:|; s|/bin/bash$|/usr/bin/tcsh|}' "$dir/overlay/passwd"
     # Rootless Podman needs subordinate ids. Bob has none, like the users of many clusters.
