@@ -3,7 +3,7 @@
 import importlib
 import sys
 
-PARTS = ("commands", "logs", "calls", "bringup")
+PARTS = ("commands", "logs", "steps", "calls", "bringup")
 
 if unknown := set(sys.argv[1:]) - set(PARTS):
     sys.exit(f"unknown part {unknown.pop()!r}; the parts are {', '.join(PARTS)}")

@@ -28,26 +28,26 @@ def _show(found: list[Evaluation], as_json: bool) -> None:
         )
         return
     keys = sorted({key for item in found for key in item.scores if key.startswith(_CORE)})
-    # One column serves all data sets, unless a job has scores from several.
-    several = any(len({key.rsplit("/", 2)[0] for key in item.scores if key in keys}) > 1 for item in found)
-    names = {key: key.removeprefix(_CORE) if several else "/".join(key.split("/")[-2:]) for key in keys}
-    headings, other = list(dict.fromkeys(names.values())), any(item.question.data for item in found)
+    headings, other = [key.removeprefix(_CORE) for key in keys], any(item.question.data for item in found)
     rows = []
     for item in found:
-        scores = {names[key]: f"{value:.4g}" for key, value in item.scores.items() if key in names}
         question = item.question
         rows.append(
             (
                 str(question.step),
                 state_cell(item.state),
-                *(scores.get(heading, "") for heading in headings),
+                *(f"{item.scores[key]:.4g}" if key in item.scores else "" for key in keys),
                 question.data or ("the run's (changed)" if question.stamp else "the run's" if other else ""),
                 " ".join(question.settings),
                 "" if item.state == "COMPLETED" else item.job_id,
                 item.reason,
             )
         )
-    output.show_table(("STEP", "STATE", *headings, "DATA", "SETTINGS", "JOB ID", "NOTE"), rows, keep=2)
+    columns = ("STEP", "STATE", *headings, "DATA", "SETTINGS", "JOB ID", "NOTE")
+    if len(headings) > 1:
+        output.show_wide_table(columns, rows)
+    else:
+        output.show_table(columns, rows, keep=2)
     for item in [item for item in found if not item.active and item.state not in ("COMPLETED", "CANCELLED")][:1]:
         output.say(f"for the cause: rlslurm why {shlex.quote(item.directory)}")
 

@@ -5,7 +5,7 @@ import os
 import shlex
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import click
@@ -19,21 +19,23 @@ SHOWN_STEPS = 12
 
 
 def _steps_table(shown: Sequence[Curve], every_step: bool) -> None:
-    steps = sorted({step for curve in shown for step in curve.points[0]})
+    steps = sorted({step for curve in shown for step, _ in curve.points[0]})
     listed = steps if every_step else steps[-SHOWN_STEPS:]
     if len(listed) < len(steps):
         output.say(f"the last {len(listed)} of {len(steps)} steps; --all lists them all")
-    output.show_wide_table(
-        ("STEP", *map(views.heading, shown)),
-        [(str(step), *(views.number(curve.points[0].get(step)) for curve in shown)) for step in listed],
-    )
+
+    def rows() -> Iterator[Sequence[str]]:
+        columns = (map(views.number, curve.points[0].at(listed)) for curve in shown)
+        return zip(map(str, listed), *columns, strict=True)
+
+    output.show_long_table(("STEP", *map(views.heading, shown)), rows)
 
 
 def _runs_table(found: Sequence[Source], shown: Sequence[Curve], marks: Sequence[output.Cell]) -> None:
     def row(index: int) -> list[output.Cell]:
         points = [curve.points[index] for curve in shown]
-        step = max((step for each in points for step in each), default="")
-        return [marks[index], found[index].name, str(step), *(views.number(p[max(p)] if p else None) for p in points)]
+        step = max((each[-1][0] for each in points if each), default="")
+        return [marks[index], found[index].name, str(step), *(views.number(p[-1][1] if p else None) for p in points)]
 
     output.show_wide_table(("", "RUN", "STEP", *map(views.heading, shown)), list(map(row, range(len(found)))), 3)
 

@@ -81,10 +81,12 @@ def status(run: str | None, watch: bool, everywhere: bool, as_json: bool) -> Non
         output.say(f"warning: states may be out of date, because {found.trouble}")
     runs = [msgspec.structs.replace(status, cause=explain.one_line(status)) for status in found.statuses]
     if as_json and run:
-        from rlslurm import api
+        from rlslurm.monitor import export, sources
 
-        extra = {"steps": api.metrics(runs[0]), "seconds": views.time_spent(runs[0])}
-        output.show_json([msgspec.structs.asdict(runs[0]) | extra | views.estimates(progress.of(runs[0]))])
+        facts = msgspec.structs.asdict(runs[0]) | {"seconds": views.time_spent(runs[0])}
+        facts |= views.estimates(progress.of(runs[0]))
+        sys.stdout.buffer.writelines(export.with_steps(facts, sources.of_status(runs[0])))
+        sys.stdout.flush()
     elif as_json:
         output.show_json(runs)
     elif run:

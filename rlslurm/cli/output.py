@@ -1,11 +1,12 @@
 """Write to the terminal: data to stdout, messages to stderr, and other people's text as text."""
 
 import contextlib
+import itertools
 import os
 import re
 import shutil
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, TextIO
 
 import click
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 Cell = str | tuple[str, str]
 """A text, or a text and its style."""
+_MOST_RICH_ROWS = 1000
 _spinners: list["Progress"] = []
 
 
@@ -91,22 +93,36 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[Cell]], keep: int = 1
     return made
 
 
-def _show_plain_table(headings: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
-    """rich takes a millisecond for each row, and a pipe may get thousands."""
+def _show_plain_table(headings: Sequence[str], rows: Callable[[], Iterable[Sequence[Cell]]]) -> None:
+    """rich takes a millisecond for each row, and a pipe may get very many. They are gone through twice, not kept."""
     from rich.cells import cell_len
 
-    texts = [[harmless(cell if isinstance(cell, str) else cell[0]).replace("\n", " ") for cell in row] for row in rows]
-    used = [column for column in range(len(headings)) if any(row[column] for row in texts)]
-    texts[:0] = [list(map(harmless, headings))] if any(headings) else []
-    sizes = {column: max(cell_len(row[column]) for row in texts) + 2 for column in used}
-    lines = ("".join(row[n] + " " * (width - cell_len(row[n])) for n, width in sizes.items()) for row in texts)
-    show("\n".join(line.rstrip() for line in lines))
+    def texts(row: Sequence[Cell]) -> list[str]:
+        cells = [cell if isinstance(cell, str) else cell[0] for cell in row]
+        return cells if "".join(cells).isprintable() else [harmless(cell).replace("\n", " ") for cell in cells]
+
+    def measure(cells: list[str]) -> Iterator[int]:
+        return map(len if "".join(cells).isascii() else cell_len, cells)
+
+    sizes, top = [0] * len(headings), texts(headings)
+    for row in rows():
+        sizes = list(map(max, sizes, measure(texts(row))))
+    sizes = [size and max(size, width) + 2 for size, width in zip(sizes, measure(top), strict=True)]
+
+    def line(cells: list[str]) -> str:
+        columns = zip(cells, measure(cells), sizes, strict=False)
+        return "".join([cell + " " * (size - width) for cell, width, size in columns if size]).rstrip()
+
+    lines = map(line, itertools.chain([top] if any(headings) else [], map(texts, rows())))
+    while batch := list(itertools.islice(lines, 1000)):
+        with _without_spinner():
+            click.echo("\n".join(batch))
 
 
 def show_table(headings: Sequence[str], rows: Iterable[Sequence[Cell]], keep: int = 1) -> None:
     """Print a `table`. In a pipe, each row is one line."""
     if not sys.stdout.isatty():
-        return _show_plain_table(headings, rows)
+        return _show_plain_table(headings, list(rows).__iter__)
     from rich.console import Console
 
     console = Console()
@@ -121,20 +137,46 @@ def room() -> int:
     return shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
 
 
-def widths(headings: Sequence[str], rows: Sequence[Sequence[Cell]]) -> list[int]:
+def widths(headings: Sequence[str], rows: Iterable[Sequence[Cell]]) -> list[int]:
     """Of each column of a table, with its gap."""
-    columns = zip(*([len(cell if isinstance(cell, str) else cell[0]) for cell in row] for row in rows), strict=True)
-    return [max(len(name), *sizes) + 2 if any(sizes) else 0 for name, sizes in zip(headings, columns, strict=False)]
+    sizes = [0] * len(headings)
+    for row in rows:
+        lengths = [len(cell if isinstance(cell, str) else cell[0]) for cell in row]
+        sizes = list(map(max, sizes, lengths))
+    return [size and max(len(name), size) + 2 for name, size in zip(headings, sizes, strict=False)]
+
+
+def _parts(sizes: Sequence[int], repeated: int) -> list[list[int]]:
+    """The columns of each part of a table that is too wide for the terminal."""
+    parts = [list(range(repeated))]
+    for column in range(repeated, len(sizes)):
+        if parts[-1][repeated:] and sizes[column] and sum(sizes[n] for n in (*parts[-1], column)) - 2 > room():
+            parts.append(list(range(repeated)))
+        parts[-1].append(column)
+    return parts
 
 
 def show_wide_table(headings: Sequence[str], rows: Sequence[Sequence[Cell]], repeated: int = 1) -> None:
     """In as many parts as the terminal needs, each with the first columns again."""
-    sizes, parts = widths(headings, rows), [list(range(repeated))]
-    for column in range(repeated, len(sizes)):
-        if parts[-1][repeated:] and sum(sizes[n] for n in (*parts[-1], column)) - 2 > room():
-            parts.append(list(range(repeated)))
-        parts[-1].append(column)
-    for part in parts:
-        if part is not parts[0]:
+    for number, part in enumerate(_parts(widths(headings, rows), repeated)):
+        if number:
             show()
         show_table([headings[n] for n in part], ([row[n] for n in part] for row in rows), keep=0)
+
+
+def show_long_table(headings: Sequence[str], rows: Callable[[], Iterable[Sequence[Cell]]]) -> None:
+    """A wide table whose rows may not fit in memory. Each call of `rows` gives them all again."""
+    if len(first := list(itertools.islice(rows(), _MOST_RICH_ROWS))) < _MOST_RICH_ROWS:
+        show_wide_table(headings, first)
+        return
+    if not sys.stdout.isatty():
+        _show_plain_table(headings, rows)
+        return
+    for number, part in enumerate(_parts(widths(headings, rows()), 1)):
+
+        def cut(part: list[int] = part) -> Iterator[list[Cell]]:
+            return ([row[n] for n in part] for row in rows())
+
+        if number:
+            show()
+        _show_plain_table([headings[n] for n in part], cut)

@@ -5,6 +5,7 @@ import itertools
 import math
 import re
 import statistics
+import textwrap
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -14,30 +15,37 @@ from rlslurm import extras
 from rlslurm.cli import saving
 from rlslurm.cli.output import harmless
 from rlslurm.errors import InputError
-from rlslurm.monitor.curves import Curve, Points
+from rlslurm.monitor.curves import Curve
+from rlslurm.monitor.points import Points
 
 _COLOURS = ("cyan", "magenta", "green", "yellow", "blue", "red")
 _MARKS = "*o+x#@%&"
 MOST_RUNS = len(_COLOURS)
 MOST_CURVES = 24
-_NARROWEST, _HEIGHT = 38, 11
+_NARROWEST, _HEIGHT, _TITLE_LINES = 38, 11, 4
 
 
-def _finite(points: Points) -> Points:
+def _finite(points: Points) -> Iterator[tuple[int, float]]:
     """Axes need a finite range too."""
-    return {step: value for step, value in points.items() if abs(value) < 1e300}
+    return (point for point in points if abs(point[1]) < 1e300)
 
 
 def thinned(points: Points, most: int) -> tuple[list[float], list[float]]:
     """Steps and values; where there are too many to draw, the means of neighbours."""
-    pairs = list(_finite(points).items())
-    size = math.ceil(len(pairs) / most) or 1
-    groups = [list(zip(*pairs[start : start + size], strict=True)) for start in range(0, len(pairs), size)]
-    return [statistics.fmean(steps) for steps, _ in groups], [statistics.fmean(values) for _, values in groups]
+    finite, size, steps, values = _finite(points), math.ceil(len(points) / most) or 1, [], []
+    while group := list(itertools.islice(finite, size)):
+        steps.append(statistics.fmean([step for step, _ in group]))
+        values.append(statistics.fmean([value for _, value in group]))
+    return steps, values
 
 
 def drawable(curves: Sequence[Curve]) -> list[Curve]:
-    return [curve for curve in curves if any(map(_finite, curve.points))]
+    return [curve for curve in curves if any(any(_finite(points)) for points in curve.points)]
+
+
+def _title(curve: Curve, width: int) -> list[str]:
+    """On several lines if need be, since both the validation set and the metric matter."""
+    return textwrap.wrap(harmless(curve.title), width, break_on_hyphens=False)[:_TITLE_LINES]
 
 
 def _labels(ticks: Sequence[float]) -> list[str]:
@@ -46,7 +54,7 @@ def _labels(ticks: Sequence[float]) -> list[str]:
     return next((labels for labels in tries if len(set(labels)) == len(ticks)), [f"{tick:.3g}" for tick in ticks])
 
 
-def _panel(curve: Curve, steps: tuple[int, int], width: int, colour: bool) -> list[str]:
+def _panel(curve: Curve, steps: tuple[int, int], width: int, title_lines: int, colour: bool) -> list[str]:
     import plotext
 
     plotext.clear_figure()
@@ -71,10 +79,11 @@ def _panel(curve: Curve, steps: tuple[int, int], width: int, colour: bool) -> li
     marks = sorted({round(first + (last - first) * part / 4) for part in range(5)})
     plotext.xlim(first, max(last, first + 1))
     plotext.xticks(marks, list(map(str, marks)))
-    title = harmless(curve.title).replace("\n", " ")
-    title = (title if len(title) <= width else title[: width - 1] + "…").ljust(width)
     drawn = plotext.build().splitlines()[:_HEIGHT]
-    return [click.style(title, bold=True), *drawn] if colour else [title, *map(click.unstyle, drawn)]
+    title = [line.ljust(width) for line in [""] * (title_lines - len(_title(curve, width))) + _title(curve, width)]
+    if colour:
+        return [*(click.style(line, bold=True) for line in title), *drawn]
+    return [*title, *map(click.unstyle, drawn)]
 
 
 def legend(index: int, colour: bool) -> tuple[str, str]:
@@ -85,12 +94,15 @@ def legend(index: int, colour: bool) -> tuple[str, str]:
 def as_text(curves: Sequence[Curve], width: int, colour: bool) -> Iterator[str]:
     """Plots side by side, as many as fit, over one range of steps."""
     curves = drawable(curves)[:MOST_CURVES]
-    if not (steps := [step for curve in curves for points in curve.points[:MOST_RUNS] for step in points]):
+    drawn = [points for curve in curves for points in curve.points[:MOST_RUNS] if points]
+    if not (steps := [points[end][0] for points in drawn for end in (0, -1)]):
         return
     across = max(min((width + 2) // (_NARROWEST + 2), len(curves), 2 if len(curves) == 4 else 3), 1)
     each = max((width + 2) // across - 2, 20)
     for start in range(0, len(curves), across):
-        panels = [_panel(curve, (min(steps), max(steps)), each, colour) for curve in curves[start : start + across]]
+        row = curves[start : start + across]
+        title_lines = max(len(_title(curve, each)) for curve in row)
+        panels = [_panel(curve, (min(steps), max(steps)), each, title_lines, colour) for curve in row]
         for lines in itertools.zip_longest(*panels, fillvalue=" " * each):
             # plotext wraps even spaces in colour codes.
             yield re.sub(r"(?:\x1b\[0m){2,}", "\x1b[0m", "  ".join(lines)).rstrip()
@@ -123,7 +135,7 @@ def save_picture(curves: Sequence[Curve], labels: Sequence[str], file: str, sour
         lines = {}
         for place, curve in enumerate(curves, 1):
             axes = figure.add_subplot(down, across, place, xlabel="step")
-            axes.set_title(harmless(curve.title), fontsize="medium")
+            axes.set_title("\n".join(_title(curve, 48)), fontsize="medium")
             axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
             axes.grid(alpha=0.3)
             for index, points in enumerate(curve.points):

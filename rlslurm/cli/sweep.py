@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import click
 import msgspec
 
-from rlslurm.cli import options, output
+from rlslurm.cli import options, output, views
 from rlslurm.errors import InputError, nearest
 from rlslurm.experiments import ranking, sweeps
 from rlslurm.remote.paths import address
@@ -34,48 +34,75 @@ def _seed(point: sweeps.Point) -> str:
     return "" if point.seed is None else str(point.seed)
 
 
-def _show_tables(ranked: ranking.Ranking) -> None:
-    keys = _headings(ranked.entries[0].point.values)
+def _explain_sets(ranked: ranking.Ranking) -> None:
+    """Say which validation sets the score stands for, where the runs differ in them."""
+    validated = [entry for entry in ranked.entries if entry.validation and ranked.metric == ranking.VALIDATION]
+    if validated and not ranked.sets:
+        output.say("the runs share no validation set, so they have no rank; choose a set or a metric with --metric")
+    elif any(set(entry.validation) - set(ranked.sets) for entry in validated):
+        output.say(f"the score is from the validation sets that all runs have: {', '.join(ranked.sets)}")
+    for entry in validated:
+        if missing := [name for name in ranked.sets if name not in entry.validation]:
+            output.say(f"{entry.status.run} has no rank, since it has no score on {', '.join(missing)}")
+
+
+def _show_runs(ranked: ranking.Ranking, keys: list[str]) -> None:
     behind = any(entry.step not in (None, entry.status.step) for entry in ranked.entries)
+    sets, scores = views.score_columns([entry.validation for entry in ranked.entries])
+    heading = ranked.metric.upper() if len(ranked.metric) < 12 else "SCORE"
+    if heading == "SCORE":
+        output.say(f"the score is {ranked.metric}")
+    if len(sets) == len(ranked.sets) == 1:  # The score is that set's.
+        heading, sets, scores = sets[0], [], [[] for _ in scores]
     rows = []
-    for place, entry in enumerate(ranked.entries, 1):
-        now, scored = entry.status, entry.score is not None
+    for place, (entry, validated) in enumerate(zip(ranked.entries, scores, strict=True), 1):
+        now = entry.status
         rows.append(
             (
-                str(place) if scored else "",
+                "" if entry.score is None else str(place),
                 now.run,
-                f"{entry.score:.4g}" if scored else "" if entry.step is None else "nan",
-                str(entry.step) if behind and scored else "",
+                "" if entry.value is None else f"{entry.value:.4g}",
+                str(entry.step) if behind and entry.step is not None else "",
                 state_cell(now.state),
                 f"{now.step or 0}/{now.total_steps}" if now.total_steps else str(now.step or ""),
                 *entry.point.values.values(),
                 _seed(entry.point),
+                *validated,
             )
         )
-    heading = ranked.metric.upper() if len(ranked.metric) < 12 else "SCORE"
-    if heading == "SCORE":
-        output.say(f"the score is {ranked.metric}")
-    output.show_table(("#", "RUN", heading, "AT", "STATE", "STEP", *keys, "seed"), rows, keep=6)
+    headings = ("#", "RUN", heading, "AT", "STATE", "STEP", *keys, "seed", *sets)
+    if sets:
+        output.show_wide_table(headings, rows, repeated=2)
+    else:
+        output.show_table(headings, rows, keep=6)
+
+
+def _show_settings(settings: list[ranking.Setting], keys: list[str]) -> None:
+    uneven = len({setting.step for setting in settings}) > 1
+    rows = (
+        (
+            str(place),
+            f"{statistics.mean(setting.scores):.4g}",
+            f"{statistics.stdev(setting.scores):.2g}" if setting.scores[1:] else "",
+            str(len(setting.scores)),
+            str(setting.step) if uneven else "",
+            *setting.values.values(),
+        )
+        for place, setting in enumerate(settings, 1)
+    )
+    output.show_table(("#", "MEAN", "SD", "SEEDS", "AT", *keys), rows, keep=5)
+
+
+def _show_tables(ranked: ranking.Ranking) -> None:
+    keys = _headings(ranked.entries[0].point.values)
+    _show_runs(ranked, keys)
     for now in (entry.status for entry in ranked.entries):
         if now.reason and now.state not in ("COMPLETED", "RUNNING", "CANCELLED") and now.reason != "Dependency":
             output.say(f"{now.run}: {now.reason}")
-    groups = ranked.over_seeds()
-    if any(len(scores) > 1 for _, scores in groups):
+    settings = ranked.over_seeds()
+    if any(len(setting.scores) > 1 for setting in settings):
         output.show()
-        output.show_table(
-            ("#", "MEAN", "SD", "SEEDS", *keys),
-            (
-                (
-                    str(place),
-                    f"{statistics.fmean(scores):.4g}",
-                    f"{statistics.stdev(scores):.2g}" if scores[1:] else "",
-                    str(len(scores)),
-                    *values.values(),
-                )
-                for place, (values, scores) in enumerate(groups, 1)
-            ),
-            keep=4,
-        )
+        _show_settings(settings, keys)
 
 
 def show_ranking(name: str, as_json: bool, metric: str = "", minimize: bool = False) -> None:
@@ -99,6 +126,7 @@ def show_ranking(name: str, as_json: bool, metric: str = "", minimize: bool = Fa
         )
     else:
         _show_tables(ranked)
+    _explain_sets(ranked)
     if (failed := sweeps.failed_preparation(record)) and not any(status.step for status in states):
         output.say(f"the job that fills the cache failed; see why: rlslurm why {failed}")
     if any(status.state == sweeps.NOT_SUBMITTED for status in states):

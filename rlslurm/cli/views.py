@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from collections.abc import Sequence
 
 import msgspec
 
@@ -10,7 +11,7 @@ from rlslurm.cli import output
 from rlslurm.config import units
 from rlslurm.monitor import curves
 from rlslurm.monitor.progress import Progress
-from rlslurm.runs import metrics, timeline
+from rlslurm.runs import metrics, timeline, validation
 from rlslurm.runs.status import Status
 
 _STYLES = {"COMPLETED": "green", "RUNNING": "cyan", "PENDING": "yellow", "COMPLETING": "cyan", "CANCELLED": "dim"}
@@ -36,8 +37,27 @@ def number(value: float | None) -> str:
     return "" if value is None else f"{value:.0f}" if 1e3 <= abs(value) < 1e9 else f"{value + 0:.4g}"
 
 
+def set_heading(name: str) -> str:
+    return "VALIDATION" if name == validation.UNNAMED else f"VAL {name}"
+
+
+def score_columns(rows: Sequence[validation.Scores]) -> tuple[list[str], list[list[str]]]:
+    """A heading for each validation set of any row, and the cells of each row."""
+    names = list({name: None for scores in rows for name in scores})
+    return list(map(set_heading, names)), [[number(scores.get(name)) for name in names] for scores in rows]
+
+
+def validation_columns(runs: Sequence[Status]) -> tuple[list[str], list[list[str]]]:
+    """The runs' last scores, and their step where it is not the run's latest."""
+    headings, rows = score_columns([run.validation for run in runs])
+    steps = ("" if run.validation_step in (None, run.step) else str(run.validation_step) for run in runs)
+    return [*headings, "VAL AT"], [[*row, step] for row, step in zip(rows, steps, strict=True)]
+
+
 def heading(curve: curves.Curve) -> str:
-    return curve.key if curve.heading == curve.key and curve.key not in curves.HEADLINES else curve.heading.upper()
+    if curve.heading == curve.key and curve.key not in curves.HEADLINES:
+        return curve.key
+    return set_heading(name) if (name := validation.set_of(curve.key)) else curve.heading.upper()
 
 
 def title(run: Status) -> str:
@@ -85,16 +105,26 @@ def all_runs(runs: list[Status]) -> None:
         for run in runs
     ]
     show_ids = any(run.job_id != run.run for run in runs)
-    headings = ("RUN", "JOB ID", "STATE", "PHASE", "STEP", "REWARD", "LEFT", "NOTE")
-    rows = [
-        (run.run, run.job_id * show_ids, state(run), phase(run), progress(run), number(run.reward), run.time_left or "")
+    headings = ["RUN", "JOB ID", "STATE", "PHASE", "STEP", "REWARD", "LEFT"]
+    rows: list[list[output.Cell]] = [
+        [run.run, run.job_id * show_ids, state(run), phase(run), progress(run), number(run.reward), run.time_left or ""]
         for run in runs
     ]
+    sets, scores = validation_columns(runs)
+    if together := sum(output.widths(headings, rows) + output.widths(sets, scores)) <= output.room():
+        headings[-1:-1] = sets
+        for row, cells in zip(rows, scores, strict=True):
+            row[-1:-1] = cells
     notes = [" ".join(filter(None, (note(run), run.wandb_url))) for run in runs]
-    if sum(output.widths(headings, rows)) + min(max(map(len, notes)), _NARROWEST_NOTE) <= output.room():
-        output.show_table(headings, ((*row, text) for row, text in zip(rows, notes, strict=True)), keep=7)
+    if together and sum(output.widths(headings, rows)) + min(max(map(len, notes)), _NARROWEST_NOTE) <= output.room():
+        noted = ((*row, text) for row, text in zip(rows, notes, strict=True))
+        output.show_table((*headings, "NOTE"), noted, keep=len(headings))
         return
-    output.show_table(headings[:-1], rows, keep=0)
+    output.show_table(headings, rows, keep=0)
+    if not together and any(run.validation for run in runs):
+        output.show()
+        validated = [(run.run, *cells) for run, cells in zip(runs, scores, strict=True) if run.validation]
+        output.show_wide_table(("RUN", *sets), validated)
     if any(notes):
         output.show()
         output.show_table(("", ""), (((run.run, "bold"), text) for run, text in zip(runs, notes, strict=True) if text))
@@ -125,10 +155,21 @@ def one_run(reached: Progress) -> None:
         "log": run.log,
     }
     output.show_table(("", ""), (((name, "bold"), value) for name, value in facts.items() if value))
-    if run.run_dir and (rows := list(metrics.of_run(run.directory, tail=True).items())[-SHOWN_STEPS:]):
-        columns = workloads.get(run.directory.facts.workload).COLUMNS
+    if run.run_dir and (rows := dict(list(metrics.of_run(run.directory, tail=True).items())[-SHOWN_STEPS:])):
         output.show()
-        output.show_table(
-            ("STEP", *(name.upper() for name in columns)),
-            ((str(step), *(number(metrics.pick(row, key)) for key in columns.values())) for step, row in rows),
-        )
+        _last_steps(run, rows)
+
+
+def _last_steps(run: Status, rows: metrics.Rows) -> None:
+    """A table of these rows, under the last validation if that was earlier."""
+    scores = {step: validation.scores(row) for step, row in rows.items()}
+    if run.validation_step is not None and run.validation_step not in rows:
+        scores = dict(sorted((scores | {run.validation_step: run.validation}).items()))
+    sets, cells = score_columns(list(scores.values()))
+    columns = workloads.get(run.directory.facts.workload).COLUMNS
+    names = [name for name in columns if name != "validation"]
+    table = []
+    for step, validated in zip(scores, cells, strict=True):
+        reward, *others = (number(metrics.pick(rows.get(step, {}), columns[name])) for name in names)
+        table.append((str(step), reward, *validated, *others))
+    output.show_wide_table(("STEP", names[0].upper(), *sets, *map(str.upper, names[1:])), table)

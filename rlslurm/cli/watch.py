@@ -14,7 +14,9 @@ from rich.text import Text
 
 from rlslurm.cli import output, views
 from rlslurm.config import units
+from rlslurm.monitor import curves
 from rlslurm.monitor.progress import Progress
+from rlslurm.runs.status import Status
 
 _LEVELS = "▁▂▃▄▅▆▇█"
 
@@ -46,6 +48,10 @@ def _checkpoint(run: Progress) -> str:
     return f"global_step_{saved[-1]}" + (f", {behind} step{'s' * (behind > 1)} ago" if behind > 0 else "")
 
 
+def _scores(status: Status) -> dict[str, str]:
+    return {curves.validation_heading(name): views.number(value) for name, value in status.validation.items()}
+
+
 def _one(run: Progress, width: int) -> RenderableType:
     status, wide, rewards = run.status, max(min(width - 34, 60), 10), list(run.rewards.values())
     best = max(run.rewards, key=run.rewards.__getitem__, default=0)
@@ -59,6 +65,7 @@ def _one(run: Progress, width: int) -> RenderableType:
         "time left": status.time_left,
         "reward": _joined(sparkline(rewards, wide), views.number(status.reward)),
         "best": f"{views.number(run.rewards[best])} at step {best}" if rewards else "",
+        **{name: f"{value} at step {status.validation_step}" for name, value in _scores(status).items()},
         "checkpoint": _checkpoint(run) or ("none yet" if status.step and status.active else ""),
         "device-hours": views.hours(run),
         "W&B": status.wandb_url,
@@ -89,7 +96,12 @@ def frame(runs: list[Progress], width: int) -> RenderableType:
     # Running ones first, in case the screen is too short for all.
     runs = sorted(runs, key=lambda run: run.status.state != "RUNNING")
     notes = (f"{run.status.run}: {views.note(run.status)}" for run in runs if views.note(run.status))
-    return Group(_many(runs, width), *(Text(output.harmless(note), "dim") for note in notes))
+    tables: list[RenderableType] = [_many(runs, width)]
+    if validated := [run.status for run in runs if run.status.validation]:
+        sets, scores = views.validation_columns(validated)
+        rows = ((status.run, *cells) for status, cells in zip(validated, scores, strict=True))
+        tables += ["", output.table(("RUN", *sets), rows)]
+    return Group(*tables, *(Text(output.harmless(note), "dim") for note in notes))
 
 
 def _changes(ticks: Iterable[list[Progress]]) -> Iterator[Progress]:
@@ -97,13 +109,15 @@ def _changes(ticks: Iterable[list[Progress]]) -> Iterator[Progress]:
     for runs in ticks:
         for run in runs:
             now = run.status
-            if seen.get(now.job_id) != (key := (now.state, now.reason, now.phase, now.step, now.checkpoints)):
+            key = now.state, now.reason, now.phase, now.step, now.validation_step, now.checkpoints
+            if seen.get(now.job_id) != key:
                 seen[now.job_id] = key
                 yield run
 
 
 def _line(run: Progress) -> str:
     facts = {"phase": views.phase(run.status), "reward": views.number(run.status.reward), "ETA": views.eta(run)}
+    facts |= _scores(run.status)
     facts |= {"checkpoint": _checkpoint(run).partition(",")[0], "device-hours": views.hours(run)}
     known = (f"{name} {value}" for name, value in facts.items() if value)
     return "; ".join((f"[{time.strftime('%F %T')}] {views.summary(run.status)}", *known))

@@ -4,21 +4,50 @@ import functools
 import math
 import re
 import statistics
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from rlslurm import workloads
 from rlslurm.experiments.sweeps import Point, Sweep
-from rlslurm.runs import metrics
+from rlslurm.runs import metrics, validation
 from rlslurm.runs.status import Status
+
+VALIDATION = "validation"
+Last = tuple[int | None, dict[str, float]]
+"""The last step that has a metric, and its values there: for validation, one for each set."""
 
 
 @dataclass(frozen=True)
 class Entry:
     point: Point
     status: Status
-    score: float | None
+    value: float | None
     step: int | None
-    """The step that the score is from."""
+    """The step that the value is from."""
+    validation: validation.Scores
+    """The run's last scores."""
+
+    @property
+    def score(self) -> float | None:
+        """The value, if the run can be ranked by it."""
+        return self.value if self.value is not None and math.isfinite(self.value) else None
+
+    @property
+    def reach(self) -> float:
+        """Scores can be compared where this is equal: at one step, or at the ends of runs, whatever their lengths."""
+        total = self.status.total_steps
+        is_final = self.status.state == "COMPLETED" or total and (self.step or 0) >= total
+        return math.inf if is_final else self.step or 0
+
+
+@dataclass(frozen=True)
+class Setting:
+    """A point of the grid, with those of its seeds that have come furthest."""
+
+    values: dict[str, str]
+    scores: list[float]
+    step: int
+    reach: float
 
 
 @dataclass(frozen=True)
@@ -26,52 +55,80 @@ class Ranking:
     metric: str
     minimize: bool
     entries: list[Entry]
-    """The best first, and those without a score last."""
+    """Finished runs, then the others from the latest score to the earliest; among equals, the best first."""
     names: set[str]
     """Every metric that the runs could be ranked by."""
+    sets: list[str]
+    """In a ranking by validation, the sets whose mean is the score."""
 
-    def over_seeds(self) -> list[tuple[dict[str, str], list[float]]]:
-        """Each setting with the scores of those of its seeds that have come furthest, the best mean first."""
-        groups: dict[tuple[tuple[str, str], ...], dict[int, list[float]]] = {}
+    def over_seeds(self) -> list[Setting]:
+        groups: dict[tuple[tuple[str, str], ...], dict[tuple[float, int], list[float]]] = {}
         for entry in self.entries:
             if entry.score is not None:
-                by_step = groups.setdefault(tuple(entry.point.values.items()), {})
-                by_step.setdefault(entry.step or 0, []).append(entry.score)
-        pairs = ((dict(values), by_step[max(by_step)]) for values, by_step in groups.items())
-        return sorted(pairs, key=lambda pair: statistics.fmean(pair[1]), reverse=not self.minimize)
+                by_reach = groups.setdefault(tuple(entry.point.values.items()), {})
+                by_reach.setdefault((entry.reach, entry.step or 0), []).append(entry.score)
+        furthest = ((dict(values), *max(by_reach.items())) for values, by_reach in groups.items())
+        settings = [Setting(values, scores, step, reach) for values, (reach, step), scores in furthest]
+        return sorted(settings, key=lambda each: _order(statistics.mean(each.scores), each.reach, self.minimize))
 
 
-def _last(rows: metrics.Rows, pattern: str) -> tuple[float | None, int | None]:
-    """The last value and its step. Where several metrics fit, one for each data set, it is their mean."""
-    for step, row in reversed(rows.items()):
-        if values := [value for key, value in row.items() if re.fullmatch(pattern, key)]:
-            mean = sum(values) / len(values)
-            return mean if math.isfinite(mean) else None, step
-    return None, None
+def _order(score: float | None, reach: float, minimize: bool) -> tuple[float, float]:
+    return (math.inf, 0) if score is None else (-reach, score if minimize else -score)
+
+
+def _reader(name: str, columns: dict[str, str]) -> Callable[[str], str | None]:
+    """Gives a name to each metric that counts towards `name`: a column, a trainer's metric, or a validation set."""
+    if name == VALIDATION and name in columns:
+        return validation.set_of
+    pattern = re.compile(columns.get(name, re.escape(name)))
+    return functools.cache(lambda key: name if pattern.fullmatch(key) or validation.set_of(key) == name else None)
+
+
+def _last(status: Status, readers: dict[str, Callable[[str], str | None]], keep: metrics.Keep) -> dict[str, Last]:
+    found: dict[str, Last] = dict.fromkeys(readers, (None, {}))
+    for step, row in metrics.Steps(status.directory).rows(keep) if status.run_dir else ():
+        for name, reader in readers.items():
+            if values := {part: value for key, value in row.items() if (part := reader(key))}:
+                found[name] = step, values
+    return found
+
+
+def _after_training(found: list[Last]) -> list[Last]:
+    """Without the scores at step 0, which are the untrained model's."""
+    return [last if last[0] else (None, {}) for last in found]
+
+
+def _parts(found: list[Last]) -> list[str]:
+    """What each run's mean is over: every set, unless no run has them all, and then those that all runs have."""
+    present = [values for _, values in found if values]
+    every = list({name: None for values in present for name in values})
+    if any(len(values) == len(every) for values in present):
+        return every
+    return [name for name in every if all(name in values for values in present)]
 
 
 def rank(sweep: Sweep, states: list[Status]) -> Ranking:
     """By the sweep's metric; without one, by validation if any run has validated after training, else by reward."""
     columns = workloads.get(sweep.workload).COLUMNS
-    choices = [sweep.metric] if sweep.metric else [name for name in ("validation", "reward") if name in columns]
-    scores: dict[str, list[tuple[float | None, int | None]]] = {name: [] for name in choices}
+    choices = [sweep.metric] if sweep.metric else [name for name in (VALIDATION, "reward") if name in columns]
+    readers = {VALIDATION: validation.set_of} | {name: _reader(name, columns) for name in choices}
     names = set(columns)
-    any_choice = re.compile("|".join(columns.get(name, re.escape(name)) for name in choices))
 
     @functools.cache
     def wanted(key: str) -> bool:
-        names.add(key)
-        return bool(any_choice.fullmatch(key))
+        names.update((key, validation.set_of(key) or key))
+        return any(reader(key) for reader in readers.values())
 
-    for status in states:
-        rows = metrics.of_run(status.directory, keep=wanted) if status.run_dir else {}
-        for name in choices:
-            scores[name].append(_last(rows, columns.get(name, re.escape(name))))
-    metric = next((name for name in choices if any(step for _, step in scores[name])), choices[-1])
-    if any(step for _, step in scores[metric]):  # A score at step 0 is the untrained model's.
-        scores[metric] = [(None, None) if step == 0 else (score, step) for score, step in scores[metric]]
-    entries = [
-        Entry(point, status, *score) for point, status, score in zip(sweep.points, states, scores[metric], strict=True)
-    ]
-    entries.sort(key=lambda entry: math.inf if entry.score is None else entry.score * (1 if sweep.minimize else -1))
-    return Ranking(metric, sweep.minimize, entries, names)
+    runs = [_last(status, readers, wanted) for status in states]
+    metric = next((name for name in choices if any(run[name][0] for run in runs)), choices[-1])
+    found, validated = [run[metric] for run in runs], [run[VALIDATION] for run in runs]
+    if any(step for step, _ in found):
+        found, validated = _after_training(found), _after_training(validated)
+    parts, entries = _parts(found), []
+    for point, status, (step, values), (_, scores) in zip(sweep.points, states, found, validated, strict=True):
+        if parts and all(part in values for part in parts):
+            entries.append(Entry(point, status, sum(values[part] / len(parts) for part in parts), step, scores))
+        else:
+            entries.append(Entry(point, status, None, None, scores))
+    entries.sort(key=lambda entry: _order(entry.score, entry.reach, sweep.minimize))
+    return Ranking(metric, sweep.minimize, entries, names, parts if metric == VALIDATION else [])

@@ -8,13 +8,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from rlslurm.errors import InputError, nearest
+from rlslurm.monitor.points import Points
+from rlslurm.runs import validation
 from rlslurm.runs.metrics import Keep, Row
 
 # A heading, then what verl, SkyRL, RLinf and plain programs call it. The first pattern that a run has wins.
 HEADLINES = {
     "reward": ("critic/score/mean", "rollout/avg_reward", "reward/avg_raw_reward", "env/success_once", "reward"),
     "validation": (
-        "val-core/.*/(acc|reward)/mean@.*",
         "val-core/.*/mean@.*",
         "val/test_score/.*",
         "eval/all/avg_score",
@@ -34,7 +35,6 @@ HEADLINES = {
 }
 _HEADLINE = re.compile("|".join(pattern for patterns in HEADLINES.values() for pattern in patterns))
 is_headline = functools.lru_cache(4096)(_HEADLINE.fullmatch)
-Points = dict[int, float]
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,13 @@ class Curve:
 
     @property
     def title(self) -> str:
-        return self.key if self.heading == self.key else f"{self.heading}: {self.key}"
+        if self.heading == self.key:
+            return self.key
+        return f"{self.heading}: {self.key.removeprefix(f'val-core/{validation.set_of(self.key)}/')}"
+
+
+def validation_heading(name: str) -> str:
+    return "validation" if name == validation.UNNAMED else f"validation {name}"
 
 
 def headlines(keys: Iterable[str]) -> dict[str, str]:
@@ -68,7 +74,9 @@ def headlines(keys: Iterable[str]) -> dict[str, str]:
     known, found = list(filter(is_headline, keys)), dict[str, str]()
     for heading, patterns in HEADLINES.items():
         fitting = ([key for key in known if re.fullmatch(pattern, key)] for pattern in patterns)
-        found |= dict.fromkeys(next(filter(None, fitting), []), heading)
+        for key in next(filter(None, fitting), []):
+            name = validation.set_of(key)
+            found[key] = validation_heading(name) if name else heading
     return found
 
 
@@ -91,28 +99,20 @@ def require(patterns: Sequence[str], found: Sequence[str], sources: Sequence[Sou
             raise InputError(f"no metric is named {pattern!r}", fix=nearest(pattern, keys(sources, matcher(()))))
 
 
-def _columns(source: Source, keep: Keep) -> dict[str, Points]:
-    columns: dict[str, Points] = {}
-    for step, row in source.rows(keep):
-        for key, value in row.items():
-            columns.setdefault(key, {})[step] = value
-    return columns
-
-
 def select(sources: Sequence[Source], patterns: Sequence[str]) -> list[Curve]:
     """The metrics that fit the patterns; else the headlines; else, for a trainer that has none, its first few."""
-    read = [_columns(source, matcher(patterns) if patterns else is_headline) for source in sources]
+    read = [Points.by_key(source.rows(matcher(patterns) if patterns else is_headline)) for source in sources]
     headings = {} if patterns else {key: name for columns in read for key, name in headlines(columns).items()}
     if headings:
-        order = sorted(headings, key=lambda key: list(HEADLINES).index(headings[key]))
+        order = sorted(headings, key=lambda key: list(HEADLINES).index(headings[key].split()[0]))
     elif patterns:
         found = [key for columns in read for key in columns]
         require(patterns, found, sources)
         order = list({key: None for pattern in patterns for key in found if _fits(key, pattern)})
     else:
         order = keys(sources, matcher(()))[: len(HEADLINES)]
-        read = [_columns(source, order.__contains__) for source in sources]
-    # Where two keys share a heading, as two validation sets do, the keys themselves tell them apart.
+        read = [Points.by_key(source.rows(order.__contains__)) for source in sources]
+    # Where two keys share a heading, as those of two trainers may, the keys themselves tell them apart.
     names = list(headings.values())
     headings = {key: name for key, name in headings.items() if names.count(name) == 1}
-    return [Curve(headings.get(key, key), key, [columns.get(key, {}) for columns in read]) for key in order]
+    return [Curve(headings.get(key, key), key, [columns.get(key, Points()) for columns in read]) for key in order]

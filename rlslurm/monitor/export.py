@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import msgspec
 
 from rlslurm.monitor.curves import Source
-from rlslurm.runs.metrics import Keep
+from rlslurm.runs.metrics import Keep, every
 
 
 def _objects(sources: Sequence[Source], keep: Keep, named: bool) -> Iterator[dict[str, float | str]]:
@@ -34,6 +34,15 @@ def as_json(sources: Sequence[Source], keep: Keep, named: bool) -> Iterator[byte
             )
         before = b",\n  "
     yield b"\n]\n" if before.startswith(b",") else b"[]\n"
+
+
+def with_steps(facts: dict[str, object], source: Source) -> Iterator[bytes]:
+    """A list of one object: these facts, and every row under "steps"."""
+    text = msgspec.json.format(msgspec.json.encode([facts | {"steps": []}]), indent=2)
+    before, _, after = text.rpartition(b"[]")
+    yield before
+    yield from (part.replace(b"\n", b"\n    ").removesuffix(b"\n    ") for part in as_json([source], every, False))
+    yield after + b"\n"
 
 
 def _cell(value: float | str) -> float | str:

@@ -3,17 +3,20 @@
 import itertools
 import math
 import time
+from collections.abc import Iterable
 from pathlib import Path
 
 import msgspec
 
 from rlslurm import workloads
 from rlslurm.monitor import curves
-from rlslurm.runs import metrics, timeline
+from rlslurm.runs import metrics, timeline, validation
 from rlslurm.runs.directory import Run
 from rlslurm.runs.status import Status
 
 _RECENT_STEPS = 20
+_REWARD = "|".join(curves.HEADLINES["reward"])
+_FEW_BYTES = metrics.TAIL_BYTES // 2
 _TEN_YEARS = 10 * 365 * 86400
 
 
@@ -28,7 +31,9 @@ def eta_seconds(status: Status, run: Run) -> int | None:
     """By the clock over this attempt's last steps, which takes in the validation and saving between them."""
     if status.state != "RUNNING" or status.phase != "train" or not status.total_steps:
         return None
-    if not (steps := list(itertools.islice(timeline.steps(run, status.attempt, last_first=True), _RECENT_STEPS + 1))):
+    # The fully asynchronous trainer logs a step on several lines.
+    lines = itertools.groupby(timeline.steps(run, status.attempt, last_first=True), key=lambda step: step.number)
+    if not (steps := [next(same) for _, same in itertools.islice(lines, _RECENT_STEPS + 1)]):
         return None
     (began, first, _), (logged, last, took) = steps[-1], steps[0]
     if not (pace := (logged - began) / (last - first) if last > first else took) or pace < 0:
@@ -43,37 +48,63 @@ def device_hours(status: Status, run: Run) -> float | None:
     return round(seconds * run.facts.devices / 3600, 4) if run.facts.devices else None
 
 
+class _Seen(msgspec.Struct):
+    """What a run's metrics held when their files had these sizes."""
+
+    files: dict[Path, float]
+    sizes: list[int] = []
+    step: int | None = None
+    rewards: dict[int, float] = {}
+    validated: tuple[int | None, validation.Scores] = (None, {})
+
+    def add(self, rows: Iterable[tuple[int, metrics.Row]]) -> None:
+        for step, row in rows:
+            self.step = step
+            if (reward := metrics.pick(row, _REWARD)) is not None and math.isfinite(reward):
+                self.rewards[step] = reward
+            if (scores := validation.scores(row)) and step >= (self.validated[0] or 0):
+                self.validated = step, scores
+
+
 class Reader:
-    """Adds what a run's directory says now to a status. Metrics are parsed again only when their files have grown."""
+    """Adds what a run's directory says now to a status. Where its metrics have only grown, their ends are read."""
 
     def __init__(self) -> None:
-        self.seen: dict[Path, tuple[list[int], int | None, dict[int, float]]] = {}
+        self.seen: dict[Path, _Seen] = {}
 
-    def _metrics(self, run: Run) -> tuple[int | None, dict[int, float]]:
-        sizes = [file.stat().st_size for file in run.metric_files()]
-        if run.path not in self.seen or self.seen[run.path][0] != sizes:
-            rows, pattern = metrics.of_run(run, keep=curves.is_headline), "|".join(curves.HEADLINES["reward"])
-            picked = ((step, metrics.pick(row, pattern)) for step, row in rows.items())
-            rewards = {step: value for step, value in picked if value is not None and math.isfinite(value)}
-            self.seen[run.path] = sizes, max(rows, default=None), rewards
-        return self.seen[run.path][1:]
+    def _metrics(self, run: Run) -> _Seen:
+        steps, seen = metrics.Steps(run), self.seen.get(run.path)
+        sizes = [file.stat().st_size for file in steps.files]
+        if seen and (seen.files, seen.sizes) == (steps.files, sizes):
+            return seen
+        same = seen and seen.files == steps.files
+        if seen and same and all(0 <= now - then < _FEW_BYTES for now, then in zip(sizes, seen.sizes, strict=True)):
+            seen.add(metrics.of_run(run, tail=True, keep=curves.is_headline).items())
+        else:
+            seen = self.seen[run.path] = _Seen(steps.files)
+            seen.add(steps.rows(curves.is_headline))
+        seen.sizes = sizes
+        return seen
 
     def read(self, status: Status) -> Progress:
         if not status.run_dir:
             return Progress(status)
         run = status.directory
-        step, rewards = self._metrics(run)
+        seen = self._metrics(run)
         if status.state == "RUNNING" and run.events:
             totals = [status.total_steps, *(event.total_steps for event in run.events if event.total_steps)]
+            checkpoints = workloads.get(run.facts.workload).checkpoints(run.path)
             status = msgspec.structs.replace(
                 status,
-                step=status.step if step is None else max(step, status.step or 0),
+                step=max([*checkpoints, *([] if seen.step is None else [seen.step])], default=None),
                 total_steps=totals[-1],
-                reward=next(reversed(rewards.values()), None),
+                reward=next(reversed(seen.rewards.values()), None),
+                validation=seen.validated[1],
+                validation_step=seen.validated[0],
                 phase=run.events[-1].phase,
-                checkpoints=workloads.get(run.facts.workload).checkpoints(run.path),
+                checkpoints=checkpoints,
             )
-        return Progress(status, rewards, eta_seconds(status, run), device_hours(status, run))
+        return Progress(status, dict(seen.rewards), eta_seconds(status, run), device_hours(status, run))
 
 
 def of(status: Status) -> Progress:

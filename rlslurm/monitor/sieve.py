@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from rlslurm.diagnosis.logfile import plain
 from rlslurm.errors import InputError
 from rlslurm.monitor import curves
-from rlslurm.runs import metrics
+from rlslurm.runs import step_lines
 from rlslurm.runs.directory import Event, Run
 
 _LONGEST_LINE = 1 << 20
@@ -25,6 +25,8 @@ _NOISE = re.compile(
     | ^ray\ init\ kwargs: | ^\[Gloo\]\ Rank | ^Using\ blocking\ ray\.get\ inside | ^DeprecationWarning:
     | Failed\ to\ determine\ local\ IP\ via | hostname\ of\ the\ client\ socket\ cannot
     | to\ the\ metrics\ exporter\ agent
+    | ^\ ['"].*(?:\bnp\.\w+\(|'val-(?:core|aux)/) | ^step:\d+\ -\ fully_async/
+    | ^\[FullyAsyncTrainer\]\ sample\ collected
     """,
     re.VERBOSE,
 )
@@ -32,7 +34,8 @@ _GRAVE = re.compile(r"Error\b|Exception\b|Traceback|\bFailed to (?!determine loc
 _PYTHON_WARNING = re.compile(r"\S+:\d+: (\w*Warning): (.*)")
 _HARMLESS_WARNING = re.compile(r"(?:Future|Deprecation)Warning|engine is not available|is deprecated")
 _WARNING = re.compile(r"\W{0,2}(?:WARNING|Warning)\b")
-_DUMP = ("{'actor_rollout_ref':", '("Initial validation metrics', '("Final validation metrics')
+# pprint chooses the quotes by what fits on a line.
+_DUMP = re.compile(r"""\{'actor_rollout_ref':|\(?['"](?:Initial|Final) validation metrics""")
 
 
 def start_of(run: Run, attempt: int) -> Event:
@@ -69,10 +72,10 @@ class _Quiet:
         if (left := self.indented.pop(worker, 0)) and text.startswith(" ") and not text.startswith('  File "'):
             self.indented[worker] = left - 1
             return None
-        if "step:" in text and (found := metrics.parse_line(text, curves.is_headline)) and found[1]:
+        if "step:" in text and (found := step_lines.parse_line(text, curves.is_headline)) and found[1]:
             step, row = found
             return f"step {step}: " + ", ".join(f"{name} {row[k]:.4g}" for k, name in curves.headlines(row).items())
-        if text.startswith(_DUMP):
+        if _DUMP.match(text):
             self.indented[worker] = 100_000
             return None
         text = _REPEATED.sub("", text)

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from rlslurm.errors import InputError
 from rlslurm.experiments import ranking, sweeps
@@ -14,13 +14,11 @@ from rlslurm.runs import status as statuses
 from rlslurm.runs.status import Status
 
 
-def _of_status(status: Status) -> Source:
-    def rows(keep: metrics.Keep) -> Iterable[tuple[int, metrics.Row]]:
-        return metrics.of_run(status.directory, keep=keep).items() if status.run_dir else ()
-
+def of_status(status: Status) -> Source:
     if not status.run_dir:
-        return Source(status.run, rows)
-    return Source(status.run, rows, compare.settings(status.directory), folder=status.directory.path)
+        return Source(status.run, lambda keep: ())
+    run = status.directory
+    return Source(status.run, metrics.Steps(run).rows, compare.settings(run), folder=run.path)
 
 
 def _best_first(name: str) -> list[Status]:
@@ -36,7 +34,7 @@ def of_runs(names: Sequence[str]) -> tuple[list[Source], str | None]:
     runs = list({status.run_dir or status.run: status for status in found}.values()) or [statuses.last_known()]
     made = []
     for status in runs:
-        source = _of_status(status)
+        source = of_status(status)
         twins = sum(other.run == status.run for other in runs) > 1
         made.append(dataclasses.replace(source, name=status.run_dir or status.run) if twins else source)
     return made, names[0] if len(names) == 1 and sweeps.exists(names[0]) else None

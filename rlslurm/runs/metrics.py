@@ -1,106 +1,26 @@
-"""A run's metrics, one row per step."""
+"""A run's metrics, one row per step of its line of history."""
 
-import contextlib
-import json
+import itertools
+import os
 import re
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from array import array
+from collections.abc import Iterable, Iterator
+from functools import cached_property
 from pathlib import Path
+from typing import BinaryIO
 
-from rlslurm.runs import history
+from rlslurm.runs import history, step_lines
 from rlslurm.runs.directory import Run
+from rlslurm.runs.step_lines import Keep as Keep
+from rlslurm.runs.step_lines import Row as Row
+from rlslurm.runs.step_lines import Rows as Rows
+from rlslurm.runs.step_lines import every as every
+from rlslurm.runs.step_lines import merge as merge
 
-Row = dict[str, float]
-Rows = dict[int, Row]
-Keep = Callable[[str], object]
-"""Whether a metric is wanted, by its name."""
-_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
-_STEP = re.compile(r"(?<![\w/])step:(\d{1,12}) - ")
-_NUMBER = r"(?:np\.\w+\(|tensor\()?(-?(?:nan|inf|\d+\.?\d*(?:[eE][-+]?\d+)?))"
-_VALUE = re.compile(_NUMBER + r"(?:[\s,)]|$)")
-# SkyRL: its GRPO client and its trainer print a dictionary, the trainer on the lines below; hello prints key=value.
-_DICT_STEP = re.compile(r"\b(?:Train step|Step) (\d{1,12}):\s*(?=\{|$)")
-_DICT_ITEM = re.compile(rf"'([^']{{1,300}})': '?{_NUMBER}[',)}}]")
-_HELLO_STEP = re.compile(r"(?:^| ) step (\d{1,12})/\d+ (?=\w+=)")
-_TAIL_BYTES = 64 * 1024
-_TABLE_STEP = re.compile(r"│ Global Step: +(\d{1,12})/")
-_TABLE_HEADING = re.compile(r"├─+ ([^─]+) ─")
-# What RLinf's table takes off the names under each heading.
-_TABLE_PREFIXES = {"Time": "time", "Environment": "env", "Rollout": "rollout", "Evaluation": "eval"}
-_TABLE_PREFIXES |= {"Replay Buffer": "replay_buffer", "Training": "train"}
-
-
-def every(key: str) -> bool:
-    return True
-
-
-def _values(items: Iterable[str], separator: str, keep: Keep) -> Row:
-    pairs = [item.partition(separator) for item in items]
-    return {key: float(value[1]) for key, _, text in pairs if keep(key) and (value := _VALUE.match(text))}
-
-
-def _number(value: object) -> float | None:
-    if isinstance(value, str):
-        return float(match[1]) if (match := _VALUE.fullmatch(value.strip())) else None
-    if isinstance(value, bool) or not isinstance(value, int | float):
-        return None
-    return value if abs(value) < 2**63 else float(value)
-
-
-def _items(text: str, keep: Keep) -> Row:
-    return {key: float(value) for key, value in _DICT_ITEM.findall(text) if key != "step" and keep(key)}
-
-
-def parse_line(line: str, keep: Keep = every) -> tuple[int, Row] | None:
-    """A step and its metrics, from a line of verl's or SkyRL's console or of a JSON Lines file."""
-    if (line := line.lstrip("\ufeff")).lstrip().startswith('{"'):
-        with contextlib.suppress(ValueError, KeyError, AttributeError, TypeError, OverflowError, RecursionError):
-            row = json.loads(line.rstrip().removesuffix(","))
-            values = ((key, _number(value)) for key, value in row.get("data", row).items() if keep(key))
-            if 0 <= (number := int(row["step"])) < 10**12:
-                return number, {key: value for key, value in values if value is not None and key != "step"}
-        return None
-    if step := _STEP.search(line := _COLOUR.sub("", line)):
-        return int(step[1]), _values(line[step.end() :].split(" - "), ":", keep)
-    if (step := _DICT_STEP.search(line)) and line[step.end() :]:
-        return int(step[1]), _items(line[step.end() :], keep)
-    if step := _HELLO_STEP.search(line):
-        return int(step[1]), _values(line[step.end() :].split(), "=", keep)
-    return None
-
-
-def parse(lines: Iterable[str], keep: Keep = every) -> Iterator[tuple[int, Row]]:
-    """Steps with some of their metrics, from any log: single lines, SkyRL's dictionaries and RLinf's Metric Table."""
-    table, prefix, dictionary = None, None, None
-    for line in lines:
-        if found := parse_line(line, keep):
-            yield found
-            continue
-        line = _COLOUR.sub("", line)
-        if start := _DICT_STEP.search(line):
-            dictionary = int(start[1])
-        elif dictionary is not None and "': " in line:
-            yield dictionary, _items(line, keep)
-            dictionary = None if line.rstrip().endswith("}") else dictionary
-        elif start := _TABLE_STEP.search(line):
-            table, prefix = int(start[1]), None
-            yield table, {}
-        elif table is None or "╰" in line or "╭" in line:
-            table = dictionary = None
-        elif heading := _TABLE_HEADING.search(line):
-            prefix = _TABLE_PREFIXES.get(heading[1].partition("/")[0])
-        elif prefix:
-            # RLinf cuts a long cell short with "…", and such a value is left out.
-            yield table, _values((f"{prefix}/{cell}" for cell in line.split("│")[1:-1]), "=", keep)
-
-
-def merge(*logs: Iterable[str], keep: Keep = every) -> Rows:
-    """Per step and key the last value wins: a resumed run logs its first step again, with validation alone."""
-    rows: Rows = {}
-    for lines in logs:
-        for step, values in parse(lines, keep):
-            rows.setdefault(step, {}).update(values)
-    return dict(sorted(rows.items()))
+TAIL_BYTES = 64 * 1024
+# `last_with` serves lists of runs, so it reads no more of a file than some thousands of steps.
+_SEARCHED_BYTES = 16 << 20
+_OPEN_FILES, _TABLE_BYTES = 4, 4096
 
 
 def pick(row: dict[str, float], pattern: str) -> float | None:
@@ -108,30 +28,118 @@ def pick(row: dict[str, float], pattern: str) -> float | None:
     return next((value for key, value in row.items() if re.fullmatch(pattern, key)), None)
 
 
-def _lines(file: Path, tail: bool) -> Iterator[str]:
+def _decoded(data: bytes) -> list[str]:
+    return data.decode(errors="replace").split("\n")
+
+
+def _records(stream: BinaryIO) -> Iterator[tuple[int, int, int]]:
+    """Each stretch of lines about one step: the step, and where the lines start and end."""
+    start = position = 0
+
+    def lines() -> Iterator[str]:
+        nonlocal position
+        for line in stream:
+            position += len(line)
+            yield line.decode(errors="replace")
+
+    ends = ((step, position) for step, _ in step_lines.parse(lines(), step_lines.nothing))
+    for step, found in itertools.groupby(ends, key=lambda pair: pair[0]):
+        end = max(end for _, end in found)
+        yield step, start, end
+        start = end
+
+
+class Steps:
+    """A run's rows, which need not fit in memory. One pass notes where each step is, and it is read when asked for."""
+
+    def __init__(self, run: Run) -> None:
+        self.files = history.metric_files(run)
+
+    @cached_property
+    def _places(self) -> "array[int]":
+        """For each record in turn: its step, the number of its file, its start and its end."""
+        places: list[tuple[int, int, int, int]] = []
+        for number, (file, last) in enumerate(self.files.items()):
+            with file.open("rb") as stream:
+                places += ((step, number, start, end) for step, start, end in _records(stream) if step <= last)
+        places.sort()
+        return array("q", itertools.chain.from_iterable(places))
+
+    def rows(self, keep: Keep = every) -> Iterator[tuple[int, Row]]:
+        """In the order of their steps."""
+        files, numbers, streams = list(self.files), iter(self._places), dict[int, BinaryIO]()
+        try:
+            places = zip(numbers, numbers, numbers, numbers, strict=True)
+            for step, records in itertools.groupby(places, key=lambda place: place[0]):
+                texts = []
+                for _, number, start, end in records:
+                    if number not in streams:
+                        if len(streams) == _OPEN_FILES:
+                            streams.pop(next(iter(streams))).close()
+                        streams[number] = files[number].open("rb")
+                    streams[number].seek(start)
+                    texts.append(_decoded(streams[number].read(end - start)))
+                if (row := merge(*texts, keep=keep).get(step)) is not None:
+                    yield step, row
+        finally:
+            for stream in streams.values():
+                stream.close()
+
+
+def _end(stream: BinaryIO, last: float) -> int:
+    """Where the steps up to `last` end."""
+    stream.seek(0)
+    return max((end for step, _, end in _records(stream) if step <= last), default=0)
+
+
+def _before(stream: BinaryIO, end: int, size: int) -> bytes:
+    """The whole lines among so many bytes."""
+    stream.seek(start := max(end - size, 0))
+    data = stream.read(end - start)
+    return data.partition(b"\n")[2] if start else data
+
+
+def _tail(file: Path, last: float, keep: Keep) -> Rows:
     with file.open("rb") as stream:
-        if tail and file.stat().st_size > _TAIL_BYTES:
-            stream.seek(-_TAIL_BYTES, 2)
-            stream.readline()
-        yield from (line.decode(errors="replace") for line in stream)
-
-
-def _rows_before(file: Path, last: float, keep: Keep) -> Rows:
-    """The last few rows up to a step."""
-    rows: Rows = {}
-    for step, values in deque((row for row in parse(_lines(file, False), keep) if row[0] <= last), maxlen=200):
-        rows.setdefault(step, {}).update(values)
-    return rows
+        rows = merge(_decoded(_before(stream, stream.seek(0, os.SEEK_END), TAIL_BYTES)), keep=keep)
+        if rows and min(rows) > last:  # The file ends with many abandoned steps.
+            rows = merge(_decoded(_before(stream, _end(stream, last), TAIL_BYTES)), keep=keep)
+    return {step: row for step, row in rows.items() if step <= last}
 
 
 def of_run(run: Run, tail: bool = False, keep: Keep = every) -> Rows:
-    """The rows of the run's line of history, or with `tail` only the last few of each attempt."""
+    """All rows, or with `tail` only the last few of each attempt."""
+    if not tail:
+        return dict(Steps(run).rows(keep))
     rows: Rows = {}
     for file, last in history.metric_files(run).items():
-        found = merge(_lines(file, tail), keep=keep)
-        if tail and found and min(found) > last:  # The file ends with many abandoned steps.
-            found = _rows_before(file, last, keep)
-        for step, values in found.items():
-            if step <= last:
-                rows.setdefault(step, {}).update(values)
+        for step, values in _tail(file, last, keep).items():
+            rows.setdefault(step, {}).update(values)
     return dict(sorted(rows.items()))
+
+
+def _marked(stream: BinaryIO, signs: Iterable[bytes]) -> Iterator[bytes]:
+    """From the end of a file, each block that holds a sign, with the lines on either side."""
+    size = stream.seek(0, os.SEEK_END)
+    for end in range(size, max(size - _SEARCHED_BYTES, 0), -TAIL_BYTES):
+        stream.seek(start := max(end - TAIL_BYTES, 0))
+        data = stream.read(end - start + 100)  # A sign may lie across the end.
+        if (at := max(data.rfind(sign) for sign in signs)) >= 0:
+            # RLinf's table goes on for some lines.
+            stream.seek(start + at)
+            stream.readlines(_TABLE_BYTES)
+            yield _before(stream, stream.tell(), stream.tell() - start + TAIL_BYTES)
+
+
+def last_with(run: Run, signs: tuple[bytes, ...], keep: Keep) -> tuple[int | None, Row]:
+    """The last step that has any of these metrics, whose lines hold one of the signs."""
+    rows: Rows = {}
+    for file, last in reversed(history.metric_files(run).items()):
+        if rows and max(rows) > last:
+            break
+        with file.open("rb") as stream:
+            for text in _marked(stream, signs):
+                if found := {n: row for n, row in merge(_decoded(text), keep=keep).items() if row and n <= last}:
+                    rows[max(found)] = found[max(found)] | rows.get(max(found), {})
+                    break
+    return max(rows.items(), key=lambda item: item[0], default=(None, {}))

@@ -12,7 +12,7 @@ import msgspec
 from rlslurm import schedulers, workloads
 from rlslurm.errors import InputError, SchedulerError, Unreachable
 from rlslurm.remote import mirror, paths
-from rlslurm.runs import claims, metrics, naming, places
+from rlslurm.runs import claims, metrics, naming, places, validation
 from rlslurm.runs.directory import Event, Run, is_same
 from rlslurm.schedulers import slurm
 from rlslurm.schedulers.base import FINAL, JobState
@@ -40,6 +40,9 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     step: int | None = None
     total_steps: int | None = None
     reward: float | None = None
+    validation: dict[str, float] = {}
+    """The last score on each validation set, by its name."""
+    validation_step: int | None = None
     time_left: str | None = None
     expected_start: str | None = None
     wandb_url: str | None = None
@@ -113,6 +116,7 @@ def _own(run: Run, jobs: dict[str, JobState]) -> JobState | None:
 def _describe(run: Run, job: JobState) -> Status:
     workload = workloads.get(run.facts.workload)
     rows, checkpoints = metrics.of_run(run, tail=True), workload.checkpoints(run.path)
+    validated, scores = validation.latest(run)
     attempt = _last_attempt(run)
     end = attempt[-1] if attempt and attempt[-1].event == "exit" else None
     waiting = job.state == "PENDING"
@@ -133,6 +137,8 @@ def _describe(run: Run, job: JobState) -> Status:
         step=max([*rows, *checkpoints], default=None),
         total_steps=totals[-1],
         reward=reward if math.isfinite(reward) else None,
+        validation=scores,
+        validation_step=validated,
         time_left=job.time_left or None if job.state not in FINAL else None,
         expected_start=job.start or None if waiting else None,
         wandb_url=next((event.wandb_url for event in reversed(run.events) if event.wandb_url), None),

@@ -53,7 +53,7 @@ class Work:
 
 class Workload(Protocol):
     COLUMNS: dict[str, str]
-    """The metrics that `status` shows, "reward" among them: a heading, and a pattern for the trainer's name."""
+    """The metrics that `status` shows, "reward" first: a heading, and a pattern for the trainer's name."""
 
     def plan(self, settings: Settings) -> Work: ...
 

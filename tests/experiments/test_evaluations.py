@@ -86,7 +86,7 @@ def test_the_table_keeps_scores_and_a_failed_step_is_tried_again(run, scene):
         )
     shown = cli("eval", "41", "--show", "--follow", status=1)
     assert [line.split() for line in shown.stdout.splitlines()] == [
-        ["STEP", "STATE", "acc/mean@1", "JOB", "ID", "NOTE"],
+        ["STEP", "STATE", "a/b/acc/mean@1", "JOB", "ID", "NOTE"],
         ["2", "COMPLETED", "0.25"],
         ["4", "FAILED", "50_1", "broke"],
     ]

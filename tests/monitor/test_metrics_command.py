@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from rlslurm.cli import plots
 from rlslurm.monitor import anylog
 from rlslurm.monitor.curves import Curve
+from rlslurm.monitor.points import Points
 from rlslurm.runs import metrics
 from tests.cluster.doubles.rlinf_trainer import table
 from tests.support import cli, shared, write
@@ -54,7 +55,7 @@ def test_real_logs_give_every_metric_and_plot(name):
 
 def test_the_table_has_the_five_headlines():
     assert words("--log", shared("samples/verl/0.9.1-two-nodes.log"))[::4] == [
-        ["STEP", "REWARD", "VALIDATION", "KL", "LENGTH", "SECONDS"],
+        ["STEP", "REWARD", "VAL", "openai/gsm8k", "KL", "LENGTH", "SECONDS"],
         ["3", "0.06248", "0", "0", "32", "2.585"],
     ]
 
@@ -162,7 +163,7 @@ def test_a_run_without_steps_is_no_error(scene):
 
 def test_keys_are_chosen_by_pattern_and_each_validation_set_has_a_column():
     log = saved("step:1 - val-core/a/acc/mean@1:0.1 - val-core/b/acc/mean@1:0.2 - actor/x:3 - actor/lr(1e-4):4")
-    assert words("--log", log)[0] == ["STEP", "val-core/a/acc/mean@1", "val-core/b/acc/mean@1"]
+    assert words("--log", log)[0] == ["STEP", "VAL", "a", "VAL", "b"]
     assert rows("--log", log, "-k", "actor/*") == [{"step": 1, "actor/x": 3, "actor/lr(1e-4)": 4}]
     assert words("--log", log, "--list", "-k", "*/b/*") == [["val-core/b/acc/mean@1"]]
 
@@ -222,7 +223,8 @@ def test_a_metrics_name_cannot_drive_the_terminal():
 
 @given(st.dictionaries(st.integers(0, 10**12), st.floats(), max_size=8), st.integers(30, 200))
 def test_any_values_are_plotted_within_the_width(points, width):
-    lines = list(plots.as_text([Curve("a", "a", [dict(sorted(points.items()))])] * 2, width, colour=False))
+    column = Points.by_key((step, {"a": value}) for step, value in sorted(points.items())).get("a", Points())
+    lines = list(plots.as_text([Curve("a", "a", [column])] * 2, width, colour=False))
     assert all(len(line) <= width for line in lines)
     assert bool(lines) == any(abs(value) < 1e300 for value in points.values())
 

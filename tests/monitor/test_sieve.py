@@ -82,7 +82,7 @@ def test_a_quiet_verl_log_is_short_and_has_every_step():
     text = quiet(data)
     assert len(text) < len(data) / 20 and "\x1b" not in text and "_target_" not in text and "it/s" not in text
     assert re.findall(r"step (\d): ", text) == list("0123") and text.count("No model-specific") == 1
-    assert "step 3: reward 0.06248, validation 0, KL 0, length 32, seconds 2.585\n" in text
+    assert "step 3: reward 0.06248, validation openai/gsm8k 0, KL 0, length 32, seconds 2.585\n" in text
 
 
 def test_quiet_keeps_the_evidence_of_every_sample_failure():
