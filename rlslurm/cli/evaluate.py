@@ -37,7 +37,7 @@ def _show(found: list[Evaluation], as_json: bool) -> None:
                 str(question.step),
                 state_cell(item.state),
                 *(f"{item.scores[key]:.4g}" if key in item.scores else "" for key in keys),
-                question.data or ("the run's (changed)" if question.stamp else "the run's" if other else ""),
+                question.data or ("the run's (new)" if question.stamp else "the run's" if other else ""),
                 " ".join(question.settings),
                 "" if item.state == "COMPLETED" else item.job_id,
                 item.reason,

@@ -14,6 +14,7 @@ from rlslurm.errors import InputError
 from rlslurm.experiments import sweeps
 from rlslurm.runs import continuity, launch, resuming, status, tasks
 from rlslurm.runs.submission import Submitted
+from rlslurm.storage import checkpoints
 
 
 def _report(
@@ -125,6 +126,7 @@ def resume(
     order = resuming.resumption(found, typed, time, new_data)
     order = resuming.rendered_again(order, assignments) if render else order
     notes = continuity.check(found, order.launch)
+    checkpoints.refuse_if_needed(found.directory, continuity.displaced(found.directory, order.launch), Path.cwd())
     if not no_check:
         checks.gate(resumption.check(found.directory.path, order.launch, render), output.say)
     job = launch.submit(order, output.say)

@@ -11,13 +11,13 @@ from typing import Any
 import msgspec
 
 from rlslurm import extras, workloads
+from rlslurm.config import overrides
 from rlslurm.errors import InputError, SchedulerError, nearest
 from rlslurm.experiments import eval_data, evaluations
 from rlslurm.experiments.evaluations import Question
-from rlslurm.remote import paths
-from rlslurm.runs import launch, privacy, submission
+from rlslurm.remote import files, paths
+from rlslurm.runs import continuity, launch, privacy, submission
 from rlslurm.runs.directory import Event, Facts, Run
-from rlslurm.runs.inputs import locate
 from rlslurm.runs.launch import Order, Tell
 from rlslurm.runs.submission import Submitted
 from rlslurm.schedulers import arrays, slurm
@@ -43,11 +43,16 @@ def _steps(run: Run, wanted: Sequence[str]) -> list[int]:
     return sorted({step for word in words for step in known[word]})
 
 
-def _changed_data(run: Run, script: str, base: Launch) -> str:
-    """The name of the entry that the run's data gives now, if the run never had that one."""
-    used = {Path(event.path).name for event in run.events if event.event == "cache"}
-    now = locate(script, base.directory, base.env).data if used else None
-    return now.name if now and now.name not in used else ""
+def _own_data(run: Run, base: Launch) -> tuple[str, tuple[str, ...]]:
+    """A stamp if the run has taken new data since it began, and any overrides that its script needs to find it."""
+    used = continuity.data_entries(run)
+    stamp = used[-1].name if used and used[-1].name != used[0].name else ""
+    if continuity.keeps_inputs(base.script) or not continuity.changed_data(run, base):
+        return stamp, ()
+    if not files.existing([used[-1]]):
+        problem = f"the source of the run's data has changed, and the cache no longer has {used[-1].name}"
+        raise InputError(problem, fix="--data SOURCE")
+    return stamp, (str(overrides.of("data.val_files", paths.split(used[-1] / "test.parquet")[1])),)
 
 
 def _saved_again(run: Run, scored: evaluations.Evaluation) -> bool:
@@ -128,8 +133,9 @@ def submit(
     script, stamp, data = evaluation.for_training(base.script), "", list(dict.fromkeys(data))
     if data:
         script, stamp = eval_data.script_with(run, script, base, data, assignments, tell)
-    elif stamp := _changed_data(run, script, base):
-        tell("warning: the run's data has changed since it trained, and the test rows come from the new data")
+    else:
+        stamp, found_again = _own_data(run, base)
+        base = dataclasses.replace(base, args=(*base.args, *found_again))
     settings = (*sorted(assignments), *words)
     asked = [Question(data=", ".join(data), settings=settings, step=step, stamp=stamp) for step in chosen]
     found = evaluations.of_run(run)
@@ -145,8 +151,9 @@ def submit(
         fix = f"--no-array, or {extras.hint('submitit')}"
         raise InputError("eval submits its job array through submitit, which is not installed", fix=fix)
     env = base.env | {"CHECKPOINT_DIR": str(store), "RUN_DIR": "", "WANDB_DIR": ""}
-    base = dataclasses.replace(base, script=script, env=env, options=options)
+    base = dataclasses.replace(base, script=script, env=env | {"RUN_DIR": str(run.path)}, options=options)
     prepare = launch.prepare_if_cold(Order(base, run.facts), tell)
+    base = dataclasses.replace(base, env=env)
     text, launches = evaluation.script_for(script, name, prefix, paths.split(run.path)[1]), []
     for question in new:
         checkpoint = paths.split(run.path / f"global_step_{question.step}")[1] if question.step else ""

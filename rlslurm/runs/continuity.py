@@ -30,13 +30,17 @@ def _cannot(what: str) -> InputError:
     )
 
 
+def data_entries(run: Run) -> list[Path]:
+    """The cache entries that the run has taken its data from, oldest first."""
+    return [Path(event.path) for event in run.events if (event.event, event.phase) == ("cache", "data")]
+
+
 def changed_data(run: Run, launch: Launch) -> bool:
     """Whether the source now gives other data than the run last read from it."""
-    used = [Path(event.path).name for event in run.events if (event.event, event.phase) == ("cache", "data")]
-    if not used:
+    if not (used := data_entries(run)):
         return False
     now = locate(launch.script, launch.directory, launch.env | {"RUN_NEW_DATA": "1"}).data
-    return now is None or now.name != used[-1]
+    return now is None or now.name != used[-1].name
 
 
 def _check_inputs(run: Run, before: Launch, launch: Launch) -> str:
@@ -98,3 +102,8 @@ def check(status: Status, launch: Launch) -> list[str]:
     """Refuse a job that would harm the run, whether or not checks are on. Give what the user should be told."""
     run = status.directory
     return list(filter(None, (_check_inputs(run, as_before(run), launch), _start_in_words(status, launch))))
+
+
+def displaced(run: Run, launch: Launch) -> list[int]:
+    """The checkpoints that the job will set aside."""
+    return _starting_point(run, launch).displaced if run.facts.workload == "verl" else []

@@ -13,6 +13,7 @@ from rlslurm.workloads import verl_checkpoints
 
 # verl's, and RLinf's.
 _FOLDERS = ("global_step_*", "[!.]*/checkpoints/global_step_*")
+_PARENT = re.compile(r"^JOB_PARENT_RUN=.*", re.MULTILINE)  # A task reads only that run's inputs.
 _DELETING = ".deleting-"
 
 
@@ -30,8 +31,17 @@ def _readers(run: Run, project: Path) -> dict[int | None, str]:
     readers: dict[int | None, str] = {}
     for need in needs.survey(project, [run.path.parent]).active:
         own = need.run is not None and os.path.samefile(need.run.path, run.path)
-        readers |= {int(step) if step else None: need.job_id for step in pattern.findall(need.text) if step or not own}
+        steps = pattern.findall(_PARENT.sub("", need.text))
+        readers |= {int(step) if step else None: need.job_id for step in steps if step or not own}
     return readers
+
+
+def refuse_if_needed(run: Run, steps: list[int], project: Path) -> None:
+    """Before these checkpoints are set aside."""
+    readers = _readers(run, project) if steps and not run.host else {}
+    if step := next((step for step in steps if step in readers), None):
+        problem = f"job {readers[step]} needs global_step_{step}, which going back would set aside"
+        raise InputError(problem, fix="wait until that job has ended, or cancel it")
 
 
 def _inside(run: Run, start: str = "") -> list[Path]:

@@ -101,10 +101,20 @@ experiment::record_model() {
   mv "$RUN_DIR/inputs/.model" "$RUN_DIR/inputs/model"
 }
 
+# experiment::close COPY SOURCE…: close a copy to those who cannot read its sources, or to all if one is not found.
+experiment::close() {
+  local text found who=go
+  if text=$(realpath -qe -- "${@:2}"); then
+    mapfile -t found <<<"$text"
+    who=$(access::closed "${1%/*}" 0 "${found[@]}")
+  fi
+  [[ -z $who ]] || chmod "$who=" "$1"
+}
+
 # Before training. The cache's files are never changed, so links to them serve as a copy.
 experiment::record() {
   local -r inputs=$RUN_DIR/inputs
-  local name
+  local name files
   if [[ -n $JOB_PARENT_RUN ]]; then return; fi
   experiment::record_model
   if [[ -s $inputs/source ]] && experiment::keeps_data; then return; fi
@@ -114,7 +124,11 @@ experiment::record() {
   if [[ -v DATA_PATH ]]; then
     rm -rf "$inputs/.data"
     cp -al "$DATA_PATH" "$inputs/.data" 2>/dev/null || cp -aT --remove-destination "$DATA_PATH" "$inputs/.data"
+    experiment::close "$inputs/.data" "$DATA_PATH"
     mv "$inputs/.data" "$inputs/data"
   fi
+  mapfile -t files < <({ experiment::given data.train_files && experiment::given data.val_files; } |
+    tr "[],'\"" '\n' | sed -E 's/^ +| +$//g; /^$/d')
+  if ((${#files[@]})); then mkdir "$inputs/files" && experiment::close "$inputs/files" "${files[@]/#\~/"${HOME:-}"}"; fi
   { echo "$JOB_ID" && experiment::data; } >"$inputs/.source" && mv "$inputs/.source" "$inputs/source"
 }

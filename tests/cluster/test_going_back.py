@@ -21,9 +21,9 @@ def test_verl_goes_back_keeps_that_checkpoint_through_a_requeue_and_has_one_line
     words = ("trainer.max_actor_ckpt_to_keep=1", "trainer.save_freq=1000", "trainer.total_training_steps=500")
     done = user.rlslurm("resume", "--json", "--step", 1, *words)
     assert "after step 1 will be set aside" in done.stderr
-    user.wait_for(job := json.loads(done.stdout), "step:2 - ", timeout=900)
+    user.wait_for(job := json.loads(done.stdout), " step:2 - ", timeout=900)
     user.run("scontrol", "requeue", job["job_id"])
-    user.wait_for(job, "step:2 - ", times=2, timeout=900)
+    user.wait_for(job, " step:2 - ", times=2, timeout=900)
     user.rlslurm("cancel")
     assert user.finish(job, "CANCELLED", None).count(f"{run}/global_step_1/actor/model_world_size_1") >= 2
 

@@ -56,6 +56,8 @@ def test_another_model_is_refused_before_the_run_is_touched_and_a_moved_one_is_n
 
 
 def test_files_that_are_given_to_verl_are_kept_until_new_data_is_asked_for(user, sbatch):
+    # A name that the script cannot take apart may be a private file's.
+    assert (user.dir / "checkpoints/run_one/inputs/files").stat().st_mode & 0o077 == 0
     user.write("it's mine.txt", "new")
     log = sbatch(steps=4)
     assert "it's mine.txt has changed, and the run keeps its data" in log and "data is old" in log

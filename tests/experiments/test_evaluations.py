@@ -15,7 +15,9 @@ import submitit
 from rlslurm import api, assets
 from rlslurm.errors import InputError
 from rlslurm.executor import RlslurmExecutor
+from rlslurm.experiments import evaluations
 from rlslurm.runs import attach, launch
+from rlslurm.runs.directory import Run
 from rlslurm.runs.inputs import locate
 from rlslurm.script import evaluation
 from tests import verl_versions
@@ -189,14 +191,27 @@ def test_a_score_is_not_reused_for_a_checkpoint_that_was_saved_again(run, scene)
     assert evaluated()[0]["job_id"].startswith("60")
 
 
-def test_eval_says_when_the_runs_data_has_changed(scene):
+def test_a_script_that_keeps_no_data_is_evaluated_on_the_entry_that_it_trained_with(scene):
     scene.answer("sbatch", "41")
     rows = write("rows.csv", "question,answer\n1+1,#### 2\n")
     run = json.loads(cli(*SUBMIT, "--set", "data.source=rows.csv").stdout)["run_dir"]
-    entry = locate(Path(run, "job.sbatch").read_text(), Path.cwd()).data
-    write(Path(run, "events.jsonl"), json.dumps({"time": 1, "job_id": "41", "event": "cache", "path": str(entry)}))
-    assert "has changed" not in cli("eval", "41", "--step", "0", "--no-array").stderr
+    script = Path(run, "job.sbatch")
+    script.write_text(script.read_text().replace("\nJOB_PARENT_RUN=", "\n JOB_PARENT_RUN="))
+    entry = locate(script.read_text(), Path.cwd()).data
+    event = {"time": 1, "job_id": "41", "event": "cache", "phase": "data", "path": str(entry)}
+    write(Path(run, "events.jsonl"), json.dumps(event))
     rows.write_text("question,answer\n2+2,#### 4\n")
+    assert "the cache no longer has" in cli("eval", "41", "--step", "0", "--no-array", status=2).stderr
+    entry.mkdir(parents=True)
     scene.answer("sbatch", "42")
-    done = cli("eval", "41", "--step", "0", "--no-array")
-    assert "has changed since it trained" in done.stderr and "(changed" in cli("eval", "41", "--show").stdout
+    cli("eval", "41", "--step", "0", "--no-array")
+    assert f"{entry}/test.parquet" in "".join(scene.calls())
+
+
+def test_the_score_of_an_abandoned_checkpoint_is_left_out(run):
+    (item,) = evaluated()
+    write(Path(item["directory"], "events.jsonl"), json.dumps({"time": 5, "job_id": item["job_id"], "event": "start"}))
+    assert len(json.loads(cli("eval", run, "--show", "--json", status=None).stdout)) == 1
+    with (run / "events.jsonl").open("a") as events:
+        print(json.dumps({"time": 9, "attempt": 2, "job_id": "41", "event": "note", "back_to": 2}), file=events)
+    assert not evaluations.of_run(Run(run))

@@ -3,9 +3,13 @@
 import json
 import os
 import zipfile
+from pathlib import Path
 
 import pytest
 
+from rlslurm.errors import InputError
+from rlslurm.runs.directory import Run
+from rlslurm.storage import checkpoints
 from tests.support import cli, write
 
 DONE = {"event": "exit", "status": 0}
@@ -83,3 +87,14 @@ def test_checkpoints_that_were_there_before_the_run_stay(run):
     write(run / "events.jsonl", (run / "events.jsonl").read_text().replace('"dir"', '"found": 20, "dir"'))
     assert "it was here before the run" in cli("cache", "thin", "1", "--yes").stdout
     assert steps(run) == [10, 20, 50, 60]
+
+
+def test_a_run_does_not_go_back_while_a_job_waits_for_a_later_checkpoint(run, scene):
+    waiting = scene.run("2")
+    write(waiting / "job.sbatch", f"JOB_PARENT_RUN={run.absolute()}\n{run.absolute()}/global_step_40\n")
+    scene.queue(("2", "PENDING", "Priority", "1:00"))
+    checkpoints.refuse_if_needed(Run(run), [50, 60], Path.cwd())
+    with pytest.raises(InputError, match="job 2 needs global_step_40"):
+        checkpoints.refuse_if_needed(Run(run), [40, 50, 60], Path.cwd())
+    cli("cache", "thin", "1", "--yes")
+    assert steps(run) == [40, 50, 60]
