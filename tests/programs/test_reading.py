@@ -152,6 +152,7 @@ def test_files_that_may_be_versions_of_one_another_are_refused(convert, names):
         ("a.tsv", '"problem"\t"solution"\n"a"\t"hi"\n', "", [("a", "hi")]),
         ("a.tsv", 'problem\tsolution\n"a, b"\t"5"""\n', "", [("a, b", '5"')]),
         ("a.csv", 'problem,solution,notes\n"If x=2, 2x?",4\nb,2,"x, y"\n', "", [("If x=2, 2x?", "4"), ("b", "2")]),
+        ("a.csv", "problem,solution,notes\na, 4 , padded \n", "", [("a", "4")]),
         ("a.csv", f"{HEADER}a, 4\n", "", [("a", "4")]),
         ("a.csv", "problem,solution,notes\na, 4,x\n", "quoted = true", [("a", "4")]),
     ],

@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 import sys
+import unicodedata
 from collections.abc import Iterator
 from decimal import Decimal
 from typing import Any
@@ -95,16 +96,19 @@ class Mapping:
             return chat[:-1] if chat and chat[-1]["role"] == "assistant" else chat
         return None
 
-    def hashes(self, row: Row) -> list[int]:
+    def hashes(self, row: Row) -> Iterator[int]:
         """What makes two rows the same prompt: the values that fill it, or its whole text; with its images."""
+        media = b""
+        for item in (item for name in self.media.values() if name in row for item in _as_list(row[name])):
+            content = item.get("bytes") or item if isinstance(item, dict) else item
+            media += content if isinstance(content, bytes) else text(content).encode()
         if (chat := self._chat(row)) is None:
-            texts: list[list[Any]] = [[row.get(name) for name in self.asked], [self._fill(self.prompt, row)]]
+            yield _prompt_hash([row.get(name) for name in self.asked], media)
+            yield _prompt_hash([self._fill(self.prompt, row)], media)
+        elif _is_chat(chat):
+            yield _prompt_hash([turn["content"] for turn in chat if turn["role"] != "system"], media)
         else:
-            texts = [[turn["content"] for turn in chat if turn["role"] != "system"] if _is_chat(chat) else [chat]]
-        shown = [item for name in self.media.values() for item in _as_list(row.get(name))]
-        shown = [item.get("bytes") or item if isinstance(item, dict) else item for item in shown]
-        tail = b"".join(item if isinstance(item, bytes) else text(item).encode() for item in shown)
-        return [digest("\0".join(" ".join(text(part).split()) for part in parts), tail) for parts in texts]
+            yield _prompt_hash([chat], media)
 
     def _truth(self, value: Any, where: str) -> Any:
         whole, pattern = text(value), self.spec.get("answer_pattern")
@@ -165,6 +169,11 @@ class Mapping:
 
 def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value] if value else []
+
+
+def _prompt_hash(parts: list[Any], media: bytes) -> int:
+    """White space, and the two ways to write an accent, make no difference."""
+    return digest(unicodedata.normalize("NFC", "\0".join([" ".join(text(part).split()) for part in parts])), media)
 
 
 def digest(words: str, tail: bytes = b"") -> int:

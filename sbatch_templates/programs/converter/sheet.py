@@ -73,9 +73,10 @@ def read(file: Path, spec: Row) -> Rows:
                 sys.exit(f"{where} has more cells than the header: {fix}")
             if "quoted" not in spec and separator == "\t" and any("\t" in c and "\n" in c for c in cells):
                 sys.exit(f"{where} has a quote that takes in other rows: set data.quoted = false to keep it, or true")
+            # A comma in a sentence has a space after it. Where a later column may be missing, nothing else shows it.
             if "quoted" not in spec and not spaced and len(cells) > last and separator != "\t":
                 split = QUOTED.sub("x", record).split(separator)[1 : last + 1]
-                if cut := [cell for cell in split if cell[:1] == " " and cell.strip()]:
+                if cut := [cell for cell in split if cell[:1] == " " and cell.strip() and cell.rstrip("\n")[-1] != " "]:
                     sys.exit(
                         f"{where} seems cut in two before {cut[0].strip()!r:.60}: {fix}, or set data.quoted = true"
                     )

@@ -5,6 +5,7 @@ import sys
 from array import array
 from collections import Counter
 from collections.abc import Iterator
+from itertools import compress, islice
 from pathlib import Path
 
 from .mapping import Mapping, Row, Rows, digest, text
@@ -33,21 +34,21 @@ class Split:
         """The prompts with the lowest hashes, so that other columns, the order and repeats change nothing."""
 
         def place(row: Row) -> int:
-            prompt = text(row) if self.recipe.get("allow_overlap") else mapping.hashes(row)[0]
+            prompt = text(row) if self.recipe.get("allow_overlap") else next(mapping.hashes(row))
             return digest(f"{mapping.spec.get('seed', 0)} {prompt}")
 
         mapping.convert(*next(read())[::-1])  # A wrong column would look like too few prompts.
+        places = array("Q", (place(row) for _, row in read()))
         piles = [array("Q") for _ in range(256)]  # One set of them all would take ten times the memory.
-        for number in (place(row) for _, row in read()):
+        for number in places:
             piles[number >> 56].append(number)
-        deck = array("Q", (number for pile in piles for number in sorted(set(pile))))
-        share = mapping.spec.get("held_out", 0.05)
-        if (count := math.ceil(share if share >= 1 else round(share * len(deck), 6)) or 1) >= len(deck):
-            sys.exit(f"{name} has {len(deck)} different prompt(s), too few to hold out {count} (data.held_out)")
-        last = deck[count - 1]
+        total, share = sum(len(set(pile)) for pile in piles), mapping.spec.get("held_out", 0.05)
+        if (count := math.ceil(share if share >= 1 else round(share * total, 6)) or 1) >= total:
+            sys.exit(f"{name} has {total} different prompt(s), too few to hold out {count} (data.held_out)")
+        last = next(islice((number for pile in piles for number in sorted(set(pile))), count - 1, None))
         return (
-            lambda: (item for item in read() if place(item[1]) > last),
-            lambda: (item for item in read() if place(item[1]) <= last),
+            lambda: compress(read(), (number > last for number in places)),
+            lambda: compress(read(), (number <= last for number in places)),
         )
 
     def _parts(self, spec: Row) -> Iterator[tuple[str, str, Reader, Mapping]]:
@@ -70,7 +71,7 @@ class Split:
         # A file may hold several sets, which have names already.
         names = {str(row.get("data_source")) for _, row in read() if mapping.is_ready(row)} if label else ()
         for where, given in read():
-            hashes = [] if self.recipe.get("allow_overlap") else mapping.hashes(given)
+            hashes = [] if self.recipe.get("allow_overlap") else [*mapping.hashes(given)]
             if split == "test":
                 self.tested.update(hashes)
             elif not self.tested.isdisjoint(hashes):
