@@ -1,5 +1,6 @@
 """Make, send and read files on another host. Its paths are given as the mirror has them."""
 
+import hashlib
 import io
 import os
 from collections.abc import Iterable, Sequence
@@ -14,6 +15,7 @@ MAX_SENT_BYTES = 512 << 20
 BLOCK = 4 << 20
 _STAT = """cd "$1" && shift || exit 0
 for ((i = 1; i <= $#; i += 500)); do stat --printf '%a %s %Y %n\\0' -- "${@:i:500}"; done; exit 0"""
+_DIGEST = """cd "$1" && shift && printf '%s\\0' "$@" | xargs -0 cat -- | sha256sum"""
 # tar takes an archive that a broken connection has cut between two files for a whole one.
 _UNPACK = """mkdir -p "$1" && cd "$1" && archive=$(mktemp .upload.XXXXXX) || exit
 trap 'rm -f "$archive"' EXIT
@@ -58,6 +60,16 @@ def _walk(path: Path, hidden: bool) -> Iterable[Path]:
     return (file for file in shown if not credential_files.is_one(file))
 
 
+def _have_same_bytes(source: Path, names: list[str], target: Path) -> bool:
+    digest = hashlib.sha256()
+    for name in names:
+        with open(source / name, "rb") as stream:
+            while block := stream.read(BLOCK):
+                digest.update(block)
+    there = transport.run(paths.host_of(target), _DIGEST, target, *names, login=False).stdout
+    return there.startswith(digest.hexdigest().encode())
+
+
 def send(source: Path, names: Iterable[str], target: Path, hidden: bool = False) -> None:
     """Copy the files under these names from a folder here to one there, less those that are there unchanged.
 
@@ -83,7 +95,12 @@ def send(source: Path, names: Iterable[str], target: Path, hidden: bool = False)
         mode = modes.get(f"{stats[name].st_size} {int(stats[name].st_mtime)} {name}")
         return mode is not None and not mode & closed[name]
 
-    if changed := [name for name in stats if not is_there(name)]:
+    changed = [name for name in stats if not is_there(name)]
+    # `touch -r` and `cp -p` set a file's time, which then says nothing of its contents.
+    dated = [name for name, stat in stats.items() if stat.st_ctime_ns != stat.st_mtime_ns and is_there(name)]
+    if dated and not is_mirrored and not _have_same_bytes(source, dated, target):
+        changed += dated
+    if changed:
         import tarfile
 
         buffer = io.BytesIO()

@@ -96,6 +96,13 @@ def test_files_are_sent_once_and_up_to_a_limit(ssh, project, monkeypatch):
     before = calls(ssh)
     files.send(project, ["data"], target)
     assert calls(ssh) == before + 1
+    stat = os.stat("data/a b.csv")
+    os.utime(write("data/a b.csv", "ROWS"), ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    files.send(project, ["data"], target)
+    assert (sent := ssh / "sent/data/a b.csv").read_text() == "ROWS"
+    arrived = sent.stat().st_ctime_ns
+    files.send(project, ["data"], target)
+    assert sent.stat().st_ctime_ns == arrived
     monkeypatch.setattr(files, "MAX_SENT_BYTES", 3)
     with pytest.raises(InputError, match="rsync"):
         files.send(project, ["data"], target)
