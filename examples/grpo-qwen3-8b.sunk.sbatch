@@ -1,7 +1,7 @@
 #!/bin/bash
 # Job grpo-qwen3-8b on site sunk. It needs no rlslurm to run.
 # rlslurm-inputs: {"site": "sunk", "job": "grpo-qwen3-8b"}
-# rlslurm-seal: format 1, version 0.2.0, sha256 96e99017ef347f9e
+# rlslurm-seal: format 1, version 0.2.0, sha256 de9c331933895ab8
 #SBATCH --job-name=grpo-qwen3-8b
 #SBATCH --nodes=1
 #SBATCH --time=10:00:00
@@ -96,7 +96,7 @@ JOB_STEP_TIMEOUT=''
 JOB_REPORTS_STEPS=true
 JOB_FAULTS=$'{"yes":"Failed to start the grpc server|EADDRINUSE|failed to listen on any|\\\\[Errno 98\\\\]|ZMQError: Address already|Failed to bind the IP port|caught collective operation timeout|watchdog got stuck|Timed out waiting \\\\d+ms for|EI000[26]|Notify register times out|Getting socket times out|Got completion (?:from peer|with error)|ibv_modify_qp failed|HCCS LINK ERROR","elsewhere":"uncorrectable (?:ECC|NVLink) error|GPU is lost|fallen off the bus|busy or unavailable|HW Exception by GPU|\\\\bUCE ERROR|MULTI BIT ECC","never":"Too many open files|Could not override|(?:must|should) be divisible|(?:CUDA|HIP|NPU|[Ee]rror:) out of memory|running low on memory|illegal memory access|Memory access fault|MTE instruction is out|file write failed|iostream error|No space left on|quota exceeded"}'
 JOB_PROGRESS=$'\\bstep:(?P<step>\\d{1,12}) - |(?:^(?!.*\\(FullyAsync).*Total training steps|Rollouter] required_samples .* total_train_steps): (?P<total_steps>\\d{1,12})|Rollouter] (?:Total rollout steps: (?P<total_samples>\\d{1,12})|(?P<sampled_all>Streaming process completed))|(?P<saving>Force saving checkpoint)|View run .*?at:? (?P<wandb_url>https?://[!-~]{1,300})'
-JOB_DATA_RECIPE='{"sources":[{}],"program":"bea7f61a25af"}'
+JOB_DATA_RECIPE='{"sources":[{}],"program":"0285036feda4"}'
 JOB_DATA_SUBFOLDERS=(main)
 JOB_MODEL_RECIPE='{"hub":"huggingface","revision":"","skip":["onnx/*","original/*","runs/*","*.onnx","*.gguf","*.h5","*.msgpack"]}'
 SITE_DEVICES=8
@@ -2225,6 +2225,7 @@ import hashlib
 import json
 import re
 import sys
+import unicodedata
 from collections.abc import Iterator
 from decimal import Decimal
 from typing import Any
@@ -2316,16 +2317,19 @@ class Mapping:
             return chat[:-1] if chat and chat[-1]["role"] == "assistant" else chat
         return None
 
-    def hashes(self, row: Row) -> list[int]:
+    def hashes(self, row: Row) -> Iterator[int]:
         """What makes two rows the same prompt: the values that fill it, or its whole text; with its images."""
+        media = b""
+        for item in (item for name in self.media.values() if name in row for item in _as_list(row[name])):
+            content = item.get("bytes") or item if isinstance(item, dict) else item
+            media += content if isinstance(content, bytes) else text(content).encode()
         if (chat := self._chat(row)) is None:
-            texts: list[list[Any]] = [[row.get(name) for name in self.asked], [self._fill(self.prompt, row)]]
+            yield _prompt_hash([row.get(name) for name in self.asked], media)
+            yield _prompt_hash([self._fill(self.prompt, row)], media)
+        elif _is_chat(chat):
+            yield _prompt_hash([turn["content"] for turn in chat if turn["role"] != "system"], media)
         else:
-            texts = [[turn["content"] for turn in chat if turn["role"] != "system"] if _is_chat(chat) else [chat]]
-        shown = [item for name in self.media.values() for item in _as_list(row.get(name))]
-        shown = [item.get("bytes") or item if isinstance(item, dict) else item for item in shown]
-        tail = b"".join(item if isinstance(item, bytes) else text(item).encode() for item in shown)
-        return [digest("\0".join(" ".join(text(part).split()) for part in parts), tail) for parts in texts]
+            yield _prompt_hash([chat], media)
 
     def _truth(self, value: Any, where: str) -> Any:
         whole, pattern = text(value), self.spec.get("answer_pattern")
@@ -2386,6 +2390,11 @@ class Mapping:
 
 def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value] if value else []
+
+
+def _prompt_hash(parts: list[Any], media: bytes) -> int:
+    """White space, and the two ways to write an accent, make no difference."""
+    return digest(unicodedata.normalize("NFC", "\0".join([" ".join(text(part).split()) for part in parts])), media)
 
 
 def digest(words: str, tail: bytes = b"") -> int:
@@ -2480,6 +2489,7 @@ import sys
 from array import array
 from collections import Counter
 from collections.abc import Iterator
+from itertools import compress, islice
 from pathlib import Path
 
 from .mapping import Mapping, Row, Rows, digest, text
@@ -2508,21 +2518,21 @@ class Split:
         """The prompts with the lowest hashes, so that other columns, the order and repeats change nothing."""
 
         def place(row: Row) -> int:
-            prompt = text(row) if self.recipe.get("allow_overlap") else mapping.hashes(row)[0]
+            prompt = text(row) if self.recipe.get("allow_overlap") else next(mapping.hashes(row))
             return digest(f"{mapping.spec.get('seed', 0)} {prompt}")
 
         mapping.convert(*next(read())[::-1])  # A wrong column would look like too few prompts.
+        places = array("Q", (place(row) for _, row in read()))
         piles = [array("Q") for _ in range(256)]  # One set of them all would take ten times the memory.
-        for number in (place(row) for _, row in read()):
+        for number in places:
             piles[number >> 56].append(number)
-        deck = array("Q", (number for pile in piles for number in sorted(set(pile))))
-        share = mapping.spec.get("held_out", 0.05)
-        if (count := math.ceil(share if share >= 1 else round(share * len(deck), 6)) or 1) >= len(deck):
-            sys.exit(f"{name} has {len(deck)} different prompt(s), too few to hold out {count} (data.held_out)")
-        last = deck[count - 1]
+        total, share = sum(len(set(pile)) for pile in piles), mapping.spec.get("held_out", 0.05)
+        if (count := math.ceil(share if share >= 1 else round(share * total, 6)) or 1) >= total:
+            sys.exit(f"{name} has {total} different prompt(s), too few to hold out {count} (data.held_out)")
+        last = next(islice((number for pile in piles for number in sorted(set(pile))), count - 1, None))
         return (
-            lambda: (item for item in read() if place(item[1]) > last),
-            lambda: (item for item in read() if place(item[1]) <= last),
+            lambda: compress(read(), (number > last for number in places)),
+            lambda: compress(read(), (number <= last for number in places)),
         )
 
     def _parts(self, spec: Row) -> Iterator[tuple[str, str, Reader, Mapping]]:
@@ -2545,7 +2555,7 @@ class Split:
         # A file may hold several sets, which have names already.
         names = {str(row.get("data_source")) for _, row in read() if mapping.is_ready(row)} if label else ()
         for where, given in read():
-            hashes = [] if self.recipe.get("allow_overlap") else mapping.hashes(given)
+            hashes = [] if self.recipe.get("allow_overlap") else [*mapping.hashes(given)]
             if split == "test":
                 self.tested.update(hashes)
             elif not self.tested.isdisjoint(hashes):
@@ -2650,6 +2660,8 @@ class Table:
                     parquet.write_table(schema.empty_table(), io.BytesIO())
                 except (pa.ArrowException, OverflowError, TypeError):
                     types[path] = None
+                except UnicodeError as error:
+                    sys.exit(f"{path[-1]} has half of a character, which UTF-8 cannot hold: {error.args[1]!a:.200}")
         return types
 
     def write(self) -> None:

@@ -44,6 +44,8 @@ def arguments(script: str, earlier: Sequence[str], checkpoint: str, words: Seque
     loggers = ["console", *(["file"] if re.search(r"trainer\.logger=\[[^]]*\bfile\b", script) else [])]
     values = (True, True, "resume_path" if checkpoint else "disable", checkpoint or "null", False, loggers)
     ours = _DEFAULTS | {f"trainer.{name}": value for name, value in zip(_FIXED, values, strict=True)}
+    if "\nEVAL_DATA=" in script and "data.val_max_samples" in " ".join([script, *earlier]):
+        ours["data.val_max_samples"] = -1  # The run's limit was meant for its own test rows.
     return [*earlier, *(f"++{overrides.of(key, value)}" for key, value in ours.items()), *words]
 
 

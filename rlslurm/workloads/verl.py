@@ -161,6 +161,8 @@ def plan(settings: Settings) -> Work:
     job, smoke, example = settings.job, settings.request.smoke, settings.job.verl.example.split()
     release, chosen = verl_config.closest(version_name(settings)).version, backend(settings)
     kept = {key: item for key, item in settings.overrides.items() if _applies(item, release, chosen)}
+    if job.data.validation and (cap := kept.get("data.val_max_samples")) and cap.origin.endswith("(built in)"):
+        del kept[cap.key]  # verl would draw that many rows from all sets together, and could miss one.
     if not version_name(settings):
         kept = {key: _for_any_version(item, chosen) for key, item in kept.items()}
     settings = replace(settings, overrides=verl_reward.without_others(settings, kept))

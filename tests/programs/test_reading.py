@@ -168,6 +168,7 @@ def test_a_sheets_cells_are_what_was_written(read, name, text, table, rows):
         ("a.tsv", 'problem\tsolution\tnotes\na\t"\nb\t2\nd\t5"\n', "line 2 has a quote that takes in other rows"),
         ("a.csv", "problem,solution,notes\nIf x=2, what is 2x?,4\n", "line 2 seems cut in two before 'what is 2x"),
         ("a.csv", f"{HEADER}If x=2, what is 2x?,\n", "line 2 seems cut in two"),
+        ("a.jsonl", '{"problem": "cut \\ud83d", "solution": 1}', "has half of a character.*'cut"),
         ("a.parquet", "version https://git-lfs.github.com/spec/v1", "cannot be read as parquet"),
     ],
 )

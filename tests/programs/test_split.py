@@ -6,6 +6,8 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+from rlslurm import api
+from rlslurm.script import evaluation
 from tests.programs.test_dataset import pairs
 from tests.support import cli, write
 
@@ -115,6 +117,19 @@ def test_validation_sets_have_their_own_columns_and_names_and_nothing_is_held_ou
     assert scorers(convert("math.csv", table)["test"]) == named | {"aime24": "aime24"}
     found = convert(parquet("a.parquet", ready([9])), 'validation = [{source="one.parquet"}, {source="two.parquet"}]')
     assert scorers(found["test"]) == {"one": "math_dapo", "taco": "taco", "apps": "apps"}
+
+
+def test_a_built_in_limit_on_validation_rows_cuts_no_named_set_short():
+    def limits(*words, set=()):
+        plan = api.plan("local", "grpo-smollm2-135m", *words, set=set)
+        return [item.value for item in plan.work.overrides if item.key == "data.val_max_samples"]
+
+    named = ['data.validation=[{source="a.csv"}]']
+    assert (limits(), limits(set=named), limits("data.val_max_samples=9", set=named)) == ([4], [], [9])
+    script = api.render(api.plan("local", "grpo-smollm2-135m"))
+    other = evaluation.with_data(script, ["a.csv"], {"sources": []})
+    lifted = ["++data.val_max_samples=-1" in evaluation.arguments(text, [], "", []) for text in (script, other)]
+    assert lifted == [False, True]
 
 
 def test_a_sources_own_test_rows_stay_beside_validation_sets_unless_they_are_declined(convert):

@@ -57,6 +57,8 @@ class Table:
                     parquet.write_table(schema.empty_table(), io.BytesIO())
                 except (pa.ArrowException, OverflowError, TypeError):
                     types[path] = None
+                except UnicodeError as error:
+                    sys.exit(f"{path[-1]} has half of a character, which UTF-8 cannot hold: {error.args[1]!a:.200}")
         return types
 
     def write(self) -> None:
