@@ -15,7 +15,8 @@ from typing import Any
 
 from rlslurm import access, api, assets, extras
 from rlslurm.errors import InputError
-from rlslurm.runs import launch, privacy
+from rlslurm.remote import files
+from rlslurm.runs import launch, privacy, queued
 from rlslurm.schedulers import arrays
 from rlslurm.script import quoting, tasks
 
@@ -101,6 +102,10 @@ class RlslurmExecutor(submitit.SlurmExecutor):
         return script
 
     def _internal_process_submissions(self, delayed_submissions: list[Any]) -> list["submitit.Job[Any]"]:
+        with queued.accounted_for():
+            return self._submit(delayed_submissions)
+
+    def _submit(self, delayed_submissions: list[Any]) -> list["submitit.Job[Any]"]:
         if self.parameters.get("ntasks_per_node", 1) != 1:
             raise InputError("the executor runs a function once on each node", fix="tasks_per_node=1")
         order, given = launch.with_snapshot(self._order, _tell), self.parameters
@@ -108,12 +113,16 @@ class RlslurmExecutor(submitit.SlurmExecutor):
         self.python = f"exec {shlex.join(['env', *variables, 'bash', str(self._script(order))])}"
         # A caller's additional_parameters add to the site's, and do not replace them.
         more = arrays.parameters(order.launch)["additional_parameters"] | given["additional_parameters"]
+        files.make(Path(order.launch.env["CHECKPOINT_DIR"], "tasks"), fix='set=["storage.root=DIRECTORY"]')
         if prepare := launch.prepare_if_cold(order, _tell):
             needs = (more.get("dependency") or given.get("dependency"), f"afterok:{prepare.job_id}")
             more |= {"dependency": ",".join(filter(None, needs)), "kill_on_invalid_dep": "yes"}
         self.parameters = given | {"additional_parameters": more}
         try:
-            with arrays.environment(order.launch.script):
-                return super()._internal_process_submissions(delayed_submissions)
+            with queued.uninterrupted(), arrays.environment(order.launch.script):
+                jobs = super()._internal_process_submissions(delayed_submissions)
+                for job in jobs:
+                    queued.note(job.job_id, str(job.paths.folder))
+                return jobs
         finally:
             self.parameters = given

@@ -14,6 +14,7 @@ import click
 from rlslurm import __version__
 from rlslurm.cli import repeats, streams
 from rlslurm.errors import InputError, nearest
+from rlslurm.runs import queued
 
 # Section, then command: its module and its line in --help.
 COMMANDS = {
@@ -114,7 +115,7 @@ class Commands(click.Group):
             return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
-        with _without_traceback():
+        with queued.accounted_for(), _without_traceback():
             return super().invoke(ctx)
 
 

@@ -102,6 +102,8 @@ def prune(
         for entry, size in doomed.items():
             if entry in now and entries.delete(entry):
                 freed += size
+                entries.log_deletion(entry, Path.cwd())
+                output.say(f"deleted {entry.path}")
             else:
                 output.say(f"{entry.path.name} stays: a job has come for it")
     output.say(f"freed {disk.brief(freed)}")
@@ -115,7 +117,11 @@ def prune(
 @_yes
 def thin(run: str, keep: int, every: int | None, dry_run: bool, yes: bool) -> None:
     """Delete a run's old checkpoints. The last whole one always stays."""
-    directory = status.last_known(run).directory
+    found = status.last_known(run)
+    directory = found.directory
+    if found.owner and (found.active or found.state == "UNKNOWN"):
+        raise InputError(f"{directory.address} is {found.owner}'s run, and may be running, so nothing was deleted")
+    output.say(f"run {found.run} is in {directory.address}")
     sizes = {one: disk.size([one.path]) for one in checkpoints.plan(directory, keep, every, Path.cwd())}
     rows = ((one.path.name, disk.brief(size), one.kept) for one, size in sizes.items())
     output.show_table(("CHECKPOINT", "SIZE", "STAYS BECAUSE"), rows, keep=2)
@@ -125,5 +131,6 @@ def thin(run: str, keep: int, every: int | None, dry_run: bool, yes: bool) -> No
     with output.working("deleting"):
         still = [one for one in checkpoints.plan(directory, keep, every, Path.cwd()) if one in doomed]
         for one in still:
-            checkpoints.delete(one)
+            checkpoints.delete(one, directory)
+            output.say(f"deleted {one.path}")
     output.say(f"deleted {len(still)} checkpoint(s), and freed {disk.brief(sum(doomed[one] for one in still))}")

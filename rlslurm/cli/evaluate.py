@@ -117,7 +117,7 @@ def eval(
             output.say(f"\nthe jobs go on; for their scores: {later}")
             sys.exit(130)
     else:
-        found = evaluations.of_run(run)
+        found = evaluations.of_run(run, patient=not show)
     if found or as_json:
         _show(found, as_json)
     else:

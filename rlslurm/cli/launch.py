@@ -26,7 +26,7 @@ def _report(
         output.show(f"submitted {'' if task else 'run '}{job.run} as job {job.job_id}")
     output.say(f"  directory: {job.run_dir}\n  log:       {job.log}")
     if follow:
-        follow_to_end(status.find(job.run_dir), None, to_stderr=as_json)
+        follow_to_end(launch.just_submitted(job), None, to_stderr=as_json)
     else:
         output.say(f"  follow it: rlslurm logs -f {shlex.quote(str(job.run_dir if by_path else job.run))}")
 

@@ -16,7 +16,7 @@ from rlslurm.errors import InputError, SchedulerError, nearest
 from rlslurm.experiments import eval_data, evaluations
 from rlslurm.experiments.evaluations import Question
 from rlslurm.remote import files, paths
-from rlslurm.runs import continuity, launch, privacy, submission
+from rlslurm.runs import continuity, launch, privacy, queued, submission
 from rlslurm.runs.directory import Event, Facts, Run
 from rlslurm.runs.launch import Order, Tell
 from rlslurm.runs.submission import Submitted
@@ -103,13 +103,13 @@ def _as_array(launches: list[Launch], facts: Facts, prefix: str, cap: int | None
             event="submit",
             log=str(job.paths.stdout),
             dir=str(one.directory),
+            project=one.project,
             env={name: one.env[name] for name in submission.REMEMBERED if one.env.get(name)},
             args=one.args,
             options=one.options,
             path=prepare.run_dir or "" if prepare else "",
         )
-        own = msgspec.structs.replace(facts, job_id=job.job_id, created=int(submitted))
-        privacy.record(one, Run(store / f"{prefix}{job.job_id}"), own, record)
+        submission.record(one, Run(store / f"{prefix}{job.job_id}"), facts, record)
 
 
 def submit(
@@ -151,6 +151,7 @@ def submit(
         fix = f"--no-array, or {extras.hint('submitit')}"
         raise InputError("eval submits its job array through submitit, which is not installed", fix=fix)
     env = base.env | {"CHECKPOINT_DIR": str(store), "RUN_DIR": "", "WANDB_DIR": ""}
+    submission.make_folders(dataclasses.replace(base, env=env), prefix)
     base = dataclasses.replace(base, script=script, env=env | {"RUN_DIR": str(run.path)}, options=options)
     prepare = launch.prepare_if_cold(Order(base, run.facts), tell)
     base = dataclasses.replace(base, env=env)
@@ -162,6 +163,10 @@ def submit(
         launches.append(dataclasses.replace(base, script=text, name=name, args=args))
     cap = max_running or (1 if run.facts.scheduler == "local" else None)
     facts = msgspec.structs.replace(run.facts, total_steps=None)
-    (_as_array if array else _as_jobs)(launches, facts, prefix, cap, prepare)
+    if array:
+        with queued.uninterrupted():
+            _as_array(launches, facts, prefix, cap, prepare)
+    else:
+        _as_jobs(launches, facts, prefix, cap, prepare)
     tell(f"submitted the evaluation of step(s) {', '.join(str(question.step) for question in new)}")
     return asked

@@ -10,7 +10,7 @@ import msgspec
 from rlslurm import schedulers
 from rlslurm.errors import Refused, SchedulerError
 from rlslurm.remote import mirror, paths
-from rlslurm.runs import history, metrics
+from rlslurm.runs import history, metrics, places
 from rlslurm.runs.directory import Event, Run
 from rlslurm.runs.logs import MAX_POLL_SECONDS
 from rlslurm.schedulers.base import FINAL, JobState
@@ -43,8 +43,7 @@ class Evaluation(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def store(run: Run) -> Path:
-    last = run.jobs[-1] if run.jobs else Event(time=0, job_id="", event="")
-    return paths.join(Path(last.dir), last.env.get("CHECKPOINT_DIR") or run.path.parent)
+    return places.or_own(run.store, "checkpoints")
 
 
 def prefix(run: Run) -> str:
@@ -57,12 +56,19 @@ def _end(job: Run) -> Event | None:
     return job.events[-1] if job.events and job.events[-1].event == "exit" else None
 
 
-def _asked(jobs: list[Run]) -> dict[str, JobState]:
-    """The scheduler's word on these jobs."""
+def _asked(jobs: list[Run], patient: bool) -> dict[str, JobState]:
+    """The scheduler's word on these jobs. With `patient`, they count as waiting while it does not answer."""
     if not jobs:
         return {}
     scheduler = schedulers.get(jobs[0].facts.scheduler)
-    found = scheduler.queue(jobs[0].host, jobs[0].handle.cluster)
+    try:
+        found = scheduler.queue(jobs[0].host, jobs[0].handle.cluster)
+    except SchedulerError as error:
+        if not patient or isinstance(error, Refused):
+            raise
+        return {
+            job.handle.job_id: JobState(job.handle.job_id, "PENDING", error.problem) for job in jobs if not _end(job)
+        }
     unlisted = [job.handle for job in jobs if job.handle.job_id not in found and not _end(job)]
     return found | (scheduler.history(unlisted) if unlisted else {})
 
@@ -90,10 +96,11 @@ def _describe(question: Question, job: Run, told: JobState | None) -> Evaluation
 
 
 def _jobs(run: Run) -> list[Run]:
-    return [job for job in map(Run, store(run).glob(f"{prefix(run)}*")) if job.jobs]
+    found = (path for folder in {run.store, store(run)} for path in folder.glob(f"{prefix(run)}*"))
+    return [job for job in map(Run, found) if job.jobs]
 
 
-def of_run(run: Run) -> list[Evaluation]:
+def of_run(run: Run, patient: bool = False) -> list[Evaluation]:
     """The latest answer to each question. The scheduler is asked only while a job's own record leaves it open."""
     jobs = _jobs(run)
     if run.host and (unended := [job for job in jobs if not _end(job)]):
@@ -106,7 +113,7 @@ def of_run(run: Run) -> list[Evaluation]:
         if history.was_abandoned(run, asked.step, when):
             del latest[asked]
     # A job that was stopped may have been preempted, and be in the queue again.
-    told = _asked([job for job in latest.values() if not (end := _end(job)) or end.signal])
+    told = _asked([job for job in latest.values() if not (end := _end(job)) or end.signal], patient)
     if run.host and (lost := [job.path for job in latest.values() if job.handle.job_id not in told and not _end(job)]):
         mirror.refresh(run.host, lost)
     # Read again: a job may have ended between the first reading and the scheduler's answer.
@@ -115,7 +122,7 @@ def of_run(run: Run) -> list[Evaluation]:
 
 def wait(run: Run, tell: Callable[[Evaluation], object]) -> list[Evaluation]:
     """Until none is active. Each change of state goes to `tell`."""
-    found, pause = of_run(run), 1.0
+    found, pause = of_run(run, patient=True), 1.0
     while active := {item.job_id: item for item in found if item.active}:
         deadline = time.monotonic() + (pause := min(pause * 1.5, MAX_POLL_SECONDS))
         ended = [_end(Run(Path(item.directory))) for item in active.values()]

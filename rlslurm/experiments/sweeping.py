@@ -129,10 +129,6 @@ def _order_file(sweep: Sweep, point: Point) -> Path:
     return sweeps.folder(sweep.name) / f"{point.run}.json"
 
 
-def _queued(job: Submitted) -> Status:
-    return Status(run=str(job.run), job_id=str(job.job_id), run_dir=job.run_dir, state="PENDING")
-
-
 def _submit(
     sweep: Sweep, wanted: list[tuple[Point, Order]], active: list[tuple[Point, Status]], tell: Tell
 ) -> Iterator[Submitted]:
@@ -148,7 +144,7 @@ def _submit(
                 sweep.preparations += [str(job.run_dir)] if job else []
             # As a need, not as the run's own preparation, whose log the run would share and which `cancel` would end.
             if prepare := preparations[missing]:
-                order = launch.after(order, _queued(prepare))
+                order = launch.after(order, launch.as_pending(prepare))
             if lanes:
                 point.lane = min(range(len(lanes)), key=lambda lane: len(lanes[lane]))
                 for before in lanes[point.lane][-1:]:
@@ -162,7 +158,7 @@ def _submit(
             ) from None
         _order_file(sweep, point).unlink(missing_ok=True)
         if lanes:
-            lanes[point.lane].append(_queued(job))
+            lanes[point.lane].append(launch.as_pending(job))
         yield job
 
 

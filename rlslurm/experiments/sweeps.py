@@ -69,6 +69,7 @@ def free_names(store: Path) -> Iterator[str]:
 @contextlib.contextmanager
 def claimed(name: str) -> Iterator[None]:
     """Keep other commands from submitting to a sweep, or from taking its name."""
+    files.make(folder(name), fix="the same command in a folder of your own: a sweep's record stays where it is typed")
     try:
         with claims.held(folder(name), f"sweep {name}"):
             yield

@@ -13,6 +13,7 @@ from rlslurm.remote import mirror, paths, transport
 
 MAX_SENT_BYTES = 512 << 20
 BLOCK = 4 << 20
+_READ_ONLY = """for folder; do [[ -w $folder ]] || printf '%s\\0' "$folder"; done"""
 _STAT = """cd "$1" && shift || exit 0
 for ((i = 1; i <= $#; i += 500)); do stat --printf '%a %s %Y %n\\0' -- "${@:i:500}"; done; exit 0"""
 _DIGEST = """cd "$1" && shift && printf '%s\\0' "$@" | xargs -0 cat -- | sha256sum"""
@@ -32,12 +33,26 @@ for ((; $#; )); do
 done"""
 
 
-def make(*folders: Path, closed: int = access.OPEN) -> None:
-    """Make folders of one host, which may be this one. They lack the permissions in `closed`; those above do not."""
+def can_write(path: Path) -> bool:
+    """Whether the user may change a file or a folder on this host, or else make it."""
+    nearest = next(part for part in (path, *path.parents) if os.path.exists(part))
+    return os.access(nearest, os.W_OK | (os.X_OK if os.path.isdir(nearest) else 0))
+
+
+def make(*folders: Path, closed: int = access.OPEN, fix: str = "") -> None:
+    """Make folders of one host, which may be this one, and see that the user may write to them.
+
+    They lack the permissions in `closed`; those above do not.
+    """
     if host := paths.host_of(folders[0]):
         paths.make_root()
         mode = f'-m "$(printf %o $((0777 & ~$(umask) & ~{closed})))" ' if closed else ""
-        transport.run(host, f'mkdir -p {mode}-- "$@"', *folders, login=False)
+        answer = transport.fields(host, f'mkdir -p {mode}-- "$@" && {_READ_ONLY}', *folders)
+        read_only = [paths.at(host, folder) for folder in answer]
+    else:
+        read_only = [folder for folder in folders if not can_write(folder)]
+    if read_only:
+        raise InputError(f"you cannot write to {paths.address(read_only[0])}", fix=fix)
     for folder in folders:
         access.make_folder(folder, closed)
 

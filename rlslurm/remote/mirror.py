@@ -13,6 +13,7 @@ COPIED = ("*.json", "events.jsonl", "job.sbatch", "latest_*.txt", "jobs/*.json",
 # Of these only the names matter, so the mirror has them as empty files.
 LISTED: tuple[str, ...] = ("global_step_*/*", "global_step_*/*/*", "global_step_*/actor/huggingface/*.safetensors")
 LISTED += ("global_step_*/actor/*/*", "global_step_*/actor/*/huggingface/*.safetensors")
+LISTED += ("global_step_*/actor/model/huggingface/adapter/*.safetensors",)
 LISTED += ("*/checkpoints/global_step_*/actor/dcp_checkpoint/.metadata",)
 # These only grow, so just their new end is fetched, with enough of the old to show that it is still the same file.
 _GROWING, OVERLAP = (".jsonl", ".log", ".out"), 4096

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pwd
+import time
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -151,7 +152,8 @@ class Run:
     @cached_property
     def events(self) -> list[Event]:
         lines = _bytes(self.path / "events.jsonl").splitlines()
-        return [self._mirrored(event) for line in lines if (event := _decode(line, Event))]
+        # What a command notes, such as a deletion, has no job and is no part of an attempt.
+        return [self._mirrored(event) for line in lines if (event := _decode(line, Event)) and event.job_id]
 
     def _mirrored(self, event: Event) -> Event:
         """The event, with the paths that rlslurm follows turned into the mirror's."""
@@ -201,6 +203,12 @@ class Run:
         return Handle(last.job_id, last.log, last.process, self.host, last.cluster)
 
     @property
+    def store(self) -> Path:
+        """The latest job's CHECKPOINT_DIR."""
+        named = self.jobs[-1].env.get("CHECKPOINT_DIR") if self.jobs else None
+        return paths.join(Path(self.jobs[-1].dir), named) if named else self.path.parent
+
+    @property
     def preparation(self) -> "Run | None":
         """The job that fills the cache for the latest job."""
         return Run(Path(self.jobs[-1].path)) if self.jobs and self.jobs[-1].path else None
@@ -213,6 +221,14 @@ class Run:
         return [
             file for file in (*files, self.path / "metrics.log") if os.path.isfile(file) and os.access(file, os.R_OK)
         ]
+
+    def note_deletion(self, path: Path, by: str) -> None:
+        message = f"{by}, by {user_name(os.getuid())}"
+        event = Event(time=time.time(), job_id="", event="delete", path=str(path), message=message)
+        with (self.path / "events.jsonl").open("a+b") as stream:
+            stream.seek(max(stream.tell() - 1, 0))
+            is_torn = stream.read(1) not in (b"", b"\n")
+            stream.write(b"\n" * is_torn + msgspec.json.encode(event) + b"\n")
 
     def record(self, facts: Facts, script: str, job: Event) -> list[Path]:
         """Note a submission, and give the files. The job may have begun, so nothing here replaces what it wrote."""

@@ -15,7 +15,7 @@ from rlslurm import schedulers
 from rlslurm.config import units
 from rlslurm.errors import InputError, SchedulerError, Unreachable
 from rlslurm.remote import account, files, mirror, paths, uploads
-from rlslurm.runs import claims, logs, naming, places, privacy, receipts, snapshot, submission, tasks
+from rlslurm.runs import claims, logs, naming, places, privacy, queued, receipts, snapshot, submission, tasks
 from rlslurm.runs import status as statuses
 from rlslurm.runs.directory import Facts, Run
 from rlslurm.runs.inputs import Inputs, locate
@@ -118,15 +118,19 @@ def as_before(run: Run) -> Launch:
     last = run.jobs[-1]
     if not files.existing([Path(last.dir)]):
         raise InputError(f"the run was submitted from {paths.address(last.dir)}, which is gone")
-    log_dir = Path(last.log).parent if last.event == "submit" else Path(last.dir, "logs")
+    if not run.host and not os.access(last.dir, os.X_OK):
+        raise InputError(f"the run's jobs work in {last.dir}, which you may not enter")
+    log_dir = places.or_own(Path(last.log).parent if last.event == "submit" else Path(last.dir, "logs"), "logs")
+    store = places.or_own(run.store, "checkpoints")
     # Here, the run's record shows who can read it now. On another host, it stays as closed as it was submitted.
-    closed = {} if run.host else privacy.variables([run.path / "run.json", Path(last.dir)], run.path.parent, log_dir)
+    made_from = [run.path / "run.json", Path(last.dir)]
+    closed = {} if run.host else privacy.variables(made_from, run.path.parent, store, log_dir)
     return Launch(
         run.script.read_text(encoding="utf-8"),
         Path(last.dir),
         log_dir,
         plain(run.facts.job),
-        submission.environment({"CHECKPOINT_DIR": str(run.path.parent)} | last.env | closed, run.path),
+        submission.environment(last.env | {"CHECKPOINT_DIR": str(store)} | closed, run.path),
         last.args,
         last.options,
         project=str(Path.cwd()) if run.inherited(last) else last.project,
@@ -157,6 +161,18 @@ def after(order: Order, status: Status, must_succeed: bool = True) -> Order:
     return dataclasses.replace(order, launch=dataclasses.replace(order.launch, needs=(*order.launch.needs, need)))
 
 
+def as_pending(job: Submitted) -> Status:
+    return Status(run=str(job.run), job_id=str(job.job_id), run_dir=job.run_dir, log=job.log, state="PENDING")
+
+
+def just_submitted(job: Submitted) -> Status:
+    """A new job's status, to follow it from, even if the scheduler has stopped answering."""
+    try:
+        return statuses.find(job.run_dir)
+    except SchedulerError:
+        return as_pending(job)
+
+
 def prepare_if_cold(order: Order, tell: Tell) -> Submitted | None:
     """See that a cold cache is filled without accelerators. Give the job to wait for, if there is one."""
     if order.facts.scheduler != "slurm" or order.facts.prepare == "inline" or not (inputs := order.inputs()).missing:
@@ -165,10 +181,13 @@ def prepare_if_cold(order: Order, tell: Tell) -> Submitted | None:
     if order.launch.needs and inputs.errors:
         tell(f"an input is still to be made by an earlier job, so the job itself will cache {names}")
         return None
+    files.make(*{path.parent for path in inputs.missing}, fix=f"ask its owner to cache {names}")
     if order.facts.prepare == "login":
         tell(f"caching {names} on this host first")
         job = tasks.prepare(order.launch, order.facts)
-        if (end := logs.follow_as_text(statuses.find(job.run_dir), tell)).state != "COMPLETED":
+        end = logs.follow_as_text(just_submitted(job), tell)
+        queued.forget(str(job.job_id))
+        if end.state != "COMPLETED":
             raise InputError(f"nothing was submitted, because preparing failed: {end.reason}", f"the log is {job.log}")
         return None
     try:
@@ -199,6 +218,17 @@ def with_snapshot(order: Order, tell: Tell) -> Order:
     return dataclasses.replace(order, launch=launch, code=(), uploads=())
 
 
+def _refuse_if_closed(run: Run) -> None:
+    """A job that cannot write to its run fails as it starts."""
+    written = (run.path / name for name in ("", "jobs", "metrics", "events.jsonl", ".lock"))
+    if not run.host and (closed := [path for path in written if not files.can_write(path)]):
+        raise InputError(
+            f"you cannot write to {closed[0]}",
+            *([f"the run is {run.owner}'s"] if run.owner else []),
+            fix=f"cp -r {shlex.quote(run.address)} copy && rlslurm resume ./copy",
+        )
+
+
 @contextlib.contextmanager
 def _alone(order: Order) -> Iterator[None]:
     """Keep other commands from submitting to the run, and refuse if one has done so since the order was made."""
@@ -221,18 +251,19 @@ def submit(
     tell: Tell = lambda message: None,
     prepare_by: Callable[[Order, Tell], Submitted | None] = prepare_if_cold,
 ) -> Submitted:
+    if order.run and order.launch.previous:
+        _refuse_if_closed(order.run)
     order = with_snapshot(order, tell)
-    with receipts.tokened(order.launch) as launch:
+    with queued.accounted_for(), receipts.tokened(order.launch) as launch:
         order = dataclasses.replace(order, launch=launch)
-        if order.run:
-            files.make(order.run.path, closed=privacy.mask(launch))
-        else:
-            files.make(Path(launch.env["CHECKPOINT_DIR"]))
+        submission.make_folders(launch, order.prefix)
         # Preparing on this host may take hours, which is too long to keep other commands waiting.
         on_login = order.facts.prepare == "login"
         prepare = prepare_by(order, tell) if on_login else None
         with _alone(order):
-            return _submit(order, prepare if on_login else prepare_by(order, tell))
+            prepare = prepare if on_login else prepare_by(order, tell)
+            with queued.uninterrupted():
+                return _submit(order, prepare)
 
 
 def _submit(order: Order, prepare: Submitted | None) -> Submitted:
@@ -244,16 +275,29 @@ def _submit(order: Order, prepare: Submitted | None) -> Submitted:
     except SchedulerError as error:
         if launch.after and not error.fix and not isinstance(error, Unreachable):
             schedulers.get("slurm").cancel(launch.after)
+            queued.forget(launch.after.job_id)
         raise
     run = Run(Path(str(job.run_dir)))
     places.link(run, str(job.job_id), launch.directory if launch.host else Path(launch.project or launch.directory))
     if launch.env.get("CODE_DIR"):
-        snapshot.link(Path(launch.env["CODE_DIR"]), run.path)
+        with contextlib.suppress(OSError):  # The job does not need the link.
+            snapshot.link(Path(launch.env["CODE_DIR"]), run.path)
         files.publish((), [path for path in run.path.iterdir() if path.is_symlink()] if run.host else ())
     return job
 
 
 def cancel(status: Status) -> None:
+    try:
+        _cancel(status)
+    except (SchedulerError, PermissionError) as error:
+        if not status.owner:
+            raise
+        raise InputError(
+            f"run {status.run} was not cancelled", *str(error).splitlines(), fix=status.how_to_stop
+        ) from None
+
+
+def _cancel(status: Status) -> None:
     if status.run_dir is None:
         schedulers.get("slurm").cancel(Handle(status.job_id, host=status.host or ""))
         return

@@ -19,6 +19,11 @@ def store(variable: str, root: str, project: Path) -> Path:
     return paths.join(project, os.environ.get(variable) or expand(root, project) / folder[variable])
 
 
+def or_own(folder: Path, name: str) -> Path:
+    """A run's folder for logs or for tasks; or, if the user may not write there, the working directory's."""
+    return folder if paths.host_of(folder) or files.can_write(folder) else Path.cwd() / name
+
+
 def sweeps(project: Path) -> Path:
     """The folder that has a folder for each sweep."""
     return project / LINKS / "sweeps"

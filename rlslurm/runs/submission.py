@@ -9,9 +9,9 @@ from pathlib import Path
 import msgspec
 
 from rlslurm import schedulers
-from rlslurm.errors import InputError
-from rlslurm.remote import files, paths
-from rlslurm.runs import privacy, receipts
+from rlslurm.errors import InputError, Unreachable
+from rlslurm.remote import files, paths, transport
+from rlslurm.runs import privacy, queued, receipts
 from rlslurm.runs.directory import Event, Facts, Run
 from rlslurm.schedulers.base import Launch
 from rlslurm.script.directives import plain
@@ -47,15 +47,37 @@ def environment(remembered: dict[str, str], run_dir: Path | None = None) -> dict
     return {name: remembered.get(name, "") for name in REMEMBERED} | own
 
 
+def make_folders(launch: Launch, prefix: str) -> None:
+    """Those that the job and its record go to. What cannot be written is refused now, not after the queue."""
+    fix = "--set storage.root=DIRECTORY for a new run; for one that exists, the same command in a folder of your own"
+    folders = [launch.log_dir, *([launch.directory] if launch.host else [])]
+    if launch.env["RUN_DIR"]:
+        files.make(Path(launch.env["RUN_DIR"]), closed=privacy.mask(launch), fix=fix)
+    else:
+        folders.append(Path(launch.env["CHECKPOINT_DIR"], os.path.dirname(prefix)))
+    files.make(*folders, fix=fix)
+
+
+def record(launch: Launch, run: Run, facts: Facts, job: Event) -> None:
+    """Note a job that is in the queue. That must not fail the command: the job writes its own record as it starts."""
+    queued.note(job.job_id, run.address)
+    try:
+        privacy.record(launch, run, msgspec.structs.replace(facts, job_id=job.job_id, created=int(job.time)), job)
+    except Unreachable:  # The same command again sends the record, and submits nothing.
+        raise
+    except (InputError, OSError) as error:
+        transport.warn(f"warning: job {job.job_id} is queued, but was not noted in {run.address}: {error}")
+
+
 def start(launch: Launch, facts: Facts, prefix: str, prepare: Submitted | None = None) -> Submitted:
     """Unless the launch names a RUN_DIR, the script will use CHECKPOINT_DIR/<prefix><job id>."""
-    with receipts.tokened(launch) as launch:
+    with receipts.tokened(launch) as launch, queued.uninterrupted():
         # A training job and its preparation are given the same token.
         return _start(dataclasses.replace(launch, token=f"{launch.token}.{plain(prefix)}"), facts, prefix, prepare)
 
 
 def _start(launch: Launch, facts: Facts, prefix: str, prepare: Submitted | None) -> Submitted:
-    files.make(launch.directory, launch.log_dir)
+    make_folders(launch, prefix)
     submitted = time.time()
     earlier = set() if launch.env["RUN_DIR"] else set(Path(launch.env["CHECKPOINT_DIR"]).glob(f"{prefix}[0-9]*"))
     with privacy.closing(launch) as widening:
@@ -84,6 +106,6 @@ def _start(launch: Launch, facts: Facts, prefix: str, prepare: Submitted | None)
         options=launch.options,
         path=paths.split(prepare.run_dir or "")[1] if prepare else "",
     )
-    privacy.record(launch, run, msgspec.structs.replace(facts, job_id=handle.job_id, created=int(submitted)), job)
+    record(launch, run, facts, job)
     log = paths.address(handle.log)
     return Submitted(run.name, handle.job_id, run.address, log, prepare.job_id if prepare else None)

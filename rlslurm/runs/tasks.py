@@ -1,7 +1,9 @@
 """Jobs beside training, in its image and storage: prepare and merge. Each has a directory like a run's."""
 
 import dataclasses
+import os
 import re
+import shlex
 from pathlib import Path
 
 import msgspec
@@ -16,12 +18,13 @@ from rlslurm.runs.inputs import locate
 from rlslurm.runs.submission import Submitted
 from rlslurm.schedulers import slurm
 from rlslurm.schedulers.base import Launch
-from rlslurm.script import tasks
+from rlslurm.script import parts, tasks
 
 PREPARE_CPUS, PREPARE_MEGABYTES, PREPARE_SECONDS = 8, 64 << 10, 4 * 3600
 WHOLE_NODE_MEGABYTES = 512 << 10
 """What --mem=0, which is all of a node's memory, is taken for."""
 _PLACE = ("partition", "account", "qos", "reservation", "exclude", "wckey", "clusters")
+_CHECKPOINT = re.compile(r"global_step_\d+")
 _OUTPUT = ("output", "open-mode")
 
 
@@ -37,6 +40,7 @@ def _start(task: str, launch: Launch, facts: Facts, directives: list[str]) -> Su
             "JOB_NODES": 1,
             "JOB_RUN_DIR": "",
             "JOB_PARENT_RUN": paths.split(launch.env["RUN_DIR"])[1],
+            **({"MERGE_FOLD_LORA": parts.program("fold_lora.py")} if task == "merge" else {}),
             "JOB_RUN_PREFIX": prefix,
             "RUN_FACTS": msgspec.json.encode(known).decode()[1:-1],
         },
@@ -95,6 +99,19 @@ def prepare(launch: Launch, facts: Facts) -> Submitted:
     return _start("prepare", dataclasses.replace(launch, args=(), options=facts.prepare_options), facts, directives)
 
 
+def _check_target(target: Path, run: Run) -> None:
+    """Refuse a place where a run keeps checkpoints, or will. Their retention and `cache thin` delete what is there."""
+    real = target if run.host else Path(os.path.realpath(target))
+    for path in {target, real}:
+        inside = any(_CHECKPOINT.fullmatch(part) for part in path.parent.parts)
+        if inside or (_CHECKPOINT.fullmatch(path.name) and files.existing([path.parent / "run.json"])):
+            raise InputError(
+                f"{paths.address(target)} is {'inside' if inside else 'the place of'} a checkpoint, where verl's "
+                "retention can delete it",
+                fix=f"-o {shlex.quote(paths.split(run.path / 'merged' / 'NAME')[1])}",
+            )
+
+
 def merge(run: Run, launch: Launch, step: int | None, target: Path | None) -> tuple[Submitted, Path]:
     """Turn a checkpoint into a Hugging Face model. Give the job, and where the model will be."""
     if run.facts.workload != "verl":
@@ -111,14 +128,21 @@ def merge(run: Run, launch: Launch, step: int | None, target: Path | None) -> tu
     checkpoint = run.path / f"global_step_{step or steps[-1]}"
     target = paths.join(launch.directory if run.host else Path.cwd(), target or run.path / "merged" / checkpoint.name)
     shown = Path(paths.address(target))
-    if any(re.fullmatch(r"global_step_\d+", part) for part in target.parent.parts):
-        raise InputError(f"{shown} is inside a checkpoint, where verl's retention can delete it")
+    _check_target(target, run)
     if files.existing([target]) or target.is_symlink():
         raise InputError(f"{shown} exists already", fix="delete it, or name another folder with -o")
+    if not run.host and (closed := [file for file in checkpoint.glob("actor/model*") if not os.access(file, os.R_OK)]):
+        raise InputError(f"you cannot read {closed[0]}")
     # FSDP's shards are joined on the CPU. Megatron's merger opens a device, unless there is nothing to merge.
     actor = checkpoint / "actor"
     fsdp = any(actor.glob("model_world_size_*.pt"))
     on_device = not fsdp and not any(actor.glob("**/huggingface/*.safetensors"))
+    if on_device and any(actor.glob("adapter_checkpoint/*")):
+        raise InputError(
+            f"{paths.address(actor)} holds only a LoRA adapter in Megatron's own form, which verl's merger cannot read",
+            fix="train with verl 0.9 or later, which also saves the adapter in Hugging Face's form",
+        )
+    on_device = on_device and not any(actor.glob("**/huggingface/adapter/*.safetensors"))
     devices = ("gpus-per-node", "gres", "constraint") if on_device else ()
     directives = _kept(launch.script, (*_PLACE, *_OUTPUT, "time", "cpus-per-task", "mem", *devices))
     launch = dataclasses.replace(
@@ -126,4 +150,5 @@ def merge(run: Run, launch: Launch, step: int | None, target: Path | None) -> tu
         args=(str(actor), str(target), "megatron" if on_device else "fsdp"),
         options=() if on_device else run.facts.prepare_options,
     )
+    files.make(target.parent, fix="-o with a folder of your own")
     return _start("merge", launch, run.facts, directives), shown

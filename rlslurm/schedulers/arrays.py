@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import os
 import shlex
+import signal
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -46,4 +47,9 @@ def environment(script: str) -> Iterator[None]:
     kept = {name: value for name, value in os.environ.items() if name in slurm.kept_variables(script)}
     with submitit.helpers.clean_env():
         os.environ.update(kept)
-        yield
+        # sbatch inherits the mask, and so Ctrl-C does not end it before it has named the job.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGHUP})
+        try:
+            yield
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)

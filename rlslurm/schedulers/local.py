@@ -18,7 +18,7 @@ _WAITING = "rlslurm-waiting"
 _WAIT = """
 for ((left = $1; left; left--)); do
   while read -r stat 2>/dev/null <"/proc/$2/stat" && [[ ${stat##*) } != Z* ]]; do sleep 0.5; done
-  [[ -z $3 || $(tail -n 1 "$3") == *'"event":"exit"'*'"status":0,'* ]] ||
+  [[ -z $3 || $(grep -v '"job_id":""' "$3" | tail -n 1) == *'"event":"exit"'*'"status":0,'* ]] ||
     { echo "not started: ${3%/*} did not succeed" && exit 1; }
   shift 2
 done

@@ -47,7 +47,15 @@ def _here(command: tuple[str, ...], script: str, env: dict[str, str], cwd: Path 
     kept = kept_variables(script) - {"SLURM_CLUSTERS" if several else "", "SLURM_JWT" if command[0] == "srun" else ""}
     env = {name: value for name, value in os.environ.items() if name in kept or not name.startswith(_DROPPED)} | env
     try:
-        done = subprocess.run(command, input=script.encode(), env=env, cwd=cwd, capture_output=True, timeout=timeout)
+        done = subprocess.run(
+            command,
+            input=script.encode(),
+            env=env,
+            cwd=cwd,
+            capture_output=True,
+            timeout=timeout,
+            start_new_session=command[0] == "sbatch",  # Or Ctrl-C would end it before it has named the job.
+        )
     except subprocess.TimeoutExpired:
         return _TIMED_OUT, b"", b""
     return done.returncode, done.stdout, done.stderr

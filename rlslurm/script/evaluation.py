@@ -15,6 +15,7 @@ from rlslurm.workloads import verl_config
 _DATA_KEYS = (*data.MAPPING, "name", "config", "revision", "test_split", "max_test_rows", "quoted")
 # Optimizer states are most of a checkpoint. A run's own folder of generations is not to be written to.
 _DEFAULTS = {"actor_rollout_ref.actor.checkpoint.load_contents": ["model"], "trainer.validation_data_dir": "null"}
+_LORA = r"actor_rollout_ref\.model\.(lora[_.]rank=[1-9]|lora_adapter_path=(?!null))"
 _FIXED = ("val_only", "val_before_train", "resume_mode", "resume_from_path", "del_local_ckpt_after_load", "logger")
 
 
@@ -46,6 +47,11 @@ def arguments(script: str, earlier: Sequence[str], checkpoint: str, words: Seque
     ours = _DEFAULTS | {f"trainer.{name}": value for name, value in zip(_FIXED, values, strict=True)}
     if "\nEVAL_DATA=" in script and "data.val_max_samples" in " ".join([script, *earlier]):
         ours["data.val_max_samples"] = -1  # The run's limit was meant for its own test rows.
+    # verl 0.5 first sends its engine the base model without the adapter, unless the engine has loaded that itself.
+    given = "\n".join((script, *earlier))
+    formats = re.findall(r"rollout\.load_format=['\"]?(\w+)", given) or ["dummy"]
+    if re.search(_LORA, given) and formats[-1].startswith("dummy"):
+        ours["actor_rollout_ref.rollout.load_format"] = "auto"
     return [*earlier, *(f"++{overrides.of(key, value)}" for key, value in ours.items()), *words]
 
 

@@ -1,5 +1,6 @@
 """Choose which of a run's checkpoints can go."""
 
+import contextlib
 import os
 import re
 from dataclasses import dataclass
@@ -7,7 +8,7 @@ from pathlib import Path
 
 from rlslurm import workloads
 from rlslurm.errors import InputError
-from rlslurm.runs.directory import Run
+from rlslurm.runs.directory import Run, user_name
 from rlslurm.storage import disk, needs
 from rlslurm.workloads import verl_checkpoints
 
@@ -50,6 +51,14 @@ def _inside(run: Run, start: str = "") -> list[Path]:
     return [path for path in found if path.parent.resolve().is_relative_to(run.path.resolve())]
 
 
+def _anothers(path: Path) -> str:
+    """Another user's queue cannot be seen, so any job of theirs may be about to read their checkpoint."""
+    with contextlib.suppress(FileNotFoundError):  # The trainer has just deleted it.
+        if (uid := path.lstat().st_uid) != os.getuid():
+            return f"it is {user_name(uid)}'s"
+    return ""
+
+
 def plan(run: Run, keep: int, every: int | None, project: Path) -> list[Checkpoint]:
     """Each checkpoint's folder, in order. What is newer than the last whole one may be in the making, and stays."""
     if run.host:
@@ -80,10 +89,13 @@ def plan(run: Run, keep: int, every: int | None, project: Path) -> list[Checkpoi
         return "--every" if every and step % every == 0 and step in whole else ""
 
     left = _inside(run, _DELETING)  # By an interrupted `delete`.
-    return [Checkpoint(0, path, "") for path in left] + [Checkpoint(step, path, kept(step)) for step, path in folders]
+    return [Checkpoint(0, path, _anothers(path)) for path in left] + [
+        Checkpoint(step, path, kept(step) or _anothers(path)) for step, path in folders
+    ]
 
 
-def delete(checkpoint: Checkpoint) -> None:
+def delete(checkpoint: Checkpoint, run: Run) -> None:
     """It is renamed first, so that half of it never passes for a whole one."""
     path = checkpoint.path
+    run.note_deletion(path, "rlslurm cache thin")
     disk.remove(path.rename(path.with_name(_DELETING + path.name.removeprefix(_DELETING))))

@@ -3,7 +3,6 @@
 import contextlib
 import fcntl
 import os
-import pwd
 import re
 import tempfile
 import time
@@ -14,6 +13,7 @@ from pathlib import Path
 from rlslurm.config.settings import load_site
 from rlslurm.errors import InputError, nearest
 from rlslurm.runs import places
+from rlslurm.runs.directory import user_name
 from rlslurm.storage import disk, needs
 from rlslurm.storage.needs import Needs
 
@@ -60,12 +60,6 @@ def stores(site: str | None, project: Path) -> Stores:
     }
 
 
-def _user(uid: int) -> str:
-    with contextlib.suppress(KeyError):
-        return pwd.getpwuid(uid).pw_name
-    return f"user {uid}"
-
-
 @contextlib.contextmanager
 def _alone(locks: Sequence[Path]) -> Iterator[bool]:
     """Take the locks that jobs hold while they build or use an entry, and say whether all were free."""
@@ -97,8 +91,8 @@ def _cached(kind: str, path: Path, beside: list[Path], wanted: Needs, logged: fl
         reasons = [
             *(f"job {job} needs it" for job in [wanted.job_naming(path.name)] if job),
             *([] if free else ["a job is using or building it"]),
-            *(f"it is {_user(stats[part].st_uid)}'s" for part in parts if stats[part].st_uid != me),
-            *(f"{_user(use.st_uid)} used it lately" for use in guests if now - use.st_mtime < OTHERS_DAYS * DAY),
+            *(f"it is {user_name(stats[part].st_uid)}'s" for part in parts if stats[part].st_uid != me),
+            *(f"{user_name(use.st_uid)} used it lately" for use in guests if now - use.st_mtime < OTHERS_DAYS * DAY),
             # Locks may not reach across nodes.
             *("a job may be building it" for part in partials if now - stats[part].st_mtime < DAY),
         ]
@@ -113,7 +107,7 @@ def _snapshots(folder: Path, names: list[str], wanted: Needs, project: Path) -> 
         if _SNAPSHOT.fullmatch(name) and name not in had and not wanted.job_naming(name):
             stat = (path := folder / name).lstat()
             fresh = "its job may not be submitted yet" if time.time() - stat.st_mtime < DAY else ""
-            kept = fresh if stat.st_uid == os.getuid() else f"it is {_user(stat.st_uid)}'s"
+            kept = fresh if stat.st_uid == os.getuid() else f"it is {user_name(stat.st_uid)}'s"
             yield Entry("code", path, (path,), (), stat.st_mtime, kept)
 
 
@@ -140,6 +134,9 @@ def choose(found: list[Entry], names: Sequence[str], kinds: Sequence[str], days:
     spellings = {entry: {entry.path.name, str(entry.path)} for entry in found}
     asked = {os.path.join(os.path.realpath(Path(n).parent), Path(n).name) if "/" in n else n: n for n in names}
     for name, typed in asked.items():
+        meant = [str(e.path) for e, both in spellings.items() if name in both and (not kinds or e.kind in kinds)]
+        if len(meant) > 1:
+            raise InputError(f"{typed} could mean {len(meant)} entries", *meant, fix="its path, or --site")
         if not any(name in both for both in spellings.values()):
             raise InputError(f"the cache has no entry {typed!r}", fix=nearest(typed, (e.path.name for e in found)))
     before = time.time() - DAY * (days if days is not None else 0 if names else 30)
@@ -150,6 +147,14 @@ def choose(found: list[Entry], names: Sequence[str], kinds: Sequence[str], days:
         and (entry.kind in kinds if kinds else names or entry.kind != "code")
         and (days == 0 or entry.last_used <= before or not entry.whole)
     ]
+
+
+def log_deletion(entry: Entry, project: Path) -> None:
+    """In the project, since a store may be a folder of the user's own data too."""
+    with contextlib.suppress(OSError):  # In a read-only project, the command's output is all there is.
+        (project / places.LINKS).mkdir(exist_ok=True)
+        with (project / places.LINKS / "deleted.log").open("a", errors="surrogateescape") as log:
+            print(time.strftime("[%F %T]"), f"{user_name(os.getuid())} deleted {entry.path}", file=log)
 
 
 def delete(entry: Entry) -> bool:

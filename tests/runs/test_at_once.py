@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -22,6 +23,7 @@ def scene(scene):
     """sbatch counts its jobs. For a command with SLOW set, it answers only once the file `go` exists."""
     code = f"""
         #!/bin/bash
+        [[ $1 != --test-only ]] || exit 0
         echo >>{scene.bin}/jobs && id=$(wc -l <{scene.bin}/jobs)
         [[ -z $SLOW ]] || {{ touch asked; until [[ -e go ]]; do sleep 0.02; done; }}
         echo $id
@@ -91,6 +93,39 @@ def test_a_resume_is_refused_if_another_came_and_went_while_it_asked_slurm(scene
     write(scene.bin / asked, code, 0o755)
     assert "has just been given job 2" in cli("resume", "1", "--no-check", status=2).stderr
     assert queued(scene) == 2
+
+
+@pytest.mark.parametrize(
+    ("command", "number"),
+    [
+        (("submit", *JOB), signal.SIGINT),
+        (("submit", *JOB), signal.SIGHUP),
+        (SWEEP, signal.SIGINT),
+        (("prepare", *JOB[:3]), signal.SIGINT),
+    ],
+)
+def test_a_job_is_recorded_and_reported_though_its_submission_is_interrupted(scene, command, number):
+    process = in_sbatch(*command)
+    os.killpg(process.pid, number)
+    try:
+        assert any("waiting for the scheduler" in line for line in process.stderr)
+    finally:
+        write("go", "")
+    with process:
+        said = process.stderr.read()
+    (record,) = Path("checkpoints").glob("**/jobs/*")
+    assert f"job 1 was submitted, and goes on: {record.absolute().parents[1]}" in said
+    assert process.returncode and queued(scene) == 1 and "Traceback" not in said
+
+
+def test_a_command_does_not_fail_once_its_job_is_queued(scene, caplog):
+    cli("submit", *JOB)
+    for name in "data.pt", "actor/model_world_size_1_rank_0.pt":
+        write(f"checkpoints/run_1/global_step_2/{name}", "")
+    scene.answer("squeue", "Socket timed out", status=1)
+    assert "PENDING" in cli("eval", "1", "--no-array").stdout
+    write(scene.bin / "sbatch", "#!/bin/sh\ntouch checkpoints/run_3; echo 3", 0o755)  # Where its directory would be.
+    assert json.loads(cli("submit", *JOB).stdout)["job_id"] == "3" and "was not noted" in caplog.text
 
 
 def test_a_claim_counts_until_its_holder_has_died_or_it_is_old(scene):

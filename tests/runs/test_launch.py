@@ -108,6 +108,9 @@ def test_merge_refuses_what_would_be_lost_or_is_not_there(scene):
     checkpoint(run, 4, "actor/model_world_size_1_rank_0.pt")
     assert "try: --step 4" in cli("merge", "41", "--step", "5", status=2).stderr
     assert "retention" in cli("merge", "41", "-o", f"{run}/global_step_4/actor/hf", status=2).stderr
+    Path("link").symlink_to(run)
+    for place in f"{run}/global_step_99", "link/global_step_99":
+        assert "the place of a checkpoint" in cli("merge", "41", "-o", place, status=2).stderr
     assert "exists already" in cli("merge", "41", "-o", ".", status=2).stderr
 
 
@@ -117,6 +120,7 @@ def test_merge_refuses_what_would_be_lost_or_is_not_there(scene):
         ("actor/model_world_size_1_rank_0.pt", "fsdp", False),
         ("actor/dist_ckpt/__0_0.distcp", "megatron", True),
         ("actor/model/huggingface/model.safetensors", "fsdp", False),
+        ("actor/model/huggingface/adapter/adapter_model.safetensors", "fsdp", False),
     ],
 )
 def test_merge_takes_a_device_only_where_verls_merger_needs_one(scene, file, backend, on_device):
@@ -128,9 +132,25 @@ def test_merge_takes_a_device_only_where_verls_merger_needs_one(scene, file, bac
 
 def test_merge_copies_the_model_that_megatron_has_already_written():
     write("a b/model/huggingface/model.safetensors", "weights")
+    write("a b/model/huggingface/config.json", "{}", 0o640)
     script = f"source {tasks.parts.assets.TEMPLATES}/tasks/merge.sh; merge::run 'a b' megatron out"
     subprocess.run(["bash", "-euc", script], check=True)
     assert Path("out/model.safetensors").read_text() == "weights"
+    assert Path("out/model.safetensors").stat().st_mode & 0o777 == 0o640
+
+
+def test_merge_refuses_a_lora_adapter_that_only_megatron_can_read(scene):
+    checkpoint(json.loads(cli(*SUBMIT).stdout)["run_dir"], 4, "actor/adapter_checkpoint/mp_rank_00_adapter.pt")
+    assert "only a LoRA adapter" in cli("merge", "41", status=2).stderr
+
+
+@pytest.mark.parametrize(("rank", "given", "added"), [(8, "", True), (8, "safetensors", False), (0, "", False)])
+def test_an_evaluations_engine_loads_the_base_model_so_that_it_is_sent_the_adapter(scene, rank, given, added):
+    words = [f"actor_rollout_ref.model.lora_rank={rank}", *([f"{ROLLOUT}.load_format={given}"] if given else [])]
+    checkpoint(json.loads(cli(*SUBMIT, *words).stdout)["run_dir"], 4, "actor/model_world_size_1_rank_0.pt")
+    cli("eval", "41", "--no-array")
+    (call,) = (call for call in scene.calls() if "val_only" in call)
+    assert (f"{ROLLOUT}.load_format=auto" in call) == added
 
 
 def test_resume_checks_its_overrides_against_the_scripts_own_derived_values(scene):

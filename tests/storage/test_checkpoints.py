@@ -41,6 +41,18 @@ def test_old_checkpoints_go(run, args, left):
     assert steps(run) == left
 
 
+def test_each_deletion_is_shown_and_recorded_and_the_runs_state_stays(run):
+    before = json.loads(cli("status", "--json", "1").stdout)[0]
+    with (run / "events.jsonl").open("a") as events:
+        events.write('{"time":3,"att')
+    gone = [str(run.absolute() / f"global_step_{step}") for step in (10, 20)]
+    said = cli("cache", "thin", "1", "--yes", "--keep", "3").stderr
+    records = map(json.loads, (run / "events.jsonl").read_text().splitlines()[-2:])
+    assert [(event["event"], event["path"]) for event in records] == [("delete", path) for path in gone]
+    assert all(f"deleted {path}" in said for path in gone)
+    assert json.loads(cli("status", "--json", "1").stdout)[0] == before | {"checkpoints": [30, 40, 50]}
+
+
 def test_nothing_goes_unasked_or_by_a_bad_number(run):
     cli("cache", "thin", "1", status=2)
     cli("cache", "thin", "1", "--yes", "--dry-run")

@@ -44,6 +44,18 @@ def cache(scene):
         age(entry, days)
 
 
+def test_prune_logs_each_deletion_and_refuses_a_name_that_two_stores_have(cache, project, monkeypatch):
+    write("site_configs/other.toml", 'storage.root = "other"')
+    (project / "other").mkdir()
+    with monkeypatch.context() as patch:
+        patch.chdir("other")
+        use(IMAGE)
+    said = cli("cache", "prune", Path(IMAGE).name, "--yes", status=2).stderr
+    assert str(project / IMAGE) in said and str(project / "other" / IMAGE) in said
+    for text in cli("cache", "prune", "--yes").stderr, Path(".rlslurm/deleted.log").read_text():
+        assert all(f"deleted {project / entry}" in text for entry in (MODEL, DATA))
+
+
 def test_entries_have_a_size_and_a_last_use(cache):
     write("data/mine-0123456789ab/train.csv", "Only the script's own entries count.")
     rows = listed()
