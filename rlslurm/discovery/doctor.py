@@ -6,6 +6,7 @@ import re
 import shlex
 from pathlib import Path
 
+from rlslurm.config import secrets
 from rlslurm.config.schema import Job, Site
 from rlslurm.config.settings import Request, Settings, load_site
 from rlslurm.discovery import axes, claims, findings, survey
@@ -53,6 +54,8 @@ def _options(name: str, site: Site, nodes: int) -> list[str]:
 
 def examine(name: str, nodes: int, wait: int, project: Path) -> tuple[list[Report], list[Finding]]:
     site = load_site(name, project)
+    for variable, value in site.env.items():  # The probe gets the proxies on its command line.
+        secrets.refuse(("env", variable), value, f"site {name}")
     if site.host:
         raise InputError(f"doctor cannot probe {site.host} from here", fix="run it there, with a site that has no host")
     root, extra = _path(site.storage.root, project), []

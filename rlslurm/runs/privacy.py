@@ -25,9 +25,9 @@ def sources(plan: Plan, project: Path) -> list[Path]:
     return [project, *plan.settings.files, *filter(os.path.exists, found)]
 
 
-def variables(made_from: Iterable[Path], *folders: Path) -> dict[str, str]:
-    """For a launch that writes in these folders."""
-    closed, made_from = access.OPEN, list(made_from)
+def variables(made_from: Iterable[Path], *folders: Path, closed: int = access.OPEN) -> dict[str, str]:
+    """For a launch that writes in these folders, and may be `closed` already."""
+    made_from = list(made_from)
     for folder in folders:
         closed |= access.Target(None if paths.host_of(folder) else folder).mask(made_from)
     return {VARIABLE: _LETTERS[closed]}

@@ -8,6 +8,7 @@ import msgspec
 from rlslurm.config import overrides
 from rlslurm.errors import InputError
 from rlslurm.remote import paths
+from rlslurm.runs import privacy
 from rlslurm.runs.directory import Run
 from rlslurm.runs.launch import Order, as_before, time_options
 from rlslurm.runs.status import Status
@@ -115,5 +116,6 @@ def rendered_again(order: Order, assignments: tuple[str, ...]) -> Order:
     if changed:
         raise InputError(f"a run keeps its {' and '.join(changed)}", fix="a new run")
     facts = msgspec.convert(msgspec.to_builtins(order.facts) | plan.facts, type(order.facts))
-    again = Order(dataclasses.replace(launch, script=script), facts)
+    closed = privacy.variables(plan.settings.files, launch.log_dir, closed=privacy.mask(launch))
+    again = Order(dataclasses.replace(launch, script=script, env=launch.env | closed), facts)
     return with_new_data(again) if any(text.lstrip().startswith("data.") for text in assignments) else again

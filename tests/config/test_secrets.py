@@ -122,6 +122,8 @@ def test_a_secret_in_an_option_is_refused(scene):
     write(run / "job.sbatch", cli(*RENDER).stdout)
     refusal(*RENDER, "--set", "env.api_key=hunter2")
     refusal(*RENDER, "--set", "code.reward_kwargs={a={token='hunter2'}}")
+    write("site_configs/s.toml", "env.https_proxy = 'http://u:hunter2@proxy'")
+    refusal("doctor", "--site", "s")
     refusal("resume", "1", "--set", "env.API_KEY=hunter2")
     refusal("eval", "1", "--step", "0", "--data", "https://u:hunter2@h")
     for axis in (["+x.api_key=EMPTY,hunter2"], ["--vary", "env.ACME_KEY=hunter2,b"], ["+x.token=choice(1,hunter2)"]):

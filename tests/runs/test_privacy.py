@@ -129,3 +129,14 @@ def test_a_folder_that_was_there_stays_open_and_gets_closed_files(top):
     assert in_script(code, top / "store/new") == "0002\n"
     assert (mode(top / "store"), mode(top / "store/new")) == (0o775, 0o700)
     assert (in_script(code, top / "project"), mode(top / "project")) == ("0077\n", 0o755)
+
+
+def test_a_job_that_has_become_private_closes_the_log_of_a_run_that_is_rendered_again(top, scene):
+    scene.answer("sbatch", "41\n")
+    cli(*SUBMIT)
+    os.chmod("jobs/mine.toml", 0o600)
+    write("checkpoints/run_41/events.jsonl", '{"time": 9e9, "job_id": "41", "event": "exit", "status": 1}\n')
+    scene.answer("sacct", "41|mine|FAILED|1:0|\n")
+    write(scene.bin / "sbatch", f"#!/bin/sh\numask >{top}/umask; echo 42\n", 0o755)
+    cli("resume", "41", "--render", "--no-check")
+    assert (top / "umask").read_text() == "0077\n"
