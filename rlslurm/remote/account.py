@@ -1,13 +1,17 @@
 """The user on another host: what ~ and $USER mean there, where jobs start, and which secrets go along."""
 
+import contextlib
 import functools
 import os
 import re
 from pathlib import Path
 
-from rlslurm.remote import paths, transport
+from rlslurm.remote import mirror, paths, transport
 from rlslurm.script import quoting
 from rlslurm.script.directives import plain
+
+_PROJECT = ".project"
+"""In the mirror of a directory of submission: a link to the project on this machine."""
 
 
 @functools.cache
@@ -37,7 +41,20 @@ def directory(host: str, root: str, project: Path) -> Path:
         return project
     root = _expanded(paths.check_host(host), root)
     parent = f"{root}/projects" if os.path.isabs(root) else _expanded(host, "~/rlslurm")
-    return paths.at(host, _real(host, f"{parent}/{plain(project.name)}"))
+    usual = paths.at(host, _real(host, f"{parent}/{plain(project.name)}"))
+    # Two projects of one name would replace each other's data there.
+    apart, first = usual.with_name(f"{usual.name}-{mirror.mark(project)[:6]}"), usual / _PROJECT
+    is_taken = first.is_dir() and not first.samefile(project)
+    return apart if is_taken or mirror.is_linked(project, apart) else usual
+
+
+def adopt(project: Path, counterpart: Path) -> None:
+    """Note, on this machine, that each of the two belongs to the other."""
+    mirror.link(project, counterpart)
+    if not (first := counterpart / _PROJECT).is_dir():
+        first.unlink(missing_ok=True)
+        with contextlib.suppress(FileExistsError):
+            first.symlink_to(project)
 
 
 def secrets(script: str) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """Keep copies of the small files of runs on another host, so that they read like runs on this one."""
 
 import base64
+import contextlib
 import glob
 import os
 from collections.abc import Collection, Iterable
@@ -46,14 +47,22 @@ def store(file: Path, start: int, data: bytes) -> bool:
     return False
 
 
-def link(home: Path, target: Path) -> None:
-    """Let `status` find a run, or a directory of submission on another host, from `home`."""
+def mark(path: Path) -> str:
     import hashlib
 
-    name = home / LINKS / hashlib.sha256(os.fsencode(target)).hexdigest()[:12]
-    if not name.is_symlink():
-        name.parent.mkdir(parents=True, exist_ok=True)
-        name.symlink_to(target)
+    return hashlib.sha256(os.fsencode(path)).hexdigest()[:12]
+
+
+def is_linked(home: Path, target: Path) -> bool:
+    return (home / LINKS / mark(target)).is_symlink()
+
+
+def link(home: Path, target: Path) -> None:
+    """Let `status` find a run, or a directory of submission on another host, from `home`."""
+    if not is_linked(home, target):
+        (home / LINKS).mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(FileExistsError):  # Another command was quicker.
+            (home / LINKS / mark(target)).symlink_to(target)
 
 
 def _lines(items: Iterable[object]) -> str:

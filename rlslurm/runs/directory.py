@@ -224,7 +224,8 @@ class Run:
 
     def note_deletion(self, path: Path, by: str) -> None:
         message = f"{by}, by {user_name(os.getuid())}"
-        event = Event(time=time.time(), job_id="", event="delete", path=str(path), message=message)
+        event = {"time": time.time(), "attempt": self.events[-1].attempt if self.events else 0, "job_id": ""}
+        event |= {"event": "delete", "phase": "", "path": str(path), "message": message}
         with (self.path / "events.jsonl").open("a+b") as stream:
             stream.seek(max(stream.tell() - 1, 0))
             is_torn = stream.read(1) not in (b"", b"\n")

@@ -208,7 +208,7 @@ def with_snapshot(order: Order, tell: Tell) -> Order:
     if order.project:
         files.make(launch.directory)
         # Before anything is submitted, so that `status` looks there whatever becomes of the connection.
-        mirror.link(project, launch.directory)
+        account.adopt(project, launch.directory)
         files.send(project, order.uploads, launch.directory)
     if order.code:
         copy = snapshot.take(order.code, project, Path(launch.env["CHECKPOINT_DIR"]), tell)

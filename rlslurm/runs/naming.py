@@ -14,7 +14,7 @@ from rlslurm.runs.directory import Event, Run, is_same
 
 
 def _project_of(run: Run, job: Event) -> str:
-    """On another host, the directory of submission may serve several projects of one name."""
+    """On another host, the directory of submission says nothing of the project on this one."""
     return job.project if run.host else job.project or job.dir
 
 

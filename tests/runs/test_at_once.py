@@ -15,6 +15,10 @@ from tests.cluster.harness import wait_until
 from tests.support import cli, write
 
 JOB = ("--site", "sunk", "grpo-qwen3-8b", "--no-check", "--json", "--set", "prepare.where=inline")
+EXECUTOR = """
+from rlslurm.executor import RlslurmExecutor
+RlslurmExecutor("calls", site="sunk", set=["prepare.where=inline"]).submit(print)
+"""
 SWEEP = ("sweep", *JOB, "trainer.total_epochs=1,2")
 
 
@@ -26,7 +30,7 @@ def scene(scene):
         [[ $1 != --test-only ]] || exit 0
         echo >>{scene.bin}/jobs && id=$(wc -l <{scene.bin}/jobs)
         [[ -z $SLOW ]] || {{ touch asked; until [[ -e go ]]; do sleep 0.02; done; }}
-        echo $id
+        echo Submitted batch job $id
     """
     write(scene.bin / "sbatch", code, 0o755)
     scene.answer("scancel", "")
@@ -36,7 +40,8 @@ def scene(scene):
 def in_sbatch(*args):
     """Start a command, and give it once it waits for sbatch's answer."""
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
-    process = subprocess.Popen([sys.executable, "-m", "rlslurm", *args], env=os.environ | {"SLOW": "1"}, **options)
+    module = () if args[0] == "-c" else ("-m", "rlslurm")
+    process = subprocess.Popen([sys.executable, *module, *args], env=os.environ | {"SLOW": "1"}, **options)
     wait_until(lambda: os.path.exists("asked") or process.poll() is not None, 60, "sbatch")
     return process
 
@@ -116,6 +121,12 @@ def test_a_job_is_recorded_and_reported_though_its_submission_is_interrupted(sce
     (record,) = Path("checkpoints").glob("**/jobs/*")
     assert f"job 1 was submitted, and goes on: {record.absolute().parents[1]}" in said
     assert process.returncode and queued(scene) == 1 and "Traceback" not in said
+
+
+def test_the_executor_names_a_job_whose_submission_is_interrupted(scene):
+    process = in_sbatch("-c", EXECUTOR)
+    os.killpg(process.pid, signal.SIGINT)
+    assert "job 1 was submitted, and goes on" in finish(process, -signal.SIGINT)[1]
 
 
 def test_a_command_does_not_fail_once_its_job_is_queued(scene, caplog):

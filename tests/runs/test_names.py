@@ -150,6 +150,7 @@ def test_on_another_host_projects_of_one_name_keep_their_own_runs(lab, ssh):  # 
         write("site_configs/far.toml", 'extends = "sunk"\nhost = "far"')
         write(ssh / ".bash_profile", f"PATH={lab.scene.bin}:$PATH")
         jobs[name] = lab.submit("--name", name, site="far")
+    assert Path(jobs["a"]["run_dir"]).parents[1] != Path(jobs["b"]["run_dir"]).parents[1]
     assert listed() == listed("b") == [jobs["b"]["run_dir"]]
     assert jobs["a"]["run_dir"] in cli("cancel", "a", status=2).stderr
     here = lab.submit("--name", "b")
