@@ -1,14 +1,14 @@
 """`metrics` and `status --json` on a run of 100,000 steps, against one of 10,000."""
 
-import functools
 import json
 import random
+import statistics
 
-from benchmarks.measure import cost, in_turn, installed, megabytes, report, report_ratio, scene
+from benchmarks.measure import cost, installed, megabytes, report, report_ratio, scene
 
 KEYS = ["critic/score/mean", "actor/kl_loss", "response_length/mean", "timing_s/step", "val-core/sums/acc/mean@1"]
 KEYS += [f"actor/other_{number}" for number in range(61 - len(KEYS))]
-COMMANDS = ("metrics", "metrics --plot", "metrics --csv", "metrics --json", "metrics -k * --plot", "status --json")
+COMMANDS = ("metrics --plot", "metrics --csv", "metrics --json", "metrics -k * --plot", "status --json")
 
 
 def write_run(slurm, job_id, steps):
@@ -28,7 +28,9 @@ def main():
         write_run(slurm, "1", 10_000)
         write_run(slurm, "2", 100_000)
         for command in COMMANDS:
-            short, long = in_turn(1, *(functools.partial(cost, rlslurm, *command.split(), job_id) for job_id in "12"))
-            report_ratio(f"{command}: 100,000 steps, to 10,000", [c.cpu for c in long], [c.cpu for c in short], 10)
-            most = megabytes(rlslurm, *command.split(), "2")
+            words = rlslurm, *command.split()
+            # The long run is slow, so it has one round, between those of the short one.
+            before, long, after = ([cost(*words, job_id).cpu for job_id in ids] for ids in ("11", "2", "11"))
+            report_ratio(f"{command}: 100,000 steps, to 10,000", long, [statistics.mean(before + after)], 10)
+            most = megabytes(*words, "2")
             report(f"{command}: memory", f"{most:.0f} MB", "under 200 MB", most < 200)

@@ -1,7 +1,7 @@
 #!/bin/bash
 # Job grpo-qwen3-8b on site sunk. It needs no rlslurm to run.
 # rlslurm-inputs: {"site": "sunk", "job": "grpo-qwen3-8b"}
-# rlslurm-seal: format 1, version 0.2.0, sha256 de9c331933895ab8
+# rlslurm-seal: format 1, version 0.2.0, sha256 d3e58d0d25241e18
 #SBATCH --job-name=grpo-qwen3-8b
 #SBATCH --nodes=1
 #SBATCH --time=10:00:00
@@ -1319,6 +1319,10 @@ train::judge() {
     ((reached)) || die "the samples ran out before the first training step; raise rollout.total_rollout_steps"
     ((reached >= $3)) || log "every sample was generated; those that reached the trainer made $reached of $3 steps"
     return
+  fi
+  # A wrapper script can hide that the trainer never began.
+  if [[ $JOB_REPORTS_STEPS == true && -z $2 && $3 == 0 && $RUN_FACTS =~ \"total_steps\":[1-9] ]] && ((saved == FROM_STEP)); then
+    die "the trainer exited with status 0 before it logged a training step"
   fi
   [[ -z $4 ]] || ((reached >= $3)) || retry::at_deadline
   # Ray can drop an actor's last line. Without checkpoints, nothing else would tell of that step.

@@ -90,7 +90,16 @@ def matcher(patterns: Sequence[str]) -> Keep:
 
 
 def keys(sources: Iterable[Source], keep: Keep) -> list[str]:
-    return list({key: None for source in sources for _, row in source.rows(keep) for key in row})
+    found: dict[str, float] = {}
+
+    def is_new(key: str) -> object:
+        """Converting values is most of the work, and one value of each key is enough."""
+        return key not in found and keep(key)
+
+    for source in sources:
+        for _, row in source.rows(is_new):
+            found.update(row)
+    return list(found)
 
 
 def require(patterns: Sequence[str], found: Sequence[str], sources: Sequence[Source]) -> None:

@@ -2,7 +2,8 @@
 
 import csv
 import io
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 
 import msgspec
 
@@ -54,11 +55,12 @@ def _cell(value: float | str) -> float | str:
 
 
 def as_csv(sources: Sequence[Source], keys: Sequence[str], named: bool) -> Iterator[str]:
-    def line(cells: Iterator[float | str]) -> str:
-        csv.writer(text := io.StringIO(), lineterminator="\n").writerow(map(_cell, cells))
+    def line(cells: Iterable[float | str]) -> str:
+        safe = [cell if type(cell) is float and cell > -math.inf else _cell(cell) for cell in cells]
+        csv.writer(text := io.StringIO(), lineterminator="\n").writerow(safe)
         return text.getvalue()
 
     columns = dict.fromkeys(["run"] * named + ["step", *keys])
-    yield line(iter(columns))
+    yield line(columns)
     for row in _objects(sources, columns.__contains__, named):
-        yield line(row.get(key, "") for key in columns)
+        yield line([row.get(key, "") for key in columns])

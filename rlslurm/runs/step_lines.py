@@ -4,6 +4,9 @@ import contextlib
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import msgspec
 
 Row = dict[str, float]
 Rows = dict[int, Row]
@@ -11,7 +14,8 @@ Keep = Callable[[str], object]
 """Whether a metric is wanted, by its name."""
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _STEP = re.compile(r"(?<![\w/])step:(\d{1,12}) - ")
-_JSON_STEP = re.compile(r'\{"step": ?(\d{1,12}),')
+# How nearly every line in a run's metrics begins.
+_PLAIN_START = re.compile(r'\{"step": ?(\d{1,12}),|\d+\.\d step:(\d{1,12}) - ')
 _NUMBER = r"(?:np\.\w+\(|tensor\()?(-?(?:nan|inf|\d+\.?\d*(?:[eE][-+]?\d+)?))"
 _VALUE = re.compile(_NUMBER + r"(?:[\s,)]|$)")
 # SkyRL: its GRPO client and its trainer print a dictionary, the trainer on the lines below; hello prints key=value.
@@ -34,8 +38,6 @@ def nothing(key: str) -> bool:
 
 
 def _values(items: Iterable[str], separator: str, keep: Keep) -> Row:
-    if keep is nothing:
-        return {}
     # The name of a validation set may hold the separator.
     pairs = [item.rpartition(separator) if item[:4] == "val-" else item.partition(separator) for item in items]
     return {key: float(value[1]) for key, _, text in pairs if keep(key) and (value := _VALUE.match(text))}
@@ -49,18 +51,26 @@ def _number(value: object) -> float | None:
     return value if abs(value) < 2**63 else float(value)
 
 
+def _json(text: str) -> Any:
+    try:
+        return msgspec.json.decode(text)
+    except ValueError:
+        return json.loads(text)  # It is slower, and takes NaN and Infinity.
+
+
 def _items(text: str, keep: Keep) -> Row:
     return {key: float(value) for key, value in _DICT_ITEM.findall(text) if key != "step" and keep(key)}
 
 
 def parse_line(line: str, keep: Keep = every) -> tuple[int, Row] | None:
     """A step and its metrics, from a line of verl's or SkyRL's console or of a JSON Lines file."""
-    if keep is nothing and (step := _JSON_STEP.match(line)):
-        return int(step[1]), {}
+    if keep is nothing and (step := _PLAIN_START.match(line)):
+        return int(step[1] or step[2]), {}
     if (line := line.lstrip("\ufeff")).lstrip().startswith('{"'):
         with contextlib.suppress(ValueError, KeyError, AttributeError, TypeError, OverflowError, RecursionError):
-            row = json.loads(line.rstrip().removesuffix(","))
-            values = ((key, _number(value)) for key, value in row.get("data", row).items() if keep(key))
+            row = _json(line.rstrip().removesuffix(","))
+            items = row.get("data", row).items()
+            values = [(key, value if type(value) is float else _number(value)) for key, value in items if keep(key)]
             if 0 <= (number := int(row["step"])) < 10**12:
                 return number, {key: value for key, value in values if value is not None and key != "step"}
         return None

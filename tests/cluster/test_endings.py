@@ -70,6 +70,12 @@ def test_a_fully_asynchronous_run_with_too_few_samples_for_a_step_has_failed(use
     assert "raise rollout.total_rollout_steps" in log
 
 
+def test_a_wrapper_that_hides_the_trainers_crash_does_not_complete_the_run(user):
+    wrapper = ("--set", 'command=["bash", "-c", "python3 -m absent; echo done"]')
+    log = user.finish(fully_async(user, *wrapper, "trainer.total_training_steps=2"), "FAILED", 1)
+    assert "before it logged a training step" in log
+
+
 def command(user, text, *args):
     user.write("driver.py", DRIVER)
     user.write("run.sh", text)

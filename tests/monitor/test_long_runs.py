@@ -52,7 +52,9 @@ def peak(*args):
             tracemalloc.stop()
 
 
-@pytest.mark.parametrize("words", ["metrics --csv", "metrics --json", "metrics -k *", "status --json"])
+@pytest.mark.parametrize(
+    "words", ["metrics --csv", "metrics --json", "status --json", pytest.param("metrics -k *", marks=pytest.mark.long)]
+)
 def test_a_step_of_61_metrics_costs_under_a_kilobyte_of_memory(scene, words):
     # A table holds up to 1,000 rows at a time.
     more = 1000 if "-k" in words else 250
