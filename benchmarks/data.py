@@ -20,7 +20,12 @@ RLSLURM = (sys.executable, "-m", "rlslurm")
 JOB = """
     extends = "grpo-qwen3-8b"
     wandb = false
-    data = { source = "rows.csv", prompt = "Solve: {problem}", answer = "solution", name = "openai/gsm8k" }
+    [data]
+    source = "rows.csv"
+    name = "openai/gsm8k"
+    prompt = "Solve: {problem}"
+    answer = "solution"
+    reference = "#### {solution}"
 """
 SITE = 'extends = "sunk"\nstorage.check_shared = false'
 
