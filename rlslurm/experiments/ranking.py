@@ -62,13 +62,15 @@ class Ranking:
     """In a ranking by validation, the sets whose mean is the score."""
 
     def over_seeds(self) -> list[Setting]:
-        groups: dict[tuple[tuple[str, str], ...], dict[tuple[float, int], list[float]]] = {}
+        groups: dict[tuple[tuple[str, str], ...], dict[float, list[tuple[float, int]]]] = {}
         for entry in self.entries:
             if entry.score is not None:
                 by_reach = groups.setdefault(tuple(entry.point.values.items()), {})
-                by_reach.setdefault((entry.reach, entry.step or 0), []).append(entry.score)
-        furthest = ((dict(values), *max(by_reach.items())) for values, by_reach in groups.items())
-        settings = [Setting(values, scores, step, reach) for values, (reach, step), scores in furthest]
+                by_reach.setdefault(entry.reach, []).append((entry.score, entry.step or 0))
+        settings = []
+        for values, by_reach in groups.items():
+            reach, seeds = max(by_reach.items())
+            settings.append(Setting(dict(values), [score for score, _ in seeds], max(step for _, step in seeds), reach))
         return sorted(settings, key=lambda each: _order(statistics.mean(each.scores), each.reach, self.minimize))
 
 

@@ -55,6 +55,13 @@ def test_a_setting_whose_seeds_all_stopped_early_comes_after_those_that_finished
     assert table == [("1", "0.5", "8"), ("0", "0.9", "2")]
 
 
+def test_every_seed_that_completed_counts_whatever_its_last_step(sweep):
+    runs = (8, 0.25), (8, 0.5), (7, 0.75), (8, 0.25)
+    sweep(*(("COMPLETED", step, {"a": score}) for step, score in runs), seeds="1,2")
+    table = [(row["lr"], row["MEAN"], row["SEEDS"]) for row in cells(cli("status", "sweep1").stdout)]
+    assert table == [("0", "0.5", "2"), ("1", "0.375", "2")]
+
+
 def test_a_run_gains_nothing_from_lacking_the_hard_set(sweep):
     sweep(("COMPLETED", 8, {"easy/x": 0.75}), ("COMPLETED", 8, {"easy/x": 0.5, "hard": 0.25}))
     assert ranks() == [("2", 1, 0.375), ("1", None, None)]
