@@ -4,6 +4,7 @@ The new overrides may ask to go back. It prints the step of the run's own checkp
 and, if it went back, the last step that it kept. Or it prints why it cannot start, and fails.
 """
 
+import os
 import re
 import shutil
 import sys
@@ -106,7 +107,9 @@ def choose(run: Path, words: list[str], new: list[str], home: Path, look_inside:
         own = step = 0
     elif mode == "resume_path" and (asked or own <= found):
         own, step = named(run, given(words + new, PATH), home, look_inside)
-    later = [n for n in folders(run) if n > own and (asked or (run / f"global_step_{n}/data.pt").exists())]
+    # Only a save that was cut short may be overwritten. verl itself can load a checkpoint without its data.pt.
+    last = max(found, tracked(run) or 0)
+    later = [n for n in folders(run) if n > own and (asked or n <= last or (run / f"global_step_{n}/data.pt").exists())]
     if others := [n for n in later if n <= found]:
         raise CannotStart(
             f"starting from step {step} would replace global_step_{others[-1]}, which this run did not make; "
@@ -115,10 +118,10 @@ def choose(run: Path, words: list[str], new: list[str], home: Path, look_inside:
     return Start(own, step, asked, later)
 
 
-def set_aside(run: Path, start: Start) -> bool:
+def set_aside(run: Path, start: Start, again: bool) -> bool:
     """Move all that came after the starting point to a folder in abandoned/, and say whether there was any."""
     cuts = {}
-    for file in run.glob("metrics/attempt-*") if start.goes_back else ():
+    for file in run.glob("metrics/attempt-*") if start.goes_back or again else ():
         with file.open("rb") as lines:
             size = 0
             for line in lines:
@@ -156,7 +159,8 @@ def apply_retention(run: Path, words: list[str], step: int) -> None:
                 shutil.rmtree(folder, ignore_errors=True)
 
 
-def main(run: Path, words: list[str], new: list[str]) -> str:
+def main(run: Path, words: list[str], new: list[str], again: bool = False) -> str:
+    """`again` is for an interactive job, where one attempt's files of metrics serve several starts."""
     start, latest = choose(run, words, new, Path.cwd()), tracked(run)
     if latest and latest > start.own and not start.goes_back:
         goal = f"global_step_{start.own}" if start.own else "the start"
@@ -166,7 +170,7 @@ def main(run: Path, words: list[str], new: list[str]) -> str:
     # The tracker first, so that a kill at any later moment leaves the run at its new starting point.
     if start.own != latest and (latest is not None or folders(run)):
         (run / TRACKER).write_text(str(start.own))
-    went_back = set_aside(run, start)
+    went_back = set_aside(run, start, again)
     if not start.own:
         (run / TRACKER).unlink(missing_ok=True)
     if not start.goes_back:
@@ -177,7 +181,7 @@ def main(run: Path, words: list[str], new: list[str]) -> str:
 if __name__ == "__main__":
     split = len(sys.argv) - 1 - sys.argv[::-1].index("--")
     try:
-        print(main(Path(sys.argv[1]), sys.argv[2:split], sys.argv[split + 1 :]))
+        print(main(Path(sys.argv[1]), sys.argv[2:split], sys.argv[split + 1 :], "RLSLURM_BY_HAND" in os.environ))
     except CannotStart as error:
         print(error)
         sys.exit(1)

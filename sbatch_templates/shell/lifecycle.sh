@@ -42,7 +42,7 @@ run::lock() {
 
 run::record() {
   local -r log_file=$(readlink "/proc/$$/fd/2") stat=$(<"/proc/$$/stat")
-  local fields path found=0
+  local fields path tracked found=0
   run::lock
   optional scheduler::claim
   touch "$RUN_DIR/events.jsonl"
@@ -60,7 +60,8 @@ run::record() {
   [[ $RUN_DIR == "$SUBMIT_DIR"/checkpoints/run_* || $JOB_RUN_PREFIX == tasks/* ]] ||
     { mkdir -p .rlslurm && ln -sfT "$RUN_DIR" ".rlslurm/$JOB_ID"; } 2>/dev/null || true
   # The first attempt's number tells which checkpoints this run did not make.
-  for path in "$RUN_DIR"/global_step_*/data.pt "$RUN_DIR"/*/checkpoints/global_step_*/actor; do
+  tracked=$(grep -sxE '[0-9]+' "$RUN_DIR/latest_checkpointed_iteration.txt" || echo '*')
+  for path in "$RUN_DIR"/{global_step_*/data.pt,global_step_$tracked/actor,*/checkpoints/global_step_*/actor}; do
     if [[ $path =~ .*/global_step_([1-9][0-9]{0,11})/ && -e $path ]] && ((BASH_REMATCH[1] > found)); then found=${BASH_REMATCH[1]}; fi
   done
   read -ra fields <<<"${stat##*) }"

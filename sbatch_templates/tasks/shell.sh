@@ -59,7 +59,10 @@ shell::enter() {
 shell::train() {
   shell::keep_awake "$STEP_DIR/never"
   RUN_ARGS+=("$@") SHELL_ARGS=("$@")
+  export RLSLURM_BY_HAND=1
   optional experiment::record_model
+  # Copies of data on which nothing has trained would hide its repair.
+  if [[ -d $RUN_DIR/inputs/files ]] && ! experiment::has_trained; then find "$RUN_DIR/inputs/files" -type f -delete; fi
   train::drive "$RAY_ADDRESS"
 }
 

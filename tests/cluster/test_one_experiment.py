@@ -67,3 +67,29 @@ def test_files_that_are_given_to_verl_are_kept_until_new_data_is_asked_for(user,
     job = json.loads(user.rlslurm("resume", "--no-check", "--json", "one", *words).stdout)
     assert "data is other" in user.finish(job)
     assert len(list(Path(job["run_dir"]).glob("inputs/before-*"))) == 2
+
+
+def test_each_start_in_an_interactive_job_has_its_own_curve_and_data_that_never_trained_can_be_mended(user):
+    user.without_ray().write("jobs/job.toml", JOB)
+    files = {"show.py": f"{SHOW_DATA}\nassert 'broken' not in given", "it's mine.txt": "old", "val.txt": ""}
+    for name, text in (files | {"m1/config.json": "{}"}).items():
+        user.write(name, text)
+    user.wait_for(job := user.submit("job", "--no-check", "--interactive", "trainer.save_freq=-1"), "ready: ")
+    user.rlslurm("shell", "--", "train", "+broken=1", status=1)
+    user.write("it's mine.txt", "mended")
+    first = user.rlslurm("shell", "--", "train", "trainer.total_training_steps=4").stdout
+    user.write("it's mine.txt", "new")
+    second = user.rlslurm("shell", "--", "train", "+quick.reward_per_attempt=1").stdout
+    rewards = [row["critic/score/mean"] for row in user.status(job)["steps"]]
+    assert (rewards, "data is mended" in first, "data is mended" in second) == ([1.1, 1.2], True, True)
+
+
+def test_a_checkpoint_from_before_the_run_that_lacks_the_loaders_state_is_not_overwritten(user):
+    user.without_ray().write("jobs/job.toml", JOB)
+    shard = "old/global_step_2/actor/model_world_size_2_rank_0.pt"
+    files = {shard: "by hand", "old/latest_checkpointed_iteration.txt": "2", "m1/config.json": "{}"}
+    for name, text in (files | dict.fromkeys(("show.py", "it's mine.txt", "val.txt"), "")).items():
+        user.write(name, text)
+    job = user.submit("job", "--no-check", "trainer.default_local_dir=old")
+    assert "global_step_2, which this run did not make" in user.finish(job, "FAILED", None)
+    assert {name: (user.dir / name).read_text() for name in files} == files

@@ -54,7 +54,12 @@ def test_a_folder_that_the_tracker_does_not_name_yet_is_not_trusted():
 def test_a_checkpoint_with_files_missing_is_passed_over(lost):
     for file in (RUN / "global_step_5").glob(lost):
         file.unlink()
-    assert resumed() == 3
+    assert resumed() == 3 and aside() == ["1-after-step-3/global_step_5"]
+
+
+def test_a_save_that_was_cut_short_is_left_for_verl_to_finish():
+    write(RUN / "global_step_7/actor/model_world_size_2_rank_0.pt", "")
+    assert resumed() == 5 and not aside()
 
 
 def test_a_tracker_emptied_by_a_kill_is_written_again():
@@ -75,6 +80,8 @@ def test_retention_reaches_earlier_attempts_but_never_the_only_whole_one(capsys)
         assert checkpoints.saved_steps(RUN) == [3, 5]
     (RUN / "global_step_5/data.pt").rename("aside")
     assert resumed("trainer.max_actor_ckpt_to_keep=1") == 3
+    (RUN / "abandoned/1-after-step-3/global_step_5").rename(RUN / "global_step_5")
+    shutil.rmtree(RUN / "abandoned")
     Path("aside").rename(RUN / "global_step_5/data.pt")
     (RUN / checkpoints.TRACKER).write_text("5")
     resumed("trainer.max_actor_ckpt_to_keep=1")
