@@ -11,7 +11,10 @@ from rlslurm.config import secrets
 _FOLDERS = (".ssh", ".aws", ".azure", ".kube", ".docker", ".gnupg", ".huggingface", ".kaggle", ".secrets")
 _NAMES = """.env .env[._-]* *.env .envrc env.local env.prod* [._]netrc .pypirc .npmrc .pgpass .my.cnf .s3cfg .boto
     .git-credentials .htpasswd rclone.conf kubeconfig kaggle.json stored_tokens *.pem *.key *.p12 *.pfx *.ppk *.keytab
-    id_rsa* id_dsa* id_ecdsa* id_ed25519* *service[-_]account*.json client_secret*.json secret.py secrets.py"""
+    id_rsa* id_dsa* id_ecdsa* id_ed25519* *service[-_]account*.json client_secret*.json secret.py secrets.py
+    api[-_]key.py api[-_]keys.py secret.sh secrets.sh api[-_]key*.sh credentials.sh credentials.db access_tokens.db
+    *credentials.csv *accessKeys.csv"""
+_BACKUP = re.compile(r"(~|\.(bak|backup|old|orig|save))$", re.IGNORECASE)
 _NAME = re.compile("|".join(map(fnmatch.translate, (*_FOLDERS, *_NAMES.split()))), re.IGNORECASE)
 # With these endings, a name such as hf_token or api_keys says what is inside. Source code only handles such things.
 _PLAIN = ("", ".txt", ".json", ".toml", ".yaml", ".yml", ".ini", ".cfg", ".conf")
@@ -21,7 +24,8 @@ _KEY_BYTES = 16 << 10
 
 def by_name(path: Path) -> bool:
     """For a relative path, whose file may be gone."""
-    if any(_NAME.fullmatch(part) for part in path.parts):
+    path = path.parent / _BACKUP.sub("", path.name)
+    if any(_NAME.fullmatch(part) for part in path.parts) or path.match("gh/hosts.yml"):
         return True
     return path.suffix.lower() in _PLAIN and secrets.is_name(path.stem.replace(".", "_"))
 

@@ -11,11 +11,16 @@ from rlslurm.errors import InputError
 _CERTAIN = re.compile(
     r"pass(word|wd|phrase)|api_?(key|token)|(^|_)(secret|access|private|auth)_?key|(^|_)(hf|hub|access|auth)_?token(_|$)"
     r"|(^|_)(secrets?|credentials?|authorization|pwd|(github|gh|gitlab|git|azure)_pat)$"
-    r"|(^|_)(db|smtp|proxy|redis|mysql|ftp|user|admin)_pass$"
+    r"|(^|_)(db|smtp|proxy|redis|mysql|ftp|user|admin)_pass$|clientsecret$"
 )
+# These mean one at the end of a variable's name, and anywhere in a name whose value looks random.
+_LIKELY = "pass|pw|bearer|jwt|cookie"
+# All the values in a table of such a name are secrets.
+_VAULTS = re.compile(r"(^|_)(api_?(key|token)s?|secrets|credentials|passwords)$")
 # A name with such an ending says something about a secret, and holds none.
 _ABOUT = re.compile(
-    r"_(path|file|dir|env|var|variable|name|id|url|header|prefix|len|length|type|mode|pattern|prompt|column|field)$"
+    r"_(path|file|dir|env|var|variable|name|id|url|header|prefix|len|length|type|mode|pattern|prompt|column|field"
+    r"|limit|count|budget|weight|timeout|user(name)?|region|endpoint)$|^(max|min|num)_"
 )
 # What stands before `token` where a tokenizer's is meant.
 _TOKENIZERS = re.compile(
@@ -27,7 +32,7 @@ _TOKENIZERS = re.compile(
 _SERVICES = re.compile(
     r"(^|_)(open_?ai|open_?router|anthropic|claude|gemini|google|azure|aws|s3|hf|huggingface|wandb|swanlab|comet|mlflow"
     r"|modelscope|dashscope|deepseek|mistral|cohere|together|groq|serper|serp|tavily|e2b|tinker|judge|llm|service"
-    r"|subscription|license|app|client|account|master|admin|signing|encryption)_?key$"
+    r"|subscription|license|app|client|account|master|admin|signing|encryption|api)_?key$"
 )
 _COLUMNS = re.compile(
     r"(^|_)(prompt|question|answer|response|solution|input|output|label|target|text|messages?|system|tools|image|video"
@@ -37,23 +42,32 @@ _COLUMNS = re.compile(
 _PLACEHOLDER = re.compile(r"|true|false|none|null|empty|(tml-)?dummy|unused|not[-_]needed|\?\?\?", re.IGNORECASE)
 _NUMBER = re.compile(r"[-+]?\d{1,9}(\.\d*)?(e[-+]?\d+)?", re.IGNORECASE)
 _RANDOM = re.compile(r"(?=[A-Za-z]{0,99}\d)(?=\d{0,99}[A-Za-z])[A-Za-z0-9]{20}")
+_PATH = re.compile(r"(~|\.{0,2})/[\w./-]*|[\w./-]+\.(json|txt|pem|toml|ya?ml)")
+# A user's name may be an e-mail address, and a password may hold a slash. A port, a variable or a digest is neither.
+_AFTER_USER = r":(?!\$[{(A-Za-z_]|\{|\d*[/?#])"
 _FORMS = {
-    "a URL's password": r"://[^\s/:@]{0,200}:(?!\$[{(A-Za-z_]|\{)[^\s/@]{1,2000}@|://[A-Za-z0-9]{32,200}@",
+    "a URL's password": rf"://([^\s/:]{{0,200}}{_AFTER_USER}[^\s/@]{{1,2000}}|[^\s/:@[]{{1,200}}{_AFTER_USER}[^\s@]{{1,200}}"
+    r"|[A-Za-z0-9]{32,200})@(?!sha256:)",
+    "a URL's signature": r"(?i)[?&](sig|(x-amz-|x-goog-)?signature)=[\w%+/]{20}|hooks\.slack\.com/services/\w+/\w+/\w",
     "an access token": r"(?<![A-Za-z0-9-])(hf_[A-Za-z0-9]{30}|sk-[\w-]{0,40}[A-Za-z0-9]{20}|gh[pousr]_[A-Za-z0-9]{30}"
     r"|github_pat_\w{30}|glpat-[\w-]{20}|xox[abps]-[\w-]{20}|wandb_v1_\w{30}|AIza[\w-]{35})",
     "a private key": r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY",
-    "an Authorization header": r"""(?i)authorization["']?\s{0,9}[:=]\s{0,9}["']?(bearer|basic|token) +[\w+/]""",
+    "an Authorization header": r"""(?i)authorization["']?\s{0,9}[:=]\s{0,9}["']?(bearer|basic|token) +[\w+/]"""
+    r"|\bbearer [\w.+/-]{20}",
     "a login": r"\bwandb login( --\w+)* [\w-]{40}|\bcurl\b[^\n|;&]{0,500} (-u ?|--user[= ])['\"]?[\w.@-]+:[^\s$'\"]",
 }
 # `name=value` anywhere, `name: value` in a table or a header, and `--name value`.
 _PAIR = re.compile(
-    r"""(?<![\w.-])(?=(?:([\w.-]{1,200})=(?!=)|(?<=[{,"'])\s{0,9}([\w.-]{1,200})["']?\s{0,9}:\s{0,9}"""
+    r"""(?<![\w.-])(?=(?:([\w.-]{1,200})=(?!=)|(?:^|(?<=[{,"']))\s{0,9}([\w.-]{1,200})["']?\s{0,9}:\s{0,9}"""
     r"""|(--[\w.-]{1,200}) +(?!-))("[^"]{0,999}"|'[^']{0,999}'|[^\s,&;}"']{0,999}))"""
 )
 _COMPUTED = re.compile(r"""["']?([$`{]|[\w.]+[(\[])""")
 _FROM_ENVIRONMENT = re.compile(r"\$\{\s*(?:oc\.)?env:\s*['\"]?(\w+)")
 # Text for people or for a model, in which "password=…" is only words.
 _PROSE = ("description", "prompt", "system", "answer", "answer_pattern", "reference")
+_PROMPT = re.compile(r"(^|_)(prompt|instructions?|rubric)$")
+# It stands for a value that is not known.
+_ANY = "some-value"
 
 
 @functools.lru_cache(maxsize=1024)
@@ -65,7 +79,7 @@ def _snake(name: str) -> str:
 
 def is_name(name: str) -> bool:
     """Whether the name alone says that it holds a secret."""
-    return _is_secret(name, "text", variable=False)
+    return _is_secret(name, _ANY, variable=False)
 
 
 def _is_secret(name: str, value: str, variable: bool) -> bool:
@@ -73,17 +87,24 @@ def _is_secret(name: str, value: str, variable: bool) -> bool:
     snake, value = _snake(name), value.strip().strip("'\"")
     if _PLACEHOLDER.fullmatch(value) or _ABOUT.search(snake) or name == "PWD":
         return False
-    is_path = bool(re.fullmatch(r"(~|\.{0,2})/[\w./-]*", value)) and not _RANDOM.search(value)
+    table, is_random = _snake(name.rpartition(".")[0]), bool(_RANDOM.search(value))
+    is_path = bool(_PATH.fullmatch(value)) and not is_random
     if _CERTAIN.search(snake):
         return not is_path
     if is_path or _NUMBER.fullmatch(value):
         return False
-    if re.search(r"(^|_)token$", snake):
-        return not _TOKENIZERS.search(snake) and bool(re.fullmatch(r"[\w.:+/=~-]+", value, re.ASCII))
-    if _SERVICES.search(snake):
+    if _VAULTS.search(table) or _SERVICES.search(f"{table}_key" if snake == "key" else snake):
         return True
+    if re.search(r"(^|_)token$", snake):
+        # A tokenizer's is a short word, such as Yes, or has marks around it.
+        is_text = re.fullmatch(r"[A-Za-z]{1,5}", value) or not re.fullmatch(r"\w[!-~]*|[\w.:+/=~-]+", value, re.ASCII)
+        return not (_TOKENIZERS.search(snake) or is_text)
+    if _COLUMNS.search(snake):
+        return False
+    if is_random:
+        return bool(re.search(rf"(^|_)({_LIKELY}|auth|keys?|tokens?|secret)(_|$)", snake))
     variable = variable or name.rpartition(".")[2].isupper()
-    return bool(re.search(r"(^|_)key$", snake) and not _COLUMNS.search(snake) and (variable or _RANDOM.search(value)))
+    return variable and bool(re.search(rf"(^|_)({_LIKELY}|key)$", snake))
 
 
 def _in_text(text: str) -> Iterator[str]:
@@ -98,7 +119,7 @@ def _find(name: str, value: Any, variable: bool = False, prose: bool = False) ->
     """Each secret in a value: what to call it, and a name for the variable that could pass it."""
     if isinstance(value, dict):
         for inner, item in value.items():
-            yield from _find(inner, item, prose=prose and inner in _PROSE)
+            yield from _find(f"{name}.{inner}", item, prose=prose and inner in _PROSE)
     elif isinstance(value, list):
         for before, item in zip(["", *value], value, strict=False):
             if re.fullmatch(r"--[\w.-]+", str(before)) and not str(item).startswith(("-", "$")):
@@ -113,7 +134,7 @@ def _find(name: str, value: Any, variable: bool = False, prose: bool = False) ->
         for what, form in _FORMS.items():
             if re.search(form, text):
                 yield f"{what} in {name}", name if variable else ""
-        if not prose:
+        if not prose and not _PROMPT.search(_snake(name)):
             yield from ((f"{inner} in {name}", name if variable else inner) for inner in _in_text(text))
 
 
@@ -169,7 +190,7 @@ def refuse_word(word: str, origin: str) -> None:
 def refuse_lookup(text: str, origin: str, passed: Sequence[str] = ()) -> None:
     """Hydra can read a variable itself, but verl and RLinf then print the config and send it to W&B."""
     for name in _FROM_ENVIRONMENT.findall(text):
-        if name in passed or _is_secret(name, "text", variable=True):
+        if name in passed or _is_secret(name, _ANY, variable=True):
             raise InputError(
                 f"{name} is a secret, and {origin} would put it in the trainer's config, which is printed to the log",
                 fix=f'name it in the job, secrets = ["{name}"], and read os.environ["{name}"] in your code',

@@ -16,7 +16,8 @@ from tests.support import ROOT, cli, write
 VALUE = "hunter2"
 RENDER = ("render", "--site", "sunk", "grpo-qwen3-8b")
 NAMES = """API_KEY PASSWORD OPENAI_KEY JUDGE_TOKEN WANDB_KEY LANGFUSE_SECRET_KEY HF_TOKEN AWS_SECRET_ACCESS_KEY TOKEN
-    PGPASSWORD DB_PASS GITHUB_PAT CLIENT_SECRET OPENAI_API_KEY_2 API_KEY_JUDGE API_KEYS APIKEY apiKey"""
+    PGPASSWORD DB_PASS GITHUB_PAT CLIENT_SECRET OPENAI_API_KEY_2 API_KEY_JUDGE API_KEYS APIKEY apiKey
+    CLIENTSECRET"""
 # Those of SkyRL at the commit of site `rocm`, of RLinf 0.3 and of verl's examples that have "key" or "token" in them.
 OTHERS = """append_eos_token_after_stop_str_in_multi_turn disable_fast_tokenizer eval_pretokenized_dataset_paths
     max_num_batched_tokens max_tokens_per_microbatch messages_key moe_token_dispatcher_type num_speculative_tokens
@@ -51,6 +52,19 @@ def test_a_secrets_name_is_refused_in_any_case(name):
         "env.PASSWORD = ['hunter2']",
         "env.PIP_INDEX_URL = 'https://u:hunter2@h/simple'",
         "env.https_proxy = 'u:hunter2@proxy:80'",
+        "env.PIP_INDEX_URL = 'https://me@lab.org:hunter2@h/simple'",
+        "env.PIP_INDEX_URL = 'https://u:a/b+hunter2@h/simple'",
+        f"env.DATA = 'https://h/a?sv=1&sig=hunter2{'0a' * 10}'",
+        "env.ALERTS = 'https://hooks.slack.com/services/T0/B0/hunter2'",
+        "env.JUDGE_PASS = 'hunter2'",
+        f"env.TOKEN_JUDGE = 'hunter2{'0a' * 10}'",
+        f"env.HEADER = 'Bearer hunter2{'0a' * 10}'",
+        "command = ['curl', '-H', 'x-api-key: hunter2']",
+        "code.reward_kwargs = { openai = { key = 'hunter2' } }",
+        "code.reward_kwargs = { api_keys = { judge = 'hunter2' } }",
+        "code.reward_kwargs = { judges = [{ api = { key = 'hunter2' } }] }",
+        "code.reward_kwargs = { token = 'hunter2!' }",
+        "overrides.'+x.wandb.key' = 'hunter2'",
         "env.ARGS = '--api-key hunter2'",
         f"env.HUB = 'hf_hunter2{'a' * 27}'",
         "overrides.'+x.openai_api_key' = 'hunter2'",
@@ -175,7 +189,15 @@ def test_what_only_looks_like_a_secret_is_used():
         secret_word = "apple"
         unnorm_key = "libero_10_no_noops"
         url = "ssh://git@host:22/a@b"
+        urls = ["git+ssh://git@host:lab/a@v1", "http://h:8000?mail=a@b", "docker://ubuntu:22.04@sha256:ab"]
+        correct_token = "Yes"
+        max_api_tokens = 4096
+        api_token_limit = 4096
+        judge_prompt = "Does it say password=swordfish?"
+        first_pass = "greedy"
+        metric = { key = "acc" }
         [env]
+        AWS_SHARED_CREDENTIALS = "keys/aws.json"
         HF_TOKEN_PATH = "/home/a/token"
         GOOGLE_APPLICATION_CREDENTIALS = "/home/a/account.json"
         PROMPT_KEY = "question"

@@ -111,7 +111,8 @@ def test_a_refusal_comes_before_anything_is_copied(monkeypatch, named, message):
 
 CREDENTIALS = """.env-prod .env_secrets env.local .hf_token .huggingface/token id_ed25519_github id_rsa_cluster id_dsa
     .npmrc .pgpass .kube/config .docker/config.json kaggle.json service-account.json secrets.py secret.yaml
-    openai_api_key.txt deep/Credentials.JSON"""
+    openai_api_key.txt deep/Credentials.JSON .netrc.bak api_key.txt~ secrets.sh api_keys.py me_accessKeys.csv
+    .config/gh/hosts.yml"""
 
 
 def test_credentials_are_copied_only_where_the_job_names_that_very_file():
@@ -121,7 +122,7 @@ def test_credentials_are_copied_only_where_the_job_names_that_very_file():
     write("tools/deploy", "-----BEGIN OPENSSH PRIVATE KEY-----\n")
     write("tools/project-1a2b.json", '{"private_key": "-----BEGIN PRIVATE KEY-----"}')
     assert take("tools", told=(told := []))[1] == {f"tools/{name}" for name in harmless}
-    assert "may hold secrets" in told[1] and "and 11 more" in told[1]
+    assert "may hold secrets" in told[1] and "and 17 more" in told[1]
     assert take("tools", "tools/kaggle.json")[1] == {f"tools/{name}" for name in (*harmless, "kaggle.json")}
 
 
