@@ -1,7 +1,7 @@
 #!/bin/bash
 # Job grpo-qwen3-8b on site sunk. It needs no rlslurm to run.
 # rlslurm-inputs: {"site": "sunk", "job": "grpo-qwen3-8b"}
-# rlslurm-seal: format 1, version 0.2.0, sha256 40fb9e740114a42f
+# rlslurm-seal: format 1, version 0.2.0, sha256 31236b49e0b8f7ba
 #SBATCH --job-name=grpo-qwen3-8b
 #SBATCH --nodes=1
 #SBATCH --time=10:00:00
@@ -96,7 +96,7 @@ JOB_STEP_TIMEOUT=''
 JOB_REPORTS_STEPS=true
 JOB_FAULTS=$'{"yes":"Failed to start the grpc server|EADDRINUSE|failed to listen on any|\\\\[Errno 98\\\\]|ZMQError: Address already|Failed to bind the IP port|caught collective operation timeout|watchdog got stuck|Timed out waiting \\\\d+ms for|EI000[26]|Notify register times out|Getting socket times out|Got completion (?:from peer|with error)|ibv_modify_qp failed|HCCS LINK ERROR","elsewhere":"uncorrectable (?:ECC|NVLink) error|GPU is lost|fallen off the bus|busy or unavailable|HW Exception by GPU|\\\\bUCE ERROR|MULTI BIT ECC","never":"Too many open files|Could not override|(?:must|should) be divisible|(?:CUDA|HIP|NPU|[Ee]rror:) out of memory|running low on memory|illegal memory access|Memory access fault|MTE instruction is out|file write failed|iostream error|No space left on|quota exceeded"}'
 JOB_PROGRESS=$'\\bstep:(?P<step>\\d{1,12}) - |(?:^(?!.*\\(FullyAsync).*Total training steps|Rollouter] required_samples .* total_train_steps): (?P<total_steps>\\d{1,12})|Rollouter] (?:Total rollout steps: (?P<total_samples>\\d{1,12})|(?P<sampled_all>Streaming process completed))|(?P<saving>Force saving checkpoint)|View run .*?at:? (?P<wandb_url>https?://[!-~]{1,300})'
-JOB_DATA_RECIPE='{"sources":[{}],"program":"0285036feda4"}'
+JOB_DATA_RECIPE='{"sources":[{}],"program":"a51a0ed882eb"}'
 JOB_DATA_SUBFOLDERS=(main)
 JOB_MODEL_RECIPE='{"hub":"huggingface","revision":"","skip":["onnx/*","original/*","runs/*","*.onnx","*.gguf","*.h5","*.msgpack"]}'
 SITE_DEVICES=8
@@ -2307,6 +2307,8 @@ class Mapping:
     def is_ready(self, row: Row) -> bool:
         """Whether the row is in a trainer's form already, and the job does not map its columns."""
         ready = "prompt" in row and ("reward_model" in row or "reward_spec" in row)
+        if ready and self.spec.get("inherited") and not set(self.columns) <= set(row):
+            return True
         return ready and "prompt" not in self.spec and "answer" not in self.spec
 
     def _fill(self, template: str, row: Row) -> str:
@@ -2362,6 +2364,8 @@ class Mapping:
     def convert(self, row: Row, where: str) -> Row:
         spec = self.spec
         if self.is_ready(row):
+            if "system" in spec and not spec.get("inherited"):
+                sys.exit(f"{where} is in verl's form, so data.system would not be used: put it in the rows")
             return row | ({"data_source": spec["name"]} if "name" in spec else {})
         if lacking := [name for name in self.columns if name not in row]:
             sys.exit(
@@ -2376,7 +2380,7 @@ class Mapping:
         kept = {name: _as_list(row[name]) for name in self.media.values() if name in row}
         extra = {name: value for name, value in row.items() if _is_plain(value)}
         self.left_out |= row.keys() - extra.keys() - kept.keys()
-        for kind, name in self.media.items() if len(extra) < len(row) or kept else ():
+        for kind, name in self.media.items() if len(extra) < len(row) or kept or MEDIA.keys() & row else ():
             if (marks := text(chat).count(f"<{kind}>")) != len(kept.get(name, [])):
                 sys.exit(
                     f"{where} has {marks} <{kind}> in its prompt and {len(kept.get(name, []))} in the column {name!r}: "
@@ -2455,7 +2459,9 @@ def of_split(files: list[Path], name: str) -> list[Path]:
     found = [file for file in files if re.match(rf"(?i){re.escape(name)}([.-]|_?\d)", file.name)]
     parts = {file.stem[len(name) :].lower() for file in found}
     numbered = {bool(re.fullmatch(r"[._-]?\d+(-of-\d+.*)?", part)) for part in parts}
-    if len(found) > 1 and ("" in parts or len(parts) < len(found) or len(numbered) > 1):
+    totals = {total for part in parts for total in re.findall(r"-of-(\d+)", part)}
+    versions = any(re.fullmatch(r"([._-](v\d+|old|new|bak|backup|copy|orig|final))?", part) for part in parts)
+    if len(found) > 1 and (versions or len(parts) < len(found) or len(numbered) > 1 or len(totals) > 1):
         sys.exit(f"{listed(found)} could each be the {name} rows: move the others away, or name one file as the source")
     return found
 

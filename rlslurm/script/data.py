@@ -53,6 +53,16 @@ def with_columns_of(first: dict[str, Any], spec: dict[str, Any]) -> dict[str, An
     return ({"answer": "answer"} if spec.get("extract") == "boxed" else {}) | spec
 
 
+def for_validation(first: dict[str, Any], spec: dict[str, Any]) -> dict[str, Any]:
+    """A set is asked as the training rows are, unless it has a prompt of its own.
+
+    Rows in the trainer's form that lack the `inherited` columns are taken as they are.
+    """
+    asked = {} if "prompt" in spec else {key: first[key] for key in ("prompt", "system") if key in first}
+    inherited = {"inherited": True} if set(MAPPING).isdisjoint(spec) and not set(MAPPING).isdisjoint(first) else {}
+    return asked | with_columns_of(first, spec) | inherited
+
+
 def _own_name(source: str) -> str:
     is_hub_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) and not re.search(r"\.[A-Za-z]+$", source)
     return source if is_hub_id else PurePosixPath(source).stem or "data"
@@ -105,7 +115,7 @@ def _validation(settings: Settings, work: Work, first: dict[str, Any]) -> list[d
                 f"{useless[0]} has no meaning in data.validation ({where}), which is never trained on",
                 fix="test_split chooses its split, and max_test_rows limits its rows",
             )
-        spec = labelled(with_columns_of(first, spec), spec["source"], own_reward)
+        spec = labelled(for_validation(first, spec), spec["source"], own_reward)
         if found.setdefault(spec["label"], spec) is not spec:
             raise InputError(
                 f"two entries of data.validation ({where}) are called {spec['label']}, so their scores would be mixed",

@@ -86,7 +86,7 @@ def data_specs(script: str, sources: Sequence[str], assignments: Sequence[str]) 
     data.refuse_mistakes(given)
     if "name" in given and len(sources) > 1:
         raise InputError("--set data.name would give all the data sets one name", fix="--set data.scorer=NAME")
-    spec = data.with_columns_of((own_recipe(script).get("sources") or [{}])[0], given)
+    spec = data.for_validation((own_recipe(script).get("sources") or [{}])[0], given)
     spec = {key: value for key, value in spec.items() if value != "" or key == "answer"}
     own_reward = bool(re.search(r"^VERL_REWARD_KEYS=|custom_reward_function\.path=", script, re.MULTILINE))
     specs = [data.labelled(spec, source, own_reward) for source in sources]

@@ -127,7 +127,7 @@ def test_other_data_is_read_as_the_run_read_its_own_unless_columns_are_named():
     own = ["data.source=mine.csv", "data.prompt=It's {q} for $5", "data.answer=a", "data.max_test_rows=3"]
     script = api.render(api.plan("sunk", "grpo-qwen3-8b", set=own))
     (spec,) = evaluation.data_specs(script, ["it's new.csv"], [])
-    assert spec == {"label": "it_s_new", "prompt": "It's {q} for $5", "answer": "a"}
+    assert spec == {"label": "it_s_new", "prompt": "It's {q} for $5", "answer": "a", "inherited": True}
     (spec,) = evaluation.data_specs(script, ["new.csv"], ["data.prompt=x", "data.answer=y", "data.name=lighteval/MATH"])
     assert (spec["prompt"], spec["answer"], spec["label"], spec["scorer"]) == ("x", "y", *["lighteval/MATH"] * 2)
     assert [one["label"] for one in evaluation.data_specs(script, ["a/x.csv", "b/x.csv"], [])] == ["a/x.csv", "b/x.csv"]

@@ -129,6 +129,8 @@ def test_a_folders_parts_are_all_read_and_named(convert, capsys, test):
         ("train.csv", "train.parquet"),
         ("train-1.csv", "train-1.jsonl"),
         ("train-1.csv", "train-old.csv"),
+        ("train-v1.csv", "train-v2.csv"),
+        ("train-0-of-1.csv", "train-0-of-2.csv", "train-1-of-2.csv"),
     ],
 )
 def test_files_that_may_be_versions_of_one_another_are_refused(convert, names):
@@ -192,6 +194,17 @@ def test_images_and_agents_columns_survive_and_tell_prompts_apart(convert):
     rows = found["train"] + found["test"]
     assert {row["images"][0]["bytes"] for row in rows} == {f"picture {n}".encode() for n in range(20)}
     assert (rows[0]["agent_name"], rows[0]["extra_info"]["tools_kwargs"]) == ("tool_agent", tools["tools_kwargs"])
+
+
+def test_an_images_path_in_a_column_that_verl_does_not_read_is_refused(read):
+    with pytest.raises(SystemExit, match="1 <image> in its prompt and 0 in the column 'images'"):
+        read(write("a.jsonl", '{"problem": "<image>Find x.", "solution": "1", "image": "a.png"}'))
+
+
+@pytest.mark.parametrize("cells", ['{"0": "a", "1": "b"}', '["a", "b"]'])
+def test_json_that_was_saved_by_column_is_not_taken_for_one_row(read, cells):
+    with pytest.raises(SystemExit, match="holds columns, not rows"):
+        read(write("a.json", f'{{"problem": {cells}, "solution": {cells}}}'))
 
 
 def test_images_in_another_column_are_kept_once_it_is_named(read):

@@ -155,3 +155,29 @@ def test_a_sources_own_test_rows_stay_beside_validation_sets_unless_they_are_dec
 def test_a_mistake_in_the_table_is_refused(table, words, message):
     write("jobs/job.toml", f'extends = "grpo-smollm2-135m"\n[data]\n{table}')
     assert message in cli("render", "--site", "local", "job", *words, status=2).stderr
+
+
+def test_a_set_in_verls_form_needs_none_of_the_training_rows_columns(convert):
+    table = (
+        f'{COLUMNS}system = "Hi"\n[[data.validation]]\nsource = "{parquet("aime.parquet", ready([1, 2], "math_dapo"))}"'
+    )
+    found = convert(sheet("a.csv", range(5)), table)
+    assert prompts(found["train"]) == {"q0", "q3", "q4"} and prompts(found["test"]) == {"q1", "q2"}
+    assert scorers(found["test"]) == {"aime": "math_dapo"}
+    with pytest.raises(SystemExit, match="no column 'typo'"):
+        convert("a.csv", f'{table}\nprompt = "typo"')
+
+
+def test_a_set_that_names_only_its_answer_is_asked_as_the_training_rows_are(convert):
+    sheet("b.csv", [9], "question,result")
+    table = 'prompt = "Box it: {question}"\nsystem = "Hi"\nanswer = "solution"\n'
+    table += '[[data.validation]]\nsource = "b.csv"\nanswer = "result"'
+    found = convert(sheet("a.csv", range(5), "question,solution"), table)
+    assert [turn["content"] for turn in found["test"][0]["prompt"]] == ["Hi", "Box it: q9"]
+    [spec] = evaluation.data_specs(api.render(api.plan("local", "job")), ["b.csv"], ["data.answer=result"])
+    assert (spec["prompt"], spec["system"], spec["answer"]) == ("Box it: {question}", "Hi", "result")
+
+
+def test_a_system_message_that_rows_in_verls_form_would_not_get_is_refused(convert):
+    with pytest.raises(SystemExit, match="data.system would not be used"):
+        convert(parquet("a.parquet", ready(range(5))), 'system = "Hi"')

@@ -77,6 +77,8 @@ class Mapping:
     def is_ready(self, row: Row) -> bool:
         """Whether the row is in a trainer's form already, and the job does not map its columns."""
         ready = "prompt" in row and ("reward_model" in row or "reward_spec" in row)
+        if ready and self.spec.get("inherited") and not set(self.columns) <= set(row):
+            return True
         return ready and "prompt" not in self.spec and "answer" not in self.spec
 
     def _fill(self, template: str, row: Row) -> str:
@@ -132,6 +134,8 @@ class Mapping:
     def convert(self, row: Row, where: str) -> Row:
         spec = self.spec
         if self.is_ready(row):
+            if "system" in spec and not spec.get("inherited"):
+                sys.exit(f"{where} is in verl's form, so data.system would not be used: put it in the rows")
             return row | ({"data_source": spec["name"]} if "name" in spec else {})
         if lacking := [name for name in self.columns if name not in row]:
             sys.exit(
@@ -146,7 +150,7 @@ class Mapping:
         kept = {name: _as_list(row[name]) for name in self.media.values() if name in row}
         extra = {name: value for name, value in row.items() if _is_plain(value)}
         self.left_out |= row.keys() - extra.keys() - kept.keys()
-        for kind, name in self.media.items() if len(extra) < len(row) or kept else ():
+        for kind, name in self.media.items() if len(extra) < len(row) or kept or MEDIA.keys() & row else ():
             if (marks := text(chat).count(f"<{kind}>")) != len(kept.get(name, [])):
                 sys.exit(
                     f"{where} has {marks} <{kind}> in its prompt and {len(kept.get(name, []))} in the column {name!r}: "

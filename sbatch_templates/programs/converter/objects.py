@@ -13,6 +13,15 @@ class Number(float):
         self.written = written
 
 
+def _is_by_column(value: Row) -> bool:
+    """Whether it is a whole table, as pandas writes one by default, or a list of cells for each column."""
+    columns = list(value.values())
+    if all(isinstance(cells, dict) and all(map(str.isdigit, cells)) for cells in columns):
+        return any(columns)
+    lists = all(isinstance(cells, list) and len(cells) == len(columns[0]) > 1 for cells in columns)
+    return lists and not any(isinstance(cell, dict) for cells in columns for cell in cells)
+
+
 def read(file: Path, spec: Row) -> Rows:
     decode, gap = json.JSONDecoder(parse_float=Number).raw_decode, re.compile(r"[\s,\ufeff]*")
     text, at, line, in_list, number = "", 0, 1, False, 0
@@ -28,6 +37,10 @@ def read(file: Path, spec: Row) -> Rows:
                     where = f"{file}, {f'row {number}' if in_list else f'line {first}'}"
                     if not isinstance(value, dict):
                         sys.exit(f"{where} is not an object with columns: {value!r:.100}")
+                    if number == 1 and not (in_list or text[end:].strip()) and _is_by_column(value):
+                        sys.exit(
+                            f"{file} holds columns, not rows: save an object for each row (pandas: orient='records')"
+                        )
                     yield where, value
                 line, at = line + text.count("\n", at, end), end
             except (json.JSONDecodeError, RecursionError) as error:

@@ -43,7 +43,9 @@ def of_split(files: list[Path], name: str) -> list[Path]:
     found = [file for file in files if re.match(rf"(?i){re.escape(name)}([.-]|_?\d)", file.name)]
     parts = {file.stem[len(name) :].lower() for file in found}
     numbered = {bool(re.fullmatch(r"[._-]?\d+(-of-\d+.*)?", part)) for part in parts}
-    if len(found) > 1 and ("" in parts or len(parts) < len(found) or len(numbered) > 1):
+    totals = {total for part in parts for total in re.findall(r"-of-(\d+)", part)}
+    versions = any(re.fullmatch(r"([._-](v\d+|old|new|bak|backup|copy|orig|final))?", part) for part in parts)
+    if len(found) > 1 and (versions or len(parts) < len(found) or len(numbered) > 1 or len(totals) > 1):
         sys.exit(f"{listed(found)} could each be the {name} rows: move the others away, or name one file as the source")
     return found
 
