@@ -140,3 +140,19 @@ def test_a_job_that_has_become_private_closes_the_log_of_a_run_that_is_rendered_
     write(scene.bin / "sbatch", f"#!/bin/sh\numask >{top}/umask; echo 42\n", 0o755)
     cli("resume", "41", "--render", "--no-check")
     assert (top / "umask").read_text() == "0077\n"
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["actor_rollout_ref.model.path={}/model"],
+        ["data.train_files=[open.parquet, '{}/a b.parquet']", "data.val_files=open.parquet"],
+    ],
+)
+def test_a_private_model_or_data_in_an_override_closes_the_run(top, scene, words):
+    scene.answer("sbatch", "41\n")
+    for name in ("private/model/config.json", "private/a b.parquet", "project/open.parquet"):
+        write(top / name, "")
+    (top / "private").chmod(0o700)
+    done = cli(*SUBMIT, *(word.format(top / "private") for word in words))
+    assert mode(json.loads(done.stdout)["run_dir"]) == 0o700
