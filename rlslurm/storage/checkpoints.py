@@ -26,9 +26,13 @@ class Checkpoint:
     """Why it stays, if it does."""
 
 
-def _readers(run: Run, project: Path) -> dict[int | None, str]:
-    """For each step that a job names, that job. None stands for a job that names the run and no step of it."""
-    pattern = re.compile(rf"/{re.escape(run.path.name)}(?![\w.+@-])(?!/merged/)(?:\S*?/global_step_(\d+))?")
+def _readers(run: Run, project: Path, merged: bool = False) -> dict[int | None, str]:
+    """For each step that a job names, that job. None stands for a job that names the run and no step of it.
+
+    With `merged`, a step's model in merged/ counts as that step.
+    """
+    unless = "" if merged else "(?!/merged/)"
+    pattern = re.compile(rf"/{re.escape(run.path.name)}(?![\w.+@-]){unless}(?:\S*?/global_step_(\d+))?")
     readers: dict[int | None, str] = {}
     for need in needs.survey(project, [run.path.parent]).active:
         own = need.run is not None and os.path.samefile(need.run.path, run.path)
@@ -38,8 +42,8 @@ def _readers(run: Run, project: Path) -> dict[int | None, str]:
 
 
 def refuse_if_needed(run: Run, steps: list[int], project: Path) -> None:
-    """Before these checkpoints are set aside."""
-    readers = _readers(run, project) if steps and not run.host else {}
+    """Before these checkpoints, and the models that were merged from them, are set aside."""
+    readers = _readers(run, project, merged=True) if steps and not run.host else {}
     if step := next((step for step in steps if step in readers), None):
         problem = f"job {readers[step]} needs global_step_{step}, which going back would set aside"
         raise InputError(problem, fix="wait until that job has ended, or cancel it")

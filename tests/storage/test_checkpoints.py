@@ -110,3 +110,12 @@ def test_a_run_does_not_go_back_while_a_job_waits_for_a_later_checkpoint(run, sc
         checkpoints.refuse_if_needed(Run(run), [40, 50, 60], Path.cwd())
     cli("cache", "thin", "1", "--yes")
     assert steps(run) == [40, 50, 60]
+
+
+def test_a_run_does_not_go_back_while_a_job_trains_a_later_checkpoints_merged_model(run, scene):
+    write(scene.run("2") / "job.sbatch", f"JOB_MODEL=./{run}/merged/global_step_40\n")
+    scene.queue(("2", "PENDING", "Priority", "1:00"))
+    with pytest.raises(InputError, match="job 2 needs global_step_40"):
+        checkpoints.refuse_if_needed(Run(run), [40, 50, 60], Path.cwd())
+    cli("cache", "thin", "1", "--yes")
+    assert steps(run) == [50, 60]
