@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from rlslurm.errors import InputError
-from rlslurm.remote import paths
+from rlslurm.remote import files, paths
 from rlslurm.runs.directory import Run
 from rlslurm.runs.inputs import locate
 from rlslurm.runs.launch import as_before
@@ -43,6 +43,12 @@ def changed_data(run: Run, launch: Launch) -> bool:
     return now is None or now.name != used[-1].name
 
 
+def _has_lost_its_data(run: Run) -> bool:
+    """A run without a copy of its data has it only in the cache."""
+    used = data_entries(run)
+    return bool(used) and not files.existing([run.path / "inputs" / "data", used[-1]])
+
+
 def _check_inputs(run: Run, before: Launch, launch: Launch) -> str:
     """Refuse another model, and other data that was not asked for. Give what the user should know, if anything."""
     trained = bool(run.metric_files())
@@ -55,7 +61,18 @@ def _check_inputs(run: Run, before: Launch, launch: Launch) -> str:
     if conflict := locate(launch.script, launch.directory, launch.env, launch.args).conflict:
         problem, _, fix = conflict.rpartition("; ")
         raise InputError(problem, fix=fix)
-    if not trained or launch.env["RUN_NEW_DATA"] or not changed_data(run, before):
+    if not trained or launch.env["RUN_NEW_DATA"]:
+        return ""
+    changed = changed_data(run, before)
+    # Another converter holds out other rows, and the run has trained on those.
+    if (changed or keeps_inputs(launch.script) != keeps_inputs(before.script)) and _has_lost_its_data(run):
+        raise InputError(
+            f"the data of run {run.name}, {paths.address(data_entries(run)[-1])}, is gone",
+            "read again, it may have other rows, or validate on rows that the run has trained on",
+            fix="--new-data, to accept that"
+            + ("" if changed else "; or first resume or eval with the run's own script, which builds the same data"),
+        )
+    if not changed:
         return ""
     if not keeps_inputs(launch.script):
         raise _cannot("the data's source has changed")

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from rlslurm.runs import resuming, status
+from rlslurm.runs import continuity, resuming, status
 from rlslurm.runs.inputs import locate
 from rlslurm.script import drift
 from tests.runs.test_launch import checkpoint
@@ -60,3 +60,13 @@ def test_what_the_runs_own_script_would_get_wrong_is_refused(words, why):
     checkpoint(RUN, 2, "actor/model.bin")
     zipfile.ZipFile(RUN / "global_step_2/data.pt", "w").close()
     assert why in cli("resume", "stored", "--no-check", *words, status=2).stderr
+
+
+def test_a_new_script_does_not_split_the_data_anew_unless_that_is_asked_for():
+    words = ("resume", "stored", "--no-check", "--render", "trainer.total_training_steps=10")
+    assert "generated-e609279258f7, is gone" in cli(*words, status=2).stderr
+    found = status.find("stored")
+    order = resuming.rendered_again(resuming.resumption(found, words[-1:]), ())
+    continuity.check(found, resuming.with_new_data(order).launch)
+    Path("data/generated-e609279258f7").mkdir(parents=True)
+    continuity.check(found, order.launch)
