@@ -11,6 +11,7 @@ from rlslurm.diagnosis.logfile import BLOCK, Log
 
 # What `log` and `die` write, in sbatch_templates/shell/log.sh.
 DIED = re.compile(r"\d\] error: phase (?P<phase>\S+) on (?P<node>[^:]{1,300}): (?P<message>.*)")
+_NEAR_THE_END = 32 * BLOCK
 _OWN = {"died": DIED, "done": re.compile(r"^\[[\d :-]{19}\] finished\s*$")}
 _OWN["stopped"] = re.compile(r"\d\] stopped by SIG\w+ in phase")
 _EXCEPTION = re.compile(r"(?:^|[)\]:] +)(?:\w{1,60}\.){0,8}(?:[A-Z]\w{0,60})?(?:Error|Exception)(?:: |\s*$)")
@@ -72,7 +73,13 @@ def _classify(place: int, text: str, rules: list[tuple[str, str, str, str]], sig
 
 def last_steps(log: Log, signatures: Signatures, count: int) -> list[int]:
     """Where the last lines that show progress are."""
-    return log.last({regex(line).encode(): anchor(line).encode() for line in signatures.marks.progress}, count)
+    patterns = {regex(line).encode(): anchor(line).encode() for line in signatures.marks.progress}
+    if log.end - log.start < 2 * _NEAR_THE_END or log.part(log.end - _NEAR_THE_END, log.end).last(patterns, 1):
+        return log.last(patterns, count)
+    # Each pattern costs a pass over the log. Take those that its start has, or else only verl's.
+    head = log.part(log.start, log.start + _NEAR_THE_END)
+    used = {pattern: needle for pattern, needle in patterns.items() if head.last({pattern: needle}, 1)}
+    return log.last(used or dict([next(iter(patterns.items()))]), count)
 
 
 def find(log: Log, signatures: Signatures, steps: list[int]) -> list[Hit]:
