@@ -1,7 +1,7 @@
 #!/bin/bash
 # Job grpo-qwen3-8b on site sunk. It needs no rlslurm to run.
 # rlslurm-inputs: {"site": "sunk", "job": "grpo-qwen3-8b"}
-# rlslurm-seal: format 1, version 0.2.0, sha256 31236b49e0b8f7ba
+# rlslurm-seal: format 1, version 0.2.0, sha256 e4d974b5a050dd63
 #SBATCH --job-name=grpo-qwen3-8b
 #SBATCH --nodes=1
 #SBATCH --time=10:00:00
@@ -96,7 +96,7 @@ JOB_STEP_TIMEOUT=''
 JOB_REPORTS_STEPS=true
 JOB_FAULTS=$'{"yes":"Failed to start the grpc server|EADDRINUSE|failed to listen on any|\\\\[Errno 98\\\\]|ZMQError: Address already|Failed to bind the IP port|caught collective operation timeout|watchdog got stuck|Timed out waiting \\\\d+ms for|EI000[26]|Notify register times out|Getting socket times out|Got completion (?:from peer|with error)|ibv_modify_qp failed|HCCS LINK ERROR","elsewhere":"uncorrectable (?:ECC|NVLink) error|GPU is lost|fallen off the bus|busy or unavailable|HW Exception by GPU|\\\\bUCE ERROR|MULTI BIT ECC","never":"Too many open files|Could not override|(?:must|should) be divisible|(?:CUDA|HIP|NPU|[Ee]rror:) out of memory|running low on memory|illegal memory access|Memory access fault|MTE instruction is out|file write failed|iostream error|No space left on|quota exceeded"}'
 JOB_PROGRESS=$'\\bstep:(?P<step>\\d{1,12}) - |(?:^(?!.*\\(FullyAsync).*Total training steps|Rollouter] required_samples .* total_train_steps): (?P<total_steps>\\d{1,12})|Rollouter] (?:Total rollout steps: (?P<total_samples>\\d{1,12})|(?P<sampled_all>Streaming process completed))|(?P<saving>Force saving checkpoint)|View run .*?at:? (?P<wandb_url>https?://[!-~]{1,300})'
-JOB_DATA_RECIPE='{"sources":[{}],"program":"a51a0ed882eb"}'
+JOB_DATA_RECIPE='{"sources":[{}],"program":"b36cd952d908"}'
 JOB_DATA_SUBFOLDERS=(main)
 JOB_MODEL_RECIPE='{"hub":"huggingface","revision":"","skip":["onnx/*","original/*","runs/*","*.onnx","*.gguf","*.h5","*.msgpack"]}'
 SITE_DEVICES=8
@@ -2270,6 +2270,10 @@ def _is_plain(value: Any) -> bool:
     return isinstance(value, (list, dict)) and all(map(_is_plain, value.values() if isinstance(value, dict) else value))
 
 
+def _is_empty(value: Any) -> bool:
+    return not value.strip() if isinstance(value, str) else value is None or value != value
+
+
 def _is_chat(value: Any) -> bool:
     return isinstance(value, list) and all(
         isinstance(turn, dict) and {"role", "content"} <= set(turn) for turn in value
@@ -2372,7 +2376,7 @@ class Mapping:
                 f"{where} has no column {lacking[0]!r}; it has: {', '.join(row):.500}. "
                 "Name yours in data.prompt and data.answer; in a template, {{word}} keeps its braces"
             )
-        empty = [name for name in self.columns if row[name] in (None, "") or row[name] != row[name]]
+        empty = [name for name in self.columns if _is_empty(row[name])]
         if self.answer in empty or (empty and set(self.asked) <= set(empty)):
             sys.exit(f"{where} has nothing in the column {self.answer if self.answer in empty else self.asked[0]!r}")
         chat = self._chat(row) or [{"role": "user", "content": self._fill(self.prompt, row)}]
@@ -2519,6 +2523,8 @@ class Split:
         self.notes: list[str] = []
         self.files: dict[Path, bool] = {}
         self.tested: set[int] = set()
+        self.is_set: dict[str, bool] = {}
+        """For each name of scores, whether it is a validation set's, and not that of a source's own test rows."""
         self.counts, self.dropped = Counter[str](), 0
 
     def _find(self, source: str, spec: Row, names: list[str], needed: object) -> tuple[str, Reader] | None:
@@ -2586,6 +2592,12 @@ class Split:
                 own = spec.get("scorer") or (ready and given.get("data_source")) or scorer
                 row["extra_info"] = (row.get("extra_info") or {}) | {"rlslurm_scorer": own}
                 row |= {"data_source": label} if "name" in spec or len(names) < 2 else {}
+            heading = str(row.get("data_source"))
+            if split == "test" and self.is_set.setdefault(heading, bool(label)) != bool(label):
+                sys.exit(
+                    f"a validation set and a source's test rows are both called {heading}, so their scores would be "
+                    "mixed: give the set another name, and pick its reward with scorer"
+                )
             if self.recipe.get("layout") == "skyrl" and "reward_spec" not in row:
                 reward = {"method": "rule", "ground_truth": row.pop("reward_model")["ground_truth"]}
                 row = {"env_class": "gsm8k"} | row | {"reward_spec": reward}

@@ -207,6 +207,12 @@ def test_json_that_was_saved_by_column_is_not_taken_for_one_row(read, cells):
         read(write("a.json", f'{{"problem": {cells}, "solution": {cells}}}'))
 
 
+@pytest.mark.parametrize("column", ["problem", "solution"])
+def test_white_space_is_no_prompt_and_no_answer(read, column):
+    with pytest.raises(SystemExit, match=f"line 1 has nothing in the column '{column}'"):
+        read(write("a.jsonl", json.dumps({"problem": "q", "solution": "1", column: " \n"})))
+
+
 def test_images_in_another_column_are_kept_once_it_is_named(read):
     with pytest.raises(SystemExit, match="row 1 has 1 <image> in its prompt and 0 in the column 'images'.*image_key"):
         read(pictures("figure", datasets.Image()))

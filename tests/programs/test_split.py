@@ -181,3 +181,11 @@ def test_a_set_that_names_only_its_answer_is_asked_as_the_training_rows_are(conv
 def test_a_system_message_that_rows_in_verls_form_would_not_get_is_refused(convert):
     with pytest.raises(SystemExit, match="data.system would not be used"):
         convert(parquet("a.parquet", ready(range(5))), 'system = "Hi"')
+
+
+def test_a_set_with_the_name_of_a_sources_own_test_rows_is_refused(convert):
+    sheet("b.csv", [8]), sheet("c.csv", [9])
+    table = f'{COLUMNS}name = "{MATH}"\n%s\n[[data.validation]]\nsource = "c.csv"\nname = "{MATH}"'
+    assert prompts(convert(sheet("a.csv", range(5)), table % "")["test"]) == {"q9"}
+    with pytest.raises(SystemExit, match=f"both called {MATH}"):
+        convert("a.csv", table % 'test_source = "b.csv"')

@@ -40,6 +40,10 @@ def _is_plain(value: Any) -> bool:
     return isinstance(value, (list, dict)) and all(map(_is_plain, value.values() if isinstance(value, dict) else value))
 
 
+def _is_empty(value: Any) -> bool:
+    return not value.strip() if isinstance(value, str) else value is None or value != value
+
+
 def _is_chat(value: Any) -> bool:
     return isinstance(value, list) and all(
         isinstance(turn, dict) and {"role", "content"} <= set(turn) for turn in value
@@ -142,7 +146,7 @@ class Mapping:
                 f"{where} has no column {lacking[0]!r}; it has: {', '.join(row):.500}. "
                 "Name yours in data.prompt and data.answer; in a template, {{word}} keeps its braces"
             )
-        empty = [name for name in self.columns if row[name] in (None, "") or row[name] != row[name]]
+        empty = [name for name in self.columns if _is_empty(row[name])]
         if self.answer in empty or (empty and set(self.asked) <= set(empty)):
             sys.exit(f"{where} has nothing in the column {self.answer if self.answer in empty else self.asked[0]!r}")
         chat = self._chat(row) or [{"role": "user", "content": self._fill(self.prompt, row)}]

@@ -20,6 +20,8 @@ class Split:
         self.notes: list[str] = []
         self.files: dict[Path, bool] = {}
         self.tested: set[int] = set()
+        self.is_set: dict[str, bool] = {}
+        """For each name of scores, whether it is a validation set's, and not that of a source's own test rows."""
         self.counts, self.dropped = Counter[str](), 0
 
     def _find(self, source: str, spec: Row, names: list[str], needed: object) -> tuple[str, Reader] | None:
@@ -87,6 +89,12 @@ class Split:
                 own = spec.get("scorer") or (ready and given.get("data_source")) or scorer
                 row["extra_info"] = (row.get("extra_info") or {}) | {"rlslurm_scorer": own}
                 row |= {"data_source": label} if "name" in spec or len(names) < 2 else {}
+            heading = str(row.get("data_source"))
+            if split == "test" and self.is_set.setdefault(heading, bool(label)) != bool(label):
+                sys.exit(
+                    f"a validation set and a source's test rows are both called {heading}, so their scores would be "
+                    "mixed: give the set another name, and pick its reward with scorer"
+                )
             if self.recipe.get("layout") == "skyrl" and "reward_spec" not in row:
                 reward = {"method": "rule", "ground_truth": row.pop("reward_model")["ground_truth"]}
                 row = {"env_class": "gsm8k"} | row | {"reward_spec": reward}
