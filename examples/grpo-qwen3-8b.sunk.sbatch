@@ -1,7 +1,7 @@
 #!/bin/bash
 # Job grpo-qwen3-8b on site sunk. It needs no rlslurm to run.
 # rlslurm-inputs: {"site": "sunk", "job": "grpo-qwen3-8b"}
-# rlslurm-seal: format 1, version 0.2.0, sha256 e4d974b5a050dd63
+# rlslurm-seal: format 1, version 0.2.0, sha256 33c54e13cedfc2ef
 #SBATCH --job-name=grpo-qwen3-8b
 #SBATCH --nodes=1
 #SBATCH --time=10:00:00
@@ -96,7 +96,7 @@ JOB_STEP_TIMEOUT=''
 JOB_REPORTS_STEPS=true
 JOB_FAULTS=$'{"yes":"Failed to start the grpc server|EADDRINUSE|failed to listen on any|\\\\[Errno 98\\\\]|ZMQError: Address already|Failed to bind the IP port|caught collective operation timeout|watchdog got stuck|Timed out waiting \\\\d+ms for|EI000[26]|Notify register times out|Getting socket times out|Got completion (?:from peer|with error)|ibv_modify_qp failed|HCCS LINK ERROR","elsewhere":"uncorrectable (?:ECC|NVLink) error|GPU is lost|fallen off the bus|busy or unavailable|HW Exception by GPU|\\\\bUCE ERROR|MULTI BIT ECC","never":"Too many open files|Could not override|(?:must|should) be divisible|(?:CUDA|HIP|NPU|[Ee]rror:) out of memory|running low on memory|illegal memory access|Memory access fault|MTE instruction is out|file write failed|iostream error|No space left on|quota exceeded"}'
 JOB_PROGRESS=$'\\bstep:(?P<step>\\d{1,12}) - |(?:^(?!.*\\(FullyAsync).*Total training steps|Rollouter] required_samples .* total_train_steps): (?P<total_steps>\\d{1,12})|Rollouter] (?:Total rollout steps: (?P<total_samples>\\d{1,12})|(?P<sampled_all>Streaming process completed))|(?P<saving>Force saving checkpoint)|View run .*?at:? (?P<wandb_url>https?://[!-~]{1,300})'
-JOB_DATA_RECIPE='{"sources":[{}],"program":"b36cd952d908"}'
+JOB_DATA_RECIPE='{"sources":[{}],"program":"392e1942c5c5"}'
 JOB_DATA_SUBFOLDERS=(main)
 JOB_MODEL_RECIPE='{"hub":"huggingface","revision":"","skip":["onnx/*","original/*","runs/*","*.onnx","*.gguf","*.h5","*.msgpack"]}'
 SITE_DEVICES=8
@@ -2656,12 +2656,28 @@ def _cells(row: Row) -> Iterator[tuple[tuple[str, ...], Row]]:
             yield (name,), row
 
 
+def _numbers(value: Any) -> set[type]:
+    if isinstance(value, (list, dict)):
+        return set().union(*map(_numbers, value.values() if isinstance(value, dict) else value))
+    return {float} if isinstance(value, float) else {int} if type(value) is int else set()
+
+
+def _spelled(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _spelled(item) for key, item in value.items()}
+    return list(map(_spelled, value)) if isinstance(value, list) else text(value) if _numbers(value) else value
+
+
 class Table:
     def __init__(self, file: Path) -> None:
         self.file, self.count = file, 0
         self.waiting = tempfile.TemporaryFile(dir=file.parent)  # noqa: SIM115
+        self.numbers: set[type] = set()
+        """The kinds of number in the answers. Beside fractions, parquet would make 4 into 4.0."""
 
     def add(self, row: Row) -> None:
+        if isinstance(reward := row.get("reward_model"), dict):
+            self.numbers |= _numbers(reward.get("ground_truth"))
         self.waiting.write(pickle.dumps(row))
         self.count += 1
 
@@ -2671,6 +2687,9 @@ class Table:
             rows, end = [], self.waiting.tell() + BATCH_BYTES
             while self.waiting.tell() < end and self.waiting.peek(1):
                 rows.append(pickle.load(self.waiting))
+            for row in rows if len(self.numbers) > 1 else ():
+                if isinstance(reward := row.get("reward_model"), dict):
+                    reward["ground_truth"] = _spelled(reward.get("ground_truth"))
             yield rows
 
     def _types(self) -> dict[tuple[str, ...], Any]:
@@ -2694,6 +2713,8 @@ class Table:
     def write(self) -> None:
         if not self.count:
             return
+        if len(self.numbers) > 1:
+            print("the answers have both whole numbers and fractions, so the trainer gets each number as text")
         types = self._types()
         mixed, fields = [path for path, kind in types.items() if kind is None], dict[str, Any]()
         for (name, *key), kind in types.items():

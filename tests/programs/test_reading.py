@@ -83,6 +83,21 @@ def test_a_number_in_parquet_is_written_as_a_person_would(read, kind, values, te
     assert truths(read("a.parquet")) == texts
 
 
+def test_a_whole_number_stays_whole_beside_fractions(read):
+    write("a.jsonl", '{"problem": "a", "solution": [4, 7]}\n{"problem": "b", "solution": [2.50]}')
+    assert truths(read("a.jsonl")) == [["4", "7"], ["2.50"]]
+    row = '{"prompt": [{"role": "user", "content": "?"}], "reward_model": {"ground_truth": %s}}\n'
+    assert truths(read(write("b.jsonl", row % 4 + row % 0.5), "")) == ["4", "0.5"]
+    assert truths(read(write("c.jsonl", row % 4 + row % 5), "")) == [4, 5]
+
+
+def test_a_number_with_a_bare_comma_is_refused_where_rows_leave_out_their_last_cell(read):
+    write("a.csv", "problem,solution,notes\nHow many?,1,000\nAnd now?,7\n")
+    with pytest.raises(SystemExit, match="line 2 seems to have a number that is cut in two"):
+        read("a.csv")
+    assert truths(read(write("b.csv", "problem,solution,id\nHow many?,1,100\nAnd now?,7,101\n"))) == ["1", "7"]
+
+
 def test_json_is_read_across_the_blocks_that_it_comes_in(project):
     rows = [{"problem": "x" * (n * 7919 % 5000), "n": n} for n in range(1000)]
     read = converter.module("objects").read

@@ -10,6 +10,7 @@ from pathlib import Path
 from .mapping import MAX_ROW, Mapping, Row, Rows
 
 QUOTED = re.compile(r'"[^"]*(?:""[^"]*)*"')
+GROUPED = re.compile(r"(?<![\d.])[1-9]\d{0,2},\d{3}(?!\d)")
 
 
 def _lines(file: Path, skipped: int = 0) -> Iterator[str]:
@@ -55,6 +56,7 @@ def read(file: Path, spec: Row) -> Rows:
         lines, delimiter=separator, skipinitialspace=True, strict=True, quotechar='"' if quoted else None
     )
     names, header, spaced, line, last = list[str](), list[str](), False, 1 - above, 0
+    short, thousands = False, ""
     try:
         for cells in reader:
             cells, record, where = [cell.strip() for cell in cells], "".join(raw), f"{file}, line {line}"
@@ -80,6 +82,12 @@ def read(file: Path, spec: Row) -> Rows:
                     sys.exit(
                         f"{where} seems cut in two before {cut[0].strip()!r:.60}: {fix}, or set data.quoted = true"
                     )
+                if separator == "," and GROUPED.search(",".join(QUOTED.sub("x", record).split(",")[: last + 1])):
+                    thousands = thousands or where
+            # Nor does anything show the comma in 1,000, unless other rows have fewer cells.
+            short = short or (any(cells) and len(cells) < len(names))
+            if short and thousands:
+                sys.exit(f"{thousands} seems to have a number that is cut in two: {fix}, or set data.quoted = true")
             if any(cells):
                 yield where, {name: cell for name, cell in itertools.zip_longest(names, cells, fillvalue="") if name}
     except csv.Error as error:

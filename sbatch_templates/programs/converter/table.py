@@ -26,12 +26,28 @@ def _cells(row: Row) -> Iterator[tuple[tuple[str, ...], Row]]:
             yield (name,), row
 
 
+def _numbers(value: Any) -> set[type]:
+    if isinstance(value, (list, dict)):
+        return set().union(*map(_numbers, value.values() if isinstance(value, dict) else value))
+    return {float} if isinstance(value, float) else {int} if type(value) is int else set()
+
+
+def _spelled(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _spelled(item) for key, item in value.items()}
+    return list(map(_spelled, value)) if isinstance(value, list) else text(value) if _numbers(value) else value
+
+
 class Table:
     def __init__(self, file: Path) -> None:
         self.file, self.count = file, 0
         self.waiting = tempfile.TemporaryFile(dir=file.parent)  # noqa: SIM115
+        self.numbers: set[type] = set()
+        """The kinds of number in the answers. Beside fractions, parquet would make 4 into 4.0."""
 
     def add(self, row: Row) -> None:
+        if isinstance(reward := row.get("reward_model"), dict):
+            self.numbers |= _numbers(reward.get("ground_truth"))
         self.waiting.write(pickle.dumps(row))
         self.count += 1
 
@@ -41,6 +57,9 @@ class Table:
             rows, end = [], self.waiting.tell() + BATCH_BYTES
             while self.waiting.tell() < end and self.waiting.peek(1):
                 rows.append(pickle.load(self.waiting))
+            for row in rows if len(self.numbers) > 1 else ():
+                if isinstance(reward := row.get("reward_model"), dict):
+                    reward["ground_truth"] = _spelled(reward.get("ground_truth"))
             yield rows
 
     def _types(self) -> dict[tuple[str, ...], Any]:
@@ -64,6 +83,8 @@ class Table:
     def write(self) -> None:
         if not self.count:
             return
+        if len(self.numbers) > 1:
+            print("the answers have both whole numbers and fractions, so the trainer gets each number as text")
         types = self._types()
         mixed, fields = [path for path, kind in types.items() if kind is None], dict[str, Any]()
         for (name, *key), kind in types.items():
