@@ -1,7 +1,7 @@
 #!/bin/bash
 # Job grpo-qwen3-8b on site sunk. It needs no rlslurm to run.
 # rlslurm-inputs: {"site": "sunk", "job": "grpo-qwen3-8b"}
-# rlslurm-seal: format 1, version 0.2.0, sha256 33c54e13cedfc2ef
+# rlslurm-seal: format 1, version 0.2.0, sha256 8a26cf258d31fbb2
 #SBATCH --job-name=grpo-qwen3-8b
 #SBATCH --nodes=1
 #SBATCH --time=10:00:00
@@ -203,7 +203,7 @@ run::lock() {
 
 run::record() {
   local -r log_file=$(readlink "/proc/$$/fd/2") stat=$(<"/proc/$$/stat")
-  local fields path tracked found=0
+  local fields mode path tracked found=0
   run::lock
   optional scheduler::claim
   touch "$RUN_DIR/events.jsonl"
@@ -211,7 +211,12 @@ run::record() {
   [[ ! -s $RUN_DIR/events.jsonl || -n $RUN_IS_NAMED ]] || ((${SLURM_RESTART_COUNT:-0})) ||
     die "$RUN_DIR is an earlier job's with the same id; give this one a RUN_SUFFIX or a --name"
   ATTEMPT=$(($(grep -c '"event":"start"' "$RUN_DIR/events.jsonl" || true) + 1))
-  cmp -s "$0" "$RUN_DIR/job.sbatch" || cp --backup=numbered "$0" "$RUN_DIR/job.sbatch"
+  if ! cmp -s "$0" "$RUN_DIR/job.sbatch"; then
+    # Slurm's copy is private. Whoever could read the run's earlier script can read this one.
+    mode=$(stat -c %a "$RUN_DIR/job.sbatch" 2>/dev/null) || mode=
+    cp --backup=numbered "$0" "$RUN_DIR/job.sbatch"
+    [[ -z $mode ]] || chmod "$(printf %o $((8#$mode & ~$(umask))))" "$RUN_DIR/job.sbatch"
+  fi
   if [[ ! -s $RUN_DIR/run.json ]]; then
     printf '{%s,"job_id":"%s","created":%(%s)T}\n' "$RUN_FACTS" "$JOB_ID" -1 >"$RUN_DIR/.run.json"
     mv "$RUN_DIR/.run.json" "$RUN_DIR/run.json"

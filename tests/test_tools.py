@@ -38,6 +38,7 @@ def test_readers_that_leave_early_are_told_from_those_that_read_it_all(reader, e
 def test_no_pipe_ends_in_a_reader_that_leaves_early():
     """shellcheck knows only grep's case, and sees neither shell inside Python nor a part without its `set` line."""
     command = ["git", "ls-files", "-zco", "--exclude-standard", ":!tests/formats", ":!*.md", ":!*.log"]
+    command.append(":!tests/cli/test_streams.py")  # Such a reader is what it tests.
     names = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout.split("\0")
     texts = {name: (ROOT / name).read_text(errors="replace") for name in names if (ROOT / name).is_file()}
     assert not [f"{name}: {found[0]}" for name, text in texts.items() for found in EARLY_READER.finditer(text)]

@@ -32,7 +32,9 @@ def add_checkpoints(user, job):
 def test_bob_is_not_told_to_cancel_alices_run_and_goes_on_with_a_copy(cluster, user):
     user.without_ray().program(TRAINS)
     bob = User(cluster, "bob").without_ray()
-    user.wait_for(job := user.submit("job", "--name", "big"), "holding")
+    user.finish(user.submit("job", "--name", "big", "--set", "command=['true']"))
+    job = json.loads(user.rlslurm("resume", "big", "--json", "--set", "command=['python3', 'job.py']").stdout)
+    user.wait_for(job, "holding")
     for command in "resume", "cancel":
         said = bob.rlslurm(command, job["run_dir"], status=2).stderr
         assert "try: ask alice" in said and "rlslurm cancel" not in said
