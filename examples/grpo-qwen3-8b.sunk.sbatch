@@ -1,7 +1,7 @@
 #!/bin/bash
 # Job grpo-qwen3-8b on site sunk. It needs no rlslurm to run.
 # rlslurm-inputs: {"site": "sunk", "job": "grpo-qwen3-8b"}
-# rlslurm-seal: format 1, version 0.2.0, sha256 8a26cf258d31fbb2
+# rlslurm-seal: format 1, version 0.2.0, sha256 46e23950c6511ff1
 #SBATCH --job-name=grpo-qwen3-8b
 #SBATCH --nodes=1
 #SBATCH --time=10:00:00
@@ -1326,9 +1326,9 @@ train::judge() {
     ((reached >= $3)) || log "every sample was generated; those that reached the trainer made $reached of $3 steps"
     return
   fi
-  # A wrapper script can hide that the trainer never began.
-  if [[ $JOB_REPORTS_STEPS == true && -z $2 && $3 == 0 && $RUN_FACTS =~ \"total_steps\":[1-9] ]] && ((saved == FROM_STEP)); then
-    die "the trainer exited with status 0 before it logged a training step"
+  # A wrapper script can hide that the trainer crashed as it began.
+  if [[ $JOB_REPORTS_STEPS == true && -z $2 && $3 == 0 && -n ${ANSWERS[crashed ${NODES[0]}]:-} ]] && ((saved == FROM_STEP)); then
+    die "the trainer printed an error, and exited with status 0 before it logged a training step"
   fi
   [[ -z $4 ]] || ((reached >= $3)) || retry::at_deadline
   # Ray can drop an actor's last line. Without checkpoints, nothing else would tell of that step.
@@ -1956,6 +1956,8 @@ def read(line: str) -> None:
     elif stepped and not faults:
         faults.update(json.loads(FAULTS))
         say("fault", "")
+    if re.search(r"^Traceback \(most recent call|: No module named |: command not found$", line):
+        say("crashed", True)
     if aborted := aborted or "Fatal Python error" in line:
         keep(f"{STEP}/trainer-output", line)
 

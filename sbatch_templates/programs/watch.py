@@ -49,6 +49,8 @@ def read(line: str) -> None:
     elif stepped and not faults:
         faults.update(json.loads(FAULTS))
         say("fault", "")
+    if re.search(r"^Traceback \(most recent call|: No module named |: command not found$", line):
+        say("crashed", True)
     if aborted := aborted or "Fatal Python error" in line:
         keep(f"{STEP}/trainer-output", line)
 

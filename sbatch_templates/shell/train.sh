@@ -44,9 +44,9 @@ train::judge() {
     ((reached >= $3)) || log "every sample was generated; those that reached the trainer made $reached of $3 steps"
     return
   fi
-  # A wrapper script can hide that the trainer never began.
-  if [[ $JOB_REPORTS_STEPS == true && -z $2 && $3 == 0 && $RUN_FACTS =~ \"total_steps\":[1-9] ]] && ((saved == FROM_STEP)); then
-    die "the trainer exited with status 0 before it logged a training step"
+  # A wrapper script can hide that the trainer crashed as it began.
+  if [[ $JOB_REPORTS_STEPS == true && -z $2 && $3 == 0 && -n ${ANSWERS[crashed ${NODES[0]}]:-} ]] && ((saved == FROM_STEP)); then
+    die "the trainer printed an error, and exited with status 0 before it logged a training step"
   fi
   [[ -z $4 ]] || ((reached >= $3)) || retry::at_deadline
   # Ray can drop an actor's last line. Without checkpoints, nothing else would tell of that step.

@@ -74,6 +74,7 @@ def test_a_wrapper_that_hides_the_trainers_crash_does_not_complete_the_run(user)
     wrapper = ("--set", 'command=["bash", "-c", "python3 -m absent; echo done"]')
     log = user.finish(fully_async(user, *wrapper, "trainer.total_training_steps=2"), "FAILED", 1)
     assert "before it logged a training step" in log
+    user.finish(fully_async(user, "--set", 'command=["true"]', "trainer.total_training_steps=2"))
 
 
 def command(user, text, *args):

@@ -124,8 +124,8 @@ def test_real_verl_trains_on_a_csv_with_the_reward_as_it_was_submitted(user):
     user.write("sums.csv", SHEET)
     user.write("jobs/own.toml", f'extends = "tiny"\n{DATA}{CODE}')
     shown = json.loads(user.rlslurm("preview", "--site", "bed", "own", "--json").stdout)
-    first = shown["rows"][0]  # Rows 0 and 1 are among those held out.
-    assert "Q: What is 2 and one?" in first["text"] and first["empty"]["score"] == 11.25
+    first = shown["rows"][0]  # Row 0 is among those held out.
+    assert "Q: What is 1 and one?" in first["text"] and first["empty"]["score"] == 11.25
 
     job = submit_then_edit(user, "own", "trainer.total_training_steps=2", edit=lambda: own_files(user, 2))
     user.finish(job, timeout=1200)
