@@ -26,6 +26,13 @@ class Checkpoint:
     """Why it stays, if it does."""
 
 
+def _is_a_namesake(match: re.Match[str], run: Run) -> bool:
+    """Whether the run's name stands here in the full path of another folder, such as another project's run."""
+    parent = re.split(r"""[\s='",\[]""", match.string[max(match.start() - 4096, 0) : match.start()])[-1]
+    other = Path(parent, run.path.name)
+    return other.is_absolute() and os.path.isdir(other) and not other.samefile(run.path)
+
+
 def _readers(run: Run, project: Path, merged: bool = False) -> dict[int | None, str]:
     """For each step that a job names, that job. None stands for a job that names the run and no step of it.
 
@@ -36,7 +43,7 @@ def _readers(run: Run, project: Path, merged: bool = False) -> dict[int | None, 
     readers: dict[int | None, str] = {}
     for need in needs.survey(project, [run.path.parent]).active:
         own = need.run is not None and os.path.samefile(need.run.path, run.path)
-        steps = pattern.findall(_PARENT.sub("", need.text))
+        steps = [match[1] for match in pattern.finditer(_PARENT.sub("", need.text)) if not _is_a_namesake(match, run)]
         readers |= {int(step) if step else None: need.job_id for step in steps if step or not own}
     return readers
 

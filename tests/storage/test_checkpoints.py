@@ -119,3 +119,11 @@ def test_a_run_does_not_go_back_while_a_job_trains_a_later_checkpoints_merged_mo
         checkpoints.refuse_if_needed(Run(run), [40, 50, 60], Path.cwd())
     cli("cache", "thin", "1", "--yes")
     assert steps(run) == [50, 60]
+
+
+def test_a_job_that_names_another_projects_run_of_the_same_name_holds_nothing_back(run, scene):
+    other = write("elsewhere/checkpoints/run_1/global_step_20/data.pt", "").parent.absolute()
+    write(scene.run("2") / "job.sbatch", f"trainer.resume_from_path='{other}'")
+    scene.queue(("2", "PENDING", "Priority", "1:00"))
+    cli("cache", "thin", "1", "--yes")
+    assert steps(run) == [50, 60]

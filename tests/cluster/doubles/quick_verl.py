@@ -36,7 +36,7 @@ def save():
     # verl remembers only what this process has saved.
     saved.append(folder)
     while 0 < int(given.get("trainer.max_actor_ckpt_to_keep", 0)) < len(saved):
-        shutil.rmtree(saved.pop(0))
+        shutil.rmtree(saved.pop(0), ignore_errors=True)
     tracker.write_text(str(step))
 
 

@@ -16,6 +16,8 @@ class Run:
     abandoned: list[tuple[int, int]] = field(default_factory=list)
     forks: set[int] = field(default_factory=set)
     saved_by_this_attempt: list[int] = field(default_factory=list)
+    named_by_job: int | None = None
+    """The step that the latest job was told to go back to."""
     state: str = ""
     attempt: int = 0
     step: int = 0
@@ -53,7 +55,7 @@ class Run:
             self.state = "COMPLETED"
 
     def thin(self):
-        for step in self.own[:-1]:
+        for step in set(self.own[:-1]) - {self.named_by_job if self.state == "RUNNING" else None}:
             del self.checkpoints[step]
 
     def rewards(self):

@@ -128,6 +128,7 @@ class Player:
         self.began(self.user.submit("quick", "--no-check", "--name", self.name, "--set", "prepare.where=inline"))
 
     def resume(self, random, *words, **how):
+        self.model.named_by_job = how.get("back_to")
         self.began(json.loads(self.user.rlslurm("resume", "--json", "--no-check", self.name, *words).stdout), **how)
 
     def resume_with_new_data(self, random):
