@@ -152,6 +152,9 @@ class Cluster:
             if not match or match[1] in ("PENDING", "RUNNING", "REQUEUED", "SUSPENDED"):
                 return None
             status, signal_number = int(match[2]), int(match[3])
+            # For a job that ends within a second, accounting can have the state before it has the status.
+            if match[1] == "FAILED" and not (status or signal_number):
+                return None
             return match[1], status or (128 + signal_number if signal_number else 0)
 
         return wait_until(result, timeout, f"job {job_id} to end")

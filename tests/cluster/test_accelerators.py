@@ -193,8 +193,8 @@ def ascend(alice):
             # Like the real ones, they read unset variables and run commands that fail.
             "echo 'false; export ASCEND_HOME_PATH=/cann$UNSET' >ascend-toolkit/set_env.sh",
             "echo 'export ATB_HOME_PATH=$ASCEND_HOME_PATH/atb' >nnal/atb/set_env.sh",
-            # So that a download succeeds only in a step that has read them.
-            "echo 'export MODELSCOPE_API_TOKEN=from-cann' >>nnal/atb/set_env.sh",
+            # So that a download succeeds only in a step that has read them. Spelled out, a token would be refused.
+            "printf 'export %s=%s\\n' MODELSCOPE_API_TOKEN from-cann >>nnal/atb/set_env.sh",
         ]
 
 

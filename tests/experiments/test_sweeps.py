@@ -198,6 +198,8 @@ def test_verl_runs_are_ranked_by_validation_once_there_is_any_after_training(sce
 def test_a_seed_that_stopped_early_does_not_drag_its_setting_down(scene, last):
     jobs = answer(*SWEEP, "x.lr=1,2", "--seeds", "1,2", "--seed-key", "seed")
     logged(jobs, "step:9 - reward:0.8", "step:9 - reward:0.6", f"step:{last} - reward:0.1", "step:9 - reward:0.6")
+    events = Path(jobs[2]["run_dir"], "events.jsonl")
+    events.write_text(events.read_text().replace('"status": 0', '"status": 1'))
     rows = [line.split() for line in cli("status", "sweep1").stdout.splitlines()]
     assert rows[-2:] == [["1", "0.8", "1", "1"], ["2", "0.6", "0", "2", "2"]]
 
