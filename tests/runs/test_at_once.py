@@ -40,8 +40,8 @@ def scene(scene):
 def in_sbatch(*args):
     """Start a command, and give it once it waits for sbatch's answer."""
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
-    # A shell starts its background jobs, as the tests may be, with Ctrl-C ignored.
-    options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    # The tests may run in the background or under nohup, where these signals are ignored.
+    options["preexec_fn"] = lambda: [signal.signal(number, signal.SIG_DFL) for number in (signal.SIGINT, signal.SIGHUP)]
     module = () if args[0] == "-c" else ("-m", "rlslurm")
     process = subprocess.Popen([sys.executable, *module, *args], env=os.environ | {"SLOW": "1"}, **options)
     wait_until(lambda: os.path.exists("asked") or process.poll() is not None, 60, "sbatch")
