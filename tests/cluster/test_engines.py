@@ -172,7 +172,7 @@ def test_under_docker_a_site_may_mount_a_passwd_file_of_its_own(alice, image):
     site(alice, "docker", images={"ray": software}, container={"mounts": [*containers.HOST_MOUNTS, "/etc/passwd:ro"]})
     alice.program(NAMES)
     users, groups = reported(alice.finish(alice.submit("job", site="box")))
-    assert users["bob"] == UIDS["bob"] and groups == {"root": 0, "alice": UIDS["alice"]}
+    assert users["bob"] == UIDS["bob"] and groups == {"root": 0, "alice": UIDS["alice"], "team": 2100}
 
 
 @both
