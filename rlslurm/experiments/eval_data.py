@@ -14,6 +14,7 @@ from rlslurm.checks.datafiles import Columns, Contents, Unreadable
 from rlslurm.config import overrides, secrets
 from rlslurm.errors import InputError
 from rlslurm.remote import files, paths
+from rlslurm.runs import continuity
 from rlslurm.runs.directory import Run
 from rlslurm.runs.launch import Tell
 from rlslurm.schedulers.base import Launch
@@ -41,8 +42,7 @@ def _place(source: str, spec: dict[str, Any], base: Launch) -> tuple[str, str]:
 
 def _trained_on(run: Run, script: str, base: Launch, names: Columns) -> list[Contents]:
     """Those of the run's training files that can be read here."""
-    entries = [Path(event.path) for event in run.events if event.event == "cache" and event.phase == "data"]
-    found = [entry / "train.parquet" for entry in entries[-1:]]
+    found = [entry / "train.parquet" for entry in continuity.data_entries(run)[-1:]]
     listed = re.search(r"^JOB_OVERRIDES=\((.*?)\)$", script, re.MULTILINE | re.DOTALL)
     try:
         for word in (*shlex.split(listed[1] if listed else ""), *base.args):

@@ -95,6 +95,10 @@ def _decode(data: bytes, kind: type[T]) -> T | None:
     return None
 
 
+def _is_readable(file: Path) -> bool:
+    return os.path.isfile(file) and os.access(file, os.R_OK)
+
+
 def _bytes(file: Path) -> bytes:
     with contextlib.suppress(FileNotFoundError, PermissionError):
         return file.read_bytes()
@@ -213,14 +217,17 @@ class Run:
         """The job that fills the cache for the latest job."""
         return Run(Path(self.jobs[-1].path)) if self.jobs and self.jobs[-1].path else None
 
+    def step_log(self, attempt: int) -> Path | None:
+        """An attempt's step lines, each behind its time, if it has a file of them that can be read."""
+        file = self.path / "metrics" / f"attempt-{attempt}.log"
+        return file if _is_readable(file) else None
+
     def metric_files(self) -> list[Path]:
         """Oldest attempt first; within one, the console's lines before the exact JSON Lines."""
         attempts = sorted({event.attempt for event in self.events})
         files = (self.path / "metrics" / f"attempt-{n}.{suffix}" for n in attempts for suffix in ("log", "jsonl"))
         # RLinf appends to its one file in every attempt.
-        return [
-            file for file in (*files, self.path / "metrics.log") if os.path.isfile(file) and os.access(file, os.R_OK)
-        ]
+        return list(filter(_is_readable, (*files, self.path / "metrics.log")))
 
     def note_deletion(self, path: Path, by: str) -> None:
         message = f"{by}, by {user_name(os.getuid())}"

@@ -7,15 +7,15 @@ from pathlib import Path
 from rlslurm.runs.directory import Event, Run
 
 _ATTEMPT = re.compile(r"attempt-(\d+)\.")
-_STEP_LINE = re.compile(rb"\d+\.\d \D*(\d{1,12})")
+STAMPED = re.compile(rb"(\d+\.\d) \D*(\d{1,12})")
+"""A line of a run's `step_log`: its time and its step."""
 
 
 def _first_logged(run: Run, attempt: int) -> float:
-    for file in run.metric_files():
-        if file.name == f"attempt-{attempt}.log":
-            with file.open("rb") as stream:
-                if match := _STEP_LINE.match(stream.read(200)):
-                    return int(match[1])
+    if file := run.step_log(attempt):
+        with file.open("rb") as stream:
+            if match := STAMPED.match(stream.read(200)):
+                return int(match[2])
     return math.inf
 
 
@@ -52,10 +52,9 @@ def _shared_file_end(run: Run) -> float:
     if len(began) < 2:
         return math.inf
     attempt, step = began[-1]
-    for file in run.metric_files():
-        if file.name == f"attempt-{attempt}.log":
-            with file.open("rb") as stream:
-                step = max([step, *(int(match[1]) for match in map(_STEP_LINE.match, stream) if match)])
+    if file := run.step_log(attempt):
+        with file.open("rb") as stream:
+            step = max([step, *(int(match[2]) for match in map(STAMPED.match, stream) if match)])
     return step
 
 

@@ -13,7 +13,6 @@ from rlslurm.runs import history
 from rlslurm.runs.directory import Run
 
 ORDER = ("queue", "image", "data", "model", "ray", "trainer start", "training", "lost to restarts", "other")
-_STAMPED = re.compile(rb"(\d+\.\d) \D*(\d{1,12})")
 _TOOK = re.compile(rb"(?:timing_s/step:(?:np\.\w+\()?|time/step_seconds': )(\d{1,12}(?:\.\d+)?(?:e-\d+)?)")
 _BLOCK, _LONGEST_LINE = 1 << 16, 1 << 20
 
@@ -36,12 +35,11 @@ def _backwards(stream: BinaryIO) -> Iterator[bytes]:
 
 def steps(run: Run, attempt: int, last_first: bool = False) -> Iterator[Step]:
     """An attempt's steps. Only those that are asked for are read, however long the run."""
-    for file in run.metric_files():
-        if file.name == f"attempt-{attempt}.log":
-            with file.open("rb") as stream:
-                for match in filter(None, map(_STAMPED.match, _backwards(stream) if last_first else stream)):
-                    took = _TOOK.search(match.string)
-                    yield Step(float(match[1]), int(match[2]), float(took[1]) if took else None)
+    if file := run.step_log(attempt):
+        with file.open("rb") as stream:
+            for match in filter(None, map(history.STAMPED.match, _backwards(stream) if last_first else stream)):
+                took = _TOOK.search(match.string)
+                yield Step(float(match[1]), int(match[2]), float(took[1]) if took else None)
 
 
 def _training(run: Run, attempt: int, begin: float, end: float, kept: float) -> Counter[str]:
