@@ -1,7 +1,7 @@
 #!/bin/bash
 # Job grpo-qwen3-8b on site sunk. It needs no rlslurm to run.
 # rlslurm-inputs: {"site": "sunk", "job": "grpo-qwen3-8b"}
-# rlslurm-seal: format 1, version 0.2.0, sha256 46e23950c6511ff1
+# rlslurm-seal: format 2, version 0.2.0, sha256 9d26bb95d1bffdbf
 #SBATCH --job-name=grpo-qwen3-8b
 #SBATCH --nodes=1
 #SBATCH --time=10:00:00
@@ -14,116 +14,210 @@
 #SBATCH --comment=rlslurm:sunk/grpo-qwen3-8b
 #SBATCH --requeue
 #SBATCH --exclusive
+# shellcheck disable=SC2034,SC2317,SC2329 # Python reads many of the settings, and functions are called by name.
 set -euo pipefail
 
-# ---- Settings. To change one for good, edit the site or the job and render again.
-# The environment can set DATA_DIR, CHECKPOINT_DIR, CONTAINER_DIR, MODEL_DIR, RUN_DIR, RUN_SUFFIX,
-# RUN_NEW_DATA and WANDB_DIR. Arguments after the script's name go to the trainer.
-SITE_ROOT=.
-JOB_MODEL=Qwen/Qwen3-8B
-JOB_DATA=openai/gsm8k
-JOB_MORE_DATA=()
-JOB_COMMAND=(python3 -m verl.trainer.main_ppo)
-JOB_OVERRIDES=(
-  trainer.nnodes=1
-  trainer.n_gpus_per_node=8
-  'trainer.logger=[console,wandb]'
-  actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=32
-  actor_rollout_ref.rollout.log_prob_micro_batch_size_per_gpu=32
-  actor_rollout_ref.ref.log_prob_micro_batch_size_per_gpu=32
-  algorithm.adv_estimator=grpo
-  algorithm.use_kl_in_reward=False
-  data.train_batch_size=1024
-  data.max_prompt_length=512
-  data.max_response_length=1024
-  data.filter_overlong_prompts=True
-  data.truncation=error
-  actor_rollout_ref.model.use_remove_padding=True
-  actor_rollout_ref.model.enable_gradient_checkpointing=True
-  actor_rollout_ref.actor.optim.lr=1e-06
-  actor_rollout_ref.actor.ppo_mini_batch_size=256
-  actor_rollout_ref.actor.use_kl_loss=True
-  actor_rollout_ref.actor.kl_loss_coef=0.001
-  actor_rollout_ref.actor.kl_loss_type=low_var_kl
-  actor_rollout_ref.actor.entropy_coeff=0
-  actor_rollout_ref.actor.fsdp_config.param_offload=False
-  actor_rollout_ref.actor.fsdp_config.optimizer_offload=False
-  actor_rollout_ref.rollout.name=vllm
-  actor_rollout_ref.rollout.n=5
-  actor_rollout_ref.rollout.tensor_model_parallel_size=2
-  actor_rollout_ref.rollout.gpu_memory_utilization=0.6
-  actor_rollout_ref.ref.fsdp_config.param_offload=True
-  trainer.critic_warmup=0
-  trainer.project_name=verl_grpo_example_gsm8k
-  trainer.experiment_name=qwen3_8b_function_rm
-  trainer.total_epochs=1
-  trainer.test_freq=5
-  trainer.save_freq=2
-  trainer.max_actor_ckpt_to_keep=2
+# To change a setting for good, edit the site or the job and render again. The others have the runner's defaults.
+# The environment can set DATA_DIR, CHECKPOINT_DIR, CONTAINER_DIR, MODEL_DIR, RUN_DIR, RUN_SUFFIX, RUN_NEW_DATA and
+# WANDB_DIR. Arguments after the script's name go to the trainer.
+job() {
+  RUN_SITE=sunk
+  RUN_JOB=grpo-qwen3-8b
+  JOB_MODEL=Qwen/Qwen3-8B
+  JOB_DATA=openai/gsm8k
+  JOB_COMMAND=(python3 -m verl.trainer.main_ppo)
+  JOB_OVERRIDES=(
+    trainer.nnodes=1
+    trainer.n_gpus_per_node=8
+    'trainer.logger=[console,wandb]'
+    actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=32
+    actor_rollout_ref.rollout.log_prob_micro_batch_size_per_gpu=32
+    actor_rollout_ref.ref.log_prob_micro_batch_size_per_gpu=32
+    algorithm.adv_estimator=grpo
+    algorithm.use_kl_in_reward=False
+    data.train_batch_size=1024
+    data.max_prompt_length=512
+    data.max_response_length=1024
+    data.filter_overlong_prompts=True
+    data.truncation=error
+    actor_rollout_ref.model.use_remove_padding=True
+    actor_rollout_ref.model.enable_gradient_checkpointing=True
+    actor_rollout_ref.actor.optim.lr=1e-06
+    actor_rollout_ref.actor.ppo_mini_batch_size=256
+    actor_rollout_ref.actor.use_kl_loss=True
+    actor_rollout_ref.actor.kl_loss_coef=0.001
+    actor_rollout_ref.actor.kl_loss_type=low_var_kl
+    actor_rollout_ref.actor.entropy_coeff=0
+    actor_rollout_ref.actor.fsdp_config.param_offload=False
+    actor_rollout_ref.actor.fsdp_config.optimizer_offload=False
+    actor_rollout_ref.rollout.name=vllm
+    actor_rollout_ref.rollout.n=5
+    actor_rollout_ref.rollout.tensor_model_parallel_size=2
+    actor_rollout_ref.rollout.gpu_memory_utilization=0.6
+    actor_rollout_ref.ref.fsdp_config.param_offload=True
+    trainer.critic_warmup=0
+    trainer.project_name=verl_grpo_example_gsm8k
+    trainer.experiment_name=qwen3_8b_function_rm
+    trainer.total_epochs=1
+    trainer.test_freq=5
+    trainer.save_freq=2
+    trainer.max_actor_ckpt_to_keep=2
+  )
+  JOB_ENV=(
+    NCCL_SOCKET_IFNAME=eth0
+    NCCL_IB_HCA=ibp
+    UCX_TLS=tcp
+    UCX_NET_DEVICES=eth0
+    OMPI_MCA_coll_hcoll_enable=0
+    'PMIX_MCA_gds=^ds12'
+  )
+  IMAGE_ARGS=(VERL_VERSION=8fdc4d3f202f41461f4de9f42a637228e342668b)
+  IMAGE_SETUP=(
+    'git clone https://github.com/verl-project/verl.git /opt/verl'
+    $'git -C /opt/verl checkout "$VERL_VERSION"'
+    'pip install --no-deps click==8.1.7 "typing_extensions>=4.14,<5"'
+    'pip install --no-deps -e /opt/verl'
+  )
+  IMAGE_SOURCE=/opt/verl
+  IMAGE_REFERENCE=verlai/verl:app-verl0.5-transformers4.55.4-vllm0.10.0-mcore0.13.0-te2.2
+  JOB_WANDB=true
+  JOB_PHASES=(storage image data model ray train teardown)
+}
+
+# rlslurm-runner 0.2.0 3794d1325159eb39
+# From here on, this text is the same for every job of this workload on this kind of site.
+RUNNER_WORKLOAD=verl
+RUNNER_SCHEDULER=slurm
+RUNNER_RUNTIME=pyxis
+RUNNER_ACCELERATOR=nvidia
+WORKLOAD_KEYS=(
+  JOB_NODES=trainer.nnodes
+  SITE_DEVICES=trainer.n_gpus_per_node
+  JOB_TOTAL_STEPS=trainer.total_training_steps
 )
-JOB_ENV=(
-  NCCL_SOCKET_IFNAME=eth0
-  NCCL_IB_HCA=ibp
-  UCX_TLS=tcp
-  UCX_NET_DEVICES=eth0
-  OMPI_MCA_coll_hcoll_enable=0
-  'PMIX_MCA_gds=^ds12'
+WORKLOAD_MODEL_KEY=actor_rollout_ref.model.path
+WORKLOAD_DATA_KEYS=(data.train_files data.val_files)
+WORKLOAD_TAG=VERL_TAG
+WORKLOAD_ARGUMENT=VERL_VERSION
+CONVERTER_VERSION=2
+IMAGE=''
+PACKAGES=''
+HAS_ENGINE=false
+SHARED=(
+  RUNNER_WORKLOAD RUNNER_SCHEDULER RUNNER_RUNTIME RUNNER_ACCELERATOR WORKLOAD_KEYS WORKLOAD_MODEL_KEY
+  WORKLOAD_DATA_KEYS WORKLOAD_TAG WORKLOAD_ARGUMENT CONVERTER_VERSION IMAGE PACKAGES HAS_ENGINE JOB_TASK JOB_PHASES
+  RUN_SITE RUN_JOB JOB_MODEL JOB_MODEL_REVISION JOB_DATA JOB_CONVERTER JOB_NODES JOB_TOTAL_STEPS JOB_RUN_DIR
+  JOB_PARENT_RUN JOB_COMMAND JOB_OVERRIDES JOB_ENV JOB_SECRETS JOB_MORE_DATA JOB_CODE JOB_CODE_IN_SNAPSHOT JOB_PIP
+  JOB_DATA_RECIPE JOB_DATA_SUBFOLDERS JOB_RUN_PREFIX JOB_WANDB JOB_OFFLINE JOB_REQUEUES JOB_RETRIES JOB_SAVE_SECONDS
+  JOB_FIRST_STEP_TIMEOUT JOB_STEP_TIMEOUT JOB_REPORTS_STEPS JOB_IDLE_SECONDS IMAGE_REFERENCE IMAGE_FILE IMAGE_SOURCE
+  IMAGE_RECIPE IMAGE_ARGS IMAGE_SETUP IMAGE_ACTIVATE SITE_ROOT SITE_TMP SITE_DEVICES SITE_ARCHITECTURE SITE_TOOLKIT
+  SITE_INTERFACE SITE_VENV SITE_MODULES SITE_MOUNTS SITE_CONTAINER_FLAGS SITE_TRUSTED_USERS SITE_RAY_FLAGS SITE_FAULTS
+  SITE_PREPARE_OPTIONS SITE_MODEL_HUB SITE_PREPARE SITE_SIGNATURES SITE_CHECK_DEVICES SITE_CHECK_SHARED
+  SITE_CACHE_TIMEOUT SITE_RAY_CPUS SITE_RAY_TIMEOUT SITE_HEARTBEAT_TIMEOUT SITE_DASHBOARD SITE_TRUSTED_NETWORK
+  MERGE_NODES EVAL_WEIGHTS EVAL_RECIPE CALL_FOLDER CALL_KIT CALL_PYTHON EVAL_DATA VERL_EXAMPLE VERL_KEYS VERL_FORK
+  VERL_REWARD_KEYS VERL_REWARD_SETTINGS
 )
-IMAGE_ARGS=(VERL_VERSION=8fdc4d3f202f41461f4de9f42a637228e342668b)
-IMAGE_SETUP=(
-  'git clone https://github.com/verl-project/verl.git /opt/verl'
-  $'git -C /opt/verl checkout "$VERL_VERSION"'
-  'pip install --no-deps click==8.1.7 "typing_extensions>=4.14,<5"'
-  'pip install --no-deps -e /opt/verl'
-)
-IMAGE_ACTIVATE=()
-IMAGE_SOURCE=/opt/verl
-IMAGE_REFERENCE=verlai/verl:app-verl0.5-transformers4.55.4-vllm0.10.0-mcore0.13.0-te2.2
-IMAGE_RECIPE=()
-IMAGE_FILE=''
-JOB_NODES=1
-JOB_RUN_DIR=''
-JOB_RUN_PREFIX=run_
-JOB_PARENT_RUN=''
-JOB_SECRETS=()
-JOB_WANDB=true
-JOB_OFFLINE=true
-JOB_REQUEUES=100
-JOB_RETRIES=3
-JOB_SAVE_SECONDS=''
-JOB_FIRST_STEP_TIMEOUT=5400
-JOB_STEP_TIMEOUT=''
-JOB_REPORTS_STEPS=true
-JOB_FAULTS=$'{"yes":"Failed to start the grpc server|EADDRINUSE|failed to listen on any|\\\\[Errno 98\\\\]|ZMQError: Address already|Failed to bind the IP port|caught collective operation timeout|watchdog got stuck|Timed out waiting \\\\d+ms for|EI000[26]|Notify register times out|Getting socket times out|Got completion (?:from peer|with error)|ibv_modify_qp failed|HCCS LINK ERROR","elsewhere":"uncorrectable (?:ECC|NVLink) error|GPU is lost|fallen off the bus|busy or unavailable|HW Exception by GPU|\\\\bUCE ERROR|MULTI BIT ECC","never":"Too many open files|Could not override|(?:must|should) be divisible|(?:CUDA|HIP|NPU|[Ee]rror:) out of memory|running low on memory|illegal memory access|Memory access fault|MTE instruction is out|file write failed|iostream error|No space left on|quota exceeded"}'
-JOB_PROGRESS=$'\\bstep:(?P<step>\\d{1,12}) - |(?:^(?!.*\\(FullyAsync).*Total training steps|Rollouter] required_samples .* total_train_steps): (?P<total_steps>\\d{1,12})|Rollouter] (?:Total rollout steps: (?P<total_samples>\\d{1,12})|(?P<sampled_all>Streaming process completed))|(?P<saving>Force saving checkpoint)|View run .*?at:? (?P<wandb_url>https?://[!-~]{1,300})'
-JOB_DATA_RECIPE='{"sources":[{}],"program":"392e1942c5c5"}'
-JOB_DATA_SUBFOLDERS=(main)
-JOB_MODEL_RECIPE='{"hub":"huggingface","revision":"","skip":["onnx/*","original/*","runs/*","*.onnx","*.gguf","*.h5","*.msgpack"]}'
-SITE_DEVICES=8
-SITE_CHECK_DEVICES=true
-SITE_ARCHITECTURE=''
-SITE_INTERFACE=''
-SITE_TMP=/tmp
-SITE_MODULES=()
-SITE_VENV=''
-SITE_MOUNTS=()
-SITE_CONTAINER_FLAGS=()
-SITE_CHECK_SHARED=true
-SITE_TRUSTED_USERS=()
-SITE_CACHE_TIMEOUT=14400
-SITE_RAY_CPUS=128
-SITE_RAY_TIMEOUT=600
-SITE_RAY_FLAGS=()
-SITE_DASHBOARD=false
-SITE_TRUSTED_NETWORK=false
-RUN_FACTS='"format":1,"site":"sunk","job":"grpo-qwen3-8b","workload":"verl","scheduler":"slurm","nodes":1,"devices":8,"total_steps":null,"signatures":"","prepare":"job","prepare_options":[]'
-SHARED=(SITE_ROOT JOB_MODEL JOB_DATA JOB_MORE_DATA JOB_COMMAND JOB_OVERRIDES JOB_ENV IMAGE_ARGS IMAGE_SETUP
-  IMAGE_ACTIVATE IMAGE_SOURCE IMAGE_REFERENCE IMAGE_RECIPE IMAGE_FILE JOB_NODES JOB_RUN_DIR JOB_RUN_PREFIX
-  JOB_PARENT_RUN JOB_SECRETS JOB_WANDB JOB_OFFLINE JOB_REQUEUES JOB_RETRIES JOB_SAVE_SECONDS
-  JOB_FIRST_STEP_TIMEOUT JOB_STEP_TIMEOUT JOB_REPORTS_STEPS JOB_FAULTS JOB_PROGRESS JOB_DATA_RECIPE
-  JOB_DATA_SUBFOLDERS JOB_MODEL_RECIPE SITE_DEVICES SITE_CHECK_DEVICES SITE_ARCHITECTURE SITE_INTERFACE SITE_TMP
-  SITE_MODULES SITE_VENV SITE_MOUNTS SITE_CONTAINER_FLAGS SITE_CHECK_SHARED SITE_TRUSTED_USERS
-  SITE_CACHE_TIMEOUT SITE_RAY_CPUS SITE_RAY_TIMEOUT SITE_RAY_FLAGS SITE_DASHBOARD SITE_TRUSTED_NETWORK RUN_FACTS)
+
+defaults() {
+  JOB_TASK=train
+  JOB_PHASES=()
+  RUN_SITE=''
+  RUN_JOB=''
+  JOB_MODEL=''
+  JOB_MODEL_REVISION=''
+  JOB_DATA=''
+  JOB_CONVERTER=''
+  JOB_NODES=''
+  JOB_TOTAL_STEPS=''
+  JOB_RUN_DIR=''
+  JOB_PARENT_RUN=''
+  JOB_COMMAND=()
+  JOB_OVERRIDES=()
+  JOB_ENV=()
+  JOB_SECRETS=()
+  JOB_MORE_DATA=()
+  JOB_CODE=()
+  JOB_CODE_IN_SNAPSHOT=()
+  JOB_PIP=()
+  JOB_DATA_RECIPE='{"sources":[{}]}'
+  JOB_DATA_SUBFOLDERS=(main)
+  JOB_RUN_PREFIX=run_
+  JOB_WANDB=false
+  JOB_OFFLINE=true
+  JOB_REQUEUES=100
+  JOB_RETRIES=3
+  JOB_SAVE_SECONDS=''
+  JOB_FIRST_STEP_TIMEOUT=5400
+  JOB_STEP_TIMEOUT=''
+  JOB_REPORTS_STEPS=true
+  JOB_IDLE_SECONDS=''
+  IMAGE_REFERENCE=''
+  IMAGE_FILE=''
+  IMAGE_SOURCE=''
+  IMAGE_RECIPE=()
+  IMAGE_ARGS=()
+  IMAGE_SETUP=()
+  IMAGE_ACTIVATE=()
+  SITE_ROOT=.
+  SITE_TMP=/tmp
+  SITE_DEVICES=''
+  SITE_ARCHITECTURE=''
+  SITE_TOOLKIT=''
+  SITE_INTERFACE=''
+  SITE_VENV=''
+  SITE_MODULES=()
+  SITE_MOUNTS=()
+  SITE_CONTAINER_FLAGS=()
+  SITE_TRUSTED_USERS=()
+  SITE_RAY_FLAGS=()
+  SITE_FAULTS=()
+  SITE_PREPARE_OPTIONS=()
+  SITE_MODEL_HUB=huggingface
+  SITE_PREPARE=job
+  SITE_SIGNATURES=''
+  SITE_CHECK_DEVICES=true
+  SITE_CHECK_SHARED=true
+  SITE_CACHE_TIMEOUT=14400
+  SITE_RAY_CPUS=''
+  SITE_RAY_TIMEOUT=600
+  SITE_HEARTBEAT_TIMEOUT=180
+  SITE_DASHBOARD=false
+  SITE_TRUSTED_NETWORK=false
+  MERGE_NODES=''
+  EVAL_WEIGHTS=''
+  EVAL_RECIPE=''
+  CALL_FOLDER=''
+  CALL_KIT=''
+  CALL_PYTHON=''
+  EVAL_DATA=()
+  VERL_EXAMPLE=()
+  VERL_KEYS=''
+  VERL_FORK=false
+  VERL_REWARD_KEYS=()
+  VERL_REWARD_SETTINGS=()
+}
+
+# ---- Settings. Those in SHARED reach every Slurm step.
+share() { SHARED+=("$@"); }
+
+# settings::override KEY WORD…: the value of the last of these overrides that has the key, without its quotes.
+settings::override() {
+  local word value=
+  for word in "${@:2}"; do
+    if [[ $word =~ ^\+*"$1"=[\'\"]?(.*[^\'\"])[\'\"]?$ ]]; then value=${BASH_REMATCH[1]}; fi
+  done
+  printf '%s\n' "$value"
+}
+
+# The top has each value once, so a setting that is also one of the trainer's overrides is taken from there.
+settings::complete() {
+  local pair name
+  for pair in "${WORKLOAD_KEYS[@]}"; do
+    name=${pair%=*}
+    if [[ -z ${!name} ]]; then printf -v "$name" %s "$(settings::override "${pair#*=}" "${JOB_OVERRIDES[@]}")"; fi
+  done
+  if ((${#JOB_CODE_IN_SNAPSHOT[@]} == 0)); then JOB_CODE_IN_SNAPSHOT=("${JOB_CODE[@]}"); fi
+}
 
 # ---- The log, for people, and events.jsonl, for programs.
 log() { printf '[%(%F %T)T] %s\n' -1 "$*" >&2; }
@@ -133,6 +227,18 @@ die() {
   FAILURE=$1
   log "error: phase $PHASE on $NODE: $1"
   exit "${2:-1}"
+}
+
+# refuse PROBLEM FIX: the same, for a problem that `rlslurm` can also show before the queue.
+refuse() {
+  FIX=$2
+  die "$1; $2"
+}
+
+# missing WHAT: the same, for an input that a job which runs earlier could still make.
+missing() {
+  IS_MISSING=true
+  die "$1 does not exist"
 }
 
 # json TEXT…: JSON strings, with commas between them.
@@ -161,28 +267,29 @@ phase() {
 
 # ---- One attempt of a run: its directory, its record and its exit status.
 run::begin() {
-  RUN_ARGS=("$@") SUBMIT_DIR=$PWD PHASE=start NODE=${SLURMD_NODENAME:-$HOSTNAME}
-  ATTEMPT='' FAILURE='' SIGNAL='' FAULT='' REQUEUE='' CLEANUPS=() MOUNTS=() SRUN_FLAGS=()
+  RUN_ARGS=("$@") SUBMIT_DIR=$PWD PHASE=start NODE=${SLURMD_NODENAME:-$HOSTNAME} RUN_RESTARTS=${SLURM_RESTART_COUNT:-0}
+  ATTEMPT='' FAILURE='' SIGNAL='' FAULT=none NO_RETRY='' REQUEUE='' CLEANUPS=() MOUNTS=() SRUN_FLAGS=()
   trap run::end EXIT
   trap 'run::interrupt TERM' TERM HUP
   trap 'run::interrupt INT' INT
   trap : PIPE
   umask o-w
-  share RUN_ARGS SUBMIT_DIR PHASE ATTEMPT JOB_ID NODE NODES MOUNTS END_TIME
+  share RUN_ARGS SUBMIT_DIR PHASE ATTEMPT JOB_ID NODE NODES MOUNTS END_TIME RUN_RESTARTS RUN_HAS_TRAINED
   scheduler::begin
   local name given=''
-  for name in DATA_DIR CHECKPOINT_DIR CONTAINER_DIR MODEL_DIR WANDB_DIR CODE_DIR VERL_TAG VERL_VERSION; do
-    [[ -z ${!name:-} ]] || given+=,\"$name\":$(json "${!name}")
+  for name in DATA_DIR CHECKPOINT_DIR CONTAINER_DIR MODEL_DIR WANDB_DIR CODE_DIR $WORKLOAD_TAG $WORKLOAD_ARGUMENT; do
+    if [[ -n ${!name:-} ]]; then given+=,\"$name\":$(json "${!name}"); fi
   done
   RUN_IS_NAMED=${RUN_DIR:-}${RUN_SUFFIX:-}$JOB_RUN_DIR
   storage::name
   storage::create
   experiment::check
   run::record "${given#,}"
-  optional workload::begin
+  RUN_HAS_TRAINED=false
+  if experiment::has_trained; then RUN_HAS_TRAINED=true; fi
   credentials::load
   modules::load
-  optional code::begin
+  code::begin
 }
 
 # NFSv3 keeps a dead node's locks. So where the run's last job has ended, or is this one, a new file takes the lock's place.
@@ -203,12 +310,12 @@ run::lock() {
 
 run::record() {
   local -r log_file=$(readlink "/proc/$$/fd/2") stat=$(<"/proc/$$/stat")
-  local fields mode path tracked found=0
+  local fields mode
   run::lock
-  optional scheduler::claim
+  scheduler::claim
   touch "$RUN_DIR/events.jsonl"
   # A new job that is named by its id must not take over the run of an older job with the same id.
-  [[ ! -s $RUN_DIR/events.jsonl || -n $RUN_IS_NAMED ]] || ((${SLURM_RESTART_COUNT:-0})) ||
+  [[ ! -s $RUN_DIR/events.jsonl || -n $RUN_IS_NAMED ]] || ((RUN_RESTARTS)) ||
     die "$RUN_DIR is an earlier job's with the same id; give this one a RUN_SUFFIX or a --name"
   ATTEMPT=$(($(grep -c '"event":"start"' "$RUN_DIR/events.jsonl" || true) + 1))
   if ! cmp -s "$0" "$RUN_DIR/job.sbatch"; then
@@ -218,23 +325,47 @@ run::record() {
     [[ -z $mode ]] || chmod "$(printf %o $((8#$mode & ~$(umask))))" "$RUN_DIR/job.sbatch"
   fi
   if [[ ! -s $RUN_DIR/run.json ]]; then
-    printf '{%s,"job_id":"%s","created":%(%s)T}\n' "$RUN_FACTS" "$JOB_ID" -1 >"$RUN_DIR/.run.json"
+    run::facts >"$RUN_DIR/.run.json"
     mv "$RUN_DIR/.run.json" "$RUN_DIR/run.json"
   fi
   RUN_ID=$(cache::key "$(<"$RUN_DIR/run.json")") && share RUN_ID
   # `rlslurm status` follows these links to runs that are stored elsewhere.
   [[ $RUN_DIR == "$SUBMIT_DIR"/checkpoints/run_* || $JOB_RUN_PREFIX == tasks/* ]] ||
     { mkdir -p .rlslurm && ln -sfT "$RUN_DIR" ".rlslurm/$JOB_ID"; } 2>/dev/null || true
-  # The first attempt's number tells which checkpoints this run did not make.
-  tracked=$(grep -sxE '[0-9]+' "$RUN_DIR/latest_checkpointed_iteration.txt" || echo '*')
-  for path in "$RUN_DIR"/{global_step_*/data.pt,global_step_$tracked/actor,*/checkpoints/global_step_*/actor}; do
-    if [[ $path =~ .*/global_step_([1-9][0-9]{0,11})/ && -e $path ]] && ((BASH_REMATCH[1] > found)); then found=${BASH_REMATCH[1]}; fi
-  done
   read -ra fields <<<"${stat##*) }"
   event start "\"nodes\":[$(json "${NODES[@]}")],\"log\":$(json "$log_file"),\"dir\":$(json "$PWD"),\
-\"slurm_cluster\":$(json "${SLURM_CLUSTER_NAME:-}"),\"run_dir\":$(json "$RUN_DIR"),\"found\":$found,\
+\"slurm_cluster\":$(json "${SLURM_CLUSTER_NAME:-}"),\"run_dir\":$(json "$RUN_DIR"),\
 \"env\":{$1},\"args\":[$(json "${RUN_ARGS[@]}")],\"process\":\"$$:${fields[19]}\",\"queued\":${SUBMIT_TIME:-null}"
   log "job $JOB_ID, attempt $ATTEMPT, on ${NODES[*]}, in $RUN_DIR"
+}
+
+run::facts() {
+  local total=null workload=$RUNNER_WORKLOAD devices=$((${#NODES[@]} * SITE_DEVICES))
+  if [[ $JOB_TASK == @(prepare|merge) ]]; then workload=ray devices=0; fi # Their directories hold no trainer's files.
+  if [[ $JOB_TOTAL_STEPS =~ ^(0|[1-9][0-9]*)$ ]]; then total=$JOB_TOTAL_STEPS; fi
+  printf '{"format":1,"site":%s,"job":%s,"workload":"%s","scheduler":"%s","nodes":%d,"devices":%d,"total_steps":%s,' \
+    "$(json "$RUN_SITE")" "$(json "$RUN_JOB")" "$workload" "$RUNNER_SCHEDULER" "${#NODES[@]}" "$devices" "$total"
+  printf '"signatures":%s,"prepare":"%s","prepare_options":[%s],"job_id":"%s","created":%(%s)T}\n' \
+    "$(json "$SITE_SIGNATURES")" "$SITE_PREPARE" "$(json "${SITE_PREPARE_OPTIONS[@]}")" "$JOB_ID" -1
+}
+
+# Put the job back in the queue if the supervisor has asked for that. This fails if the scheduler refuses.
+run::requeue() {
+  local unfit=()
+  if [[ $FAULT == deadline ]]; then
+    REQUEUE=deadline
+  elif [[ $FAULT == none || -n $SIGNAL ]]; then
+    return 0
+  elif [[ -n $NO_RETRY ]]; then
+    log "not retrying: $NO_RETRY"
+    return 0
+  else
+    REQUEUE=fault
+  fi
+  if [[ $FAULT == node ]]; then read -ra unfit <<<"$NODE"; fi
+  if scheduler::requeue "${unfit[@]}"; then return 0; fi
+  REQUEUE='' FAILURE=${FAILURE:-the time limit was near, and the job could not be requeued}
+  return 1
 }
 
 run::interrupt() {
@@ -254,8 +385,7 @@ run::end() {
     log "error: phase $PHASE on $NODE: $FAILURE"
   fi
   for cleanup in "${CLEANUPS[@]}"; do "$cleanup"; done
-  [[ -z $FAULT || -n $SIGNAL ]] || retry::after_fault
-  [[ -z $REQUEUE ]] || retry::requeue || status=$((status ? status : 1))
+  run::requeue || status=$((status ? status : 1))
   event exit "\"status\":$status,\"signal\":\"$SIGNAL\",\"node\":\"$NODE\",\"message\":$(json "$FAILURE"),\
 \"requeue\":\"$REQUEUE\""
   if [[ -n $REQUEUE ]]; then log "requeued after attempt $ATTEMPT"
@@ -296,8 +426,9 @@ scheduler::begin() {
   [[ -n ${SLURM_JOB_ID:-} ]] || die "this script needs an allocation: submit it with sbatch"
   slurm::forget
   mapfile -t NODES < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
-  ((${#NODES[@]} == JOB_NODES)) ||
+  if [[ -n $JOB_NODES && $JOB_NODES != "${#NODES[@]}" ]]; then
     die "this script was made for $JOB_NODES node(s) and got ${#NODES[@]}; render it again with --nodes"
+  fi
   # SLURM_JOB_END_TIME is too new to rely on. A job without a limit has a word in place of its end.
   read -r listed SUBMIT_TIME END_TIME < <(SLURM_TIME_FORMAT=%s slurm::ask timeout 60 squeue -h -j "$SLURM_JOB_ID" \
     -o '%A %i %V %e' | sed -n "s/^$SLURM_JOB_ID //p") || true
@@ -309,19 +440,37 @@ scheduler::begin() {
   [[ -n $SUBMIT_TIME$END_TIME ]] || log "warning: Slurm did not say when this job ends, so it cannot save in time"
 }
 
-# scheduler::launch head|all COMMAND…
+# slurm::join COMMAND…: start a step on NODE from outside the job.
+slurm::join() {
+  local id=$JOB_ID
+  if [[ $id == *_* ]]; then id=$(squeue -h -j "$id" -o %A); fi # srun takes no array element's name.
+  srun --jobid="$id" --job-name=shell --overlap --nodes=1 --ntasks=1 --nodelist="$NODE" --export=ALL --mpi=none \
+    --quiet --disable-status ${TTY:+--pty} "${SRUN_FLAGS[@]}" "$@"
+}
+
+# slurm::never_began head|all: whether the end of the log shows that srun gave up for want of a controller.
+slurm::never_began() {
+  local said
+  [[ -f /dev/fd/2 ]] || return 1
+  said=$(tail -n 2 /dev/fd/2 | grep -aE 'Unable to (confirm allocation|create step)') || return 1
+  # A controller that has just restarted blames memory until it has heard from the node in --nodelist.
+  slurm::is_busy "$said" || [[ $1 == head && $said == *'Memory required by task'* ]]
+}
+
+# scheduler::launch head|all|join COMMAND…
 scheduler::launch() {
-  local where=(--nodes="${#NODES[@]}" --ntasks="${#NODES[@]}") status said tries=20
+  local where=(--nodes="${#NODES[@]}" --ntasks="${#NODES[@]}") status tries=20
+  if [[ $1 == join ]]; then
+    slurm::join "${@:2}"
+    return
+  fi
   [[ $1 == all ]] || where=(--nodes=1 --ntasks=1 --nodelist="${NODES[0]}" --input=none)
   # Since Slurm 22.05 a step no longer inherits the job's CPUs per task.
   until timeout --foreground "${STEP_TIMEOUT:-0}" srun --job-name="$PHASE" "${where[@]}" --ntasks-per-node=1 \
     --cpus-per-task="${SLURM_CPUS_PER_TASK:-${SLURM_CPUS_ON_NODE:-1}}" --overlap --export=ALL \
     --kill-on-bad-exit=1 --wait=0 --mpi=none "${SRUN_FLAGS[@]}" "${@:2}"; do
     status=$?
-    # The end of the log tells whether the step never began, for want of a controller. One that has just restarted
-    # blames memory until it has heard from the node in --nodelist.
-    { ((--tries)) && [[ -f /dev/fd/2 ]] && said=$(tail -n 2 /dev/fd/2 | grep -aE 'Unable to (confirm allocation|create step)') &&
-      { slurm::is_busy "$said" || [[ $1 == head && $said == *'Memory required by task'* ]]; }; } || return "$status"
+    if ((--tries == 0)) || ! slurm::never_began "$1"; then return "$status"; fi
     log "waiting for Slurm's controller"
     sleep 5
   done
@@ -330,7 +479,7 @@ scheduler::launch() {
 # scheduler::has_left JOB: whether it is certain that JOB runs nowhere else. Where Slurm does not answer, it is not.
 scheduler::has_left() {
   local said
-  [[ $1 != "$JOB_ID" ]] || return $((${SLURM_RESTART_COUNT:-0} == 0)) # Unless requeued, it is a script beside this one.
+  [[ $1 != "$JOB_ID" ]] || return $((RUN_RESTARTS == 0)) # Unless requeued, it is a script beside this one.
   [[ $1 =~ ^[0-9]+(_[0-9]+)?$ ]] || return 1
   if said=$(timeout 60 squeue -h -j "$1" -t pending,configuring,running,suspended,stopped,completing -o %T 2>&1); then
     [[ -z $said ]]
@@ -363,7 +512,7 @@ scheduler::requeue() {
     excluded=$(slurm::ask squeue -h -j "$JOB_ID" -o %x) && excluded=${excluded:+$excluded,}$(IFS=, && echo "$*")
     # Slurm would keep a job that can never fit in the queue for ever.
     ! all=$(slurm::ask sinfo -h -N -p "$SLURM_JOB_PARTITION" -o %N) ||
-      (($(sort -u <<<"$all" | grep -cvxFf <(scontrol show hostnames "$excluded")) >= JOB_NODES)) ||
+      (($(sort -u <<<"$all" | grep -cvxFf <(scontrol show hostnames "$excluded")) >= ${#NODES[@]})) ||
       { log "not retrying: without $excluded the partition has too few nodes" && return 1; }
   fi
   # Slurm may have done it, though its answer was lost.
@@ -379,21 +528,15 @@ credentials::load() {
   local host=${WANDB_BASE_URL:-api.wandb.ai} name
   [[ -n ${HF_TOKEN:-} || ! -r $token ]] || HF_TOKEN=$(<"$token")
   host=${host#*://}
-  [[ -n ${WANDB_API_KEY:-} || ! -r $netrc ]] || WANDB_API_KEY=$(tr -s '[:space:]' '\n' <"$netrc" | awk -v host="${host%%/*}" \
-    'last == "machine" { here = $0 == host } here && last == "password" { print } { last = $0 }' | tail -n 1)
-  PASSED=(RLSLURM_CODE RLSLURM_PROGRAMS)
+  if [[ -z ${WANDB_API_KEY:-} && -r $netrc ]]; then
+    WANDB_API_KEY=$(tr -s '[:space:]' '\n' <"$netrc" | awk -v host="${host%%/*}" \
+      'last == "machine" { here = $0 == host } here && last == "password" { print } { last = $0 }' | tail -n 1)
+  fi
+  PASSED=(RLSLURM_CODE_{0..9})
   for name in "${JOB_SECRETS[@]}" "${!WANDB_@}" HF_TOKEN HF_ENDPOINT {http,https,no}_proxy {HTTP,HTTPS,NO}_PROXY; do
     if [[ -n ${!name:-} ]]; then export "${name?}" && PASSED+=("$name"); else unset "$name"; fi
   done
   share PASSED
-}
-
-# One run keeps one W&B run through all its attempts.
-wandb::activate() {
-  export WANDB_DIR WANDB_RESUME=${WANDB_RESUME:-allow} WANDB_RUN_ID=${WANDB_RUN_ID:-$RUN_ID}
-  [[ -z ${WANDB_API_KEY:-}${WANDB_MODE:-} ]] || return 0
-  export WANDB_MODE=offline
-  ((RANK)) || [[ $JOB_WANDB == false ]] || log "no WANDB_API_KEY: W&B logs offline, to $WANDB_DIR/wandb"
 }
 
 # ---- Environment modules. Steps inherit what they set.
@@ -407,13 +550,8 @@ modules::load() {
   set -eu
 }
 
-# ---- Steps: a function of this script, run on nodes, inside the image. Functions and settings
-# travel in the environment, so that no node waits for a file to appear on shared storage.
-share() { SHARED+=("$@"); }
-
-# optional FUNCTION: call it, if this script has it.
-optional() { if declare -F "$1" >/dev/null; then "$1"; fi; }
-
+# ---- Slurm steps: a function of this script, run on nodes, inside the image. Functions and settings travel in the
+# environment, so that no node waits for a file to appear on shared storage.
 # step::run head|all FUNCTION [ARG…]
 step::run() {
   STEP_DIR=$SITE_TMP/rl-$(od -An -N3 -tx1 /dev/urandom | tr -d ' ') STEP_NODES=$1
@@ -423,15 +561,21 @@ step::run() {
   step::launch "$1" step::enter "${@:2}"
 }
 
-# step::launch head|all FUNCTION [ARG…]: the same outside the image, unless SRUN_FLAGS name one.
+# step::launch head|all|join FUNCTION [ARG…]: the same outside the image, unless SRUN_FLAGS name one.
 step::launch() {
+  local parts i
   # shellcheck disable=SC2016 # The step's own shell expands this.
-  STEP_SHELL=(bash -c 'set -euo pipefail; eval "$RLSLURM_CODE"; "$@"' rlslurm)
-  # In two variables, since one holds 128 KB at most.
-  RLSLURM_CODE=$(declare -p SHARED STEP_SHELL STEP_DIR STEP_NODES "${SHARED[@]}" 2>/dev/null || true
-    unset -f programs::write && declare -f) RLSLURM_PROGRAMS=$(declare -f programs::write) \
-    scheduler::launch "$1" "${STEP_SHELL[@]}" "${@:2}"
+  STEP_SHELL=(bash -c 'set -euo pipefail; declare +x STEP_CODE="$(printenv "${!RLSLURM_CODE_@}" | base64 -d)"
+    eval "$STEP_CODE"; "$@"' rlslurm)
+  # Linux limits each variable to 128 KB.
+  # shellcheck disable=SC2207
+  parts=($({ step::settings && declare -f; } | base64 -w 100000))
+  ((${#parts[@]} <= 10)) || die "the script and its arguments have more than 750 KB together"
+  for i in {0..9}; do local -x "RLSLURM_CODE_$i=${parts[i]:-}"; done
+  scheduler::launch "$1" "${STEP_SHELL[@]}" "${@:2}"
 }
+
+step::settings() { declare -p SHARED STEP_SHELL STEP_DIR STEP_NODES "${SHARED[@]}" 2>/dev/null || true; }
 
 step::enter() {
   scheduler::identify
@@ -444,8 +588,8 @@ step::main() {
   mkdir -m 700 "$STEP_DIR" || die "cannot create $STEP_DIR; set node.tmp to a local directory"
   trap step::clean EXIT
   trap 'exit 143' TERM HUP INT
-  (cd "$STEP_DIR" && eval "$RLSLURM_PROGRAMS" && programs::write)
-  export -n RLSLURM_PROGRAMS
+  unset "${!RLSLURM_CODE_@}"
+  (cd "$STEP_DIR" && files::write)
   ulimit -Sn "$(ulimit -Hn)" -Su "$(ulimit -Hu)" || true
   # Variables are set here, not in the batch script, where an image's own values would beat them.
   export RLSLURM_STEP=$STEP_DIR TMPDIR=$STEP_DIR PYTHONUNBUFFERED=1 RUN_DIR
@@ -460,12 +604,26 @@ step::main() {
   runtime::activate
   eval "$(printf '%s\n' "${IMAGE_ACTIVATE[@]}")"
   scheduler::activate
-  ((${#JOB_ENV[@]} == 0)) || export "${JOB_ENV[@]}"
-  [[ ! -d $STEP_DIR/plugins ]] || export PYTHONPATH=$STEP_DIR/plugins${PYTHONPATH:+:$PYTHONPATH}
+  if ((${#JOB_ENV[@]})); then export "${JOB_ENV[@]}"; fi
+  if [[ -d $STEP_DIR/plugins ]]; then export PYTHONPATH=$STEP_DIR/plugins${PYTHONPATH:+:$PYTHONPATH}; fi
   set -u
-  optional packages::activate
-  optional code::activate
+  packages::activate
+  code::activate
+  share NODE RANK NODE_INTERFACE
+  step::save
   "${@:3}"
+}
+
+# Leave the settings for the Python programs, and the functions for those that call back into bash.
+step::save() {
+  local name all words
+  for name in "${SHARED[@]}" STEP_DIR; do
+    all="${name}[@]"
+    words=("${!all}")
+    printf '%s\0' "$name" "${#words[@]}" "${words[@]}"
+  done >"$STEP_DIR/settings"
+  unset -f files::write
+  { step::settings && declare -f; } >"$STEP_DIR/functions"
 }
 
 step::clean() {
@@ -477,7 +635,8 @@ step::clean() {
   rm -rf "$STEP_DIR"
 }
 
-program() { python3 "$STEP_DIR/programs/$1" "${@:2}"; }
+# program MODULE [ARG…]: call the `main` of one of the Python modules at the end of this script.
+program() { python3 "$STEP_DIR/lib" "$@"; }
 
 # ---- What is made from private files is private too.
 # access::closed FOLDER DEPTH PATH…: print o or go, as chmod names those who can enter FOLDER but not read each PATH.
@@ -586,6 +745,11 @@ cache::stamp() { find -L "$1" -name .git -prune -o -type f -printf '%p %s %T@\n'
 cache::ensure() {
   local -r entry=$1
   local lock status=0
+  if [[ $JOB_TASK == locate ]]; then
+    locate::answer entry "$entry"
+    storage::trust "$entry"
+    return
+  fi
   event cache "\"path\":$(json "$entry")"
   # `rlslurm cache` takes this file's time for the last use, and deletes nothing while a job holds its lock.
   [[ ${entry%/*} != @("$CONTAINER_DIR"|"$DATA_DIR"|"$MODEL_DIR") ]] ||
@@ -595,7 +759,8 @@ cache::ensure() {
     { exec {lock}>>"$entry.lock" || exec {lock}<"$entry.lock"; } 2>/dev/null || die "cannot write to ${entry%/*}"
     cache::lock -x || status=$?
     ((status)) || [[ -e $entry ]] || rm -rf "$entry".partial.* 2>/dev/null || true
-    ((status != 2)) || cache::lock -s || (($? == 1)) || log "this file system has no locks, so another job may build $entry too"
+    ((status != 2)) || cache::lock -s || (($? == 1)) ||
+      log "this file system has no locks, so another job may build $entry too"
     # Writing to the directory also drops NFS's cached answer that the entry is missing.
     PARTIAL=$(mktemp -d "$entry.partial.job${JOB_ID}_XXXXXX") || die "cannot write to ${entry%/*}"
     touch "$PARTIAL/mine"
@@ -638,7 +803,7 @@ cache::build() {
   STEP_TIMEOUT=$SITE_CACHE_TIMEOUT "${@:2}" "$PARTIAL/new" || status=$?
   ((status != 124)) || die "building $1 took more than $SITE_CACHE_TIMEOUT s (storage.cache_timeout)"
   ((status == 0)) || [[ -e $1 ]] || die "building $1 failed with status $status"
-  who=$(access::closed "${1%/*}" 2 "${@:2}" "$([[ $1 != "${IMAGE:-}" ]] || echo "${IMAGE_FILE:-}")")
+  who=$(access::closed "${1%/*}" 2 "${@:2}" "$([[ $1 != "$IMAGE" ]] || echo "$IMAGE_FILE")")
   [[ -z $who ]] || chmod -f "$who=" "$PARTIAL/new" || [[ -e $1 ]] || die "cannot close $1 to other users"
   # Where locks do not reach across nodes, another job may have swept this build away.
   { [[ -e $PARTIAL/mine ]] && mv -nT "$PARTIAL/new" "$1"; } || [[ -e $1 ]] || die "the build left no $1"
@@ -654,25 +819,22 @@ experiment::has_trained() {
 }
 
 experiment::has_begun() {
-  [[ $JOB_REPORTS_STEPS == false ]] || ((${SLURM_RESTART_COUNT:-0})) || experiment::has_trained
+  [[ $JOB_REPORTS_STEPS == false ]] || ((RUN_RESTARTS)) || experiment::has_trained
 }
 
-# experiment::given KEY_PATTERN: the value of the last override of such a key.
-experiment::given() {
-  local word value=
-  for word in "${JOB_OVERRIDES[@]}" "${RUN_ARGS[@]}"; do
-    if [[ $word =~ ^\+*($1)=[\'\"]?(.*[^\'\"])[\'\"]?$ ]]; then value=${BASH_REMATCH[2]}; fi
-  done
-  printf '%s\n' "$value"
+experiment::given() { settings::override "$1" "${JOB_OVERRIDES[@]}" "${RUN_ARGS[@]}"; }
+
+experiment::data_files() {
+  local key
+  for key in "${WORKLOAD_DATA_KEYS[@]}"; do experiment::given "$key"; done
 }
 
 # Three lines: the model's name; and, once it is on disk, its folder and a hash of samples of its files.
 experiment::model() {
-  local name folder file size part revision=
-  name=$(experiment::given 'actor_rollout_ref.model.path|actor.model.model_path')
+  local name folder file size part
+  name=$(experiment::given "$WORKLOAD_MODEL_KEY")
   folder=${name:-${MODEL_PATH:-$JOB_MODEL}}
-  if [[ $JOB_MODEL_RECIPE =~ \"revision\":\"([^\"]*) ]]; then revision=${BASH_REMATCH[1]}; fi
-  printf '%s\n' "${name:-$JOB_MODEL}@$revision"
+  printf '%s\n' "${name:-$JOB_MODEL}@$JOB_MODEL_REVISION"
   if [[ ! -f $folder/config.json ]]; then printf '\n\n' && return; fi
   realpath -- "$folder"
   {
@@ -686,10 +848,11 @@ experiment::model() {
 
 # A model whose files are the same may have moved, or been downloaded again.
 experiment::check_model() {
-  local was now
+  local models was now
   if [[ ! -s $RUN_DIR/inputs/model ]]; then
-    if experiment::has_trained && (($(grep -hs ^JOB_MODEL= "$0" "$RUN_DIR/job.sbatch" | uniq | wc -l) > 1)); then
-      die "the run in $RUN_DIR has trained another model; start a new run for $JOB_MODEL"
+    models=$(sed -n 's/^ *JOB_MODEL=//p' "$0" "$RUN_DIR/job.sbatch" 2>/dev/null | uniq | wc -l) || models=0
+    if experiment::has_trained && ((models > 1)); then
+      refuse "the run in $RUN_DIR has trained another model" "start a new run for $JOB_MODEL"
     fi
     return 0
   fi
@@ -697,18 +860,18 @@ experiment::check_model() {
   mapfile -t now < <(experiment::model)
   if [[ -n ${was[2]} && -n ${now[2]} ]]; then
     [[ ${was[2]} == "${now[2]}" || ${was[0]%@*} != "${now[0]%@*}" ]] ||
-      die "the run in $RUN_DIR has trained another model: the files of ${now[0]%@} have changed; restore them, or start a new run"
+      refuse "the run in $RUN_DIR has trained another model: the files of ${now[0]%@} have changed" \
+        "restore them, or start a new run"
     [[ ${was[2]} == "${now[2]}" && (${was[0]} == "${now[0]}" || ${was[1]} == "${now[1]}" || ! -e ${was[1]}) ]]
   else
     [[ ${was[0]} == "${now[0]}" || (${was[0]%@*} == "${now[0]%@*}" && ! -e ${was[1]}) ]]
-  fi || die "the run in $RUN_DIR has trained another model, ${was[0]%@}; start a new run for ${now[0]%@}"
+  fi || refuse "the run in $RUN_DIR has trained another model, ${was[0]%@}" "start a new run for ${now[0]%@}"
 }
 
-# What the job says of its data, but for the converter's version.
+# What the job says of its data, but for the converter's version, which a recipe of format 1 holds.
 experiment::data() {
-  printf '%s\n' "$JOB_DATA" "${JOB_MORE_DATA[@]}" "${JOB_DATA_RECIPE/\"program\":\"????????????\"/}"
-  experiment::given data.train_files
-  experiment::given data.val_files
+  printf '%s\n' "$JOB_DATA" "${JOB_MORE_DATA[@]}" "${JOB_DATA_RECIPE/,\"program\":\"????????????\"/}"
+  experiment::data_files
 }
 
 # RUN_NEW_DATA asks for the data to be read again, once in a job.
@@ -722,7 +885,8 @@ experiment::check() {
   experiment::check_model
   if [[ -s $RUN_DIR/inputs/source ]] && experiment::keeps_data &&
     [[ $(tail -n +2 "$RUN_DIR/inputs/source") != "$(experiment::data)" ]]; then
-    die "the run in $RUN_DIR has trained on other data; to change it, give resume --new-data, or sbatch RUN_NEW_DATA=1"
+    refuse "the run in $RUN_DIR has trained on other data" \
+      "to change it, give resume --new-data, or sbatch RUN_NEW_DATA=1"
   fi
 }
 
@@ -769,14 +933,13 @@ experiment::record() {
   for name in source data files; do
     if [[ -e $inputs/$name ]]; then mkdir -p "$inputs/before-$ATTEMPT" && mv "$inputs/$name" "$inputs/before-$ATTEMPT"; fi
   done
-  if [[ -v DATA_PATH ]]; then
+  if [[ -n $JOB_DATA ]]; then
     rm -rf "$inputs/.data"
     cp -al "$DATA_PATH" "$inputs/.data" 2>/dev/null || cp -aT --remove-destination "$DATA_PATH" "$inputs/.data"
     experiment::close "$inputs/.data" "$DATA_PATH"
     mv "$inputs/.data" "$inputs/data"
   fi
-  mapfile -t files < <({ experiment::given data.train_files && experiment::given data.val_files; } |
-    tr "[],'\"" '\n' | sed -E 's/^ +| +$//g; /^$/d')
+  mapfile -t files < <(experiment::data_files | tr "[],'\"" '\n' | sed -E 's/^ +| +$//g; /^$/d')
   if ((${#files[@]})); then mkdir "$inputs/files" && experiment::close "$inputs/files" "${files[@]/#\~/"${HOME:-}"}"; fi
   { echo "$JOB_ID" && experiment::data; } >"$inputs/.source" && mv "$inputs/.source" "$inputs/source"
 }
@@ -788,19 +951,31 @@ setup::script() {
   printf '%s\n' "${IMAGE_SETUP[@]}"
 }
 
+# ---- An image from a Dockerfile. IMAGE_RECIPE is the repository, the commit, the file and its context.
+# dockerfile::build FOLDER: set ENGINE, and BUILT to the image's name in that engine's store.
+dockerfile::build() {
+  local -r clone=$1/clone
+  if [[ $HAS_ENGINE == false ]]; then
+    for ENGINE in docker podman ''; do "$ENGINE" info &>/dev/null && break; done
+  fi
+  [[ -n $ENGINE ]] || die "a Dockerfile needs Docker or Podman, and this node can run neither. Build the image \
+elsewhere, and name its file in the site: [images.WORKLOAD] file"
+  BUILT=localhost/rlslurm-base:$(cache::key "${IMAGE_RECIPE[@]}" "${IMAGE_ARGS[@]}")
+  git clone --quiet --no-checkout -- "${IMAGE_RECIPE[0]}" "$clone"
+  git -C "$clone" checkout --quiet --detach "${IMAGE_RECIPE[1]}"
+  git -C "$clone" submodule --quiet update --init --recursive
+  # Podman's own format would ignore the Dockerfile's SHELL lines.
+  BUILDAH_FORMAT=docker "$ENGINE" build --network=host --force-rm --tag "$BUILT" --file "$clone/${IMAGE_RECIPE[2]}" \
+    "${IMAGE_ARGS[@]/#/--build-arg=}" "$clone/${IMAGE_RECIPE[3]}"
+}
+
 # ---- What all container runtimes share: the image's place in the cache, its mounts and its start.
 # container::ensure SUFFIX: set IMAGE, building it with runtime::build where that is needed.
 container::ensure() {
-  container::image "$1"
-  optional packages::ensure
-}
-
-container::image() {
   local stamp='' name
-  workload::image
-  share IMAGE
+  container::apply_environment
   if [[ -n $IMAGE_FILE ]]; then
-    [[ -e $IMAGE_FILE ]] || die "the image $IMAGE_FILE does not exist"
+    [[ -e $IMAGE_FILE ]] || missing "the image $IMAGE_FILE"
     IMAGE_FILE=$(realpath -- "$IMAGE_FILE") IMAGE=$IMAGE_FILE
     # Only Docker and Podman can run an archive as it is.
     ((${#IMAGE_SETUP[@]})) || [[ $IMAGE == *.tar && $1 != tar ]] || { log "using $IMAGE" && return; }
@@ -810,6 +985,19 @@ container::image() {
   IMAGE=$CONTAINER_DIR/${name//[^[:alnum:]._-]/_}-$(cache::key "$IMAGE_REFERENCE" "${IMAGE_RECIPE[@]}" "$stamp" \
     "$(setup::script)" "$(uname -m)").$1
   cache::ensure "$IMAGE" runtime::build
+}
+
+# The user's environment can replace the image's tag, and one of its build arguments.
+container::apply_environment() {
+  local i
+  if [[ -n $WORKLOAD_TAG && -n ${!WORKLOAD_TAG:-} && $IMAGE_REFERENCE =~ ^(.*/)?[^/:@]+ ]]; then
+    IMAGE_REFERENCE=${BASH_REMATCH[0]}:${!WORKLOAD_TAG}
+  fi
+  for i in "${!IMAGE_ARGS[@]}"; do
+    if [[ ${IMAGE_ARGS[i]} == "$WORKLOAD_ARGUMENT"=* && -n ${!WORKLOAD_ARGUMENT:-} ]]; then
+      IMAGE_ARGS[i]=$WORKLOAD_ARGUMENT=${!WORKLOAD_ARGUMENT}
+    fi
+  done
 }
 
 # container::needs RUNTIME: set BINDS (SOURCE:TARGET[:ro]), and what the accelerator asks of the runtime.
@@ -833,6 +1021,8 @@ container::needs() {
 
 # For a runtime that passes on the job's variables: these describe the host's Python, or would bring it back.
 container::forget_python() { unset PYTHON{PATH,HOME} VIRTUAL_ENV "${!CONDA_@}" BASH_ENV; }
+
+runtime::mounts() { :; }
 
 runtime::activate() {
   export PYTHONNOUSERSITE=1 HF_HOME=$MODEL_DIR/huggingface HOME=$STEP_DIR
@@ -888,7 +1078,7 @@ runtime::flags() {
   # lists, which Slurm sets in the step, go that way. The other values are put over the image's own by runtime::enter.
   for name in "${DEVICE_LISTS[@]}"; do [[ ${!name:-} == *$'\n'* ]] || lists+=("$name"); done
   RLSLURM_PASSED=$(for name in "${PASSED[@]}" RAY_AUTH_{TOKEN,MODE}; do
-    [[ $name == RLSLURM_@(CODE|PROGRAMS) || ! -v $name ]] || printf 'export %q\n' "$name=${!name}"
+    [[ $name == RLSLURM_CODE_* || ! -v $name ]] || printf 'export %q\n' "$name=${!name}"
   done)
   export RLSLURM_PASSED
   pyxis::environment
@@ -904,49 +1094,136 @@ runtime::enter() {
   "$@"
 }
 
-# ---- The data set, as the parquet files that the trainer reads.
+# ---- The job's own code: the snapshot that CODE_DIR names, or else the checkout as it is.
+code::begin() {
+  local path
+  ((${#JOB_CODE[@]})) || return 0
+  CODE=() CODE_HOME=$SUBMIT_DIR
+  [[ -z ${CODE_DIR:-} ]] || JOB_CODE=("${JOB_CODE_IN_SNAPSHOT[@]/#/"$CODE_DIR"/}")
+  for path in "${JOB_CODE[@]}"; do
+    [[ -e $path || $JOB_RUN_PREFIX != tasks/* ]] || continue # Preparing and merging can do without it.
+    [[ -e $path ]] || die "the job's code, $path, does not exist${CODE_DIR:+; CODE_DIR must be its snapshot}"
+    path=$(realpath -s -- "$path") && CODE+=("$path")
+    [[ $path != *:* ]] || die "PYTHONPATH cannot hold $path, which has a : in it"
+    [[ -d $path ]] || path=${path%/*}
+    [[ -n ${CODE_DIR:-} || ($path/ == "$SUBMIT_DIR"/* && ! -L $path) ]] || storage::expose "$path"
+  done
+  share CODE CODE_HOME CODE_DIR
+  [[ -n ${CODE_DIR:-} ]] || return 0
+  CODE_DIR=$(realpath -s -- "$CODE_DIR") CODE_HOME=$RUN_DIR/work CODE_LINKS=()
+  MOUNTS+=("$CODE_DIR:ro") CLEANUPS+=(code::unlink)
+  code::overlay "$CODE_DIR" "$SUBMIT_DIR" "$CODE_HOME"
+  log "using the code in $CODE_DIR"
+}
+
+# Python and Ray import from the working directory first. So that is a folder of links: to the snapshot's files,
+# and to all else in the project. code::overlay SNAPSHOT PROJECT FOLDER
+code::overlay() {
+  local path name links=()
+  mkdir -p "$3"
+  for path in "$1"/{*,.[!.]*} "$2"/{*,.[!.]*}; do
+    name=${path##*/}
+    [[ -e $path && ($path == "$1/$name" || ! -e $1/$name) ]] || continue
+    if [[ -d $1/$name && -d $2/$name && ! -f $path/__init__.py && ! -L $3/$name ]]; then
+      code::overlay "$path" "$2/$name" "$3/$name"
+    elif [[ -L $3/$name || ! -e $3/$name ]]; then
+      links+=("$path") CODE_LINKS+=("$3/$name")
+    fi
+  done
+  ((${#links[@]} == 0)) || printf '%s\0' "${links[@]}" | xargs -0 ln -sf -t "$3"
+}
+
+# Only what the job wrote stays, so that a copy of the run does not follow links into the whole project.
+code::unlink() {
+  local link
+  for link in "${CODE_LINKS[@]}"; do [[ ! -L $link ]] || printf '%s\0' "$link"; done | xargs -0 rm -f
+  find "$CODE_HOME" -type d -empty -delete
+}
+
+# Python gets the folder that holds each file or package, and any other folder itself, or its src.
+code::activate() {
+  local path roots=
+  ((${#JOB_CODE[@]})) || return 0
+  [[ $PHASE != image ]] || return 0 # What is cached must not depend on this code.
+  for path in "${CODE[@]}"; do
+    [[ -d $path ]] || path=${path%/*}
+    while [[ -f $path/__init__.py && -n $path ]]; do path=${path%/*}; done
+    [[ ! -d $path/src ]] || roots+=$path/src:
+    roots+=$path:
+  done
+  export PYTHONPATH=$roots${CODE_DIR:-$SUBMIT_DIR}${PYTHONPATH:+:$PYTHONPATH}
+  [[ $IMAGE_SOURCE != ../* ]] || IMAGE_SOURCE=$SUBMIT_DIR/$IMAGE_SOURCE
+  cd "$CODE_HOME" || die "this node cannot see $CODE_HOME; is it on shared storage?"
+}
+
+# ---- The job's pip packages: a cached folder that lies over the image's or the environment's own.
+packages::ensure() {
+  ((${#JOB_PIP[@]})) || return 0
+  local base=$IMAGE$SITE_VENV${SITE_MODULES[*]} entry
+  [[ -n $base ]] || base=$(command -v python3 || true)
+  [[ -z $IMAGE_FILE ]] || base+=$(cache::stamp "$IMAGE_FILE")
+  entry=$CONTAINER_DIR/packages-$(cache::key "$base" "${IMAGE_ACTIVATE[@]}" "${JOB_PIP[@]}" "$(uname -m)")
+  cache::ensure "$entry" step::run head program runner.packages "${JOB_PIP[@]}"
+  PACKAGES=$entry
+}
+
+packages::activate() {
+  if [[ -n $PACKAGES ]]; then export PYTHONPATH=$PACKAGES${PYTHONPATH:+:$PYTHONPATH} PATH=$PACKAGES/bin:$PATH; fi
+}
+
+# ---- The data set, as the parquet files that the trainer reads. An evaluation may have a second one.
 data::ensure() {
-  local name places origin origins=() stamp=
-  if experiment::find_data; then return; fi
-  for origin in "$JOB_DATA" "${JOB_MORE_DATA[@]}"; do
+  if [[ -n $JOB_DATA ]] && ! experiment::find_data; then
+    data::convert DATA_PATH "$JOB_CONVERTER" "$JOB_DATA_RECIPE" "$JOB_DATA" "${JOB_MORE_DATA[@]}"
+  fi
+  if ((${#EVAL_DATA[@]})); then data::convert EVAL_DATA_PATH '' "$EVAL_RECIPE" "${EVAL_DATA[@]}"; fi
+}
+
+# data::convert VARIABLE CONVERTER RECIPE SOURCE…: set VARIABLE to the cache entry, and build that if it is missing.
+# CONVERTER is empty, except in a run of format 1. That keeps its own converter, and so its own test rows.
+data::convert() {
+  local name places origin origins=() stamp='' convert=(program runner.data.convert) version=("$CONVERTER_VERSION")
+  if [[ -n $2 ]]; then convert=(data::convert_with "$2") version=(); fi
+  for origin in "${@:4}"; do
     if [[ -e $origin && $origin != generated ]]; then
       origin=$(realpath -- "$origin") places=("$origin")
       for name in "${JOB_DATA_SUBFOLDERS[@]}"; do [[ ! -d $origin/$name ]] || places+=("$origin/$name"); done
-      stamp+=$(data::stamp "${places[@]}")
+      if [[ -n $2 ]]; then stamp+=$(cache::stamp "$origin"); else stamp+=$(data::stamp "${places[@]}"); fi
       storage::expose "${places[@]}"
     elif [[ $origin =~ ^[/.]|\.(csv|tsv|jsonl?|parquet)$ ]]; then
-      die "the data, $origin, does not exist"
+      missing "the data, $origin,"
     fi
     origins+=("$origin")
   done
-  DATA_PATH=$DATA_DIR/$(basename -- "${origins[0]}")-$(cache::key "${origins[@]}" "$stamp" "$JOB_DATA_RECIPE")
-  share DATA_PATH
-  cache::ensure "$DATA_PATH" step::run head program dataset.py "$JOB_DATA_RECIPE" "${origins[@]}"
+  name=$(basename -- "${origins[0]}")-$(cache::key "${origins[@]}" "$stamp" "$3" "${version[@]}")
+  printf -v "$1" %s "$DATA_DIR/$name"
+  share "$1"
+  cache::ensure "${!1}" step::run head "${convert[@]}" "$3" "${origins[@]}"
 }
 
-# Only of files that may be read, since the folder may hold the cache too. No program can set a file's ctime back.
-data::stamp() {
-  find -L "$@" -maxdepth 1 -type f -regextype posix-extended -iregex '.*\.([ct]sv|(nd)?jsonl?|parquet)' \
-    -printf '%p %s %T@ %C@\n' | LC_ALL=C sort | sha256sum
-}
+data::convert_with() { python3 "$STEP_DIR/$1" "${@:2}"; }
+
+# The stamp covers only files that may be read, since the folder may hold the cache too. No program can set a file's
+# ctime back.
 
 # ---- The model: a folder as it is, or a hub's copy in the cache.
 model::ensure() {
+  local -r skip='["onnx/*","original/*","runs/*","*.onnx","*.gguf","*.h5","*.msgpack"]' # Other formats of the weights.
+  local -r recipe="{\"hub\":\"$SITE_MODEL_HUB\",\"revision\":$(json "$JOB_MODEL_REVISION"),\"skip\":$skip}"
   if [[ -e $JOB_MODEL || $JOB_MODEL == [/.]* ]]; then
     [[ -f $JOB_MODEL/config.json ]] || die "the model $JOB_MODEL is not a folder with a config.json in it"
     MODEL_PATH=$(realpath -- "$JOB_MODEL")
     storage::expose "$MODEL_PATH"
   else
-    MODEL_PATH=$MODEL_DIR/${JOB_MODEL//\//--}-$(cache::key "$JOB_MODEL" "$JOB_MODEL_RECIPE")
-    cache::ensure "$MODEL_PATH" step::run head program download.py "$JOB_MODEL" "$JOB_MODEL_RECIPE"
+    MODEL_PATH=$MODEL_DIR/${JOB_MODEL//\//--}-$(cache::key "$JOB_MODEL" "$recipe")
+    cache::ensure "$MODEL_PATH" step::run head program runner.download "$JOB_MODEL" "$recipe"
   fi
   share MODEL_PATH
 }
 
-# ---- One step holds an agent on every node. Orders go down its stdin and answers come up its
-# stdout. When stdin closes, however this script ends, each agent kills all that it started.
+# ---- One Slurm step holds an agent on every node, and the head's agent hosts the supervisor. This script relays
+# their messages from the step's stdout to its stdin. When that closes, each agent kills all that it started.
 nodes::start() {
-  declare -gA ANSWERS=()
   coproc AGENTS {
     # An empty line each second wakes the reader. `read -t` can lose a line, and crash bash 5.2.
     local -r self=$BASHPID
@@ -956,114 +1233,100 @@ nodes::start() {
   }
   exec {FROM_NODES}<&"${AGENTS[0]}" {TO_NODES}>&"${AGENTS[1]}"
   eval "exec ${AGENTS[1]}>&-"
-  CLEANUPS+=(nodes::close) LATE=()
+  CLEANUPS+=(nodes::close) CLOSING_SECONDS=20 HAS_SUPERVISOR=false
 }
 
 nodes::serve() {
+  local status=0
   [[ -w $RUN_DIR ]] || die "this node cannot write to $RUN_DIR; is it on shared storage?"
-  ((RANK)) || printf '%s\n' "$RLSLURM_CODE" "$RLSLURM_PROGRAMS" >"$RUN_DIR/.step" # For `rlslurm shell`.
-  nodes::activate
-  program agent.py "$NODE" "$RANK" "${NODE_INTERFACE:-$SITE_INTERFACE}" "$SITE_TRUSTED_NETWORK" "${STEP_SHELL[@]}" &&
-    return
-  local -r status=$?
-  ray::keep_logs
-  # The step outlives one agent, so its end must be reported. After a hang-up nobody listens, and the write may fail.
-  (nodes::say lost "the script's agent died with status $status") 2>/dev/null || true
+  # shellcheck disable=SC2153 # The step's own shell has set it.
+  if ((RANK == 0)); then printf '%s\n' "$STEP_CODE" >"$RUN_DIR/.step"; fi # For `rlslurm shell`.
+  program runner.agent || status=$?
+  if ((status)); then
+    ray::keep_logs
+    # The step outlives one agent, so its end must be reported. After a hang-up nobody listens, and the write may fail.
+    (nodes::lose "the script's agent died with status $status") 2>/dev/null || true
+  fi
 }
 
-nodes::activate() {
-  RLSLURM_CODE+=$'\n'$(declare -p NODE RANK IMAGE_SOURCE)
-  [[ $JOB_OFFLINE == false ]] || export HF_HUB_OFFLINE=${HF_HUB_OFFLINE:-1}
-  export RLSLURM_STOP_FILE=$STEP_DIR/stop
-  workload::activate
-}
+# nodes::lose MESSAGE: on a node, make the batch script end the job.
+nodes::lose() { echo "@rlslurm $NODE lost $1" >&3; }
 
-# nodes::say KIND [TEXT]: from a node to the batch script.
-nodes::say() { echo "@rlslurm $NODE $*" >&3; }
+nodes::send() { echo "$*" 2>/dev/null 1>&"$TO_NODES" || true; }
 
-# nodes::call head|all FUNCTION [WORD…]: each node answers with the function's name and status.
-nodes::call() { echo "$*" 2>/dev/null 1>&"$TO_NODES" || true; }
-
-# Take one answer, or wait a second for it. This fails once the step has ended.
-nodes::listen() {
-  local line node kind value
-  IFS= read -r -u "$FROM_NODES" line || return 1
-  [[ -n $line ]] || return 0
-  [[ $line == *'@rlslurm '* ]] || { printf '%s\n' "$line" >&2 || true; return 0; }
-  read -r node kind value <<<"${line#*@rlslurm }"
-  [[ ${ANSWERS[$kind $node]-none} != "$value" ]] || return 0
-  ANSWERS[$kind $node]=$value
-  case $kind in
-    stopped) run::interrupt TERM ;;
-    unfit) NODE=$node FAULT=elsewhere && die "$value" ;;
-    flaky) NODE=$node FAULT=yes && die "$value" ;;
-    lost) NODE=$node && die "$value" ;;
-    ray::start_node) ((value == 0)) || { NODE=$node && die "ray start ended with status $value"; } ;;
-    total_steps | total_samples | from_step | wandb_url | warning) event note "\"$kind\":$value" ;;
-  esac
-}
-
-# nodes::gather DEADLINE ANSWER NODE…: listen until each node has given ANSWER, or fail with the rest in LATE:
-# with status 1 if the step has ended, and 2 if time is up.
-nodes::gather() {
-  local node status=0
-  LATE=()
-  for node in "${@:3}"; do
-    while [[ -z ${ANSWERS[$2 $node]:-} ]] && ((status == 0)); do
-      nodes::listen || status=1
-      ((status || SECONDS < $1)) || status=2
-    done
-    [[ -n ${ANSWERS[$2 $node]:-} ]] || LATE+=("$node")
+# Have the supervisor run this phase, and relay messages until it says that the phase is done.
+nodes::supervise() {
+  local line node kind text silent=0
+  if [[ $PHASE != ray ]]; then nodes::send @batch phase "$PHASE"; fi
+  while IFS= read -r -u "$FROM_NODES" line; do
+    if [[ -z $line ]]; then
+      nodes::check_silence $((++silent))
+    elif [[ $line != *'@rlslurm '* ]]; then
+      printf '%s\n' "$line" >&2 || true
+    else
+      read -r node kind text <<<"${line#*@rlslurm }"
+      case $kind in
+        done) return 0 ;;
+        alive) silent=0 HAS_SUPERVISOR=true ;;
+        log) log "$text" ;;
+        late) CLOSING_SECONDS=5 ;;
+        retry) NO_RETRY=$text ;;
+        verdict) nodes::obey "$text" ;;
+        stopped) run::interrupt TERM ;;
+        lost) NODE=$node && die "$text" ;;
+        *) nodes::send "$node" "$kind" "$text" ;;
+      esac
+    fi
   done
-  ((${#LATE[@]} == 0)) || return "$status"
+  NODE=${NODES[0]} CLOSING_SECONDS=5
+  [[ $HAS_SUPERVISOR == true ]] || die "the node did not answer before its step ended; the lines above say why"
+  die "the step that held Ray has ended; the lines above say why"
+}
+
+# nodes::check_silence SECONDS. The supervisor sends a heartbeat every ten seconds.
+nodes::check_silence() {
+  if [[ $HAS_SUPERVISOR == false ]] && (($1 >= SITE_RAY_TIMEOUT)); then
+    NODE=${NODES[0]} CLOSING_SECONDS=5
+    die "the node did not answer within $SITE_RAY_TIMEOUT s (ray.timeout)"
+  elif [[ $HAS_SUPERVISOR == true ]] && (($1 >= SITE_HEARTBEAT_TIMEOUT)); then
+    NODE=${NODES[0]} CLOSING_SECONDS=5 FAULT=node
+    log "$NODE no longer answers"
+    die "the supervisor has been silent for $SITE_HEARTBEAT_TIMEOUT s"
+  fi
+}
+
+# nodes::obey "STATUS FAULT NODES MESSAGE": end the attempt as the supervisor has decided.
+nodes::obey() {
+  local status message
+  read -r status FAULT NODE message <<<"$1"
+  NODE=${NODE//,/ }
+  [[ $FAULT == deadline ]] || die "$message" "$status"
+  log "$message"
+  nodes::stop
+  exit 0
 }
 
 nodes::stop() {
-  nodes::call all stop
+  nodes::send @batch stop
   nodes::close
 }
 
 nodes::close() {
-  local status=0
   [[ -n $TO_NODES ]] || return 0
   exec {TO_NODES}>&-
   TO_NODES=
-  timeout "$((${#LATE[@]} ? 5 : 20))" sed '/@rlslurm /d; /^$/d' <&"$FROM_NODES" >&2 || status=$?
-  ((status == 0)) || log "a node is slow to stop; the scheduler will end it"
+  if ! timeout "$CLOSING_SECONDS" sed '/@rlslurm /d; /^$/d' <&"$FROM_NODES" >&2; then
+    log "a node is slow to stop; the scheduler will end it"
+  fi
 }
 
 # ---- The device check. It runs on every node, inside the image, while Ray starts.
-# devices::check BACKEND: BACKEND is torch's module for these devices.
+# devices::check MODULE: MODULE is torch's for these devices.
 devices::check() {
-  local listing verdict status=0
   [[ $SITE_CHECK_DEVICES == true ]] || return 0
   # The vendor's tool runs first, or it would list this check among the processes that hold devices.
-  listing=${DEVICE_LISTING:-$(devices::list)}
-  verdict=$(timeout 180 python3 "$STEP_DIR/programs/devices.py" "$NODE" "$1" "$SITE_DEVICES" "$SITE_ARCHITECTURE" \
-    "$JOB_FAULTS" <<<"$listing") || status=$?
-  ((status)) || return 0
-  verdict=${verdict##*$'\n'} # Drivers write to stdout too.
-  [[ $status == @(3|124) && $verdict == @(unfit|lost|doubt|suspect)\ * ]] || verdict="doubt it hung or crashed, with status $status"
-  nodes::say "$verdict"
-  return "$status"
-}
-
-# A failure that the image or the site's settings could cause is the node's only if another node has passed.
-devices::judge() {
-  local node passed='' failed=() why
-  nodes::gather "$deadline" accelerator::check "${NODES[@]}" || return 0
-  for node in "${NODES[@]}"; do
-    if [[ ${ANSWERS[accelerator::check $node]} == 0 ]]; then passed=$node; else failed+=("$node"); fi
-  done
-  ((${#failed[@]})) || return 0
-  NODE=${failed[*]} node=${failed[0]}
-  why=${ANSWERS[doubt $node]:-}${ANSWERS[suspect $node]:-}
-  [[ -z $passed ]] || { FAULT=elsewhere && die "the device check failed: $why; $passed passed"; }
-  if ((${#NODES[@]} == 1)); then
-    [[ -z ${ANSWERS[suspect $node]:-} ]] || { FAULT=elsewhere && die "the device check failed: $why"; }
-    FAULT=yes
-  fi
-  die "no node passed the device check: $why"
+  local -r listing=${DEVICE_LISTING:-$(devices::list)}
+  timeout 180 python3 "$STEP_DIR/lib" runner.devices "$1" <<<"$listing" >"$STEP_DIR/device-fault"
 }
 
 # On a bad node the vendor's tool can hang beyond the reach of any signal, so nothing waits for it.
@@ -1102,32 +1365,18 @@ accelerator::list() {
     awk -F', ' 'NR > 1 && NF > 2 { print "process", $(NF - 2), $(NF - 1), $NF }'
 }
 
-# ---- Ray.
+# ---- Ray, as far as it concerns the batch script.
 ray::start() {
-  local -r deadline=$((SECONDS + SITE_RAY_TIMEOUT)) head=${NODES[0]}
-  # Ray lets in only those who hold the token, or the TLS key that ray_access.py makes from it.
+  # Ray lets in only those who hold the token, or the TLS key that the agents make from it.
   RAY_AUTH_TOKEN=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \n')
   export RAY_AUTH_TOKEN RAY_AUTH_MODE=token
-  retry::prepare
+  printf -v RAY_START_TIME '%(%s)T' -1
+  # A container may know neither name.
+  RUN_USER=${USER:-$(id -un)} RUN_LOGIN_HOST=${SLURM_SUBMIT_HOST:-}
+  share RAY_START_TIME RUN_USER RUN_LOGIN_HOST
   nodes::start
-  nodes::call all accelerator::check
-  ray::await hello "the node did not answer" "$head"
-  RAY_HEAD=${ANSWERS[hello $head]}
-  nodes::call all ray::start_node "$RAY_HEAD"
-  nodes::call head ray::count "$RAY_HEAD"
-  optional devices::judge
-  # Ray shows a node seconds before its `ray start` returns, so that is awaited only to learn what went wrong.
-  if ! nodes::gather "$deadline" ray::count "$head" || [[ ${ANSWERS[ray::count $head]} != 0 ]]; then
-    ray::await ray::start_node "Ray's head did not start" "$head"
-    ray::await ray::start_node "the node did not join Ray" "${NODES[@]}"
-  fi
-  ray::await accelerator::check "the device check did not end" "${NODES[@]}"
-  ray::await ray::count "Ray did not show every node and device" "$head"
-  log "Ray is up at $RAY_HEAD: ${#NODES[@]} node(s) with $SITE_DEVICES device(s) each"
+  nodes::supervise
   ray::vet true
-  log "nodes:$(for node in "${NODES[@]}"; do printf ' %s' "$node=${ANSWERS[hello $node]%:*}"; done)"
-  [[ $SITE_DASHBOARD == false ]] || log "for Ray's dashboard at http://localhost:8265, run: ssh -N -L \
-8265:127.0.0.1:$((${RAY_HEAD##*:} + 1)) ${SLURM_SUBMIT_HOST:+-J $(id -un)@$SLURM_SUBMIT_HOST }$(id -un)@$head"
 }
 
 # ray::vet COMMAND…: unless it is known that this image's Ray can be closed to other users, let COMMAND show it.
@@ -1140,62 +1389,13 @@ ray::vet() {
 }
 
 ray::mark() {
-  local -r image=${IMAGE:-}
   local stamp=
-  [[ $SITE_TRUSTED_NETWORK == false && (-n $image || -z $(command -v openssl)) ]] || return 0
-  [[ $image != "${IMAGE_FILE:-}" || ! -f $image ]] || stamp=$(cache::stamp "$image")
+  [[ $SITE_TRUSTED_NETWORK == false && (-n $IMAGE || -z $(command -v openssl)) ]] || return 0
+  [[ $IMAGE != "$IMAGE_FILE" || ! -f $IMAGE ]] || stamp=$(cache::stamp "$IMAGE")
   # Not beside the image, which may be in another user's cache.
-  realpath -ms -- "$CHECKPOINT_DIR/.images/ray-check-$(cache::key "$image$stamp" "${SITE_VENV:-}" "${PACKAGES:-}" \
+  realpath -ms -- "$CHECKPOINT_DIR/.images/ray-check-$(cache::key "$IMAGE$stamp" "$SITE_VENV" "$PACKAGES" \
     "${IMAGE_ACTIVATE[@]}")"
 }
-
-# ray::await ANSWER COMPLAINT NODE…
-ray::await() {
-  local node status=0
-  nodes::gather "$deadline" "$1" "${@:3}" || status=$?
-  ((status != 1)) || { NODE=${LATE[*]} && die "$2 before its step ended; the lines above say why"; }
-  ((status == 0)) || { NODE=${LATE[*]} && die "$2 within $SITE_RAY_TIMEOUT s (ray.timeout)"; }
-  for node in "${@:3}"; do
-    [[ $1 == hello || ${ANSWERS[$1 $node]} == 0 ]] || { NODE=$node && die "$2 (status ${ANSWERS[$1 $node]})"; }
-  done
-}
-
-# The agent has claimed the thousand ports from NODE_PORT on.
-ray::start_node() {
-  local -r port=$NODE_PORT log=$STEP_DIR/ray-start.log
-  local flags=(--address="$1") verdict=lost name session=("RAY_ADDRESS=$1")
-  # For `rlslurm shell`, in a directory that only the user can open.
-  for name in NODE_IP NODE_PORT "${!RAY_AUTH_@}" "${!RAY_TLS_@}" "${!RAY_USE_TLS@}"; do session+=("$name=${!name}"); done
-  printf 'export %q\n' "${session[@]}" >"$STEP_DIR/session"
-  # Ray rejects these on a worker. It opens its directory to every user, so that lies inside the step's private one.
-  ((RANK)) || flags=(--head --port=$((port + 1)) --include-dashboard="$SITE_DASHBOARD" --temp-dir="$STEP_DIR/r"
-    --dashboard-port=$((port + 2)))
-  # With gRPC, Ray starts its client server, by default on a port that is not ours. Without, it refuses this flag.
-  [[ $RANK != 0 || $NODE_HAS_GRPC == False ]] || flags+=(--ray-client-server-port=$((port + 3)))
-  if [[ $RAY_RESOURCE == GPU ]]; then
-    flags+=(--num-gpus="$SITE_DEVICES")
-  else
-    flags+=(--resources="{\"$RAY_RESOURCE\": $SITE_DEVICES}")
-  fi
-  # Ray reports even that its usage statistics are off, unless the address is no URL.
-  until RAY_USAGE_STATS_REPORT_URL=disabled ray start "${flags[@]}" --node-ip-address="$NODE_IP" --disable-usage-stats \
-    --num-cpus="${SITE_RAY_CPUS:-${SLURM_CPUS_ON_NODE:-$(nproc)}}" \
-    --node-manager-port=$((port + 4)) --object-manager-port=$((port + 5)) \
-    --dashboard-agent-listen-port=$((port + 6)) --dashboard-agent-grpc-port=$((port + 7)) \
-    --runtime-env-agent-port=$((port + 8)) --metrics-export-port=$((port + 9)) \
-    --min-worker-port=$((port + 20)) --max-worker-port=$((port + 999)) "${SITE_RAY_FLAGS[@]}" \
-    >"$log" 2>&1; do
-    # Workers start beside the head, and Ray gives a slow one only 40 s.
-    ! grep -q 'No node info found for head node' "$log" || continue
-    cat "$log"
-    ! grep -qE 'timed out during startup|Failed to start the grpc server' "$log" || verdict=flaky
-    nodes::say "$verdict" "ray start failed; the lines above say why"
-    return 1
-  done
-  touch "$STEP_DIR/started"
-}
-
-ray::count() { RAY_ADDRESS=$1 program ready.py "${#NODES[@]}" "$RAY_RESOURCE" "$SITE_DEVICES"; }
 
 # Ray's logs are on the node's own disk, where nobody can read them once the job is gone.
 ray::keep_logs() {
@@ -1206,1035 +1406,572 @@ ray::keep_logs() {
   done
 }
 
-# ---- When a job goes back into the queue. Slurm itself requeues it after preemption or a node's failure.
-retry::prepare() {
-  # For the last save and any validation: a twentieth of the time limit, within reason.
-  local -r share=$(((${END_TIME:-0} - $(date +%s)) / 20))
-  SAVE_SECONDS=${JOB_SAVE_SECONDS:-$((share > 600 ? 600 : share < 20 ? 20 : share))}
-  share SAVE_SECONDS
-  ((JOB_REQUEUES)) || END_TIME=
+# ---- Task: train. The phase `interactive` in place of `train` holds the allocation for `rlslurm shell`.
+task::train() {
+  run::begin "$@"
+  phases::run "${JOB_PHASES[@]}"
 }
 
-retry::count() { grep -c "\"job_id\":\"$JOB_ID\".*\"requeue\":\"$1\"" "$RUN_DIR/events.jsonl" || true; }
-
-retry::made_progress() { [[ -v FROM_STEP ]] && (($(workload::saved) > FROM_STEP)); }
-
-# Requeue, or return and let the trainer use what time is left.
-retry::at_deadline() {
-  END_TIME=
-  if ! retry::made_progress; then
-    log "not retrying: this attempt saved no new checkpoint before the time limit"
-  elif (($(retry::count deadline) >= JOB_REQUEUES)); then
-    log "not retrying: the job has been requeued $JOB_REQUEUES times (recovery.requeues)"
-  else
-    log "stopping before the time limit, with step $(workload::saved) saved"
-    REQUEUE=deadline
-    nodes::stop
-    exit 0
-  fi
-}
-
-# After the trainer has failed, set FAULT if the cause may pass, and NODE to where it lies.
-retry::find_fault() {
-  local node address
-  nodes::call all true
-  if ! nodes::gather $((SECONDS + 15)) true "${NODES[@]}"; then
-    NODE=${LATE[*]} FAULT=elsewhere
-    log "$NODE no longer answers"
-    return
-  fi
-  read -r FAULT address <<<"${ANSWERS[fault ${NODES[0]}]:-}"
-  for node in "${NODES[@]}"; do [[ ${ANSWERS[hello $node]} != "$address":* ]] || NODE=$node; done
-}
-
-retry::after_fault() {
-  [[ $FAULT != never ]] || return 0
-  if (($(retry::count fault) >= JOB_RETRIES)); then
-    log "not retrying: the job has had its $JOB_RETRIES retries (recovery.retries)"
-  elif [[ $(grep '"event":"exit"' "$RUN_DIR/events.jsonl" | tail -n 1) == *'"requeue":"fault"'* ]] && ! retry::made_progress; then
-    log "not retrying: this attempt was a retry, and saved no new checkpoint"
-  else
-    REQUEUE=fault
-  fi
-}
-
-retry::requeue() {
-  local unfit=()
-  [[ $FAULT != elsewhere ]] || read -ra unfit <<<"$NODE"
-  scheduler::requeue "${unfit[@]}" && return 0
-  REQUEUE='' FAILURE=${FAILURE:-the time limit was near, and the job could not be requeued}
-  return 1
-}
-
-# ---- The watchdog: a trainer that makes no progress is examined and stopped.
-# watchdog::check LAST_STEP QUIET_SECONDS LONGEST_SECONDS
-watchdog::check() {
-  local limit=$JOB_FIRST_STEP_TIMEOUT
-  # Unless the job sets a limit: half an hour, or three times the slowest step so far.
-  ((${1:-0} <= FROM_STEP)) || limit=${JOB_STEP_TIMEOUT:-$((3 * $3 > 1800 ? 3 * $3 : 1800))}
-  ((limit && $2 >= limit)) || return 0
-  mkdir -p "$RUN_DIR/stacks/attempt-$ATTEMPT"
-  nodes::call all watchdog::dump
-  FAULT=yes
-  nodes::gather $((SECONDS + 90)) watchdog::dump "${NODES[@]}" || NODE=${LATE[*]} FAULT=elsewhere
-  die "silent-hang: no progress for $limit s; stacks are in $RUN_DIR/stacks/attempt-$ATTEMPT"
-}
-
-watchdog::dump() { program stacks.py "$PPID" >"$RUN_DIR/stacks/attempt-$ATTEMPT/$NODE.txt"; }
-
-# ---- Training, with an eye on the clock and on progress.
-train::run() {
-  local -r head=${NODES[0]}
-  local step='' since=$SECONDS quiet longest=0 asked='' leave=''
-  if ((${SLURM_RESTART_COUNT:-0})) && train::is_done; then return; fi
-  experiment::record
-  FROM_STEP=$(workload::saved)
-  nodes::call head train::drive "$RAY_HEAD"
-  until [[ -n ${ANSWERS[train::drive $head]:-} ]]; do
-    nodes::listen || die "the step that held Ray has ended; the lines above say why"
-    FROM_STEP=${ANSWERS[from_step $head]:-$FROM_STEP}
-    quiet=$((SECONDS - since))
-    if [[ ${ANSWERS[step $head]:-} != "$step" ]]; then
-      step=${ANSWERS[step $head]} since=$SECONDS longest=$((quiet > longest ? quiet : longest)) quiet=0
-      # A step is logged after its save. The wait lets a trainer leave by itself, and W&B send the step.
-      [[ -z ${ANSWERS[saving $head]:-} ]] || leave=${leave:-$((SECONDS + 15))}
-    fi
-    watchdog::check "$step" "$quiet" "$longest"
-    [[ -n $END_TIME ]] || continue
-    if [[ -z $asked ]] && train::left_under $(((quiet > longest ? quiet : longest) + SAVE_SECONDS)); then
-      asked=1 && nodes::call all train::ask_to_stop
-    fi
-    if train::left_under 10 || ((SECONDS >= ${leave:-SECONDS + 1})); then
-      ((${step:-0} != FROM_STEP + 1)) || retry::made_progress || optional workload::lost_only_step
-      train::is_done || retry::at_deadline
-    fi
-  done
-  train::judge "${ANSWERS[train::drive $head]}" "$step" "${ANSWERS[total_steps $head]:-0}" "$asked$leave"
-}
-
-# train::judge STATUS LAST_STEP TOTAL_STEPS WAS_STOPPING. Trainers can exit 0 with steps left to do.
-train::judge() {
-  local -r saved=$(workload::saved)
-  local reached=$((${2:-0} > saved ? ${2:-0} : saved))
-  if (($1)); then
-    retry::find_fault
-    die "the trainer exited with status $1" "$1"
-  fi
-  # verl's fully asynchronous trainer ends with its samples. It loses some to a restart or a full queue.
-  if [[ -n ${ANSWERS[sampled_all ${NODES[0]}]:-} ]]; then
-    ((reached)) || die "the samples ran out before the first training step; raise rollout.total_rollout_steps"
-    ((reached >= $3)) || log "every sample was generated; those that reached the trainer made $reached of $3 steps"
-    return
-  fi
-  # A wrapper script can hide that the trainer crashed as it began.
-  if [[ $JOB_REPORTS_STEPS == true && -z $2 && $3 == 0 && -n ${ANSWERS[crashed ${NODES[0]}]:-} ]] && ((saved == FROM_STEP)); then
-    die "the trainer printed an error, and exited with status 0 before it logged a training step"
-  fi
-  [[ -z $4 ]] || ((reached >= $3)) || retry::at_deadline
-  # Ray can drop an actor's last line. Without checkpoints, nothing else would tell of that step.
-  [[ -z $2 || -n $4 ]] || ((saved)) || reached=$((reached + 1))
-  if [[ $JOB_REPORTS_STEPS == true ]] && ((reached < $3)); then
-    retry::find_fault
-    die "the trainer exited with status 0 at step $reached of $3; its epochs may have run out"
-  fi
-}
-
-# train::total [samples]: the number of steps, or of samples, that this job's trainer has announced, if it has.
-# shellcheck disable=SC2120
-train::total() { sed -n "s/.*\"job_id\":\"$JOB_ID\".*\"total_${1:-steps}\":\([0-9]*\).*/\1/p" "$RUN_DIR/events.jsonl" | tail -n 1; }
-
-train::is_done() {
-  local -r total=$(train::total)
-  [[ -n $total ]] && (($(workload::saved) >= total))
-}
-
-train::left_under() { (($(printf '%(%s)T' -1) + $1 >= END_TIME)); }
-
-train::ask_to_stop() { touch "$RLSLURM_STOP_FILE"; }
-
-train::drive() {
-  export RAY_ADDRESS=$1 PYTHONFAULTHANDLER=1
-  workload::train
-}
-
-# ray::watch COMMAND…: run the trainer, and report its progress to the batch script.
-ray::watch() {
-  TRAINER=("$@")
-  optional ray_jobs::wrap
-  program watch.py "$NODE" "$RUN_DIR/metrics/attempt-$ATTEMPT.log" "$JOB_PROGRESS" "$JOB_FAULTS" "${TRAINER[@]}"
-}
-
-# The step of the last checkpoint, by verl's convention. A workload with another redefines this.
-# shellcheck disable=SC2317,SC2329
-workload::saved() {
-  touch "$RUN_DIR/.probe" && rm "$RUN_DIR/.probe" # Drops NFS's cached answer that the file is missing.
-  grep -sxE '[1-9][0-9]{0,11}' "$RUN_DIR/latest_checkpointed_iteration.txt" || echo 0
-}
-
-# ---- Hydra's syntax. hydra::set KEY TEXT adds an override to HYDRA, quoted so that TEXT stays text.
-hydra::set() {
-  local -r quote=\\\'
-  HYDRA+=("$1='${2//\'/"$quote"}'")
-}
-
-# ---- Workload: verl.
-workload::image() {
-  local i
-  [[ -z ${VERL_TAG:-} || ! $IMAGE_REFERENCE =~ ^(.*/)?[^/:@]+ ]] || IMAGE_REFERENCE=${BASH_REMATCH[0]}:$VERL_TAG
-  for i in "${!IMAGE_ARGS[@]}"; do
-    [[ -z ${VERL_VERSION:-} || ${IMAGE_ARGS[i]} != VERL_VERSION=* ]] || IMAGE_ARGS[i]=VERL_VERSION=$VERL_VERSION
+# phases::run NAME…: run those of these phases that the job has.
+phases::run() {
+  local name
+  for name; do
+    if [[ " ${JOB_PHASES[*]} " == *" $name "* ]]; then phase "$name" "phase::$name"; fi
   done
 }
 
-workload::activate() {
-  wandb::activate
-  optional accelerator::let_actors_choose
-  # verl empties this file whenever it starts.
-  export VERL_FILE_LOGGER_PATH=$RUN_DIR/metrics/attempt-$ATTEMPT.jsonl
-  # Near this time, the trainers before V1 save after every step. With its MLP_ twin, they never save their first.
-  [[ -z $END_TIME ]] || export SAGEMAKER_CURRENT_CAPACITY_BLOCK_EXPIRATION_TIMESTAMP=$END_TIME
+phase::storage() { storage::check; }
+phase::image() { runtime::prepare; packages::ensure; }
+phase::check() { step::run head program runner.tasks check; }
+phase::data() { data::ensure; }
+phase::model() { model::ensure; }
+phase::ray() { ray::start; }
+phase::train() { experiment::record; nodes::supervise; }
+phase::interactive() { phase::train; }
+phase::teardown() { nodes::stop; }
+
+# ---- Task: fill the cache, holding no accelerator.
+task::prepare() {
+  run::begin
+  phases::run storage image
+  ray::vet phase check step::run head program runner.ray_access
+  phases::run check data model
 }
 
-# verl learns how long a step takes only after it has chosen not to save the first.
-workload::lost_only_step() {
-  [[ " ${JOB_OVERRIDES[*]} ${RUN_ARGS[*]}" =~ .*trainer\.save_freq=(-?[0-9]+) ]] && ((BASH_REMATCH[1] > 1)) &&
-    mkdir "$RUN_DIR/.save-all-$JOB_ID" 2>/dev/null || return 0
-  log "the time limit holds only one training step, and it was not saved: trying again with trainer.save_freq=1"
-  FROM_STEP=-1 # Or the job would not be requeued.
+# ---- Task: turn a checkpoint into a Hugging Face model. Arguments: WEIGHTS_FOLDER TARGET BACKEND.
+task::merge() {
+  run::begin "$@"
+  mkdir -p "${2%/*}"
+  # A LoRA adapter also needs the run's config, and the base model.
+  MOUNTS+=("${2%/*}" "$1" "$JOB_PARENT_RUN:ro")
+  if [[ -d $JOB_MODEL ]]; then storage::expose "$(realpath -- "$JOB_MODEL")"; fi
+  phases::run image
+  phase merge cache::ensure "$2" step::run "$MERGE_NODES" program runner.tasks merge "$1" "$3"
+  rm -f "$2.lock"
+  log "the model is in $2"
 }
 
-# Arguments that name a starting point count once in a job; .started-by holds that job and the run's W&B id.
-# W&B ignores steps that it has had, so a run that goes back gets a new id.
-workload::begin() {
-  local job='' id=''
-  [[ ! -s $RUN_DIR/.started-by ]] || read -r job id <"$RUN_DIR/.started-by"
-  if [[ $job != "$JOB_ID" && ${RUN_ARGS[*]} =~ trainer\.resume_(mode=[dr]|from_path=) ]] && experiment::has_trained; then
-    id=$RUN_ID-$ATTEMPT
+# ---- Task: the run's own phases, with the trainer told only to validate. Arguments: NOTE CHECKPOINT OVERRIDE…
+# The note is for `rlslurm eval` to read. An empty checkpoint stands for the model before training.
+task::eval() {
+  run::begin "$@"
+  RUN_ARGS=("${@:3}")
+  if [[ -d $JOB_PARENT_RUN/inputs ]]; then MOUNTS+=("$JOB_PARENT_RUN/inputs:ro"); fi
+  if [[ -n $2 ]]; then
+    [[ -d $2/$EVAL_WEIGHTS ]] || die "the checkpoint $2 has been deleted since this job was submitted"
+    MOUNTS+=("$2:ro")
   fi
-  RUN_ID=${id:-$RUN_ID}
+  phases::run "${JOB_PHASES[@]}"
 }
 
-# verl::ask PROGRAM ARG…: set ANSWER to what a program prints. If it fails, that is the reason.
-verl::ask() {
-  if ANSWER=$(program "$@"); then return; fi
-  nodes::say lost "${ANSWER:=$1 failed}"
-  die "$ANSWER"
+# ---- Task: run a function that submitit pickled in CALL_FOLDER, once on each node. Arguments: Python's.
+task::call() {
+  JOB_NODES=$SLURM_JOB_NUM_NODES
+  run::begin
+  MOUNTS+=("$CALL_FOLDER")
+  phases::run image data model
+  phase call step::run all call::run "$@"
 }
 
-workload::train() {
-  local old=("${JOB_OVERRIDES[@]}") new=("${RUN_ARGS[@]}") copies=() own step back_to total use=keep
-  if grep -qs "^$JOB_ID " "$RUN_DIR/.started-by"; then old+=("${RUN_ARGS[@]}") new=("${SHELL_ARGS[@]}"); fi
-  [[ -z $JOB_PARENT_RUN ]] || use='read'
-  verl::ask given_files.py "${JOB_PARENT_RUN:-$RUN_DIR}/inputs/files" "$use" "${JOB_OVERRIDES[@]}" "${RUN_ARGS[@]}"
-  [[ -z $ANSWER ]] || mapfile -t copies <<<"$ANSWER"
-  verl::ask checkpoints.py "$RUN_DIR" "${old[@]}" -- "${new[@]}"
-  read -r own step back_to <<<"$ANSWER"
-  [[ -z $back_to ]] || event note "\"back_to\":$back_to"
-  echo "$JOB_ID $RUN_ID" >"$RUN_DIR/.started-by"
-  nodes::say from_step "$step"
-  HYDRA=()
-  if [[ -n $END_TIME ]]; then
-    hydra::set ++trainer.checkpoint_callback_class verl_deadline.SaveThenLeave
-    HYDRA+=(++trainer.esi_redundant_time="$SAVE_SECONDS")
+call::run() {
+  export SUBMITIT_EXECUTOR=slurm DATA_PATH MODEL_PATH
+  # submitit ignores SIGTERM, so this shell must stay free to hear it.
+  program runner.tasks enter python3 "$STEP_DIR/lib/rlslurm/runner/call.py" "$CALL_KIT" "$CALL_PYTHON" "${@: -1}" >&3 &
+  wait $!
+}
+
+# ---- Task: join a running job. It begins with the state in the run's .step. Arguments: NODE TTY COMMAND…
+task::shell() {
+  JOB_STEP_DIR=$STEP_DIR PHASE=shell NODE=$1 TTY=$2
+  share JOB_STEP_DIR TTY
+  cd "$SUBMIT_DIR" || exit
+  credentials::load
+  modules::load
+  # Slurm kills this step outright when the job ends, so its directory goes where the job will remove it.
+  STEP_DIR=$JOB_STEP_DIR/sh-$RANDOM$RANDOM STEP_NODES=all SRUN_FLAGS=()
+  runtime::flags
+  local enter=step::enter
+  if [[ $HAS_ENGINE == true ]]; then enter=engine::join; fi
+  step::launch join "$enter" shell::enter "${@:3}"
+}
+
+shell::enter() {
+  exec >&3 3>/dev/null
+  # shellcheck source=/dev/null
+  source "$JOB_STEP_DIR/session" || die "Ray is not up on this node"
+  mkdir "$STEP_DIR/bin"
+  printf '#!/bin/bash\nset -euo pipefail; source %q; shell::train "$@"\n' "$STEP_DIR/functions" >"$STEP_DIR/bin/train"
+  chmod +x "$STEP_DIR/bin/train"
+  export PATH=$STEP_DIR/bin:$PATH
+  # A container engine's processes are out of Slurm's reach, so the shell ends itself with the job or its client.
+  (while kill -0 $$; do
+    [[ -d $STEP_DIR ]] || step::clean
+    sleep 1
+  done &) &>/dev/null
+  shell::keep_awake "$STEP_DIR/prompt"
+  if (($#)); then
+    program runner.tasks enter bash -c '"$@"' rlslurm "$@"
+    return
   fi
-  hydra::set trainer.default_local_dir "$RUN_DIR"
-  hydra::set hydra.run.dir "$RUN_DIR/hydra/attempt-$ATTEMPT"
-  [[ ! -v MODEL_PATH ]] || hydra::set actor_rollout_ref.model.path "$MODEL_PATH"
-  [[ ! -v DATA_PATH ]] || hydra::set data.train_files "$DATA_PATH/train.parquet"
-  [[ ! -v DATA_PATH ]] || hydra::set data.val_files "$DATA_PATH/test.parquet"
-  optional reward::set
-  HYDRA+=("${JOB_OVERRIDES[@]}" "${RUN_ARGS[@]}" "${copies[@]}")
-  # The tracker now names the checkpoint to go on from.
-  ((own == 0)) || HYDRA+=(++trainer.resume_mode=auto)
-  [[ ! -e $RUN_DIR/.save-all-$JOB_ID ]] || HYDRA+=(++trainer.save_freq=1)
-  if ((own)) && total=$(train::total) && [[ -n $total ]]; then
-    # verl 0.7 skips an epoch when it resumes at the end of one, so the steps alone are to end the run.
-    HYDRA+=(++trainer.total_training_steps="$total" ++trainer.total_epochs=$((total + 1)))
-    # The fully asynchronous trainer is ended by its samples instead.
-    total=$(train::total samples)
-    [[ -z $total ]] || HYDRA+=(++rollout.total_rollout_steps="$total" ++trainer.total_epochs=$((total + 1)))
-  fi
-  ray::watch "${JOB_COMMAND[@]}" "${HYDRA[@]}"
+  log "job $JOB_ID on $NODE, with Ray at $RAY_ADDRESS. \`train [OVERRIDE…]\` starts the job's trainer."
+  # A shell that waits at its prompt is idle.
+  PS1='\h:\W (rlslurm)\$ ' PS0="\$(rm -f ${STEP_DIR@Q}/prompt)" \
+    PROMPT_COMMAND="touch ${STEP_DIR@Q}/prompt ${JOB_STEP_DIR@Q}/busy" program runner.tasks enter bash --norc -i
 }
 
-# ---- Programs. Each step writes them into its own temporary directory.
-programs::write() {
-  mkdir -p plugins programs programs/converter programs/ray_guard
-  cat >programs/dataset.py <<'PYTHON'
-"""Turn data into a trainer's parquet files: dataset.py RECIPE SOURCE… FOLDER."""
+shell::train() {
+  shell::keep_awake "$STEP_DIR/never"
+  RUN_ARGS+=("$@")
+  experiment::record_model
+  # Copies of data on which nothing has trained would hide its repair.
+  if [[ -d $RUN_DIR/inputs/files ]] && ! experiment::has_trained; then find "$RUN_DIR/inputs/files" -type f -delete; fi
+  program runner.watch '' "$@"
+}
 
-import json
-import sys
-from pathlib import Path
+# shell::keep_awake FILE: for as long as this shell lives, and FILE is absent, an interactive job counts as busy.
+shell::keep_awake() {
+  # Once the step's directory has gone, a new file would stop the job from removing its own.
+  (while kill -0 $$; do
+    [[ -e $1 || ! -d $STEP_DIR ]] || touch "$JOB_STEP_DIR/busy"
+    sleep 1
+  done &) &>/dev/null
+}
 
-from converter.split import Split
-from converter.table import Table
+# ---- Task: say where the image, the data and the model are, or will be. It builds and creates nothing.
+# Each answer is a kind and a text, both ended by NUL.
+task::locate() {
+  PHASE=locate NODE=$HOSTNAME JOB_ID=0 SUBMIT_DIR=$PWD MOUNTS=() RUN_ARGS=("$@") RUN_RESTARTS=0
+  storage::name
+  locate::ask conflict experiment::check
+  locate::ask error storage::trust "${MOUNTS[@]}" "$MODEL_DIR/huggingface" ${JOB_CODE:+"$CHECKPOINT_DIR/code"}
+  locate::ask error locate::image
+  if [[ -n $JOB_DATA || ${#EVAL_DATA[@]} != 0 ]]; then locate::ask error locate::input data DATA_PATH; fi
+  if [[ -n $JOB_MODEL ]]; then locate::ask error locate::input model MODEL_PATH; fi
+}
 
-recipe, folder = json.loads(sys.argv[1]), Path(sys.argv[-1])
-folder.mkdir()
-test = "validation" if recipe.get("layout") == "skyrl" else "test"
-tables = {"train": Table(folder / "train.parquet"), "test": Table(folder / f"{test}.parquet")}
-for name, row in (split := Split(recipe, sys.argv[2:-1])).rows():
-    tables[name].add(row)
-print(*split.notes, sep="\n")
-for table in tables.values():
-    table.write()
-PYTHON
-  cat >programs/download.py <<'PYTHON'
-"""Download a model from a hub into a folder: download.py ID RECIPE FOLDER."""
+locate::answer() { printf '%s\0%s\0' "$1" "$2"; }
 
-import importlib.util
-import json
-import subprocess
-import sys
-import tempfile
-from pathlib import Path
+# locate::ask KIND COMMAND…: if the command dies, answer with its problem and any fix, and go on.
+locate::ask() {
+  local -r kind=$1
+  (
+    FAILURE='' FIX='' IS_MISSING=false
+    trap 'locate::report "$kind"' EXIT
+    "${@:2}"
+  ) 2>/dev/null || true
+}
 
-model, recipe, folder = sys.argv[1], json.loads(sys.argv[2]), sys.argv[3]
-if recipe["hub"] == "modelscope" and not importlib.util.find_spec("modelscope"):
-    sys.path.append(tempfile.mkdtemp())
-    subprocess.run(
-        [sys.executable, "-m", "pip", "install", "--quiet", "--target", sys.path[-1], "modelscope"], check=True
-    )
-sys.modules["torch"] = None  # type: ignore[assignment]  # ModelScope imports it, and torch_npu fails without a driver.
-# The two clients take the same arguments.
-client = importlib.import_module("modelscope" if recipe["hub"] == "modelscope" else "huggingface_hub")
-client.snapshot_download(model, revision=recipe["revision"] or None, local_dir=folder, ignore_patterns=recipe["skip"])
-if not Path(folder, "config.json").is_file():
-    sys.exit(f"{model} has no config.json: it is not a model that transformers can load")
-PYTHON
-  cat >programs/agent.py <<'PYTHON'
-"""Claim ports on one node, run the batch script's orders there, and leave no process behind."""
+locate::report() {
+  [[ -n $FAILURE ]] || return 0
+  locate::answer "$1" "${FAILURE%"; $FIX"}"
+  locate::answer "$1-fix" "$FIX"
+  if [[ $IS_MISSING == true ]]; then locate::answer absent "$FAILURE"; fi
+}
 
-import contextlib
-import ctypes
-import fcntl
-import importlib.util
-import os
-import select
-import signal
-import socket
-import subprocess
-import sys
-from pathlib import Path
+locate::image() {
+  phase::image
+  locate::answer image "$IMAGE"
+  locate::answer entry "$(ray::mark)"
+  runtime::mounts
+}
 
-import ray_access
+locate::input() {
+  "phase::$1"
+  locate::answer "$1" "${!2:-}"
+  runtime::mounts
+}
 
-NODE, RANK, INTERFACE, TRUSTED_NETWORK, *SHELL = sys.argv[1:]
+# Task: run a command on this host with the job's own code, for `rlslurm preview`.
+task::preview() {
+  PHASE=preview NODE=$HOSTNAME SUBMIT_DIR=$PWD
+  code::begin
+  code::activate
+  exec "$@"
+}
 
+# ---- The entry point. JOB_TASK names one of the tasks above, and is `train` unless rlslurm has set it.
+main() {
+  defaults
+  job
+  settings::complete
+  "task::$JOB_TASK" "$@"
+}
 
-def say(*words: object) -> None:
-    with contextlib.suppress(OSError):
-        os.write(3, " ".join(map(str, ("@rlslurm", NODE, *words, "\n"))).encode())
+# ---- The Python programs, and the failure signatures that decide on a retry.
+# Each Slurm step writes them into its own temporary directory.
+files::write() {
+  mkdir -p \
+    lib lib/rlslurm lib/rlslurm/runner lib/rlslurm/runner/data lib/rlslurm/runner/ray_guard \
+    lib/rlslurm/workloads/verl/node lib/rlslurm/workloads/verl/node/plugins lib/rlslurm/workloads/verl/node/scorer \
+    plugins
+  cat >lib/rlslurm/runner/__init__.py <<'END_OF_FILE'
+"""The part of a script that runs inside the image. It needs Python 3.10, and imports nothing else of rlslurm."""
+END_OF_FILE
+  cat >lib/rlslurm/runner/agent.py <<'END_OF_FILE'
+"""The agent on each node. It carries out the supervisor's orders, and on the head it hosts the supervisor.
 
-
-def own_address() -> str:
-    if not INTERFACE:
-        return socket.gethostbyname(socket.gethostname())
-    with socket.socket() as probe:  # 0x8915 is SIOCGIFADDR.
-        return socket.inet_ntoa(fcntl.ioctl(probe, 0x8915, INTERFACE.encode().ljust(40, b"\0"))[20:24])
-
-
-def claim_ports() -> socket.socket:
-    """Hold the first port of a free block of 1,000, below those that the kernel hands out."""
-    for first in range(11000, 32000, 1000):
-        with contextlib.suppress(OSError):
-            held = [socket.create_server(("127.0.0.1", first))]
-            held += [socket.create_server(("", port)) for port in range(first + 1, first + 20)]
-            return held[0]
-        held = []
-    raise OSError("every block of ports from 11000 to 31999 is in use")
-
-
-def children() -> list[int]:
-    found = []
-    for stat in Path("/proc").glob("[0-9]*/stat"):
-        with contextlib.suppress(OSError, IndexError):
-            if int(stat.read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
-                found.append(int(stat.parent.name))
-    return found
-
-
-def serve() -> int:
-    """Take orders until told to stop (0) or until the batch script hangs up (1)."""
-    orders, calls = os.fdopen(0, "rb", buffering=0), {}
-    daemons: list[int] | None = None  # Known once `ray start` has returned. The job may start another Ray later.
-    dead = ""
-    while True:
-        if select.select([orders], [], [], 0.05)[0]:
-            who, *call = orders.readline().decode().split() or ["all"]
-            if call in ([], ["stop"]):
-                return 0 if call else 1
-            if who == "all" or RANK == "0":
-                child = subprocess.Popen([*SHELL, *call], stdin=subprocess.DEVNULL, pass_fds=[3])
-                calls[child.pid] = call[0], child
-        with contextlib.suppress(ChildProcessError):
-            while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-                pid, name = ended.si_pid, ""
-                with contextlib.suppress(OSError):
-                    name = Path(f"/proc/{pid}/comm").read_text(errors="replace").strip()
-                status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-                status = status if status >= 0 else 128 - status
-                if pid in calls:
-                    say(function := calls.pop(pid)[0], status)
-                    daemons = children() if function == "ray::start_node" else daemons
-                elif name in ("raylet", "gcs_server") and (daemons is None or pid in daemons):
-                    dead = dead or f"Ray's {name} died with status {status}"
-        if daemons is not None and dead:  # Until then, `ray start` may give a better reason.
-            say("lost", dead)
-            dead = ""
-
-
-def stop(*_: object) -> None:
-    say("stopped")
-    sys.exit(1)
-
-
-# As a subreaper (36), this process adopts Ray's daemons: it hears of their deaths and can find them all.
-ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)
-SIGNALS = signal.SIGTERM, signal.SIGHUP, signal.SIGINT
-for number in SIGNALS:
-    signal.signal(number, stop)
-try:
-    claim, address = claim_ports(), own_address()
-    first, has_grpc = claim.getsockname()[1], bool(importlib.util.find_spec("grpc"))
-    os.environ.update(NODE_IP=address, NODE_PORT=str(first), NODE_HAS_GRPC=str(has_grpc))
-    if TRUSTED_NETWORK == "false":
-        os.environ.update(ray_access.variables(address))
-    say("hello", f"{address}:{first + 1}")
-    sys.exit(serve())
-except OSError as error:
-    say("lost", f"no address or ports on {INTERFACE or socket.gethostname()} (node.interface): {error}")
-    sys.exit(1)
-except RuntimeError as error:
-    say("lost", error)
-    sys.exit(1)
-finally:
-    signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
-    while left := children():
-        for pid in left:
-            os.kill(pid, signal.SIGKILL)
-        for pid in left:
-            os.waitpid(pid, 0)
-PYTHON
-  cat >programs/ray_access.py <<'PYTHON'
-"""Close Ray to other users, whatever its version. As a program, this only checks that it can be done."""
-
-import hashlib
-import importlib.util
-import os
-import shutil
-import subprocess
-import sys
-from pathlib import Path
-
-# Certificates are dated far back, so that the nodes' clocks need not agree.
-CONFIG = """[req]
-distinguished_name = name
-[name]
-commonName = supplied
-[authority]
-basicConstraints = critical, CA:true
-[node]
-subjectAltName = IP:{address}, IP:127.0.0.1, DNS:localhost
-[job]
-database = index
-serial = serial
-policy = name
-default_md = sha256
-default_startdate = 200101000000Z
-default_enddate = 491231000000Z
+Messages are lines of "NODE KIND TEXT". They go to the batch script on descriptor 3, and it passes those that are not
+its own on to every node's stdin. When stdin closes, the agent kills all that it has started.
 """
 
+import contextlib
+import os
+import re
+import select
+import signal
+import subprocess
+import sys
+import time
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
 
-def asks_for_token(server: str) -> bool:
-    """Whether one of Ray's servers does. A nightly build's version would not tell."""
-    if not (ray := importlib.util.find_spec("ray")) or not ray.origin:
-        raise RuntimeError("python3: No module named 'ray'")
-    source = Path(ray.origin).parent / server
-    return source.is_file() and b"get_token_auth_middleware" in source.read_bytes()
+from rlslurm.runner import processes, ray_node
+from rlslurm.runner import trainer as trainers
+from rlslurm.runner.job import Failure, Job
+from rlslurm.runner.nodes import BATCH, Message
+
+_SIGNALS = signal.SIGTERM, signal.SIGHUP, signal.SIGINT
 
 
-def needs_tls() -> bool:
-    """Ray before 2.52 ignores the token."""
-    if asks_for_token("_private/runtime_env/agent/main.py"):
-        return False
-    if not shutil.which("openssl"):
-        raise RuntimeError(
-            "Ray would be open to other users: it is older than 2.52, and there is no openssl to make it a key. "
-            "Add either to the image, or set ray.trusted_network = true in the site"
+class Lines:
+    """The whole lines that have arrived on a descriptor."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor, self.is_open, self._rest = descriptor, True, b""
+
+    def read(self) -> Iterator[str]:
+        while self.is_open and select.select([self.descriptor], [], [], 0)[0]:
+            chunk = os.read(self.descriptor, 65536)
+            self.is_open = bool(chunk)
+            *lines, self._rest = (self._rest + chunk).split(b"\n")
+            yield from map(os.fsdecode, lines)
+
+
+class Agent:
+    def __init__(self, job: Job) -> None:
+        self.job, self.processes, self.inbox = job, processes.Processes(), deque[Message]()
+        reports, self.reporter = os.pipe()
+        self.relayed, self.reports = Lines(0), Lines(reports)
+        # A child's end wakes `listen`.
+        self.wakeup, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        self.head_address = self.dead_daemon = ""
+        self.daemons: list[int] | None = None
+        """Ray's own, once `ray start` has returned. The job may start another Ray later."""
+
+    def now(self) -> float:
+        return time.time()
+
+    def tell(self, kind: str, text: str = "") -> None:
+        with contextlib.suppress(OSError):
+            os.write(3, os.fsencode(f"@rlslurm {self.job.node} {kind} {' '.join(text.splitlines())}\n"))
+
+    def answer(self, kind: str, text: object) -> None:
+        """Send the supervisor a message. The batch script itself ends the job on one of the kind `lost`."""
+        if self.job.rank or kind == "lost":
+            self.tell(kind, str(text))
+        else:
+            self.inbox.append(Message(self.job.node, kind, str(text)))
+
+    def order(self, *words: str) -> None:
+        self.tell("order", " ".join(words))
+        self.obey(*words)
+
+    def listen(self) -> Message | None:
+        if not self.inbox:
+            select.select([0, self.reports.descriptor, self.wakeup], [], [], 1)
+        with contextlib.suppress(BlockingIOError):
+            os.read(self.wakeup, 4096)
+        for line in self.relayed.read():
+            self.receive(Message(*line.split(" ", 2)))
+        if not self.relayed.is_open:
+            sys.exit(1)
+        self.pass_on_reports()
+        for pid, name, status in self.processes.reap():
+            if name in ("raylet", "gcs_server") and (self.daemons is None or pid in self.daemons):
+                self.dead_daemon = self.dead_daemon or f"Ray's {name} died with status {status}"
+        if self.daemons is not None and self.dead_daemon:  # Until then, `ray start` may give a better reason.
+            self.answer("lost", self.dead_daemon)
+            self.dead_daemon = ""
+        return self.inbox.popleft() if self.inbox else None
+
+    def receive(self, message: Message) -> None:
+        if (message.node, message.kind) == (BATCH, "stop"):
+            sys.exit(0)
+        if message.kind == "order" and self.job.rank:
+            self.obey(*message.text.split())
+        elif message.kind != "order" and not self.job.rank:
+            self.inbox.append(message)
+
+    def pass_on_reports(self) -> None:
+        for line in self.reports.read():
+            self.answer(*line.partition(" ")[::2])
+
+    def start(self, order: str, command: list[str], **options: Any) -> None:
+        def at_exit(status: int) -> None:
+            self.pass_on_reports()
+            self.answer(order, status)
+
+        self.processes.start(command, at_exit, **options)
+
+    def obey(self, order: str, *words: str) -> None:
+        job = self.job
+        if order == "ray":
+            self.head_address = words[0]
+            ray_node.write_session(job, self.head_address)
+            self.start_ray()
+            if not job.rank:
+                self.start("ready", job.program("runner.ready", self.head_address))
+        elif order == "devices":
+            check = 'set -euo pipefail; source "$0"; accelerator::check'
+            self.processes.start(["bash", "-c", check, str(job.step_dir / "functions")], self.report_devices)
+        elif order == "train" and not job.rank:
+            command = job.program("runner.watch", self.reporter)
+            self.start(order, command, pass_fds=[self.reporter], env=os.environ | {"RAY_ADDRESS": self.head_address})
+        elif order == "stacks":
+            self.start(order, job.program("runner.stacks", os.getpid()))
+        elif order == "save":
+            job.stop_file.touch()
+        elif order == "busy":  # A shell that is at work makes this file every second.
+            self.answer(order, int(not (job.step_dir / "busy").exists()))
+            (job.step_dir / "busy").unlink(missing_ok=True)
+        elif order == "ping":
+            self.answer(order, 0)
+
+    def report_devices(self, status: int) -> None:
+        """The last line that `devices::check` left says whose fault a failure is. Drivers write there too."""
+        if status:
+            file = self.job.step_dir / "device-fault"
+            last = ["", *file.read_text(errors="replace").splitlines()][-1] if file.exists() else ""
+            fault = re.fullmatch("(unfit|lost|doubt|suspect) (.*)", last) if status in (3, 124) else None
+            self.answer(*(fault.group(1, 2) if fault else ("doubt", f"it hung or crashed, with status {status}")))
+        self.answer("devices", status)
+
+    def start_ray(self) -> None:
+        with open(self.job.step_dir / "ray-start.log", "wb") as output:
+            command = ray_node.start_command(self.job, self.head_address)
+            self.processes.start(command, self.report_ray, stdout=output, stderr=subprocess.STDOUT)
+
+    def report_ray(self, status: int) -> None:
+        output = (self.job.step_dir / "ray-start.log").read_text(errors="replace") if status else ""
+        if "No node info found for head node" in output:  # Ray gives a slow head only 40 s.
+            self.start_ray()
+            return
+        if status:
+            with contextlib.suppress(OSError):
+                print(output, end="", flush=True)
+            is_flaky = re.search("timed out during startup|Failed to start the grpc server", output)
+            self.answer("flaky" if is_flaky else "lost", "ray start failed; the lines above say why")
+        else:
+            (self.job.step_dir / "started").touch()
+            self.daemons = processes.children()
+        self.answer("ray", status)
+
+    def stop(self, *_: object) -> None:
+        self.tell("stopped")
+        sys.exit(1)
+
+
+def main() -> int:
+    job = Job.load()
+    agent, trainer = Agent(job), trainers.of(job)
+    processes.adopt_orphans()
+    for number in _SIGNALS:
+        signal.signal(number, agent.stop)
+    try:
+        trainer.activate()
+        with ray_node.claim(job):
+            agent.answer("hello", f"{os.environ['NODE_IP']}:{ray_node.port(ray_node.HEAD_PORT)}")
+            if not job.rank:
+                from rlslurm.runner import supervisor
+
+                supervisor.run(job, agent, trainer)
+            while True:
+                agent.listen()
+    except Failure as failure:
+        agent.answer("lost", failure)
+        return 1
+    finally:
+        signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+        processes.kill_descendants()
+END_OF_FILE
+  cat >lib/rlslurm/runner/bring_up.py <<'END_OF_FILE'
+"""The phase `ray`: check the devices, start Ray on every node, and see that it shows them all."""
+
+from collections.abc import Sequence
+
+from rlslurm.runner.job import Job
+from rlslurm.runner.nodes import Nodes, Verdict
+
+
+def judge_devices(nodes: Nodes) -> None:
+    """A failure that the image or the site's settings could cause is a node's only if another node has passed."""
+    failed = [name for name in nodes.names if nodes.said("devices", name) != "0"]
+    if not failed:
+        return
+    why = nodes.said("doubt", failed[0]) + nodes.said("suspect", failed[0])
+    if passed := [name for name in nodes.names if name not in failed]:
+        raise Verdict(f"the device check failed: {why}; {passed[-1]} passed", failed, "node")
+    if len(failed) == 1 and nodes.said("suspect", failed[0]):
+        raise Verdict(f"the device check failed: {why}", failed, "node")
+    raise Verdict(f"no node passed the device check: {why}", failed, "transient" if len(failed) == 1 else "none")
+
+
+def _describe(job: Job, nodes: Nodes) -> list[str]:
+    address, user, login = nodes.said("hello"), job.text("RUN_USER"), job.text("RUN_LOGIN_HOST")
+    lines = [
+        f"Ray is up at {address}: {len(nodes.names)} node(s) with {job.text('SITE_DEVICES')} device(s) each",
+        "nodes: " + " ".join(f"{name}={nodes.said('hello', name).rpartition(':')[0]}" for name in nodes.names),
+    ]
+    if job.flag("SITE_DASHBOARD"):
+        port, jump = int(address.rpartition(":")[2]) + 1, f"-J {user}@{login} " if login else ""
+        tunnel = f"ssh -N -L 8265:127.0.0.1:{port} {jump}{user}@{nodes.head}"
+        lines.append(f"for Ray's dashboard at http://localhost:8265, run: {tunnel}")
+    return lines
+
+
+def run(job: Job, nodes: Nodes) -> None:
+    timeout = job.number("SITE_RAY_TIMEOUT") or 0
+    deadline = (job.number("RAY_START_TIME") or 0) + timeout
+
+    def require(kind: str, names: Sequence[str], complaint: str) -> None:
+        if late := nodes.late(kind, names, deadline):
+            nodes.link.tell("late")
+            raise Verdict(f"{complaint} within {timeout} s (ray.timeout)", late)
+        for name in names:
+            if kind != "hello" and nodes.said(kind, name) != "0":
+                raise Verdict(f"{complaint} (status {nodes.said(kind, name)})", [name])
+
+    require("hello", [nodes.head], "the node did not answer")
+    nodes.link.order("ray", nodes.said("hello"))
+    nodes.link.order("devices")
+    if not nodes.late("devices", nodes.names, deadline):
+        judge_devices(nodes)
+    # Ray shows a node seconds before its `ray start` returns, so that is awaited only to learn what went wrong.
+    if nodes.late("ready", [nodes.head], deadline) or nodes.said("ready") != "0":
+        require("ray", [nodes.head], "Ray's head did not start")
+        require("ray", nodes.names, "the node did not join Ray")
+    require("devices", nodes.names, "the device check did not end")
+    require("ready", [nodes.head], "Ray did not show every node and device")
+    for line in _describe(job, nodes):
+        nodes.link.tell("log", line)
+END_OF_FILE
+  cat >lib/rlslurm/runner/call.py <<'END_OF_FILE'
+"""Run a submitit job with the executor's copy of submitit: call.py KIT SUBMITTERS_PYTHON_VERSION FOLDER.
+
+It is run as a file, so that a function which imports rlslurm does not get the script's part of that.
+"""
+
+import os
+import sys
+
+
+def main(kit: str, theirs: str, folder: str) -> None:
+    sys.path[0] = kit
+    sys.path.append(os.path.join(kit, "spare"))  # This serves only an image that has none of its own.
+    import submitit
+    from submitit.core import submission
+
+    os.environ["SUBMITIT_FOLDER"] = folder
+    pickle, ours = submitit.JobEnvironment().paths.submitted_pickle, "{}.{}".format(*sys.version_info)
+    # Another version's bytecode would crash the interpreter. A function that is imported by name has none.
+    if ours != theirs and pickle.exists() and b"CodeType" in pickle.read_bytes():
+        sys.exit(
+            f"error: the function was pickled by Python {theirs}, and the image has Python {ours}\n"
+            f"try: define it in a module that both can import, or submit from Python {ours}"
         )
-    return True
-
-
-def certify(folder: Path, address: str) -> dict[str, str]:
-    """Every node makes the same key from the job's token, and with it the same authority and its own certificate."""
-
-    def openssl(words: str, data: bytes = b"") -> bytes:
-        done = subprocess.run(["openssl", *words.split()], input=data, cwd=folder, capture_output=True)
-        if done.returncode:
-            raise RuntimeError(f"openssl made no key for Ray: {' '.join(done.stderr.decode(errors='replace').split())}")
-        return done.stdout
-
-    folder.mkdir()
-    (folder / "config").write_text(CONFIG.format(address=address))
-    (folder / "index").touch()
-    secret = hashlib.sha256(os.environ["RAY_AUTH_TOKEN"].encode()).hexdigest()
-    # A private key on the curve P-256, in the form of RFC 5915.
-    openssl("ec -inform DER -out key", bytes.fromhex(f"30310201010420{secret}a00a06082a8648ce3d030107"))
-    for name, signer in (("authority", "-selfsign"), ("node", "-cert authority")):
-        openssl(f"req -new -config config -key key -subj /CN={name} -out request")
-        common = "ca -batch -config config -name job -keyfile key -create_serial -outdir . -notext -in request"
-        openssl(f"{common} {signer} -extensions {name} -out {name}")
-    files = {"SERVER_KEY": "key", "SERVER_CERT": "node", "CA_CERT": "authority"}
-    return {"RAY_USE_TLS": "1"} | {f"RAY_TLS_{name}": str(folder / file) for name, file in files.items()}
-
-
-def variables(address: str) -> dict[str, str]:
-    """What each of Ray's processes on this node must have in its environment."""
-    step, found = Path(os.environ["RLSLURM_STEP"]), {"RAY_AUTH_MODE": "token"}
-    if needs_tls():
-        found |= certify(step / "tls", address)
-        # Ray would swap this address for another, which the certificate does not name.
-        found |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"} if address == "127.0.0.1" else {}
-    # TLS covers only gRPC, and before 2.54 the token does not cover each node's job server.
-    if not asks_for_token("dashboard/http_server_agent.py"):
-        found["PYTHONPATH"] = ":".join(filter(None, (f"{step}/programs/ray_guard", os.environ.get("PYTHONPATH"))))
-    return found
+    sys.path.insert(1, os.getcwd())
+    submission.process_job(folder)
 
 
 if __name__ == "__main__":
-    os.environ["RAY_AUTH_TOKEN"] = "a trial"
-    try:
-        variables("127.0.0.1")
-    except RuntimeError as error:
-        sys.exit(f"error: {error}")
-PYTHON
-  cat >programs/ray_guard/sitecustomize.py <<'PYTHON'
-"""Make the HTTP servers of Ray's agents and dashboard, which run any job they are sent, hang up on other users."""
+    main(*sys.argv[1:])
+END_OF_FILE
+  cat >lib/rlslurm/runner/data/__init__.py <<'END_OF_FILE'
+"""The converter, which turns a job's data into the trainer's parquet files."""
 
-import contextlib
-import importlib
-import os
+VERSION = 2
+"""Part of each converted data set's name in the cache. Raise it whenever a change could give other rows."""
+END_OF_FILE
+  cat >lib/rlslurm/runner/data/arrow.py <<'END_OF_FILE'
+"""Read parquet files and the hub's data sets."""
+
 import re
-import socket
-import struct
 import sys
 from pathlib import Path
 from typing import Any
 
-accept = socket.socket.accept
+import pyarrow as pa
+from pyarrow.parquet import ParquetFile
+
+from .mapping import GSM8K, Row, Rows
 
 
-def spelling(family: int, address: Any) -> str:
-    """An address and port as a pattern for /proc/net/tcp and tcp6."""
-    words = struct.iter_unpack("I", socket.inet_pton(family, address[0]))
-    return f"(?:0{{16}}FFFF0000)?{''.join(f'{word:08X}' for (word,) in words)}:{address[1]:04X}"
+def _with_floats_as(kind: Any, new: Any) -> Any:
+    if isinstance(kind, pa.StructType):
+        return pa.struct([field.with_type(_with_floats_as(field.type, new)) for field in kind])
+    if isinstance(kind, (pa.ListType, pa.LargeListType)):
+        return pa.list_(_with_floats_as(kind.value_type, new))
+    return new if kind == pa.float32() else kind
 
 
-def accept_own(server: socket.socket) -> tuple[socket.socket, Any]:
-    """Accept a connection only if the kernel lists its other end as open (01), on this host, and this user's."""
-    client, peer = accept(server)
-    if server.family == socket.AF_UNIX:
-        return client, peer
-    ends = f" {spelling(server.family, peer)} {spelling(server.family, client.getsockname())}"
-    for table in ("tcp", "tcp6") * 2:  # A reading can miss a row while others change.
-        with contextlib.suppress(OSError):
-            if re.search(rf"{ends} 01 \S+ \S+ \S+ +{os.getuid()} ", Path("/proc/net", table).read_text()):
-                return client, peer
-    client.close()
-    raise ConnectionAbortedError
+def numbered(name: object, batches: Any) -> Rows:
+    """A float32 goes through its shortest text, or 0.1 would be 0.10000000149. Images stay bytes."""
+    number = 0
+    for batch in batches:
+        text, wide = (_with_floats_as(pa.struct(batch.schema), new) for new in (pa.string(), pa.float64()))
+        for row in (batch if text == wide else batch.cast(pa.schema(text)).cast(pa.schema(wide))).to_pylist():
+            yield f"{name}, row {(number := number + 1)}", row
 
 
-if re.search(
-    rb"ray/dashboard/|runtime_env/agent/", b" ".join(Path("/proc/self/cmdline").read_bytes().split(b"\0")[1:3])
-):
-    socket.socket.accept = accept_own  # type: ignore[method-assign, assignment]
-# The image may have a module of this name too.
-sys.path[:], this = [path for path in sys.path if path != os.path.dirname(__file__)], sys.modules.pop(__name__)
-try:
-    importlib.import_module(__name__)
-except ImportError:
-    sys.modules[__name__] = this
-PYTHON
-  cat >programs/devices.py <<'PYTHON'
-"""Check a node's devices. Stdin has the vendor tool's "device NAME" and "process …" lines; stdout gets any fault.
+def read(file: Path, spec: Row) -> Rows:
+    with ParquetFile(file, buffer_size=1 << 20, pre_buffer=False) as parquet:
+        yield from numbered(file, parquet.iter_batches(128, use_threads=False))
 
-A fault's first word says whose it is: the node's (unfit), the image's (lost), either's (doubt), or the node's
-unless other nodes have it too (suspect).
-"""
 
-import contextlib
-import importlib.metadata
-import importlib.util
+def from_hub(source: str, spec: Row) -> Any:
+    import datasets
+
+    datasets.disable_progress_bars()
+    source = GSM8K if source.lower() in ("gsm8k", GSM8K) else source
+    config, revision = spec.get("config"), spec.get("revision")
+    if spec.get("borrowed"):
+        from huggingface_hub import revision_exists
+
+        revision = revision if revision and revision_exists(source, revision, repo_type="dataset") else None
+        config = config if config in datasets.get_dataset_config_names(source, revision) else None
+    config = config or ("main" if source == GSM8K else None)  # Its card names no default.
+    try:
+        return datasets.load_dataset(source, config, revision=revision)
+    except ValueError as error:
+        if choices := re.search(r"(available configs|Available): (.*)", str(error)):
+            sys.exit(f"{source} has no {config or 'default'} config: set data.config to one of {choices[2]}")
+        raise
+END_OF_FILE
+  cat >lib/rlslurm/runner/data/convert.py <<'END_OF_FILE'
+"""Turn data into a trainer's parquet files. The arguments are the recipe, each source, and the folder to make."""
+
 import json
-import re
-import sys
-from typing import NoReturn
-
-NODE, BACKEND, WANTED, ARCHITECTURES = sys.argv[1], sys.argv[2], int(sys.argv[3]), sys.argv[4]
-HARDWARE = json.loads(sys.argv[5])["elsewhere"]
-UNFIT = "unfit the device check failed:"
-
-
-def tell(text: str) -> None:
-    print(f"devices on {NODE}: {text}", file=sys.stderr)
-
-
-def fail(verdict: str, error: object) -> NoReturn:
-    name = "" if isinstance(error, str | RuntimeError) else f"{type(error).__name__}: "
-    print(f"{verdict} {name}{' '.join(str(error).split()):.400}")
-    sys.exit(3)
-
-
-def tested_devices() -> list[str]:
-    """The names of the devices that torch sees, each of which has run a kernel."""
-    try:
-        import torch
-
-        if not hasattr(torch, BACKEND):
-            importlib.import_module(f"torch_{BACKEND}")
-    except Exception as error:
-        fail("lost the image's torch does not load:", error)
-    # This stays the last line if the check hangs.
-    print("suspect" if "health" in dict(listing) else "doubt", "the driver gave no answer", flush=True)
-    backend, names = getattr(torch, BACKEND), list[str]()
-    for index in range(min(backend.device_count(), WANTED)):
-        try:
-            found = getattr(backend.get_device_properties(index), "gcnArchName", "").partition(":")[0]
-            if ARCHITECTURES and found.startswith("gfx") and found not in ARCHITECTURES.split(";"):
-                raise RuntimeError(f"it is a {found}, and the site's node.architecture is {ARCHITECTURES}")
-            ones = torch.ones(8, 8, device=f"{BACKEND}:{index}")
-            total = (ones @ ones).sum().item()
-        except Exception as error:
-            # Once one device has worked, the image is known to.
-            fail(f"{UNFIT if names or re.search(HARDWARE, str(error)) else 'doubt'} device {index}:", error)
-        if total != 512:
-            fail(UNFIT, f"device {index}: it computed {total} in place of 512")
-        names.append(backend.get_device_name(index))
-    return names
-
-
-listing = [line.strip().partition(" ")[::2] for line in sys.stdin]
-for kind, text in dict.fromkeys(listing):
-    if kind in ("process", "health"):
-        tell(f"warning: another process holds a device: {text}" if kind == "process" else f"warning: {text}")
-has_torch = importlib.util.find_spec("torch")
-# Partitioned and virtual devices confuse the vendors' tools, so torch has the last word where there is one.
-try:
-    names = tested_devices() if has_torch else [text for kind, text in listing if kind == "device"]
-except Exception as error:
-    fail("doubt", error)
-if len(names) < WANTED:
-    fail("suspect" if names else "doubt", f"found {len(names)} of {WANTED} devices (node.devices)")
-versions = []
-for package in ("torch", "torch_npu", "vllm", "ray", "verl"):
-    with contextlib.suppress(ImportError):
-        versions.append(f"{package} {importlib.metadata.version(package)}")
-kernels = "each ran a kernel" if has_torch else "no kernel was run, as python3 has no torch"
-tell(f"{len(names)} x {' and '.join(sorted(set(names)))}; {kernels}; {', '.join(versions)}".rstrip("; "))
-PYTHON
-  cat >programs/ready.py <<'PYTHON'
-"""Wait until Ray shows every node, each with its devices. The batch script keeps the deadline."""
-
-import contextlib
-import os
-import sys
-import time
-import zlib
-
-import ray
-
-count, resource, devices = int(sys.argv[1]), sys.argv[2], int(sys.argv[3])
-# This starts beside `ray start`. Ray gives a driver little time to find the raylet, so first wait for a sign of it.
-signs = [f"{os.environ['RLSLURM_STEP']}/{name}" for name in ("r/session_latest/sockets/raylet", "started")]
-while not any(map(os.path.exists, signs)):
-    time.sleep(0.02)
-ray.init(logging_level="ERROR", log_to_driver=False)
-# verl sends weights to vLLM through a socket in /tmp that it names after Ray's job id, and every cluster counts those
-# from 1. So skip some: by the head's block of ports, and with several nodes also by its address.
-# This takes up to half a second, so it is done while the other nodes join.
-with contextlib.suppress(Exception):  # The call is private to Ray.
-    host, port = os.environ["RAY_ADDRESS"].rsplit(":", 1)
-    for _ in range(int(port) // 1000 + (count > 1) * 21 * (1 + zlib.crc32(host.encode()) % 50)):
-        ray._private.state.next_job_id()
-while len(nodes := [node for node in ray.nodes() if node["Alive"]]) < count:
-    time.sleep(0.05)
-for node in nodes:
-    if (found := node["Resources"].get(resource, 0)) < devices:
-        sys.exit(f"Ray counts {found:g} of {devices} {resource}s on {node['NodeManagerHostname']}")
-os._exit(0)  # Ray sleeps for half a second in an orderly exit.
-PYTHON
-  cat >programs/stacks.py <<'PYTHON'
-"""Print where each Python process under the agent is stuck: stacks.py AGENT_PID. The processes may not survive it."""
-
-import contextlib
-import os
-import re
-import resource
-import shutil
-import signal
-import subprocess
-import sys
-import time
 from pathlib import Path
 
-import ray  # noqa: F401  It brings psutil.
-
-# isort: split
-import psutil
-
-step, aborted = Path(os.environ["RLSLURM_STEP"]), []
-for process in psutil.Process(int(sys.argv[1])).children(recursive=True):
-    with contextlib.suppress(psutil.Error, OSError, subprocess.SubprocessError):
-        title = " ".join(process.cmdline()).strip()
-        helper = re.search(r"/programs/(watch|stacks|ray_jobs)\.py|/ray/|ray::IDLE", title)
-        if "python" in process.exe() and not helper:
-            print(f"==== {process.pid} ({process.status()}): {title:.200}", flush=True)
-            spy = ["py-spy", "dump", "--pid", str(process.pid)]
-            if not shutil.which(spy[0]) or subprocess.run(spy, timeout=20, stderr=subprocess.STDOUT).returncode:
-                # py-spy needs ptrace, which many clusters forbid. Python prints its own stack as it aborts.
-                process.rlimit(resource.RLIMIT_CORE, (0, 0))
-                process.send_signal(signal.SIGABRT)
-                aborted.append(process)
-psutil.wait_procs(aborted, timeout=10)
-time.sleep(0.5)  # For the trainer's last words to pass through its pipe.
-for file in (step / "trainer-output", *step.glob("r/session_2*/logs/worker-*.err")):
-    with contextlib.suppress(OSError, ValueError):
-        text = file.read_bytes()[-200_000:].decode(errors="replace")
-        print(f"==== {file.name}\n{text[text.index('Fatal Python error') :]}")
-PYTHON
-  cat >programs/watch.py <<'PYTHON'
-"""Run the trainer, pass its output on, keep its step lines, and tell the batch script how it fares."""
-
-import contextlib
-import json
-import os
-import re
-import select
-import subprocess
-import sys
-import time
-
-NODE, STEP_LINES, PROGRESS, FAULTS, *COMMAND = sys.argv[1:]
-faults: dict[str, str] = json.loads(FAULTS)
-nan_steps, aborted, total = 0, False, 0
-STEP = os.environ["RLSLURM_STEP"]
+from rlslurm.runner.data.split import Split
+from rlslurm.runner.data.table import Table
 
 
-def say(kind: str, value: object) -> None:
-    os.write(3, f"@rlslurm {NODE} {kind} {value}\n".encode())
-
-
-def keep(path: str, text: str) -> None:
-    with contextlib.suppress(OSError), open(path, "a", encoding="utf-8") as file:
-        print(text, file=file)
-
-
-def read(line: str) -> None:
-    """Each named group of the progress pattern is a fact about the run."""
-    global nan_steps, aborted, total
-    stepped = False
-    for match in re.finditer(PROGRESS, line):
-        facts = {key: int(text) if text.isdecimal() else text for key, text in match.groupdict().items() if text}
-        for kind, value in facts.items():
-            say(kind, json.dumps(value))
-        total = int(facts.get("total_steps", total))
-        if "step" in facts:
-            stepped = True
-            keep(f"{STEP}/{'done' if 0 < total <= int(facts['step']) else 'stepped'}", "")
-            keep(STEP_LINES, f"{time.time():.1f} {line[match.start() :]}")
-            if norm := re.search(r"grad_norm[:=](?:\w[\w.]*\()?(-?\w+)", line):
-                nan_steps = nan_steps + 1 if norm[1] in ("nan", "inf") else 0
-                if nan_steps == 3:
-                    print(warning := "warning: nan-gradients: the gradient norm was not finite three steps running")
-                    say("warning", json.dumps(warning.partition(": ")[2]))
-    # The first fault decides whether to retry: what follows it is its consequence. A step shows that it passed.
-    if kind := next((kind for kind, pattern in faults.items() if re.search(pattern, line)), ""):
-        say("fault", f"{kind} {(re.findall(r'ip=([0-9.]+)', line) or [''])[0]}")
-        faults.clear()
-    elif stepped and not faults:
-        faults.update(json.loads(FAULTS))
-        say("fault", "")
-    if re.search(r"^Traceback \(most recent call|: No module named |: command not found$", line):
-        say("crashed", True)
-    if aborted := aborted or "Fatal Python error" in line:
-        keep(f"{STEP}/trainer-output", line)
-
-
-try:
-    trainer = subprocess.Popen(COMMAND, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
-except OSError as error:
-    print(f"cannot run {COMMAND[0]}: {error.strerror}")
-    sys.exit(127)
-assert trainer.stdout
-pending, rounds_left = b"", 20
-# The trainer's children may keep the pipe open after it has gone, so its exit ends the loop too.
-while rounds_left:
-    rounds_left -= trainer.poll() is not None
-    if select.select([trainer.stdout], [], [], 0.1 if trainer.returncode is None else 0)[0]:
-        if not (chunk := os.read(trainer.stdout.fileno(), 65536)):
-            break
-        with contextlib.suppress(OSError):
-            sys.stdout.buffer.write(chunk)
-            sys.stdout.flush()
-        *lines, pending = (pending[-65536:] + chunk).split(b"\n")
-        for line in lines:
-            read(re.sub(r"\x1b\[[0-9;]*[A-Za-z]", "", line.decode(errors="replace")))
-sys.exit(status if (status := trainer.wait()) >= 0 else 128 - status)
-PYTHON
-  cat >programs/checkpoints.py <<'PYTHON'
-"""Choose where verl starts, and make the run's directory agree: checkpoints.py RUN_DIR OVERRIDE… -- NEW_OVERRIDE….
-
-The new overrides may ask to go back. It prints the step of the run's own checkpoint to load, the step to start from,
-and, if it went back, the last step that it kept. Or it prints why it cannot start, and fails.
-"""
-
-import os
-import re
-import shutil
-import sys
-import zipfile
-from pathlib import Path
-from typing import NamedTuple
-
-TRACKER = "latest_checkpointed_iteration.txt"
-MODE, PATH = "trainer.resume_mode", "trainer.resume_from_path"
-
-
-class CannotStart(Exception):
-    pass
-
-
-class Start(NamedTuple):
-    own: int
-    """The step of the run's checkpoint that verl loads; 0 if it loads none of them."""
-    step: int
-    goes_back: bool
-    displaced: list[int]
-    """The later checkpoints, which verl would overwrite or mix with its new ones."""
-
-
-def given(words: list[str], key: str) -> str:
-    values = [word.partition("=")[2] for word in words if word.lstrip("+").startswith(f"{key}=")]
-    value = re.sub(r"""^(['"])(.*)\1$""", r"\2", values[-1]).replace("\\'", "'") if values else ""
-    return "" if value == "null" else value
-
-
-def folders(run: Path) -> list[int]:
-    names = (folder.name.removeprefix("global_step_") for folder in run.glob("global_step_*"))
-    return sorted(int(name) for name in names if re.fullmatch("[1-9][0-9]*", name))
-
-
-def has_all_files(folder: Path) -> bool:
-    """verl writes data.pt after the shards. FSDP's shards say in their names how many there must be."""
-    shards = [
-        shard.name.partition("_rank_")[0] + shard.parent.name for shard in folder.glob("*/*_world_size_*_rank_*.pt")
-    ]
-    complete = all(re.search(rf"_world_size_{shards.count(kind)}\D", kind) for kind in set(shards))
-    if not shards and (folder / "actor/fsdp_config.json").exists():
-        return False
-    return complete and any(folder.glob("actor/*")) and (folder / "data.pt").is_file()
-
-
-def is_readable(folder: Path) -> bool:
-    """torch's files are zip archives, whose index is written last. So is the metadata of Megatron's shards."""
-    ended = all(any(shard.parent.glob("*metadata*")) for shard in folder.glob("**/*.distcp"))
-    return ended and all(map(zipfile.is_zipfile, folder.glob("**/*.pt")))
-
-
-def tracked(run: Path) -> int | None:
-    try:
-        return int((run / TRACKER).read_text())
-    except (OSError, ValueError):  # A kill can leave it empty.
-        return None
-
-
-def saved_steps(run: Path) -> list[int]:
-    """verl writes its tracker last, so a later folder may be half written."""
-    latest = tracked(run)
-    steps = [step for step in folders(run) if latest is None or step <= latest]
-    return [step for step in steps if has_all_files(run / f"global_step_{step}")]
-
-
-def found_before(run: Path) -> int:
-    """Checkpoints up to this step were in the folder before the run was."""
-    events = (run / "events.jsonl").read_bytes() if (run / "events.jsonl").exists() else b""
-    if first := re.search(rb'"(?:found|from_step)": ?(\d+)', events):
-        return int(first[1])
-    made = (run / "run.json").stat().st_mtime if (run / "run.json").exists() else float("inf")
-    return max((n for n in folders(run) if (run / f"global_step_{n}").lstat().st_mtime < made), default=0)
-
-
-def named(run: Path, text: str, home: Path, look_inside: bool) -> tuple[int, int]:
-    """The checkpoint's step if it is the run's own, or else 0; and its step."""
-    folder = home / text.replace("${trainer.default_local_dir}", str(run))
-    if not (match := re.search(r"global_step_(\d+)$", folder.name)):
-        raise CannotStart(f"{PATH} must name a global_step_N folder")
-    if folder.resolve() == (run / match[0]).resolve():
-        if not has_all_files(folder) or (look_inside and not is_readable(folder)):
-            raise CannotStart(f"{match[0]} is not a whole checkpoint; take one of the steps {saved_steps(run)}")
-        return int(match[1]), int(match[1])
-    if look_inside and folders(run) and not any(folder.glob("actor/*")):
-        raise CannotStart(f"the checkpoint {folder}/actor does not exist")
-    return 0, int(match[1])
-
-
-def choose(run: Path, words: list[str], new: list[str], home: Path, look_inside: bool = True) -> Start:
-    """Once a run has a checkpoint of its own making, only a new override takes it anywhere else."""
-    steps, found, mode = saved_steps(run), found_before(run), given(words + new, MODE)
-    while look_inside and steps and not is_readable(run / f"global_step_{steps[-1]}"):
-        steps.pop()
-    own = step = max(steps, default=0)
-    if given(new, PATH) and mode != "resume_path":
-        raise CannotStart(f"verl would ignore {PATH}; add {MODE}=resume_path")
-    asked = mode in ("disable", "resume_path") and bool(given(new, MODE) or given(new, PATH))
-    if mode == "disable" and (asked or own <= found):
-        own = step = 0
-    elif mode == "resume_path" and (asked or own <= found):
-        own, step = named(run, given(words + new, PATH), home, look_inside)
-    # Only a save that was cut short may be overwritten. verl itself can load a checkpoint without its data.pt.
-    last = max(found, tracked(run) or 0)
-    later = [n for n in folders(run) if n > own and (asked or n <= last or (run / f"global_step_{n}/data.pt").exists())]
-    if others := [n for n in later if n <= found]:
-        raise CannotStart(
-            f"starting from step {step} would replace global_step_{others[-1]}, which this run did not make; "
-            f"start a run in another folder, with {MODE}=resume_path and {PATH}"
-        )
-    return Start(own, step, asked, later)
-
-
-def set_aside(run: Path, start: Start, again: bool) -> bool:
-    """Move all that came after the starting point to a folder in abandoned/, and say whether there was any."""
-    cuts = {}
-    for file in run.glob("metrics/attempt-*") if start.goes_back or again else ():
-        with file.open("rb") as lines:
-            size = 0
-            for line in lines:
-                step = re.search(rb'^\S+ step:(\d+)|"step": ?(\d+)', line)
-                if not start.own or (step and int(step[1] or step[2]) > start.own):
-                    cuts[file] = size
-                    break
-                size += len(line)
-    merged = [folder / f"global_step_{n}" for folder in [run / "merged"] for n in folders(folder) if n > start.own]
-    moved = [run / f"global_step_{n}" for n in start.displaced] + (merged if start.goes_back else [])
-    if not (moved or cuts):
-        return False
-    aside = run / "abandoned" / f"{len(list(run.glob('abandoned/*'))) + 1}-after-step-{start.own}"
-    for path in (*moved, *cuts):
-        (target := aside / path.relative_to(run)).parent.mkdir(parents=True, exist_ok=True)
-        if path in cuts:
-            shutil.copy(path, target)
-            with path.open("r+b") as stream:
-                stream.truncate(cuts[path])
-        else:
-            path.rename(target)
-        print(f"set {path.relative_to(run)} aside after step {start.own}, in {aside}", file=sys.stderr)
-    return True
-
-
-def apply_retention(run: Path, words: list[str], step: int) -> None:
-    """verl forgets the checkpoints of earlier attempts, so they would pile up. One that the run went back to stays."""
-    forks, found = {path.name.rpartition("-")[2] for path in run.glob("abandoned/*")}, found_before(run)
-    steps = [n for n in saved_steps(run) if found < n <= step]
-    for role in ("actor", "critic"):
-        keep = given(words, key := f"trainer.max_{role}_ckpt_to_keep")
-        for old in steps[: -int(keep)] if keep.isdecimal() else []:
-            if str(old) not in forks and (folder := run / f"global_step_{old}" / role).is_dir():
-                print(f"deleting {folder}, as {key}={keep} asks", file=sys.stderr)
-                shutil.rmtree(folder, ignore_errors=True)
-
-
-def main(run: Path, words: list[str], new: list[str], again: bool = False) -> str:
-    """`again` is for an interactive job, where one attempt's files of metrics serve several starts."""
-    start, latest = choose(run, words, new, Path.cwd()), tracked(run)
-    if latest and latest > start.own and not start.goes_back:
-        goal = f"global_step_{start.own}" if start.own else "the start"
-        print(f"checkpoint global_step_{latest} is not whole; going back to {goal}", file=sys.stderr)
-    if start.own and not start.goes_back and given(words, MODE) in ("disable", "resume_path"):
-        print(f"going on from the run's own step {start.own}, whatever {MODE} started it", file=sys.stderr)
-    # The tracker first, so that a kill at any later moment leaves the run at its new starting point.
-    if start.own != latest and (latest is not None or folders(run)):
-        (run / TRACKER).write_text(str(start.own))
-    went_back = set_aside(run, start, again)
-    if not start.own:
-        (run / TRACKER).unlink(missing_ok=True)
-    if not start.goes_back:
-        apply_retention(run, words, start.own)
-    return f"{start.own} {start.step} {start.own if went_back else ''}"
-
-
-if __name__ == "__main__":
-    split = len(sys.argv) - 1 - sys.argv[::-1].index("--")
-    try:
-        print(main(Path(sys.argv[1]), sys.argv[2:split], sys.argv[split + 1 :], "RLSLURM_BY_HAND" in os.environ))
-    except CannotStart as error:
-        print(error)
-        sys.exit(1)
-PYTHON
-  cat >programs/given_files.py <<'PYTHON'
-"""Keep the data files that verl is given by name: given_files.py FOLDER keep|read OVERRIDE….
-
-For a key whose files have changed since they were kept, it prints an override that names the copies.
-"""
-
-import filecmp
-import hashlib
-import os
-import re
-import shutil
-import sys
-from pathlib import Path
-
-LARGEST_COPY = 1 << 30
-
-
-def ending(file: Path) -> str:
-    """Its size, and a hash of its end, where parquet lists the place and the range of each block."""
-    with file.open("rb") as stream:
-        size = stream.seek(0, os.SEEK_END)
-        stream.seek(max(size - (1 << 20), 0))
-        return f"{size} {hashlib.sha256(stream.read()).hexdigest()}"
-
-
-def kept(text: str, folder: Path, keep: bool, copy_it: bool) -> str:
-    file = Path(text).expanduser()
-    copy = folder / f"{hashlib.sha256(os.fsencode(text)).hexdigest()[:8]}-{file.name}"
-    note = copy.with_name(f"{copy.name}.ending")
-    if copy.exists() and not (file.is_file() and filecmp.cmp(file, copy, shallow=False)):
-        print(f"{text} has changed, and the run keeps its data, {copy}", file=sys.stderr)
-        return str(copy)
-    if note.exists() and file.is_file() and note.read_text() != ending(file):
-        print(f"{text} has changed, and was too large to keep: restore it, or give resume --new-data")
-        sys.exit(1)
-    if keep and file.is_file() and not (copy.exists() or note.exists()):
-        folder.mkdir(exist_ok=True)
-        draft = folder / ".draft"
-        shutil.copy(file, draft) if copy_it else draft.write_text(ending(file))
-        draft.rename(copy if copy_it else note)
-    return text
-
-
-def main(folder: Path, keep: bool, words: list[str]) -> list[str]:
-    overrides = []
-    for key in ("data.train_files", "data.val_files"):
-        value = ["", *(word.partition("=")[2] for word in words if word.lstrip("+").startswith(f"{key}="))][-1]
-        items = re.findall(r"""'((?:\\'|[^'])*)'|"([^"]*)"|([^][,'"\s]+)""", value)
-        names = ["".join(item).replace("\\'", "'") for item in items]
-        size = sum(os.path.getsize(file) for file in map(os.path.expanduser, names) if os.path.isfile(file))
-        if (now := [kept(name, folder, keep, size <= LARGEST_COPY) for name in names]) != names:
-            quoted = ",".join("'" + name.replace("'", "\\'") + "'" for name in now)
-            overrides.append(f"{key}=[{quoted}]" if value.startswith("[") else f"{key}={quoted}")
-    return overrides
-
-
-if __name__ == "__main__":
-    print(*main(Path(sys.argv[1]), sys.argv[2] == "keep", sys.argv[3:]), sep="\n")
-PYTHON
-  cat >programs/converter/__init__.py <<'PYTHON'
-"""The parts of dataset.py. A script holds only the readers that its sources need."""
-PYTHON
-  cat >programs/converter/mapping.py <<'PYTHON'
+def main(recipe_json: str, *paths: str) -> None:
+    recipe, folder = json.loads(recipe_json), Path(paths[-1])
+    folder.mkdir()
+    test = "validation" if recipe.get("layout") == "skyrl" else "test"
+    tables = {"train": Table(folder / "train.parquet"), "test": Table(folder / f"{test}.parquet")}
+    for name, row in (split := Split(recipe, list(paths[:-1]))).rows():
+        tables[name].add(row)
+    print(*split.notes, sep="\n")
+    for table in tables.values():
+        table.write()
+END_OF_FILE
+  cat >lib/rlslurm/runner/data/mapping.py <<'END_OF_FILE'
 """Map a row's own columns to verl's."""
 
 import hashlib
@@ -2423,8 +2160,161 @@ def _prompt_hash(parts: list[Any], media: bytes) -> int:
 
 def digest(words: str, tail: bytes = b"") -> int:
     return int.from_bytes(hashlib.sha256(words.encode(errors="replace") + tail).digest()[:8], "big")
-PYTHON
-  cat >programs/converter/sources.py <<'PYTHON'
+END_OF_FILE
+  cat >lib/rlslurm/runner/data/objects.py <<'END_OF_FILE'
+"""Read JSON: one object after another, or a list of them."""
+
+import json
+import re
+import sys
+from pathlib import Path
+
+from .mapping import MAX_ROW, Row, Rows
+
+
+class Number(float):
+    def __init__(self, written: str) -> None:
+        self.written = written
+
+
+def _is_by_column(value: Row) -> bool:
+    """Whether it is a whole table, as pandas writes one by default, or a list of cells for each column."""
+    columns = list(value.values())
+    if all(isinstance(cells, dict) and all(map(str.isdigit, cells)) for cells in columns):
+        return any(columns)
+    lists = all(isinstance(cells, list) and len(cells) == len(columns[0]) > 1 for cells in columns)
+    return lists and not any(isinstance(cell, dict) for cells in columns for cell in cells)
+
+
+def read(file: Path, spec: Row) -> Rows:
+    decode, gap = json.JSONDecoder(parse_float=Number).raw_decode, re.compile(r"[\s,\ufeff]*")
+    text, at, line, in_list, number = "", 0, 1, False, 0
+    with file.open(encoding="utf-8") as stream:
+        while True:
+            start = next(gap.finditer(text, at)).end()
+            try:
+                if text[start : start + 1] == "[]"[in_list]:
+                    in_list, end = not in_list, start + 1
+                else:
+                    value, end = decode(text, start)
+                    first, number = line + text.count("\n", at, start), number + 1
+                    where = f"{file}, {f'row {number}' if in_list else f'line {first}'}"
+                    if not isinstance(value, dict):
+                        sys.exit(f"{where} is not an object with columns: {value!r:.100}")
+                    if number == 1 and not (in_list or text[end:].strip()) and _is_by_column(value):
+                        sys.exit(
+                            f"{file} holds columns, not rows: save an object for each row (pandas: orient='records')"
+                        )
+                    yield where, value
+                line, at = line + text.count("\n", at, end), end
+            except (json.JSONDecodeError, RecursionError) as error:
+                if len(text) - at < MAX_ROW and (more := stream.read(max(len(text) - at, 1 << 20))):
+                    if "\0" in more:
+                        raise UnicodeError("it has a NUL") from None
+                    text, at = text[at:] + more, 0
+                elif start == len(text) and not in_list:
+                    return
+                else:
+                    line += text.count("\n", at, getattr(error, "pos", at))
+                    sys.exit(f"{file} is not JSON: {getattr(error, 'msg', error)}: line {line}")
+END_OF_FILE
+  cat >lib/rlslurm/runner/data/sheet.py <<'END_OF_FILE'
+"""Read CSV and TSV."""
+
+import csv
+import itertools
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from .mapping import MAX_ROW, Mapping, Row, Rows
+
+QUOTED = re.compile(r'"[^"]*(?:""[^"]*)*"')
+GROUPED = re.compile(r"(?<![\d.])[1-9]\d{0,2},\d{3}(?!\d)")
+
+
+def _lines(file: Path, skipped: int = 0) -> Iterator[str]:
+    with file.open(encoding="utf-8") as stream:
+        for line in itertools.islice(stream, skipped, None):
+            if "\0" in line:
+                raise UnicodeError("it has a NUL")
+            yield line.lstrip("\ufeff")  # Files that were joined have one each.
+
+
+def _is_quoted(file: Path, above: int) -> bool:
+    """With tabs, some programs quote cells as in CSV, and others write each quote as it is."""
+    tabs, doubtful, bare, sure = 0, 0, False, False
+    for number, line in enumerate(_lines(file, above)):
+        tabs = tabs or line.count("\t")
+        for cell in (cell.strip() for cell in line.split("\t") if '"' in cell) if '"' in line else ():
+            if QUOTED.fullmatch(cell):
+                doubtful, sure = doubtful or number + above + 1, sure or not number or '""' in cell
+            elif cell[0] == '"' and line.count("\t") < tabs:
+                return True  # The cell goes on in the next line.
+            else:
+                bare = True
+    if doubtful and not (bare or sure):
+        sys.exit(f"{file}, line {doubtful} has a cell in quotes: set data.quoted = false to keep them, or true")
+    return not bare
+
+
+def read(file: Path, spec: Row) -> Rows:
+    """The header is the line with most of the job's columns, which also tells the separator. Every cell is text."""
+    csv.field_size_limit(MAX_ROW)
+    needed, raw = Mapping(spec, {}).columns, list[str]()
+    spelled = {name.lower(): name for name in needed}
+    headers = [
+        (sum(cell.strip().lower() in spelled for cell in cells), len(cells) > 1, -number, len(cells), separator)
+        for number, line in enumerate(itertools.islice(_lines(file), 30))
+        for separator in ",;\t|"
+        for cells in csv.reader([line], delimiter=separator, skipinitialspace=True)
+    ]
+    _, _, above, _, separator = max(headers, default=(0, 0, 0, 0, ","))
+    quoted = spec["quoted"] if "quoted" in spec else separator != "\t" or _is_quoted(file, -above)
+    lines = (raw.append(line) or line for line in _lines(file, -above))  # type: ignore[func-returns-value]
+    reader = csv.reader(
+        lines, delimiter=separator, skipinitialspace=True, strict=True, quotechar='"' if quoted else None
+    )
+    names, header, spaced, line, last = list[str](), list[str](), False, 1 - above, 0
+    short, thousands = False, ""
+    try:
+        for cells in reader:
+            cells, record, where = [cell.strip() for cell in cells], "".join(raw), f"{file}, line {line}"
+            line += len(raw)
+            raw.clear()
+            if not names or (cells and cells[0].lower() in header and sorted(map(str.lower, cells)) == header):
+                # The header, or that of a second file that was joined to the first.
+                header, spaced = sorted(map(str.lower, cells)), f"{separator} " in record
+                names = [name if (meant := spelled.get(name.lower(), name)) in cells else meant for name in cells]
+                last = max((names.index(name) + 1 for name in needed if name in names), default=len(names))
+                if twice := [name for name in needed if names.count(name) > 1]:
+                    sys.exit(f"{file} has two columns named {twice[0]}")
+                continue
+            fix = f"put quotes around text with {separator!r}"
+            if any(cells[len(names) :]):
+                sys.exit(f"{where} has more cells than the header: {fix}")
+            if "quoted" not in spec and separator == "\t" and any("\t" in c and "\n" in c for c in cells):
+                sys.exit(f"{where} has a quote that takes in other rows: set data.quoted = false to keep it, or true")
+            # A comma in a sentence has a space after it. Where a later column may be missing, nothing else shows it.
+            if "quoted" not in spec and not spaced and len(cells) > last and separator != "\t":
+                split = QUOTED.sub("x", record).split(separator)[1 : last + 1]
+                if cut := [cell for cell in split if cell[:1] == " " and cell.strip() and cell.rstrip("\n")[-1] != " "]:
+                    sys.exit(
+                        f"{where} seems cut in two before {cut[0].strip()!r:.60}: {fix}, or set data.quoted = true"
+                    )
+                if separator == "," and GROUPED.search(",".join(QUOTED.sub("x", record).split(",")[: last + 1])):
+                    thousands = thousands or where
+            # Nor does anything show the comma in 1,000, unless other rows have fewer cells.
+            short = short or (any(cells) and len(cells) < len(names))
+            if short and thousands:
+                sys.exit(f"{thousands} seems to have a number that is cut in two: {fix}, or set data.quoted = true")
+            if any(cells):
+                yield where, {name: cell for name, cell in itertools.zip_longest(names, cells, fillvalue="") if name}
+    except csv.Error as error:
+        sys.exit(f"{file}, line {line} is not CSV, and may have a stray quote: {error}")
+END_OF_FILE
+  cat >lib/rlslurm/runner/data/sources.py <<'END_OF_FILE'
 """Read the rows of a file, a folder or a hub's data set, a few at a time."""
 
 import importlib
@@ -2488,7 +2378,7 @@ def find(source: str, spec: Row, names: list[str], seen: dict[Path, bool]) -> tu
     `seen` gets each file that the source has, and whether it is read.
     """
     if source == "generated":
-        from word_problems import generate
+        from .word_problems import generate
 
         rows = generate("train", 2000) if names[0] == "train" else generate("test", 200)
         return source, lambda: ((source, row) for row in rows)
@@ -2506,8 +2396,8 @@ def find(source: str, spec: Row, names: list[str], seen: dict[Path, bool]) -> tu
             seen |= dict.fromkeys(found, True)
             return listed(found), partial(read, found, spec)
     return None
-PYTHON
-  cat >programs/converter/split.py <<'PYTHON'
+END_OF_FILE
+  cat >lib/rlslurm/runner/data/split.py <<'END_OF_FILE'
 """Divide the rows of all sources between training and validation, so that no prompt is in both."""
 
 import math
@@ -2633,8 +2523,8 @@ class Split:
             )
         if unread := [file for file, is_read in self.files.items() if not is_read]:
             self.notes.append(f"not read: {listed(unread)}")
-PYTHON
-  cat >programs/converter/table.py <<'PYTHON'
+END_OF_FILE
+  cat >lib/rlslurm/runner/data/table.py <<'END_OF_FILE'
 """Write rows as parquet, which has one type for a column. They wait on disk until all their types are known."""
 
 import io
@@ -2738,64 +2628,2101 @@ class Table:
                         holder[path[-1]] = text(holder[path[-1]])
                 writer.write_table(pa.Table.from_pylist(rows, writer.schema))
         print(f"{self.file.name}: {self.count} rows")
-PYTHON
-  cat >programs/converter/arrow.py <<'PYTHON'
-"""Read parquet files and the hub's data sets."""
+END_OF_FILE
+  cat >lib/rlslurm/runner/data/word_problems.py <<'END_OF_FILE'
+"""Generate two-step arithmetic word problems in GSM8K's format, the same ones on every machine."""
+
+import hashlib
+import itertools
+
+_NAMES = ("Amara", "Ben", "Chen", "Dalia", "Emil", "Farah", "Goran", "Hana", "Ivo", "Jun", "Kofi", "Lena")
+_THINGS = ("apples", "stamps", "pencils", "marbles", "shells", "stickers", "cards", "buttons")
+# A story, and the two operations that solve it, applied left to right: (a first b) second c.
+_STORIES = (
+    ("{name} has {a} {things}, finds {b} more and gives away {c}. How many are left?", "+", "-"),
+    ("{name} buys {a} boxes of {b} {things} and is given {c} more. How many is that in all?", "*", "+"),
+    ("{name} fills {a} bags with {b} {things} each, then loses {c} {things}. How many remain?", "*", "-"),
+    ("{name} has {a} {things}, keeps {b} and sells the rest for ${c} each. How many dollars is that?", "-", "*"),
+    ("Each week {name} buys {a} {things} and wins {b}. How many is that after {c} weeks?", "+", "*"),
+    ("{name} owns {a} {things}, uses {b} and then buys {c}. How many does {name} have now?", "-", "+"),
+)
+# Every a exceeds every b and c, so no step goes below zero.
+_NUMBERS = tuple(itertools.product(range(10, 40), range(2, 10), range(2, 10)))
+_TEST_SIZE = 1500
+
+
+def _apply(left: int, sign: str, right: int) -> int:
+    return {"+": left + right, "-": left - right, "*": left * right}[sign]
+
+
+def _problem(index: int, draw: int) -> dict[str, str]:
+    (story, first, second), (a, b, c) = _STORIES[index % len(_STORIES)], _NUMBERS[index // len(_STORIES)]
+    name, things = _NAMES[draw % len(_NAMES)], _THINGS[draw // len(_NAMES) % len(_THINGS)]
+    middle = _apply(a, first, b)
+    result = _apply(middle, second, c)
+    return {
+        "question": story.format(name=name, things=things, a=a, b=b, c=c),
+        "answer": f"First, {a} {first} {b} = {middle}.\nThen {middle} {second} {c} = {result}.\n#### {result}",
+    }
+
+
+def generate(split: str, count: int) -> list[dict[str, str]]:
+    """Return the first `count` problems of "train" or "test". No story appears twice with the same numbers."""
+    # A hash does the shuffling because random.shuffle may change between Python versions.
+    deck = sorted(
+        (int(hashlib.sha256(f"word problem {index}".encode()).hexdigest(), 16), index)
+        for index in range(len(_STORIES) * len(_NUMBERS))
+    )
+    splits = {"train": deck[_TEST_SIZE:], "test": deck[:_TEST_SIZE]}
+    if split not in splits:
+        raise ValueError(f"unknown split {split!r}: use 'train' or 'test'")
+    if not 0 <= count <= len(splits[split]):
+        raise ValueError(f"asked for {count} {split} problems, but there are {len(splits[split])}")
+    return [_problem(index, draw) for draw, index in splits[split][:count]]
+END_OF_FILE
+  cat >lib/rlslurm/runner/devices.py <<'END_OF_FILE'
+"""Check a node's devices. Stdin has the vendor tool's "device NAME" and "process …" lines; stdout gets any fault.
+
+A fault's first word says whose it is: the node's (unfit), the image's (lost), either's (doubt), or the node's
+unless other nodes have it too (suspect).
+"""
+
+import contextlib
+import importlib.metadata
+import importlib.util
+import sys
+from collections.abc import Iterator
+from typing import NoReturn
+
+from rlslurm.runner import retry
+from rlslurm.runner.job import Job
+
+UNFIT = "unfit the device check failed:"
+
+
+def fail(verdict: str, error: object) -> NoReturn:
+    name = "" if isinstance(error, str | RuntimeError) else f"{type(error).__name__}: "
+    print(f"{verdict} {name}{' '.join(str(error).split()):.400}")
+    sys.exit(3)
+
+
+def tested_devices(job: Job, module: str, is_unhealthy: bool) -> list[str]:
+    """The names of the devices that torch sees, each of which has run a kernel."""
+    try:
+        import torch
+
+        if not hasattr(torch, module):
+            importlib.import_module(f"torch_{module}")
+    except Exception as error:
+        fail("lost the image's torch does not load:", error)
+    # This stays the last line if the check hangs.
+    print("suspect" if is_unhealthy else "doubt", "the driver gave no answer", flush=True)
+    backend, names, architectures = getattr(torch, module), list[str](), job.text("SITE_ARCHITECTURE")
+    for index in range(min(backend.device_count(), job.number("SITE_DEVICES") or 0)):
+        try:
+            found = getattr(backend.get_device_properties(index), "gcnArchName", "").partition(":")[0]
+            if architectures and found.startswith("gfx") and found not in architectures.split(";"):
+                raise RuntimeError(f"it is a {found}, and the site's node.architecture is {architectures}")
+            ones = torch.ones(8, 8, device=f"{module}:{index}")
+            total = (ones @ ones).sum().item()
+        except Exception as error:
+            # Once one device has worked, the image is known to.
+            fail(
+                f"{UNFIT if names or retry.faults_of(job)['node'].search(str(error)) else 'doubt'} device {index}:",
+                error,
+            )
+        if total != 512:
+            fail(UNFIT, f"device {index}: it computed {total} in place of 512")
+        names.append(backend.get_device_name(index))
+    return names
+
+
+def versions() -> Iterator[str]:
+    for package in ("torch", "torch_npu", "vllm", "ray", "verl"):
+        with contextlib.suppress(ImportError):
+            yield f"{package} {importlib.metadata.version(package)}"
+
+
+def main(module: str) -> None:
+    """`module` is torch's for these devices."""
+    job = Job.load()
+    listing = [line.strip().partition(" ")[::2] for line in sys.stdin]
+    heading, wanted = f"devices on {job.node}:", job.number("SITE_DEVICES") or 0
+    for kind, text in dict.fromkeys(listing):
+        if kind in ("process", "health"):
+            warning = f"another process holds a device: {text}" if kind == "process" else text
+            print(f"{heading} warning: {warning}", file=sys.stderr)
+    names, kernels = [text for kind, text in listing if kind == "device"], "no kernel was run, as python3 has no torch"
+    # Partitioned and virtual devices confuse the vendors' tools, so torch has the last word where there is one.
+    if importlib.util.find_spec("torch"):
+        try:
+            names, kernels = tested_devices(job, module, "health" in dict(listing)), "each ran a kernel"
+        except Exception as error:
+            fail("doubt", error)
+    if len(names) < wanted:
+        fail("suspect" if names else "doubt", f"found {len(names)} of {wanted} devices (node.devices)")
+    summary = f"{len(names)} x {' and '.join(sorted(set(names)))}; {kernels}; {', '.join(versions())}"
+    print(f"{heading} {summary.rstrip('; ')}", file=sys.stderr)
+END_OF_FILE
+  cat >lib/rlslurm/runner/download.py <<'END_OF_FILE'
+"""Download a model from a hub into a folder."""
+
+import importlib.util
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+
+def main(model: str, recipe_json: str, folder: str) -> None:
+    recipe = json.loads(recipe_json)
+    if recipe["hub"] == "modelscope" and not importlib.util.find_spec("modelscope"):
+        sys.path.append(tempfile.mkdtemp())
+        subprocess.run(
+            [sys.executable, "-m", "pip", "install", "--quiet", "--target", sys.path[-1], "modelscope"], check=True
+        )
+    # ModelScope imports torch, and torch_npu fails without a driver.
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    # The two clients take the same arguments.
+    client = importlib.import_module("modelscope" if recipe["hub"] == "modelscope" else "huggingface_hub")
+    client.snapshot_download(
+        model, revision=recipe["revision"] or None, local_dir=folder, ignore_patterns=recipe["skip"]
+    )
+    if not Path(folder, "config.json").is_file():
+        sys.exit(f"{model} has no config.json: it is not a model that transformers can load")
+END_OF_FILE
+  cat >lib/rlslurm/runner/hydra.py <<'END_OF_FILE'
+"""Read and write Hydra's overrides."""
 
 import re
+from collections.abc import Iterable
+
+
+def quoted(text: object) -> str:
+    """A value that Hydra reads as this text, whatever punctuation it holds."""
+    return "'" + str(text).replace("'", "\\'") + "'"
+
+
+def last(words: Iterable[str], key: str) -> str:
+    """The value of the last override of a key, as it was written; empty if there is none."""
+    return ["", *(word.partition("=")[2] for word in words if word.lstrip("+").startswith(f"{key}="))][-1]
+
+
+def given(words: Iterable[str], key: str) -> str:
+    """The same without its quotes; empty also if it is null."""
+    value = re.sub(r"""^(['"])(.*)\1$""", r"\2", last(words, key)).replace("\\'", "'")
+    return "" if value == "null" else value
+
+
+def items(value: str) -> list[str]:
+    """The texts in a list, or the one text of any other value."""
+    found = re.findall(r"""'((?:\\'|[^'])*)'|"([^"]*)"|([^][,'"\s]+)""", value)
+    return ["".join(item).replace("\\'", "'") for item in found]
+END_OF_FILE
+  cat >lib/rlslurm/runner/job.py <<'END_OF_FILE'
+"""The job as a node sees it: the script's settings, the run's events and the log."""
+
+import contextlib
+import json
+import os
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+
+class Failure(Exception):
+    """The job cannot go on, and another attempt would not help."""
+
+    def __init__(self, problem: str, fix: str = "") -> None:
+        super().__init__(f"{problem}; {fix}" if fix else problem)
+        self.problem, self.fix = problem, fix
+
+
+def log(text: str) -> None:
+    with contextlib.suppress(OSError):  # A full disk must not hide the failure that it causes.
+        print(time.strftime("[%Y-%m-%d %H:%M:%S]"), text, file=sys.stderr, flush=True)
+
+
+def exit_status(code: int) -> int:
+    """A process's return code as a shell reports it: 128 + N for signal N."""
+    return code if code >= 0 else 128 - code
+
+
+def put_on_python_path(folder: Path | str) -> None:
+    os.environ["PYTHONPATH"] = ":".join(filter(None, (str(folder), os.environ.get("PYTHONPATH"))))
+
+
+def read_events(run_dir: Path) -> list[dict[str, Any]]:
+    """A run's events, without any line that a crash or a full disk cut short."""
+    events = []
+    with contextlib.suppress(OSError):
+        for line in (run_dir / "events.jsonl").read_text(encoding="utf-8", errors="replace").split("\n"):
+            with contextlib.suppress(ValueError):
+                events.append(dict(json.loads(line)))
+    return events
+
+
+class Job:
+    """The variables that the batch script shares with its Slurm steps. Each is a list of words, as in bash."""
+
+    def __init__(self, variables: dict[str, list[str]]) -> None:
+        self.variables = variables
+        self.id, self.attempt = self.text("JOB_ID"), self.number("ATTEMPT") or 0
+        self.node, self.rank, self.nodes = self.text("NODE"), self.number("RANK") or 0, self.words("NODES")
+        self.run_dir, self.step_dir = Path(self.text("RUN_DIR")), Path(self.text("STEP_DIR"))
+
+    @classmethod
+    def load(cls) -> "Job":
+        """Read what `step::settings` wrote: each variable's name, its number of words, and those words."""
+        fields = iter(os.fsdecode(Path(os.environ["RLSLURM_STEP"], "settings").read_bytes()).split("\0")[:-1])
+        return cls({name: [next(fields) for _ in range(int(next(fields)))] for name in fields})
+
+    def words(self, name: str) -> list[str]:
+        return list(self.variables.get(name, ()))
+
+    def text(self, name: str) -> str:
+        return "".join(self.words(name)[:1])
+
+    def number(self, name: str) -> int | None:
+        return int(self.text(name)) if self.text(name).isdecimal() else None
+
+    def flag(self, name: str) -> bool:
+        return self.text(name) == "true"
+
+    @property
+    def deadline(self) -> int | None:
+        """When the time limit ends, if the job may be requeued before that."""
+        return self.number("END_TIME") if self.number("JOB_REQUEUES") else None
+
+    @property
+    def save_seconds(self) -> int:
+        """The time kept for the last save and any validation: by default a twentieth of the limit, within reason."""
+        limit = (self.number("END_TIME") or 0) - (self.number("RAY_START_TIME") or 0)
+        return self.number("JOB_SAVE_SECONDS") or min(max(limit // 20, 20), 600)
+
+    @property
+    def interface(self) -> str:
+        return self.text("NODE_INTERFACE") or self.text("SITE_INTERFACE")
+
+    @property
+    def stop_file(self) -> Path:
+        """This file appears on every node when the trainer should save and leave."""
+        return self.step_dir / "stop"
+
+    def program(self, module: str, *arguments: object) -> list[str]:
+        """The command that runs one of the script's modules."""
+        return ["python3", str(self.step_dir / "lib"), module, *map(str, arguments)]
+
+    def announced(self, key: str) -> int | None:
+        """The last value, such as total_steps, that the trainer announced in any attempt of this job."""
+        notes = (event for event in reversed(read_events(self.run_dir)) if event.get("job_id") == self.id)
+        return next((int(event[key]) for event in notes if key in event), None)
+
+    def note(self, key: str, value: object) -> None:
+        """Add a fact about training to the run's events."""
+        event = {"time": round(time.time(), 3), "attempt": self.attempt, "job_id": self.id, "event": "note"}
+        line = json.dumps(event | {"phase": "train", key: value}, separators=(",", ":"))
+        with contextlib.suppress(OSError), open(self.run_dir / "events.jsonl", "a", encoding="utf-8") as events:
+            events.write(line + "\n")
+END_OF_FILE
+  cat >lib/rlslurm/runner/nodes.py <<'END_OF_FILE'
+"""The supervisor's line to the agents and to the batch script."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+HEARTBEAT_SECONDS = 10
+BATCH = "@batch"
+"""The batch script's name in a message."""
+
+
+class Message(NamedTuple):
+    node: str
+    kind: str
+    text: str = ""
+
+
+class Link(Protocol):
+    """All that the supervisor does to the cluster. In a job, this is the head's agent."""
+
+    def now(self) -> float: ...
+
+    def listen(self) -> Message | None:
+        """The next message, or None if a second passes without one."""
+
+    def order(self, *words: str) -> None:
+        """Give an order to every agent. Each answers with the order's first word, and a status."""
+
+    def tell(self, kind: str, text: str = "") -> None:
+        """Send the batch script a message."""
+
+
+class Verdict(Exception):
+    """The attempt is over.
+
+    `fault` is "none" if another attempt would not help, "transient" if the cause may pass, "node" if it may pass on
+    other nodes than `nodes`, and "deadline" if the job should be requeued to go on.
+    """
+
+    def __init__(self, message: str, nodes: Sequence[str] = (), fault: str = "none", status: int = 1) -> None:
+        super().__init__(message)
+        self.message, self.nodes, self.fault, self.status = message, tuple(nodes), fault, status
+
+
+class Nodes:
+    """What each node has said so far. While it listens, it also shows the batch script that the supervisor lives."""
+
+    def __init__(self, link: Link, names: Sequence[str], beat: Callable[[], None]) -> None:
+        self.link, self.names, self.head = link, list(names), names[0]
+        self.answers: dict[tuple[str, str], str] = {}
+        self._beat, self._next_beat = beat, 0.0
+
+    def said(self, kind: str, node: str = "") -> str:
+        """The text of a node's last message of this kind. The default node is the head."""
+        return self.answers.get((kind, node or self.head), "")
+
+    def listen(self) -> Message | None:
+        """Wait up to a second for a message. One that repeats the last of its kind counts as none."""
+        if self.link.now() >= self._next_beat:
+            self._next_beat = self.link.now() + HEARTBEAT_SECONDS
+            self._beat()
+        message = self.link.listen()
+        if not message or self.answers.get((message.kind, message.node)) == message.text:
+            return None
+        self.answers[message.kind, message.node] = message.text
+        if fault := {"unfit": "node", "flaky": "transient"}.get(message.kind):
+            raise Verdict(message.text, [message.node], fault)
+        return message
+
+    def late(self, kind: str, names: Sequence[str], deadline: float) -> list[str]:
+        """Listen until these nodes have all answered, or until the deadline. Give those that have not."""
+        while (waiting := [name for name in names if not self.said(kind, name)]) and self.link.now() < deadline:
+            self.listen()
+        return waiting
+
+    def ask(self, order: str, seconds: float) -> list[str]:
+        """Give every node an order, and wait for the answers. Give the nodes that did not answer in time."""
+        for name in self.names:
+            self.answers.pop((order, name), None)
+        self.link.order(order)
+        if late := self.late(order, self.names, self.link.now() + seconds):
+            self.link.tell("late")
+        return late
+END_OF_FILE
+  cat >lib/rlslurm/runner/packages.py <<'END_OF_FILE'
+"""Install into a folder what this Python lacks of some requirements. The folder is the last argument."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from typing import Any
+
+
+def pip(*words: str) -> None:
+    options = ["--disable-pip-version-check", "--no-input", "--progress-bar=off"]
+    if subprocess.run([sys.executable, "-m", "pip", "install", *options, *words]).returncode:
+        sys.exit("pip could not install code.pip; the lines above say why. It takes pip 22.2 or later.")
+
+
+def pinned(item: dict[str, Any]) -> str:
+    name, origin = item["metadata"]["name"], item["download_info"]
+    if not item["is_direct"]:
+        return f"{name}=={item['metadata']['version']}"
+    vcs = origin.get("vcs_info")
+    url = f"{vcs['vcs']}+{origin['url']}@{vcs['commit_id']}" if vcs else origin["url"]
+    return f"{name} @ {url}" + (f"#subdirectory={origin['subdirectory']}" if "subdirectory" in origin else "")
+
+
+def main(*arguments: str) -> None:
+    *requirements, folder = arguments
+    # By itself, --target installs every dependency anew, which would hide the image's own torch.
+    with tempfile.NamedTemporaryFile() as report:
+        pip("--quiet", "--dry-run", f"--report={report.name}", *requirements)
+        lacking = list(map(pinned, json.load(report)["install"]))
+    os.mkdir(folder)
+    if lacking:
+        pip("--no-deps", "--ignore-installed", f"--target={folder}", *lacking)
+END_OF_FILE
+  cat >lib/rlslurm/runner/processes.py <<'END_OF_FILE'
+"""Start processes on a node, hear of each one's end, and leave none behind."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import subprocess
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from rlslurm.runner.job import exit_status
+
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def adopt_orphans() -> None:
+    """Make this process the parent of any descendant whose own parent ends, such as a daemon."""
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def children() -> list[int]:
+    found = []
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError, IndexError):
+            if int(stat.read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
+                found.append(int(stat.parent.name))
+    return found
+
+
+def kill_descendants() -> None:
+    while left := children():
+        for pid in left:
+            os.kill(pid, signal.SIGKILL)
+        for pid in left:
+            os.waitpid(pid, 0)
+
+
+class Processes:
+    def __init__(self) -> None:
+        self._started: dict[int, tuple[subprocess.Popen[bytes], Callable[[int], object]]] = {}
+
+    def start(self, command: Sequence[str], at_exit: Callable[[int], object], **options: Any) -> None:
+        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, **options)
+        self._started[process.pid] = process, at_exit
+
+    def reap(self) -> Iterator[tuple[int, str, int]]:
+        """Call `at_exit` for each started process that has ended. Give the pid, name and status of any adopted one."""
+        with contextlib.suppress(ChildProcessError):
+            while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                pid, name = ended.si_pid, ""
+                if pid in self._started:
+                    process, at_exit = self._started.pop(pid)
+                    at_exit(exit_status(process.wait()))
+                    continue
+                with contextlib.suppress(OSError):
+                    name = Path(f"/proc/{pid}/comm").read_text(errors="replace").strip()
+                yield pid, name, exit_status(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+END_OF_FILE
+  cat >lib/rlslurm/runner/ray_access.py <<'END_OF_FILE'
+"""Close Ray to other users, whatever its version. As a program, this only checks that it can be done."""
+
+import hashlib
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from rlslurm.runner.job import Failure
+
+# Certificates are dated far back, so that the nodes' clocks need not agree.
+CONFIG = """[req]
+distinguished_name = name
+[name]
+commonName = supplied
+[authority]
+basicConstraints = critical, CA:true
+[node]
+subjectAltName = IP:{address}, IP:127.0.0.1, DNS:localhost
+[job]
+database = index
+serial = serial
+policy = name
+default_md = sha256
+default_startdate = 200101000000Z
+default_enddate = 491231000000Z
+"""
+
+
+def asks_for_token(server: str) -> bool:
+    """Whether one of Ray's servers does. A nightly build's version would not tell."""
+    if not (ray := importlib.util.find_spec("ray")) or not ray.origin:
+        raise Failure("python3: No module named 'ray'")
+    source = Path(ray.origin).parent / server
+    return source.is_file() and b"get_token_auth_middleware" in source.read_bytes()
+
+
+def needs_tls() -> bool:
+    """Ray before 2.52 ignores the token."""
+    if asks_for_token("_private/runtime_env/agent/main.py"):
+        return False
+    if not shutil.which("openssl"):
+        raise Failure(
+            "Ray would be open to other users: it is older than 2.52, and there is no openssl to make it a key. "
+            "Add either to the image, or set ray.trusted_network = true in the site"
+        )
+    return True
+
+
+def certify(folder: Path, address: str) -> dict[str, str]:
+    """Every node makes the same key from the job's token, and with it the same authority and its own certificate."""
+
+    def openssl(words: str, data: bytes = b"") -> bytes:
+        done = subprocess.run(["openssl", *words.split()], input=data, cwd=folder, capture_output=True)
+        if done.returncode:
+            raise Failure(f"openssl made no key for Ray: {' '.join(done.stderr.decode(errors='replace').split())}")
+        return done.stdout
+
+    folder.mkdir()
+    (folder / "config").write_text(CONFIG.format(address=address))
+    (folder / "index").touch()
+    secret = hashlib.sha256(os.environ["RAY_AUTH_TOKEN"].encode()).hexdigest()
+    # A private key on the curve P-256, in the form of RFC 5915.
+    openssl("ec -inform DER -out key", bytes.fromhex(f"30310201010420{secret}a00a06082a8648ce3d030107"))
+    for name, signer in (("authority", "-selfsign"), ("node", "-cert authority")):
+        openssl(f"req -new -config config -key key -subj /CN={name} -out request")
+        common = "ca -batch -config config -name job -keyfile key -create_serial -outdir . -notext -in request"
+        openssl(f"{common} {signer} -extensions {name} -out {name}")
+    files = {"SERVER_KEY": "key", "SERVER_CERT": "node", "CA_CERT": "authority"}
+    return {"RAY_USE_TLS": "1"} | {f"RAY_TLS_{name}": str(folder / file) for name, file in files.items()}
+
+
+def variables(address: str) -> dict[str, str]:
+    """What each of Ray's processes on this node must have in its environment."""
+    step, found = Path(os.environ["RLSLURM_STEP"]), {"RAY_AUTH_MODE": "token"}
+    if needs_tls():
+        found |= certify(step / "tls", address)
+        # Ray would swap this address for another, which the certificate does not name.
+        found |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"} if address == "127.0.0.1" else {}
+    # TLS covers only gRPC, and before 2.54 the token does not cover each node's job server.
+    if not asks_for_token("dashboard/http_server_agent.py"):
+        guard = str(Path(__file__).with_name("ray_guard"))
+        found["PYTHONPATH"] = ":".join(filter(None, (guard, os.environ.get("PYTHONPATH"))))
+    return found
+
+
+def main() -> None:
+    os.environ["RAY_AUTH_TOKEN"] = "a trial"
+    try:
+        variables("127.0.0.1")
+    except Failure as error:
+        sys.exit(f"error: {error}")
+END_OF_FILE
+  cat >lib/rlslurm/runner/ray_guard/sitecustomize.py <<'END_OF_FILE'
+"""Make the HTTP servers of Ray's agents and dashboard, which run any job they are sent, hang up on other users."""
+
+import contextlib
+import importlib
+import os
+import re
+import socket
+import struct
 import sys
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-from pyarrow.parquet import ParquetFile
-
-from .mapping import GSM8K, Row, Rows
+accept = socket.socket.accept
 
 
-def _with_floats_as(kind: Any, new: Any) -> Any:
-    if isinstance(kind, pa.StructType):
-        return pa.struct([field.with_type(_with_floats_as(field.type, new)) for field in kind])
-    if isinstance(kind, (pa.ListType, pa.LargeListType)):
-        return pa.list_(_with_floats_as(kind.value_type, new))
-    return new if kind == pa.float32() else kind
+def spelling(family: int, address: Any) -> str:
+    """An address and port as a pattern for /proc/net/tcp and tcp6."""
+    words = struct.iter_unpack("I", socket.inet_pton(family, address[0]))
+    return f"(?:0{{16}}FFFF0000)?{''.join(f'{word:08X}' for (word,) in words)}:{address[1]:04X}"
 
 
-def numbered(name: object, batches: Any) -> Rows:
-    """A float32 goes through its shortest text, or 0.1 would be 0.10000000149. Images stay bytes."""
-    number = 0
-    for batch in batches:
-        text, wide = (_with_floats_as(pa.struct(batch.schema), new) for new in (pa.string(), pa.float64()))
-        for row in (batch if text == wide else batch.cast(pa.schema(text)).cast(pa.schema(wide))).to_pylist():
-            yield f"{name}, row {(number := number + 1)}", row
+def accept_own(server: socket.socket) -> tuple[socket.socket, Any]:
+    """Accept a connection only if the kernel lists its other end as open (01), on this host, and this user's."""
+    client, peer = accept(server)
+    if server.family == socket.AF_UNIX:
+        return client, peer
+    ends = f" {spelling(server.family, peer)} {spelling(server.family, client.getsockname())}"
+    for table in ("tcp", "tcp6") * 2:  # A reading can miss a row while others change.
+        with contextlib.suppress(OSError):
+            if re.search(rf"{ends} 01 \S+ \S+ \S+ +{os.getuid()} ", Path("/proc/net", table).read_text()):
+                return client, peer
+    client.close()
+    raise ConnectionAbortedError
 
 
-def read(file: Path, spec: Row) -> Rows:
-    with ParquetFile(file, buffer_size=1 << 20, pre_buffer=False) as parquet:
-        yield from numbered(file, parquet.iter_batches(128, use_threads=False))
+if re.search(
+    rb"ray/dashboard/|runtime_env/agent/", b" ".join(Path("/proc/self/cmdline").read_bytes().split(b"\0")[1:3])
+):
+    socket.socket.accept = accept_own  # type: ignore[method-assign, assignment]
+# The image may have a module of this name too.
+sys.path[:], this = [path for path in sys.path if path != os.path.dirname(__file__)], sys.modules.pop(__name__)
+try:
+    importlib.import_module(__name__)
+except ImportError:
+    sys.modules[__name__] = this
+END_OF_FILE
+  cat >lib/rlslurm/runner/ray_jobs.py <<'END_OF_FILE'
+"""Run a command, then wait for what it leaves running on Ray: a driver in the background, or a submitted job."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from rlslurm.runner import processes, ray_node
+from rlslurm.runner.job import Job, exit_status
+
+STEP = Path(os.environ["RLSLURM_STEP"])
+STEPPED, DONE = STEP / "stepped", STEP / "done"  # watch.py makes them at the first training step and at the last.
 
 
-def from_hub(source: str, spec: Row) -> Any:
-    import datasets
+def drivers() -> dict[int, float]:
+    """Each driver's pid, which Ray puts in the name of its log, and when it last wrote there."""
+    logs = STEP.glob("r/session_latest/logs/python-core-driver-*[0-9].log")
+    return {int(log.name.split("_")[-1].split(".")[0]): log.stat().st_mtime for log in logs}
 
-    datasets.disable_progress_bars()
-    source = GSM8K if source.lower() in ("gsm8k", GSM8K) else source
-    config, revision = spec.get("config"), spec.get("revision")
-    if spec.get("borrowed"):
-        from huggingface_hub import revision_exists
 
-        revision = revision if revision and revision_exists(source, revision, repo_type="dataset") else None
-        config = config if config in datasets.get_dataset_config_names(source, revision) else None
-    config = config or ("main" if source == GSM8K else None)  # Its card names no default.
+def ended(options: int) -> Iterator[tuple[int, int]]:
+    with contextlib.suppress(ChildProcessError):
+        while (child := os.waitpid(-1, options))[0]:
+            yield child[0], exit_status(os.waitstatus_to_exitcode(child[1]))
+
+
+def wait_for_processes(returned: float, expecting: bool, start_seconds: int) -> None:
+    """If `expecting`, a process that is newer than the last driver may become one. Any other is taken for a server."""
+    import ray  # noqa: F401  It brings psutil.
+
+    # isort: split
+    import psutil
+
+    awaited, starting = set[int](), set[int]()
+    outputs: dict[str, BinaryIO] = {}
+    while True:
+        known = drivers()
+        for child in psutil.Process().children():
+            with contextlib.suppress(psutil.Error, OSError):
+                family, is_new = [child, *child.children(recursive=True)], child.pid not in awaited | starting
+                if any(process.pid in known for process in family) or child.pid in starting and STEPPED.exists():
+                    awaited.add(child.pid)
+                elif is_new and expecting and child.create_time() > max(known.values(), default=0) - 1.1:
+                    starting.add(child.pid)
+                elif is_new:
+                    continue
+                if is_new:
+                    print(f"the command has returned; waiting for its process {child.pid} ({child.name()})")
+                for file in (file for process in family for file in process.open_files()):
+                    if file.fd in (1, 2) and file.path not in outputs:
+                        outputs[file.path] = open(file.path, "rb")  # noqa: SIM115
+                        if "a" in file.mode:  # It also holds earlier attempts.
+                            outputs[file.path].seek(0, os.SEEK_END)
+        statuses = {pid: status for pid, status in ended(os.WNOHANG) if pid in awaited | starting | set(known)}
+        for output in outputs.values():
+            sys.stdout.buffer.write(output.read())
+        for pid, status in statuses.items():
+            if status and (pid in awaited or pid in known or status < 128):
+                print(f"the command's process {pid} exited with status {status}")
+                sys.exit(status)
+        if statuses and DONE.exists():
+            return
+        awaited, starting = awaited - set(statuses), starting - set(statuses)
+        if not awaited and (not starting or time.time() > returned + start_seconds):
+            for pid in starting:
+                print(f"warning: process {pid} did not connect to Ray within {start_seconds} s (ray.timeout)")
+            return
+        time.sleep(0.5)
+
+
+def wait_for_jobs(returned: float, dashboard: str) -> None:
+    from ray.job_submission import JobSubmissionClient
+
+    os.environ.update(RAY_ADDRESS=dashboard, no_proxy="127.0.0.1")
     try:
-        return datasets.load_dataset(source, config, revision=revision)
-    except ValueError as error:
-        if choices := re.search(r"(available configs|Available): (.*)", str(error)):
-            sys.exit(f"{source} has no {config or 'default'} config: set data.config to one of {choices[2]}")
-        raise
-PYTHON
-  cat >plugins/verl_deadline.py <<'PYTHON'
-"""For verl's V1 trainer, from 0.9.1: once the batch script asks, save after the running step and leave."""
+        client = JobSubmissionClient(dashboard)
+    except (ConnectionError, RuntimeError):  # No dashboard, so nothing was submitted.
+        return
+    jobs = sorted((job for job in client.list_jobs() if job.submission_id), key=lambda job: job.start_time or 0)
+    # The command has dealt with a job that ended before it did, unless that was its last, and failed.
+    unseen = [job for job in jobs if not job.status.is_terminal() or (job.end_time or 0) > 1000 * returned]
+    unseen = unseen or [job for job in jobs[-1:] if job.status == "FAILED"]
+    logs = {}
+    for name in (job.submission_id for job in unseen):
+        print(f"the command has returned; waiting for its Ray job {name}")
+        logs[name] = subprocess.Popen(["ray", "job", "logs", "--follow", name])
+    while logs:
+        time.sleep(0.5)
+        for name in [name for name, log in logs.items() if log.poll() is not None]:
+            if (job := client.get_job_info(name)).status.is_terminal():
+                del logs[name]
+                if job.status != "SUCCEEDED":
+                    print(f"the Ray job {name} is {job.status}: {(job.message or '').partition(chr(10))[0]}")
+                    sys.exit(job.driver_exit_code if 0 < (job.driver_exit_code or 0) < 256 else 1)
+                if DONE.exists():
+                    return
+
+
+def main(*words: str) -> None:
+    job = Job.load()
+    dashboard = f"http://127.0.0.1:{ray_node.port(ray_node.DASHBOARD_PORT)}" if job.flag("SITE_DASHBOARD") else ""
+    processes.adopt_orphans()
+    try:
+        command = subprocess.Popen(words)
+    except OSError as error:
+        print(f"cannot run {words[0]}: {error.strerror}")
+        sys.exit(127)
+    if failure := next(status for pid, status in ended(0) if pid == command.pid):
+        sys.exit(failure)
+    now, has_children = time.time(), False
+    with contextlib.suppress(ChildProcessError):
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        has_children = True
+    if has_children or dashboard:
+        time.sleep(0.3)  # For watch.py to read the command's last lines.
+    if has_children and not DONE.exists():
+        wait_for_processes(now, not STEPPED.exists(), job.number("SITE_RAY_TIMEOUT") or 0)
+    if dashboard and not DONE.exists():
+        wait_for_jobs(now, dashboard)
+END_OF_FILE
+  cat >lib/rlslurm/runner/ray_node.py <<'END_OF_FILE'
+"""A node's address and ports, and the command that starts Ray on them."""
+
+import contextlib
+import fcntl
+import importlib.util
+import json
+import os
+import shlex
+import socket
+
+from rlslurm.runner import ray_access
+from rlslurm.runner.job import Failure, Job
+
+_SIOCGIFADDR = 0x8915
+# A block has 1,000 ports. Its first is the claim, these come next, and Ray's workers get those from the 20th on.
+HEAD_PORT, DASHBOARD_PORT, CLIENT_PORT, TRAINER_PORT = 1, 2, 3, 10
+_NODE_PORTS = (
+    *("node-manager", "object-manager", "dashboard-agent-listen"),
+    *("dashboard-agent-grpc", "runtime-env-agent", "metrics-export"),
+)
+
+
+def port(offset: int) -> int:
+    return int(os.environ["NODE_PORT"]) + offset
+
+
+def _address(interface: str) -> str:
+    if not interface:
+        return socket.gethostbyname(socket.gethostname())
+    with socket.socket() as probe:
+        return socket.inet_ntoa(fcntl.ioctl(probe, _SIOCGIFADDR, interface.encode().ljust(40, b"\0"))[20:24])
+
+
+def _claim_ports() -> socket.socket:
+    """Hold the first port of a free block, below those that the kernel hands out."""
+    for first in range(11000, 32000, 1000):
+        with contextlib.suppress(OSError):
+            held = [socket.create_server(("127.0.0.1", first))]
+            held += [socket.create_server(("", number)) for number in range(first + 1, first + 20)]
+            return held[0]
+        held = []
+    raise OSError("every block of ports from 11000 to 31999 is in use")
+
+
+def claim(job: Job) -> socket.socket:
+    """Set NODE_IP, NODE_PORT, and what closes Ray to other users. The ports are this job's while the socket is open."""
+    try:
+        held, address = _claim_ports(), _address(job.interface)
+    except OSError as error:
+        where = job.interface or socket.gethostname()
+        raise Failure(f"no address or ports on {where} (node.interface): {error}") from None
+    os.environ.update(NODE_IP=address, NODE_PORT=str(held.getsockname()[1]))
+    if not job.flag("SITE_TRUSTED_NETWORK"):
+        os.environ.update(ray_access.variables(address))
+    return held
+
+
+def write_session(job: Job, head: str) -> None:
+    """Leave what `rlslurm shell` needs to reach Ray, in a directory that only the user can open."""
+    names = ("NODE_IP", "NODE_PORT", "RAY_AUTH_", "RAY_TLS_", "RAY_USE_TLS")
+    values = {name: value for name, value in os.environ.items() if name.startswith(names)} | {"RAY_ADDRESS": head}
+    (job.step_dir / "session").write_text("".join(f"export {name}={shlex.quote(values[name])}\n" for name in values))
+
+
+def start_command(job: Job, head: str) -> list[str]:
+    if job.rank:
+        flags = [f"--address={head}"]
+    else:
+        # Ray rejects these on a worker. It opens its directory to every user, so that lies inside a private one.
+        flags = ["--head", f"--port={port(HEAD_PORT)}", f"--temp-dir={job.step_dir}/r"]
+        flags += [f"--include-dashboard={job.text('SITE_DASHBOARD')}", f"--dashboard-port={port(DASHBOARD_PORT)}"]
+        # With gRPC, Ray starts its client server, by default on a port that is not ours. Without, it refuses this flag.
+        if importlib.util.find_spec("grpc"):
+            flags.append(f"--ray-client-server-port={port(CLIENT_PORT)}")
+    resource, devices = os.environ["RAY_RESOURCE"], job.number("SITE_DEVICES")
+    flags.append(f"--num-gpus={devices}" if resource == "GPU" else f"--resources={json.dumps({resource: devices})}")
+    cpus = job.text("SITE_RAY_CPUS") or os.environ.get("SLURM_CPUS_PER_TASK") or len(os.sched_getaffinity(0))
+    flags += [f"--node-ip-address={os.environ['NODE_IP']}", "--disable-usage-stats", f"--num-cpus={cpus}"]
+    flags += [f"--{name}-port={port(offset)}" for offset, name in enumerate(_NODE_PORTS, CLIENT_PORT + 1)]
+    flags += [f"--min-worker-port={port(20)}", f"--max-worker-port={port(999)}"]
+    # Ray reports even that its usage statistics are off, unless the address is no URL.
+    return ["env", "RAY_USAGE_STATS_REPORT_URL=disabled", "ray", "start", *flags, *job.words("SITE_RAY_FLAGS")]
+END_OF_FILE
+  cat >lib/rlslurm/runner/ready.py <<'END_OF_FILE'
+"""Wait until Ray shows every node, each with its devices. The supervisor keeps the deadline."""
+
+import contextlib
+import os
+import sys
+import time
+import zlib
+
+import ray
+
+from rlslurm.runner.job import Job
+
+
+def main(head: str) -> None:
+    job, resource = Job.load(), os.environ["RAY_RESOURCE"]
+    count, devices = len(job.nodes), job.number("SITE_DEVICES") or 0
+    # This starts beside `ray start`. Ray gives a driver little time to find the raylet, so first wait for a sign of it.
+    while not any((job.step_dir / name).exists() for name in ("r/session_latest/sockets/raylet", "started")):
+        time.sleep(0.02)
+    os.environ["RAY_ADDRESS"] = head
+    ray.init(logging_level="ERROR", log_to_driver=False)
+    # verl sends weights to vLLM through a socket in /tmp that it names after Ray's job id, and every cluster counts
+    # those from 1. So skip some: by the head's block of ports, and with several nodes also by its address.
+    # This takes up to half a second, so it is done while the other nodes join.
+    with contextlib.suppress(Exception):  # The call is private to Ray.
+        host, port = head.rsplit(":", 1)
+        for _ in range(int(port) // 1000 + (count > 1) * 21 * (1 + zlib.crc32(host.encode()) % 50)):
+            ray._private.state.next_job_id()
+    while len(nodes := [node for node in ray.nodes() if node["Alive"]]) < count:
+        time.sleep(0.05)
+    for node in nodes:
+        if (found := node["Resources"].get(resource, 0)) < devices:
+            sys.exit(f"Ray counts {found:g} of {devices} {resource}s on {node['NodeManagerHostname']}")
+    os._exit(0)  # Ray sleeps for half a second in an orderly exit.
+END_OF_FILE
+  cat >lib/rlslurm/runner/retry.py <<'END_OF_FILE'
+"""Whether a job may go back into the queue. Slurm itself requeues it after preemption or a node's failure."""
+
+import re
+from collections.abc import Iterable
+
+from rlslurm.runner.job import Job, read_events
+
+
+class Requeues:
+    """Each method gives the reason not to requeue the job, or an empty text."""
+
+    def __init__(self, job: Job) -> None:
+        exits = [event for event in read_events(job.run_dir) if event.get("event") == "exit"]
+        self._own = [event.get("requeue") for event in exits if event.get("job_id") == job.id]
+        self._is_retry = bool(exits) and exits[-1].get("requeue") == "fault"
+        self._requeues, self._retries = job.number("JOB_REQUEUES") or 0, job.number("JOB_RETRIES") or 0
+
+    def at_deadline(self, made_progress: bool) -> str:
+        if not made_progress:
+            return "this attempt saved no new checkpoint before the time limit"
+        if self._own.count("deadline") >= self._requeues:
+            return f"the job has been requeued {self._requeues} times (recovery.requeues)"
+        return ""
+
+    def after_fault(self, made_progress: bool) -> str:
+        if self._own.count("fault") >= self._retries:
+            return f"the job has had its {self._retries} retries (recovery.retries)"
+        if self._is_retry and not made_progress:
+            return "this attempt was a retry, and saved no new checkpoint"
+        return ""
+
+
+def fault_patterns(signatures: Iterable[str]) -> dict[str, re.Pattern[str]]:
+    """A pattern for each fault of a Verdict. A signature is "KIND RETRY PATTERN", and the last of a kind counts."""
+    kinds = {kind: (retry, pattern) for kind, retry, pattern in (line.split(" ", 2) for line in signatures)}
+    return {
+        fault: re.compile("|".join(pattern for retry, pattern in kinds.values() if pattern and retry == word) or "(?!)")
+        for word, fault in (("yes", "transient"), ("elsewhere", "node"), ("no", "none"))
+    }
+
+
+def faults_of(job: Job) -> dict[str, re.Pattern[str]]:
+    return fault_patterns([*(job.step_dir / "faults").read_text("utf-8").splitlines(), *job.words("SITE_FAULTS")])
+END_OF_FILE
+  cat >lib/rlslurm/runner/stacks.py <<'END_OF_FILE'
+"""Record where each Python process under the agent is stuck. The processes may not survive it."""
+
+import contextlib
+import re
+import resource
+import shutil
+import signal
+import subprocess
+import time
+from typing import TextIO
+
+import ray  # noqa: F401  It brings psutil.
+
+# isort: split
+import psutil
+
+from rlslurm.runner.job import Job
+
+
+def dump(job: Job, agent: int, out: TextIO) -> None:
+    step, aborted = job.step_dir, []
+    for process in psutil.Process(agent).children(recursive=True):
+        with contextlib.suppress(psutil.Error, OSError, subprocess.SubprocessError):
+            title = " ".join(process.cmdline()).strip()
+            helper = re.search(r"/lib runner\.(watch|stacks|ray_jobs)|/ray/|ray::IDLE", title)
+            if "python" in process.exe() and not helper:
+                print(f"==== {process.pid} ({process.status()}): {title:.200}", file=out, flush=True)
+                spy = ["py-spy", "dump", "--pid", str(process.pid)]
+                if not shutil.which(spy[0]) or subprocess.run(spy, timeout=20, stdout=out, stderr=out).returncode:
+                    # py-spy needs ptrace, which many clusters forbid. Python prints its own stack as it aborts.
+                    process.rlimit(resource.RLIMIT_CORE, (0, 0))
+                    process.send_signal(signal.SIGABRT)
+                    aborted.append(process)
+    psutil.wait_procs(aborted, timeout=10)
+    time.sleep(0.5)  # For the trainer's last words to pass through its pipe.
+    for file in (step / "trainer-output", *step.glob("r/session_2*/logs/worker-*.err")):
+        with contextlib.suppress(OSError, ValueError):
+            text = file.read_bytes()[-200_000:].decode(errors="replace")
+            print(f"==== {file.name}\n{text[text.index('Fatal Python error') :]}", file=out)
+
+
+def main(agent: str) -> None:
+    job = Job.load()
+    (folder := job.run_dir / f"stacks/attempt-{job.attempt}").mkdir(parents=True, exist_ok=True)
+    with open(folder / f"{job.node}.txt", "w", encoding="utf-8", errors="replace") as out:
+        dump(job, int(agent), out)
+END_OF_FILE
+  cat >lib/rlslurm/runner/supervisor.py <<'END_OF_FILE'
+"""The supervisor, which the head's agent hosts. It runs the phases that need Ray, and decides how an attempt ends."""
+
+from rlslurm.runner import bring_up
+from rlslurm.runner.job import Job
+from rlslurm.runner.nodes import BATCH, Link, Nodes, Verdict
+from rlslurm.runner.trainer import Trainer
+from rlslurm.runner.training import Training
+
+BUSY_SECONDS, ANSWER_SECONDS = 3, 120
+
+
+def hold(job: Job, nodes: Nodes) -> None:
+    """The phase `interactive`: keep Ray up until no shell has been busy for JOB_IDLE_SECONDS."""
+    link, limit = nodes.link, job.number("JOB_IDLE_SECONDS") or 0
+    link.tell("log", "ready: `rlslurm shell` joins this job, and `rlslurm shell -- train` starts the trainer")
+    used = asked = link.now()
+    while True:
+        nodes.listen()
+        if link.now() - asked < BUSY_SECONDS:
+            continue
+        asked = link.now()
+        if late := nodes.ask("busy", ANSWER_SECONDS):
+            raise Verdict(f"{' '.join(late)} no longer answers", late)
+        if any(nodes.said("busy", name) == "0" for name in nodes.names):
+            used = link.now()
+        if asked - used >= limit:
+            link.tell("log", f"idle for {limit} s, so the allocation is given back")
+            return
+
+
+def run(job: Job, link: Link, trainer: Trainer) -> None:
+    """Bring Ray up, then run the phase that the batch script asks for. It is told of each phase's end, or a verdict."""
+    nodes = Nodes(link, job.nodes, lambda: link.tell("alive"))
+    training = Training(job, nodes, trainer)
+    try:
+        training.report_retry()
+        bring_up.run(job, nodes)
+        link.tell("done")
+        while not nodes.said("phase", BATCH):
+            nodes.listen()
+        if nodes.said("phase", BATCH) == "interactive":
+            hold(job, nodes)
+        else:
+            training.run()
+        link.tell("done")
+    except Verdict as verdict:
+        training.report_retry()
+        blamed = ",".join(verdict.nodes or [nodes.head])
+        link.tell("verdict", f"{verdict.status} {verdict.fault} {blamed} {verdict.message}")
+END_OF_FILE
+  cat >lib/rlslurm/runner/tasks.py <<'END_OF_FILE'
+"""Run a task that needs no Ray cluster. The arguments are the task's name and its own."""
+
+import os
+import signal
+from typing import NoReturn
+
+from rlslurm.runner import trainer as trainers
+from rlslurm.runner.job import Failure, Job, log
+
+
+def enter(trainer: trainers.Trainer, *command: str) -> NoReturn:
+    """Become a command that has the trainer's variables."""
+    trainer.activate()
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and the command would too.
+        signal.signal(number, signal.SIG_DFL)
+    os.execvp(command[0], command)
+
+
+def main(task: str, *arguments: str) -> int:
+    job = Job.load()
+    trainer = trainers.of(job)
+    try:
+        if task == "enter":
+            enter(trainer, *arguments)
+        elif task == "merge":
+            trainer.merge(*arguments)
+        else:
+            trainer.check_image()
+    except Failure as failure:
+        log(f"error: phase {job.text('PHASE')} on {job.node}: {failure}")
+        return 1
+    return 0
+END_OF_FILE
+  cat >lib/rlslurm/runner/trainer.py <<'END_OF_FILE'
+"""What the runner asks of a workload. Each workload's `node` module has a subclass that is also called Trainer."""
+
+import contextlib
+import importlib
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import ClassVar, NamedTuple
+
+from rlslurm.runner.job import Failure, Job, log, read_events
+
+TRACKER = "latest_checkpointed_iteration.txt"
+"""The file in a run's directory that holds the step of its last checkpoint. The convention is verl's."""
+# The W&B client prints this whatever the trainer.
+WANDB_LINK = r"View run .*?at:? (?P<wandb_url>https?://[!-~]{1,300})"
+# verl's console lines, which any program can print: "step:3 - reward:0.5".
+# Its fully asynchronous rollouter inherits the line "Total training steps", where that counts rows times epochs.
+# Its own total is in weight versions, as its step lines and checkpoints are.
+STEP_LINES = "|".join(
+    (
+        r"\bstep:(?P<step>\d{1,12}) - ",
+        r"(?:^(?!.*\(FullyAsync).*Total training steps|Rollouter] required_samples .* total_train_steps): "
+        r"(?P<total_steps>\d{1,12})",
+        r"Rollouter] (?:Total rollout steps: (?P<total_samples>\d{1,12})|(?P<sampled_all>Streaming process completed))",
+        "(?P<saving>Force saving checkpoint)",
+        WANDB_LINK,
+    )
+)
+
+
+class Command(NamedTuple):
+    words: list[str]
+    from_step: int | None = None
+    """The training step that the command starts from, if the workload knows it."""
+
+
+def inherited_step(run_dir: Path) -> int | None:
+    """Checkpoints up to this step were in the folder before the run was. None until the run has begun to train."""
+    events = read_events(run_dir)
+    return next((int(event[key]) for event in events for key in ("found", "from_step") if key in event), None)
+
+
+class Trainer:
+    """The defaults suit any command that is run on the head node."""
+
+    progress: ClassVar[str] = STEP_LINES
+    """A pattern for the trainer's output, with any of the named groups of STEP_LINES."""
+    settings: ClassVar[dict[str, str | int | list[str]]] = {}
+    """The workload's own settings of a script, with their defaults."""
+    override_keys: ClassVar[dict[str, str]] = {}
+    """The overrides that hold JOB_NODES, SITE_DEVICES or JOB_TOTAL_STEPS, which a script then does not repeat."""
+    model_key: ClassVar[str] = ""
+    """The override that names the model."""
+    data_keys: ClassVar[tuple[str, ...]] = ()
+    """The overrides that name data files."""
+    tag_variable: ClassVar[str] = ""
+    """A variable of the user's environment that replaces the image's tag."""
+    argument_variable: ClassVar[str] = ""
+    """A variable of the user's environment that replaces the image's build argument of the same name."""
+    plugins: ClassVar[tuple[str, ...]] = ()
+    """Modules of sbatch_templates/programs/ that every script of this workload holds."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+
+    def activate(self) -> None:
+        """Set the variables that the trainer and its workers need. This runs on every node, before `ray start`."""
+        job = self.job
+        os.environ["RLSLURM_STOP_FILE"] = str(job.stop_file)
+        if job.flag("JOB_OFFLINE"):
+            os.environ["HF_HUB_OFFLINE"] = os.environ.get("HF_HUB_OFFLINE") or "1"
+        # One run keeps one W&B run through all its attempts.
+        os.environ["WANDB_DIR"] = job.text("WANDB_DIR")
+        for name, value in (("WANDB_RESUME", "allow"), ("WANDB_RUN_ID", self.wandb_id())):
+            os.environ[name] = os.environ.get(name) or value
+        if not (os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_MODE")):
+            os.environ["WANDB_MODE"] = "offline"
+            if job.flag("JOB_WANDB") and not job.rank and job.text("PHASE") != "shell":
+                log(f"no WANDB_API_KEY: W&B logs offline, to {job.text('WANDB_DIR')}/wandb")
+
+    def export_inputs(self) -> None:
+        """Give the user's own program DATA_PATH and MODEL_PATH."""
+        os.environ.update({name: self.job.text(name) for name in ("DATA_PATH", "MODEL_PATH") if self.job.text(name)})
+
+    def let_actors_choose_devices(self) -> None:
+        """For a trainer whose actors choose their own devices, by Ray's ids."""
+        if hook := os.environ.get("RLSLURM_ACTOR_HOOK"):
+            os.environ["__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR"] = hook
+
+    def wandb_id(self) -> str:
+        return self.job.text("RUN_ID")
+
+    def command(self, typed: Sequence[str] = ()) -> Command:
+        """Get the run's directory ready, and give the trainer's command. `typed` are the arguments of `train`."""
+        job = self.job
+        words = [*job.words("JOB_COMMAND"), *job.words("JOB_OVERRIDES"), *job.words("RUN_ARGS"), *typed]
+        return Command(job.program("runner.ray_jobs", *words))
+
+    def saved_step(self) -> int:
+        """The training step of the last whole checkpoint, or 0."""
+        with contextlib.suppress(OSError):
+            if step := re.fullmatch(rb"([1-9][0-9]{0,11})\n?", (self.job.run_dir / TRACKER).read_bytes()):
+                return int(step[1])
+        return 0
+
+    def present_step(self) -> int:
+        """The highest training step that has a checkpoint, whether or not the trainer would load that one."""
+        return self.saved_step()
+
+    def save_every_step(self) -> bool:
+        """An attempt made one training step and did not save it. Say whether the next attempt would."""
+        return False
+
+    def check_result(self) -> None:
+        """Raise Failure if a trainer that exited with status 0 has not done its work."""
+
+    def check_image(self) -> None:
+        """The phase `check`, which runs in the image before any device is used."""
+
+    def merge(self, *arguments: str) -> None:
+        """The task `merge`. The last argument is the folder to make."""
+        raise Failure("this workload cannot merge a checkpoint")
+
+
+def class_of(workload: str) -> type[Trainer]:
+    found: type[Trainer] = importlib.import_module(f"rlslurm.workloads.{workload}.node").Trainer
+    return found
+
+
+def of(job: Job) -> Trainer:
+    return class_of(job.text("RUNNER_WORKLOAD"))(job)
+END_OF_FILE
+  cat >lib/rlslurm/runner/training.py <<'END_OF_FILE'
+"""The phase `train`: the watchdog, the deadline, and the verdict on the trainer's end."""
+
+import contextlib
+import json
+
+from rlslurm.runner.job import Failure, Job
+from rlslurm.runner.nodes import Nodes, Verdict
+from rlslurm.runner.retry import Requeues
+from rlslurm.runner.trainer import Trainer
+
+LEAST_STEP_TIMEOUT, SLOWEST_STEP_FACTOR = 1800, 3
+STACK_SECONDS, PING_SECONDS = 90, 15
+LAST_SECONDS = 10
+"""This long before the time limit, the job is requeued whatever the trainer is doing."""
+LEAVING_SECONDS = 15
+"""After its last save, a trainer has this long to leave by itself, and W&B to send the step."""
+_NOTES = ("total_steps", "total_samples", "from_step", "wandb_url", "warning")
+
+
+class Training:
+    def __init__(self, job: Job, nodes: Nodes, trainer: Trainer) -> None:
+        self.job, self.nodes, self.link, self.trainer = job, nodes, nodes.link, trainer
+        self.requeues, self.deadline = Requeues(job), job.deadline
+        self.from_step: int | None = None
+        self.step: int | None = None
+        self.stepped_at = self.longest_step = 0.0
+        self.asked_to_save = False
+        self.leave_at: float | None = None
+
+    def saved_step(self) -> int:
+        with contextlib.suppress(OSError):  # Writing to the folder drops NFS's cached answer that a file is missing.
+            (self.job.run_dir / ".probe").touch()
+            (self.job.run_dir / ".probe").unlink()
+        return self.trainer.saved_step()
+
+    def made_progress(self) -> bool:
+        return self.from_step is not None and self.saved_step() > self.from_step
+
+    def report_retry(self) -> None:
+        """Tell the batch script whether a fault may be retried, which it must know even if this node is lost."""
+        self.link.tell("retry", self.requeues.after_fault(self.made_progress()))
+
+    def is_done(self) -> bool:
+        total = self.job.announced("total_steps")
+        return total is not None and self.saved_step() >= total
+
+    def run(self) -> None:
+        if self.job.number("RUN_RESTARTS") and self.is_done():
+            return
+        self.from_step, self.stepped_at = self.saved_step(), self.link.now()
+        self.link.order("train")
+        while not self.nodes.said("train"):
+            self.listen()
+            if not self.nodes.said("train"):
+                self.watch_progress()
+                self.watch_deadline()
+        self.judge(int(self.nodes.said("train")))
+
+    def listen(self) -> None:
+        if not (message := self.nodes.listen()):
+            return
+        if message.kind in _NOTES:
+            self.job.note(message.kind, json.loads(message.text))
+        if message.kind == "from_step":
+            self.from_step = int(message.text)
+        if message.kind == "step":
+            now = self.link.now()
+            self.longest_step = max(self.longest_step, now - self.stepped_at)
+            self.step, self.stepped_at = int(message.text), now
+            if self.nodes.said("saving") and self.leave_at is None:  # A step is logged after its save.
+                self.leave_at = now + LEAVING_SECONDS
+            self.report_retry()
+
+    def step_timeout(self) -> int:
+        """How long the trainer may go without logging a training step; 0 for no limit."""
+        if (self.step or 0) <= (self.from_step or 0):
+            return self.job.number("JOB_FIRST_STEP_TIMEOUT") or 0
+        given = self.job.number("JOB_STEP_TIMEOUT")
+        return max(int(SLOWEST_STEP_FACTOR * self.longest_step), LEAST_STEP_TIMEOUT) if given is None else given
+
+    def watch_progress(self) -> None:
+        limit = self.step_timeout()
+        if limit and self.link.now() - self.stepped_at >= limit:
+            late = self.nodes.ask("stacks", STACK_SECONDS)
+            folder = self.job.run_dir / f"stacks/attempt-{self.job.attempt}"
+            message = f"silent-hang: no progress for {limit} s; stacks are in {folder}"
+            raise Verdict(message, late, "node" if late else "transient")
+
+    def watch_deadline(self) -> None:
+        if self.deadline is None:
+            return
+        now = self.link.now()
+        next_step = max(self.longest_step, now - self.stepped_at)
+        if not self.asked_to_save and now + next_step + self.job.save_seconds >= self.deadline:
+            self.asked_to_save = True
+            self.link.order("save")
+        if now + LAST_SECONDS >= self.deadline or (self.leave_at is not None and now >= self.leave_at):
+            if self.is_done():  # Only the last validation is left, and a requeue would not repeat it.
+                self.deadline = None
+                return
+            lost_only_step = self.step == (self.from_step or 0) + 1 and not self.made_progress()
+            self.requeue(will_progress=lost_only_step and self.trainer.save_every_step())
+
+    def requeue(self, will_progress: bool = False) -> None:
+        """End the attempt for a requeue; or return, and let the trainer use what time is left."""
+        self.deadline = None
+        if refusal := self.requeues.at_deadline(will_progress or self.made_progress()):
+            self.link.tell("log", f"not retrying: {refusal}")
+            return
+        raise Verdict(f"stopping before the time limit, with step {self.saved_step()} saved", (), "deadline", 0)
+
+    def failure(self, message: str, status: int = 1) -> Verdict:
+        """The verdict on a trainer that has failed: whether the cause may pass, and on which node it lies."""
+        if late := self.nodes.ask("ping", PING_SECONDS):
+            self.link.tell("log", f"{' '.join(late)} no longer answers")
+            return Verdict(message, late, "node", status)
+        fault, _, address = self.nodes.said("fault").partition(" ")
+        blamed = [name for name in self.nodes.names if self.nodes.said("hello", name).startswith(f"{address}:")]
+        return Verdict(message, blamed[-1:], fault or "none", status)
+
+    def judge(self, status: int) -> None:
+        """Trainers can exit with status 0 and leave steps to do."""
+        if status:
+            raise self.failure(f"the trainer exited with status {status}", status)
+        saved, total = self.saved_step(), int(self.nodes.said("total_steps") or 0)
+        reached, reports_steps = max(self.step or 0, saved), self.job.flag("JOB_REPORTS_STEPS")
+        # A fully asynchronous trainer ends with its samples. It loses some to a restart or a full queue.
+        if self.nodes.said("sampled_all"):
+            if not reached:
+                raise Verdict("the samples ran out before the first training step; raise rollout.total_rollout_steps")
+            if reached < total:
+                made = f"those that reached the trainer made {reached} of {total} steps"
+                self.link.tell("log", f"every sample was generated; {made}")
+            return
+        # A wrapper script can hide that the trainer crashed as it began.
+        if reports_steps and self.nodes.said("crashed") and self.step is None and not total and saved == self.from_step:
+            raise Verdict("the trainer printed an error, and exited with status 0 before it logged a training step")
+        was_stopping = self.asked_to_save or self.leave_at is not None
+        if was_stopping and reached < total:
+            self.requeue()
+        # Ray can drop an actor's last line. Without checkpoints, nothing else would tell of that step.
+        if self.step is not None and not was_stopping and not saved:
+            reached += 1
+        if reports_steps and reached < total:
+            where = f"at step {reached} of {total}"
+            raise self.failure(f"the trainer exited with status 0 {where}; its epochs may have run out")
+        try:
+            self.trainer.check_result()
+        except Failure as failure:
+            raise Verdict(str(failure)) from None
+END_OF_FILE
+  cat >lib/rlslurm/runner/watch.py <<'END_OF_FILE'
+"""Run the trainer, pass its output on, keep its step lines, and report how it fares.
+
+The arguments are the descriptor for the reports, which is empty for `train` in a shell, and more overrides.
+"""
+
+import contextlib
+import json
+import os
+import re
+import select
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from rlslurm.runner import retry
+from rlslurm.runner import trainer as trainers
+from rlslurm.runner.job import Failure, Job, exit_status, log
+
+COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+_CRASH = re.compile(r"^Traceback \(most recent call|: No module named |: command not found$")
+_NAN_WARNING = "nan-gradients: the gradient norm was not finite three steps running"
+
+
+def _append(file: Path, text: str) -> None:
+    with contextlib.suppress(OSError), open(file, "a", encoding="utf-8") as stream:
+        print(text, file=stream)
+
+
+class Watcher:
+    """Turns the trainer's lines into reports for the supervisor."""
+
+    def __init__(self, job: Job, progress: str, report: Callable[[str, str], object]) -> None:
+        self.job, self.progress, self.report = job, re.compile(progress), report
+        self.faults = retry.faults_of(job)
+        self.total_steps = self.nan_steps = 0
+        self.has_fault = self.has_aborted = False
+
+    def read(self, line: str) -> None:
+        stepped = False
+        for match in self.progress.finditer(line):  # Each named group is a fact about the run.
+            facts = {key: int(text) if text.isdecimal() else text for key, text in match.groupdict().items() if text}
+            for kind, value in facts.items():
+                self.report(kind, json.dumps(value))
+            self.total_steps = int(facts.get("total_steps", self.total_steps))
+            if "step" in facts:
+                stepped = True
+                self.keep_step(int(facts["step"]), line[match.start() :])
+        self.find_fault(line, stepped)
+        if _CRASH.search(line):
+            self.report("crashed", "true")
+        self.has_aborted = self.has_aborted or "Fatal Python error" in line
+        if self.has_aborted:
+            _append(self.job.step_dir / "trainer-output", line)
+
+    def keep_step(self, step: int, line: str) -> None:
+        _append(self.job.step_dir / ("done" if 0 < self.total_steps <= step else "stepped"), "")
+        _append(self.job.run_dir / f"metrics/attempt-{self.job.attempt}.log", f"{time.time():.1f} {line}")
+        if norm := re.search(r"grad_norm[:=](?:\w[\w.]*\()?(-?\w+)", line):
+            self.nan_steps = self.nan_steps + 1 if norm[1] in ("nan", "inf") else 0
+            if self.nan_steps == 3:
+                print(f"warning: {_NAN_WARNING}")
+                self.report("warning", json.dumps(_NAN_WARNING))
+
+    def find_fault(self, line: str, stepped: bool) -> None:
+        """The first fault decides on a retry, since what follows is its consequence. A step shows that it passed."""
+        if self.has_fault:
+            if stepped:
+                self.has_fault = False
+                self.report("fault", "")
+        elif fault := next((fault for fault, pattern in self.faults.items() if pattern.search(line)), ""):
+            self.has_fault = True
+            self.report("fault", f"{fault} {(re.findall(r'ip=([0-9.]+)', line) or [''])[0]}")
+
+
+def _output(process: "subprocess.Popen[bytes]") -> Iterator[str]:
+    """Copy the process's output to the log, and give its lines."""
+    assert process.stdout
+    pending, rounds_left = b"", 20
+    # The trainer's children may keep the pipe open after it has gone, so its exit ends the loop too.
+    while rounds_left:
+        rounds_left -= process.poll() is not None
+        if select.select([process.stdout], [], [], 0.1 if process.returncode is None else 0)[0]:
+            if not (chunk := os.read(process.stdout.fileno(), 65536)):
+                break
+            with contextlib.suppress(OSError):
+                sys.stdout.buffer.write(chunk)
+                sys.stdout.flush()
+            *lines, pending = (pending[-65536:] + chunk).split(b"\n")
+            yield from (COLOUR.sub("", line.decode(errors="replace")) for line in lines)
+
+
+def main(descriptor: str, *typed: str) -> int:
+    def report(kind: str, text: str) -> None:
+        if descriptor:
+            os.write(int(descriptor), os.fsencode(f"{kind} {' '.join(text.splitlines())}\n"))
+
+    job = Job.load()
+    trainer = trainers.of(job)
+    if trainers.inherited_step(job.run_dir) is None:
+        job.note("found", trainer.present_step())
+    try:
+        command = trainer.command(typed)
+    except (Failure, OSError) as failure:
+        report("lost", str(failure))
+        if not descriptor:
+            log(f"error: {failure}")
+        return 1
+    if command.from_step is not None:
+        report("from_step", str(command.from_step))
+    os.environ["PYTHONFAULTHANDLER"] = "1"
+    try:
+        process = subprocess.Popen(command.words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    except OSError as error:
+        print(f"cannot run {command.words[0]}: {error.strerror}")
+        return 127
+    watcher = Watcher(job, trainer.progress, report)
+    for line in _output(process):
+        watcher.read(line)
+    return exit_status(process.wait())
+END_OF_FILE
+  cat >lib/rlslurm/workloads/verl/node/__init__.py <<'END_OF_FILE'
+"""verl on the nodes: its variables, and the overrides that only the running job can know."""
+
+import contextlib
+import os
+import re
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+from rlslurm.runner import hydra, trainer
+from rlslurm.runner.job import Failure, log, put_on_python_path
+
+COMMAND = ["python3", "-m", "verl.trainer.main_ppo"]
+_HERE = Path(__file__).parent
+
+
+class Trainer(trainer.Trainer):
+    settings = {
+        "VERL_EXAMPLE": [],
+        "VERL_KEYS": "",
+        "VERL_FORK": False,
+        "VERL_REWARD_KEYS": [],
+        "VERL_REWARD_SETTINGS": [],
+    }
+    override_keys = {
+        "JOB_NODES": "trainer.nnodes",
+        "SITE_DEVICES": "trainer.n_gpus_per_node",
+        "JOB_TOTAL_STEPS": "trainer.total_training_steps",
+    }
+    model_key = "actor_rollout_ref.model.path"
+    data_keys = ("data.train_files", "data.val_files")
+    tag_variable, argument_variable = "VERL_TAG", "VERL_VERSION"
+    plugins = ("shaped_reward",)
+
+    def activate(self) -> None:
+        super().activate()
+        job = self.job
+        self.let_actors_choose_devices()
+        put_on_python_path(_HERE / "plugins")
+        if job.text("EVAL_DATA_PATH") or '"label":' in job.text("JOB_DATA_RECIPE"):  # It has named validation sets.
+            put_on_python_path(_HERE / "scorer")
+        # verl empties this file whenever it starts.
+        os.environ["VERL_FILE_LOGGER_PATH"] = f"{job.run_dir}/metrics/attempt-{job.attempt}.jsonl"
+        # Near this time, the trainers before V1 save after every step. With its MLP_ twin, they never save their first.
+        if job.deadline:
+            os.environ["SAGEMAKER_CURRENT_CAPACITY_BLOCK_EXPIRATION_TIMESTAMP"] = str(job.deadline)
+
+    def started_by(self) -> list[str]:
+        """The last job that started the trainer, and the run's W&B id."""
+        with contextlib.suppress(OSError):
+            return [*(self.job.run_dir / ".started-by").read_text().split(), "", ""][:2]
+        return ["", ""]
+
+    def wandb_id(self) -> str:
+        """W&B ignores steps that it has had, so a run that goes back gets a new id."""
+        job, (last_job, last_id) = self.job, self.started_by()
+        names_start = re.search(r"trainer\.resume_(mode=[dr]|from_path=)", " ".join(job.words("RUN_ARGS")))
+        if last_job != job.id and names_start and job.flag("RUN_HAS_TRAINED"):
+            return f"{job.text('RUN_ID')}-{job.attempt}"
+        return last_id or job.text("RUN_ID")
+
+    def example(self) -> Path:
+        from rlslurm.workloads.verl.node import example
+
+        job = self.job
+        checkout = job.words("CODE")[-1:] if job.flag("VERL_FORK") else []
+        return example.find("".join(checkout) or job.text("IMAGE_SOURCE"), job.words("VERL_EXAMPLE"))
+
+    def check_image(self) -> None:
+        job = self.job
+        if job.words("VERL_EXAMPLE"):
+            self.example()
+        if job.text("VERL_KEYS"):  # rlslurm ships no keys for this verl. Training does not need them.
+            name = ".".join(filter(None, (os.path.basename(job.text("IMAGE")), job.text("VERL_KEYS"))))
+            if subprocess.call(job.program("workloads.verl.node.keys", Path(job.text("CONTAINER_DIR"), name))):
+                log("could not record verl's keys")
+
+    def present_step(self) -> int:
+        from rlslurm.workloads.verl.node import checkpoints
+
+        return checkpoints.present_step(self.job.run_dir)
+
+    def save_every_step(self) -> bool:
+        """verl learns how long a step takes only after it has chosen not to save the first."""
+        job = self.job
+        every = hydra.given(job.words("JOB_OVERRIDES") + job.words("RUN_ARGS"), "trainer.save_freq")
+        if not every.isdecimal() or int(every) <= 1:
+            return False
+        try:
+            (job.run_dir / f".save-all-{job.id}").mkdir()
+        except OSError:
+            return False
+        log("the time limit holds only one training step, and it was not saved: trying again with trainer.save_freq=1")
+        return True
+
+    def locations(self) -> list[str]:
+        """The overrides that say where things are. The job's own come after them, and so win."""
+        job = self.job
+        paths = {
+            "trainer.default_local_dir": job.run_dir,
+            "hydra.run.dir": job.run_dir / f"hydra/attempt-{job.attempt}",
+        }
+        if job.text("MODEL_PATH"):
+            paths[self.model_key] = Path(job.text("MODEL_PATH"))
+        if data := job.text("DATA_PATH"):
+            paths |= {"data.train_files": Path(data, "train.parquet"), "data.val_files": Path(data, "test.parquet")}
+        words = [f"{key}={hydra.quoted(path)}" for key, path in paths.items()]
+        for key in job.words("VERL_REWARD_KEYS"):  # Each key under which this verl may look for a reward function.
+            words.append(f"++{key}.path={hydra.quoted(job.text('CODE'))}")
+            words += [f"++{key}.{setting}" for setting in job.words("VERL_REWARD_SETTINGS")]
+        return words
+
+    def going_on(self) -> list[str]:
+        """The overrides for a run that has a checkpoint of its own, which the tracker file now names."""
+        words = ["++trainer.resume_mode=auto"]
+        if (steps := self.job.announced("total_steps")) is not None:
+            # verl 0.7 skips an epoch when it resumes at the end of one, so the steps alone are to end the run.
+            words += [f"++trainer.total_training_steps={steps}", f"++trainer.total_epochs={steps + 1}"]
+            # The fully asynchronous trainer is ended by its samples instead.
+            if (samples := self.job.announced("total_samples")) is not None:
+                words += [f"++rollout.total_rollout_steps={samples}", f"++trainer.total_epochs={samples + 1}"]
+        return words
+
+    def command(self, typed: Sequence[str] = ()) -> trainer.Command:
+        from rlslurm.workloads.verl.node import checkpoints, given_files
+
+        job, parent = self.job, self.job.text("JOB_PARENT_RUN")
+        own, arguments = job.words("JOB_OVERRIDES"), job.words("RUN_ARGS")
+        if job.text("EVAL_DATA_PATH"):
+            arguments.append(f"data.val_files={hydra.quoted(job.text('EVAL_DATA_PATH') + '/test.parquet')}")
+        given, folder = [*own, *arguments, *typed], Path(parent or job.run_dir, "inputs/files")
+        copies = given_files.overrides(folder, not parent, given, self.data_keys)
+        # An argument of the job that names a starting point counts only the first time that the job trains.
+        old = own + arguments if self.started_by()[0] == job.id else own
+        start, went_back = checkpoints.begin(job.run_dir, old, given[len(old) :], again=job.text("PHASE") == "shell")
+        if went_back:
+            job.note("back_to", start.own)
+        wandb_id = self.wandb_id()
+        (job.run_dir / ".started-by").write_text(f"{job.id} {wandb_id}\n")
+
+        words = [*self.locations(), *given, *copies, *(self.going_on() if start.own else [])]
+        if job.deadline:
+            callback = f"++trainer.checkpoint_callback_class={hydra.quoted('verl_deadline.SaveThenLeave')}"
+            words = [callback, f"++trainer.esi_redundant_time={job.save_seconds}", *words]
+        if (job.run_dir / f".save-all-{job.id}").exists():
+            words.append("++trainer.save_freq=1")
+        if job.words("VERL_EXAMPLE"):
+            return trainer.Command(job.program("workloads.verl.node.example", self.example(), *words), start.step)
+        words = [*job.words("JOB_COMMAND"), *words]
+        # Another command, such as a wrapper script, may return while its work on Ray goes on.
+        is_stock = words[: len(COMMAND)] == COMMAND
+        return trainer.Command(words if is_stock else job.program("runner.ray_jobs", *words), start.step)
+
+    def check_result(self) -> None:
+        files = (self.job.run_dir / "metrics").iterdir()
+        if self.job.text("JOB_TASK") == "eval" and not any(b"val-core/" in file.read_bytes() for file in files):
+            raise Failure("verl ended without a validation score")
+
+    def merge(self, *arguments: str) -> None:
+        from rlslurm.workloads.verl.node.merge import merge
+
+        actor, backend, target = arguments
+        merge(Path(actor), backend, Path(target))
+END_OF_FILE
+  cat >lib/rlslurm/workloads/verl/node/checkpoints.py <<'END_OF_FILE'
+"""Choose where verl starts, and make the run's directory agree."""
+
+import re
+import shutil
+import sys
+import zipfile
+from pathlib import Path
+from typing import NamedTuple
+
+from rlslurm.runner.hydra import given
+from rlslurm.runner.job import Failure
+from rlslurm.runner.trainer import TRACKER, inherited_step
+
+MODE, PATH = "trainer.resume_mode", "trainer.resume_from_path"
+
+
+class Start(NamedTuple):
+    own: int
+    """The step of the run's checkpoint that verl loads; 0 if it loads none of them."""
+    step: int
+    goes_back: bool
+    displaced: list[int]
+    """The later checkpoints, which verl would overwrite or mix with its new ones."""
+
+
+def folders(run: Path) -> list[int]:
+    names = (folder.name.removeprefix("global_step_") for folder in run.glob("global_step_*"))
+    return sorted(int(name) for name in names if re.fullmatch("[1-9][0-9]*", name))
+
+
+def has_all_files(folder: Path) -> bool:
+    """verl writes data.pt after the shards. FSDP's shards say in their names how many there must be."""
+    shards = [
+        shard.name.partition("_rank_")[0] + shard.parent.name for shard in folder.glob("*/*_world_size_*_rank_*.pt")
+    ]
+    complete = all(re.search(rf"_world_size_{shards.count(kind)}\D", kind) for kind in set(shards))
+    if not shards and (folder / "actor/fsdp_config.json").exists():
+        return False
+    return complete and any(folder.glob("actor/*")) and (folder / "data.pt").is_file()
+
+
+def is_readable(folder: Path) -> bool:
+    """torch's files are zip archives, whose index is written last. So is the metadata of Megatron's shards."""
+    ended = all(any(shard.parent.glob("*metadata*")) for shard in folder.glob("**/*.distcp"))
+    return ended and all(map(zipfile.is_zipfile, folder.glob("**/*.pt")))
+
+
+def tracked(run: Path) -> int | None:
+    try:
+        return int((run / TRACKER).read_text())
+    except (OSError, ValueError):  # A kill can leave it empty.
+        return None
+
+
+def saved_steps(run: Path) -> list[int]:
+    """verl writes its tracker last, so a later folder may be half written."""
+    latest = tracked(run)
+    steps = [step for step in folders(run) if latest is None or step <= latest]
+    return [step for step in steps if has_all_files(run / f"global_step_{step}")]
+
+
+def present_step(run: Path) -> int:
+    """The highest step that verl could be told to load. It can do without the data.pt of the one that it tracks."""
+    marks = {step: ["data.pt", *["actor"] * (tracked(run) in (None, step))] for step in folders(run)}
+    return max((n for n in marks if any((run / f"global_step_{n}" / mark).exists() for mark in marks[n])), default=0)
+
+
+def found_before(run: Path) -> int:
+    """Checkpoints up to this step were in the folder before the run was."""
+    if (recorded := inherited_step(run)) is not None:
+        return recorded
+    made = (run / "run.json").stat().st_mtime if (run / "run.json").exists() else float("inf")
+    return max((n for n in folders(run) if (run / f"global_step_{n}").lstat().st_mtime < made), default=0)
+
+
+def named(run: Path, text: str, home: Path, look_inside: bool) -> tuple[int, int]:
+    """The checkpoint's step if it is the run's own, or else 0; and its step."""
+    folder = home / text.replace("${trainer.default_local_dir}", str(run))
+    if not (match := re.search(r"global_step_(\d+)$", folder.name)):
+        raise Failure(f"{PATH} must name a global_step_N folder")
+    if folder.resolve() == (run / match[0]).resolve():
+        if not has_all_files(folder) or (look_inside and not is_readable(folder)):
+            raise Failure(f"{match[0]} is not a whole checkpoint", f"take one of the steps {saved_steps(run)}")
+        return int(match[1]), int(match[1])
+    if look_inside and folders(run) and not any(folder.glob("actor/*")):
+        raise Failure(f"the checkpoint {folder}/actor does not exist")
+    return 0, int(match[1])
+
+
+def choose(run: Path, words: list[str], new: list[str], home: Path, look_inside: bool = True) -> Start:
+    """Once a run has a checkpoint of its own making, only a new override takes it anywhere else."""
+    steps, found, mode = saved_steps(run), found_before(run), given(words + new, MODE)
+    while look_inside and steps and not is_readable(run / f"global_step_{steps[-1]}"):
+        steps.pop()
+    own = step = max(steps, default=0)
+    if given(new, PATH) and mode != "resume_path":
+        raise Failure(f"verl would ignore {PATH}", f"add {MODE}=resume_path")
+    asked = mode in ("disable", "resume_path") and bool(given(new, MODE) or given(new, PATH))
+    if mode == "disable" and (asked or own <= found):
+        own = step = 0
+    elif mode == "resume_path" and (asked or own <= found):
+        own, step = named(run, given(words + new, PATH), home, look_inside)
+    # Only a save that was cut short may be overwritten. verl itself can load a checkpoint without its data.pt.
+    last = max(found, tracked(run) or 0)
+    later = [n for n in folders(run) if n > own and (asked or n <= last or (run / f"global_step_{n}/data.pt").exists())]
+    if others := [n for n in later if n <= found]:
+        raise Failure(
+            f"starting from step {step} would replace global_step_{others[-1]}, which this run did not make",
+            f"start a run in another folder, with {MODE}=resume_path and {PATH}",
+        )
+    return Start(own, step, asked, later)
+
+
+def set_aside(run: Path, start: Start, again: bool) -> bool:
+    """Move all that came after the starting point to a folder in abandoned/, and say whether there was any."""
+    cuts = {}
+    for file in run.glob("metrics/attempt-*") if start.goes_back or again else ():
+        with file.open("rb") as lines:
+            size = 0
+            for line in lines:
+                step = re.search(rb'^\S+ step:(\d+)|"step": ?(\d+)', line)
+                if not start.own or (step and int(step[1] or step[2]) > start.own):
+                    cuts[file] = size
+                    break
+                size += len(line)
+    merged = [folder / f"global_step_{n}" for folder in [run / "merged"] for n in folders(folder) if n > start.own]
+    moved = [run / f"global_step_{n}" for n in start.displaced] + (merged if start.goes_back else [])
+    if not (moved or cuts):
+        return False
+    aside = run / "abandoned" / f"{len(list(run.glob('abandoned/*'))) + 1}-after-step-{start.own}"
+    for path in (*moved, *cuts):
+        (target := aside / path.relative_to(run)).parent.mkdir(parents=True, exist_ok=True)
+        if path in cuts:
+            shutil.copy(path, target)
+            with path.open("r+b") as stream:
+                stream.truncate(cuts[path])
+        else:
+            path.rename(target)
+        print(f"set {path.relative_to(run)} aside after step {start.own}, in {aside}", file=sys.stderr)
+    return True
+
+
+def apply_retention(run: Path, words: list[str], step: int) -> None:
+    """verl forgets the checkpoints of earlier attempts, so they would pile up. One that the run went back to stays."""
+    forks, found = {path.name.rpartition("-")[2] for path in run.glob("abandoned/*")}, found_before(run)
+    steps = [n for n in saved_steps(run) if found < n <= step]
+    for role in ("actor", "critic"):
+        keep = given(words, key := f"trainer.max_{role}_ckpt_to_keep")
+        for old in steps[: -int(keep)] if keep.isdecimal() else []:
+            if str(old) not in forks and (folder := run / f"global_step_{old}" / role).is_dir():
+                print(f"deleting {folder}, as {key}={keep} asks", file=sys.stderr)
+                shutil.rmtree(folder, ignore_errors=True)
+
+
+def begin(run: Path, words: list[str], new: list[str], again: bool = False) -> tuple[Start, bool]:
+    """Give the starting point, and whether anything was set aside. Only the `new` overrides can ask to go back.
+
+    `again` is for an interactive job, where one attempt's files of metrics serve several starts.
+    """
+    start, latest = choose(run, words, new, Path.cwd()), tracked(run)
+    if latest and latest > start.own and not start.goes_back:
+        goal = f"global_step_{start.own}" if start.own else "the start"
+        print(f"checkpoint global_step_{latest} is not whole; going back to {goal}", file=sys.stderr)
+    if start.own and not start.goes_back and given(words, MODE) in ("disable", "resume_path"):
+        print(f"going on from the run's own step {start.own}, whatever {MODE} started it", file=sys.stderr)
+    # The tracker first, so that a kill at any later moment leaves the run at its new starting point.
+    if start.own != latest and (latest is not None or folders(run)):
+        (run / TRACKER).write_text(str(start.own))
+    went_back = set_aside(run, start, again)
+    if not start.own:
+        (run / TRACKER).unlink(missing_ok=True)
+    if not start.goes_back:
+        apply_retention(run, words, start.own)
+    return start, went_back
+END_OF_FILE
+  cat >lib/rlslurm/workloads/verl/node/example.py <<'END_OF_FILE'
+"""Run one of verl's own example scripts as the trainer. The arguments are the script and the overrides."""
+
+import os
+import re
+import subprocess
+from pathlib import Path
+
+from rlslurm.runner.job import Failure, Job, log
+
+# Examples split "$@" at spaces, drop it, read $1 for themselves, or lose the trainer's status in a pipe.
+# So a script gets no arguments: its call of Python is caught here, which adds ours and keeps the status.
+_CATCH_PYTHON = """
+EXAMPLE_ARGS=("$@") && set --
+example::python() {
+  local status=0
+  [[ " $* " == *' verl.trainer.main_ppo '* ]] || { command "$@"; return; }
+  command "$@" "${EXAMPLE_ARGS[@]}" || status=$?
+  echo "$status" >"$RLSLURM_STEP/example-status"
+  return "$status"
+}
+python() { example::python python "$@"; }
+python3() { example::python python3 "$@"; }
+. "$0"
+wait
+"""
+
+
+def find(checkout: str, words: list[str]) -> Path:
+    """The one script whose path under examples/ has every word."""
+    folder = Path(os.path.abspath(checkout), "examples")
+    if not (names := sorted(str(path.relative_to(folder)) for path in folder.glob("*/run_*.sh"))):
+        raise Failure(f"there is no {folder}/*/run_*.sh", "set the site's source to verl's checkout")
+    found = [name for name in names if all(word.lower() in name.lower() for word in words)]
+    if not found:
+        raise Failure("\n  ".join([f'no example has the words "{" ".join(words)}". There are:', *names]))
+    if len(found) > 1:
+        raise Failure("\n  ".join([f'{len(found)} examples have the words "{" ".join(words)}". Add one from:', *found]))
+    text = (script := folder / found[0]).read_bytes()
+    if re.search(rb"^[^#\n]*\bray +(start|stop|job)\b", text, re.MULTILINE):
+        raise Failure(f"{script} drives Ray itself, so it cannot run here")
+    if not re.search(rb"^[^#\n]*verl\.trainer\.main_ppo\b", text, re.MULTILINE):
+        raise Failure(f"{script} does not run verl.trainer.main_ppo")
+    return script
+
+
+def main(script: str, *overrides: str) -> int:
+    job = Job.load()
+    log(f"running {script}")
+    # Examples look for examples/ in the working directory, and write logs there.
+    (home := job.run_dir / "example").mkdir(exist_ok=True)
+    (home / "examples").unlink(missing_ok=True)
+    (home / "examples").symlink_to(Path(script).parents[1])
+    (status := job.step_dir / "example-status").unlink(missing_ok=True)
+    subprocess.run(["bash", "-c", _CATCH_PYTHON, script, *overrides], cwd=home)
+    if not status.exists():
+        log(f"error: phase train on {job.node}: {script} ended before it started the trainer")
+        return 1
+    return int(status.read_text())
+END_OF_FILE
+  cat >lib/rlslurm/workloads/verl/node/fold_lora.py <<'END_OF_FILE'
+"""Fold a LoRA adapter into the model that verl's merger left beside it.
+
+The merger gives the untrained weights, and an adapter whose lora_alpha is 0 unless the checkpoint records it.
+"""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+from typing import Any, NoReturn
+
+import peft
+import torch
+import transformers
+from omegaconf import OmegaConf
+from safetensors import SafetensorError, safe_open
+
+SETTINGS = ("r", "lora_alpha", "use_rslora", "use_dora", "rank_pattern", "alpha_pattern", "target_parameters")
+PREFIX = "base_model.model."
+
+
+def fail(problem: str) -> NoReturn:
+    sys.exit(f"error: cannot merge the LoRA adapter: {problem}")
+
+
+def trainer_config(actor: Path) -> Any:
+    """actor_rollout_ref.model, as Hydra recorded it for the attempt that saved this checkpoint."""
+    files = list(actor.parents[1].glob("hydra/attempt-*/.hydra/config.yaml"))
+    earlier = [file for file in files if file.stat().st_mtime <= actor.stat().st_mtime]
+    last = max(earlier or files, key=lambda file: int(file.parents[1].name.rpartition("-")[2]), default=None)
+    return OmegaConf.select(OmegaConf.load(last), "actor_rollout_ref.model", default={}) if last else {}
+
+
+def adapter_settings(actor: Path, trainer: Any) -> dict[str, Any]:
+    """From the checkpoint's own records where it has them, and else from the trainer's config."""
+    found = {"r": trainer.get("lora_rank"), "lora_alpha": trainer.get("lora_alpha")}
+    if parameters := trainer.get("target_parameters"):
+        found["target_parameters"] = [parameters] if isinstance(parameters, str) else list(parameters)
+    records = [*actor.glob("lora_adapter/adapter_config.json"), *actor.glob("**/adapter/adapter_config.json")]
+    if not records and (start := trainer.get("lora_adapter_path")):
+        records = [Path(start, "adapter_config.json")]
+        if not records[0].is_file():
+            fail(f"training began with the adapter in {start}, and its adapter_config.json is gone")
+    for file in *actor.glob("lora_train_meta.json"), *records:
+        found |= json.loads(file.read_text())
+    if not found["r"] or not found["lora_alpha"]:
+        fail(f"neither {actor} nor the run's hydra/ records its rank and its lora_alpha")
+    if found.get("modules_to_save") or found.get("bias", "none") != "none":
+        fail("it trains whole modules or biases too, which verl's merger does not keep")
+    return {key: found[key] for key in SETTINGS if found.get(key)}
+
+
+def adapter_weights(model: Path) -> dict[str, Any]:
+    """Under the names that peft saves them by. verl's own `hf_model` has them among the other weights."""
+    weights = {}
+    for file in sorted(model.glob("*adapter/*.safetensors")) or sorted(model.glob("*.safetensors")):
+        with safe_open(file, "pt") as tensors:
+            for name in tensors.keys():  # noqa: SIM118 - It is no dictionary.
+                if ".lora_" in name:
+                    weights[name.replace(".default", "")] = tensors.get_tensor(name)
+    return weights
+
+
+def base_model(model: Path, trainer: Any) -> Any:
+    """The merger's, or, where the checkpoint holds only the adapter, the one that training began with."""
+    architecture = json.loads((model / "config.json").read_text())["architectures"][0]
+    kind = getattr(transformers, architecture, transformers.AutoModelForCausalLM)
+    options = {"torch_dtype": torch.bfloat16, "trust_remote_code": bool(trainer.get("trust_remote_code"))}
+    for place in filter(None, (str(model), trainer.get("path"))):
+        try:
+            loaded, report = kind.from_pretrained(place, output_loading_info=True, **options)
+        except (OSError, ValueError, SafetensorError) as error:
+            print(f"no base model in {place}: {error}", file=sys.stderr)
+            continue
+        if not report["missing_keys"]:
+            return loaded
+        del loaded
+    fail(f"the checkpoint lacks the base model, and so does {trainer.get('path') or 'the run'}")
+
+
+def adapted(base: Any, weights: dict[str, Any], settings: dict[str, Any]) -> Any:
+    """The adapter's own names say which modules it changes, whatever pattern chose them."""
+    modules = {name for name, module in base.named_modules() if hasattr(module, "weight")}
+    targets = {name.removeprefix(PREFIX).partition(".lora_")[0] for name in weights} & modules
+    model = peft.get_peft_model(base, peft.LoraConfig(target_modules=sorted(targets), **settings))
+    if odd := sorted(weights.keys() ^ peft.get_peft_model_state_dict(model, save_embedding_layers=False).keys()):
+        fail(f"it does not fit the base model at {odd[0]}")
+    peft.set_peft_model_state_dict(model, weights)
+    return model
+
+
+def fold(actor: Path, model: Path) -> None:
+    trainer, draft = trainer_config(actor), model.with_name(f"{model.name}.folded")
+    settings = adapter_settings(actor, trainer)
+    whole = adapted(base_model(model, trainer), adapter_weights(model), settings)
+    whole.peft_config["default"].base_model_name_or_path = trainer.get("path")
+    whole.save_pretrained(draft / "lora_adapter", save_embedding_layers=False)
+    (draft / "lora_adapter/README.md").unlink(missing_ok=True)  # An empty model card.
+    whole.merge_and_unload().save_pretrained(draft)
+    for file in *model.iterdir(), *actor.glob("**/huggingface/*"):  # The tokenizer, and the like.
+        if file.is_file() and ".safetensors" not in file.name and not (draft / file.name).exists():
+            shutil.copyfile(file, draft / file.name)
+    model.rename(model.with_name(f"{model.name}.base"))  # It goes with the folder in which the job builds the model.
+    draft.rename(model)
+    print(f"folded the LoRA adapter (rank {settings['r']}, lora_alpha {settings['lora_alpha']}) into the weights")
+END_OF_FILE
+  cat >lib/rlslurm/workloads/verl/node/given_files.py <<'END_OF_FILE'
+"""Keep a copy of the data files that overrides name, so that every attempt has the same data."""
+
+import filecmp
+import hashlib
+import os
+import shutil
+import sys
+from pathlib import Path
+
+from rlslurm.runner import hydra
+from rlslurm.runner.job import Failure
+
+LARGEST_COPY = 1 << 30
+
+
+def ending(file: Path) -> str:
+    """Its size, and a hash of its end, where parquet lists the place and the range of each block."""
+    with file.open("rb") as stream:
+        size = stream.seek(0, os.SEEK_END)
+        stream.seek(max(size - (1 << 20), 0))
+        return f"{size} {hashlib.sha256(stream.read()).hexdigest()}"
+
+
+def kept(text: str, folder: Path, keep: bool, copy_it: bool) -> str:
+    file = Path(text).expanduser()
+    copy = folder / f"{hashlib.sha256(os.fsencode(text)).hexdigest()[:8]}-{file.name}"
+    note = copy.with_name(f"{copy.name}.ending")
+    if copy.exists() and not (file.is_file() and filecmp.cmp(file, copy, shallow=False)):
+        print(f"{text} has changed, and the run keeps its data, {copy}", file=sys.stderr)
+        return str(copy)
+    if note.exists() and file.is_file() and note.read_text() != ending(file):
+        raise Failure(f"{text} has changed, and was too large to keep: restore it, or give resume --new-data")
+    if keep and file.is_file() and not (copy.exists() or note.exists()):
+        folder.mkdir(exist_ok=True)
+        draft = folder / ".draft"
+        shutil.copy(file, draft) if copy_it else draft.write_text(ending(file))
+        draft.rename(copy if copy_it else note)
+    return text
+
+
+def overrides(folder: Path, keep: bool, words: list[str], keys: tuple[str, ...]) -> list[str]:
+    """An override that names the copies, for each key whose files have changed since they were kept."""
+    found = []
+    for key in keys:
+        names = hydra.items(value := hydra.last(words, key))
+        size = sum(os.path.getsize(file) for file in map(os.path.expanduser, names) if os.path.isfile(file))
+        if (now := [kept(name, folder, keep, size <= LARGEST_COPY) for name in names]) != names:
+            quoted = ",".join(map(hydra.quoted, now))
+            found.append(f"{key}=[{quoted}]" if value.startswith("[") else f"{key}={quoted}")
+    return found
+END_OF_FILE
+  cat >lib/rlslurm/workloads/verl/node/keys.py <<'END_OF_FILE'
+"""Record the installed verl's keys and defaults, for `rlslurm check`."""
+
+import importlib.util
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+
+def describe(package: Path) -> dict[str, Any]:
+    from hydra import compose, initialize_config_dir
+    from omegaconf import OmegaConf
+
+    with initialize_config_dir(str(package / "trainer/config"), version_base=None):
+        names = {"fsdp": "ppo_trainer", "megatron": "ppo_megatron_trainer"}
+        found = {backend: OmegaConf.to_container(compose(name)) for backend, name in names.items()}
+    return {"version": (package / "version/version").read_text().strip(), **found}
+
+
+def main(path: str) -> None:
+    spec = importlib.util.find_spec("verl")  # Importing it would load torch.
+    if not spec or not spec.origin:
+        sys.exit("verl is not installed")
+    file, package = Path(path), Path(spec.origin).parent
+    config = package / "trainer/config/ppo_trainer.yaml"
+    stamp = {"file": str(config), "changed": int(config.stat().st_mtime)}
+    if not file.exists() or json.loads(file.read_text()).get("stamp") != stamp:
+        partial = Path(f"{file}.{os.urandom(4).hex()}")
+        partial.write_text(json.dumps(describe(package) | {"stamp": stamp}))
+        partial.replace(file)
+END_OF_FILE
+  cat >lib/rlslurm/workloads/verl/node/merge.py <<'END_OF_FILE'
+"""Turn a checkpoint into a Hugging Face model."""
+
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+from rlslurm.runner.job import Failure
+
+
+def _gather(actor: Path, backend: str, target: Path) -> None:
+    folders = actor / "model/huggingface", actor / "huggingface"
+    # By default, Megatron checkpoints from verl 0.7 on hold such a model already, or with LoRA its adapter.
+    for folder in folders:
+        if any(folder.glob("*.safetensors")) or (folder / "adapter").is_dir():
+            shutil.copytree(folder, target, copy_function=shutil.copy)
+            return
+    configs = (file.read_bytes() for folder in folders for file in folder.glob("config.json"))
+    is_tied = any(re.search(rb'"tie_word_embeddings": *true', config) for config in configs)
+    options = ["--backend", backend, "--local_dir", str(actor), "--target_dir", str(target)]
+    status = subprocess.call(
+        ["python3", "-m", "verl.model_merger", "merge", *options, *["--tie-word-embedding"] * is_tied]
+    )
+    # The merger fails on a checkpoint that holds only a LoRA adapter, but not before it has saved that.
+    if status and not (target / "lora_adapter/adapter_model.safetensors").is_file():
+        raise Failure(f"verl's merger exited with status {status}")
+    if not (target / "config.json").is_file():
+        raise Failure("verl's merger left no model")
+
+
+def _has_adapter(file: Path) -> bool:
+    """A safetensors file begins with the names of its tensors."""
+    with file.open("rb") as stream:
+        return bool(re.search(rb'\.lora_(embedding_)?A[."]', stream.read(1 << 20)))
+
+
+def merge(actor: Path, backend: str, target: Path) -> None:
+    _gather(actor, backend, target)
+    if any(map(_has_adapter, (*target.glob("*.safetensors"), *target.glob("*adapter/*.safetensors")))):
+        from rlslurm.workloads.verl.node import fold_lora
+
+        fold_lora.fold(actor, target)
+    for file in target.rglob("*.safetensors"):  # safetensors writes private files, whatever the umask.
+        shutil.copymode(target / "config.json", file)
+END_OF_FILE
+  cat >lib/rlslurm/workloads/verl/node/plugins/verl_deadline.py <<'END_OF_FILE'
+"""For verl's V1 trainer, from 0.9.1: once the supervisor asks, save after the running step and leave."""
 
 import os
 import threading
@@ -2816,22 +4743,137 @@ class SaveThenLeave:
 
     def on_save(self, trainer: Any, global_step: int, async_save: bool = False, **_: Any) -> None:
         if self.asked and not async_save:
-            print(
-                "Force saving checkpoint: the time limit is near."
-            )  # The older trainers' words, which the script knows.
+            # These are the older trainers' words, which the supervisor knows.
+            print("Force saving checkpoint: the time limit is near.")
             trainer.total_training_steps = global_step
-PYTHON
-}
+END_OF_FILE
+  cat >lib/rlslurm/workloads/verl/node/scorer/sitecustomize.py <<'END_OF_FILE'
+"""Python imports this as it starts. Ray's workers find the wrapped functions again by the other module's name."""
 
-main() {
-  run::begin "$@"
-  phase storage storage::check
-  phase image runtime::prepare
-  phase data data::ensure
-  phase model model::ensure
-  phase ray ray::start
-  phase train train::run
-  phase teardown nodes::stop
+import verl_scorer  # noqa: F401
+END_OF_FILE
+  cat >lib/rlslurm/workloads/verl/node/scorer/verl_scorer.py <<'END_OF_FILE'
+"""Let a validation set keep its own name in verl's metrics, and be scored as another data_source.
+
+verl takes both from the column data_source. Python imports this at its start, through sitecustomize.
+"""
+
+import functools
+import inspect
+import os
+import sys
+from importlib import machinery, util
+from typing import Any
+
+
+def scorer(name: str, info: Any) -> str:
+    return (info or {}).get("rlslurm_scorer") or name
+
+
+def call(function: Any, *args: Any, **sample: Any) -> Any:
+    if "data_sources" in sample:  # The reward manager "batch".
+        sample["data_sources"] = list(map(scorer, sample["data_sources"], sample["extra_infos"]))
+    elif "data_source" in sample:
+        sample["data_source"] = scorer(sample["data_source"], sample.get("extra_info"))
+    elif len(args) > 3:  # The reward manager "prime".
+        args = (scorer(args[0], args[3]), *args[1:])
+    return function(*args, **sample)
+
+
+async def call_async(function: Any, *args: Any, **sample: Any) -> Any:
+    return await call(function, *args, **sample)
+
+
+def wrapped(function: Any) -> Any:
+    return function and functools.partial(call_async if inspect.iscoroutinefunction(function) else call, function)
+
+
+class Finder:
+    """Wraps verl's table of rewards, and its loader of the user's function, when they are imported."""
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        if name not in ("verl.utils.reward_score", "verl.trainer.ppo.reward"):
+            return None
+        spec: Any = machinery.PathFinder.find_spec(name, path)
+
+        def run(module: Any) -> None:
+            type(spec.loader).exec_module(spec.loader, module)
+            if name.endswith("_score"):
+                table = module.default_compute_score
+                module.default_compute_score = functools.wraps(table)(lambda *args, **kw: call(table, *args, **kw))
+            else:
+                load = module.get_custom_reward_fn
+                module.get_custom_reward_fn = lambda config: wrapped(load(config))
+
+        if spec:
+            spec.loader.exec_module = run
+        return spec
+
+
+sys.meta_path.insert(0, Finder())
+# The image may have a sitecustomize too.
+later = sys.path[sys.path.index(os.path.dirname(__file__)) + 1 :]
+if (other := machinery.PathFinder.find_spec("sitecustomize", later)) and other.loader:
+    other.loader.exec_module(util.module_from_spec(other))
+END_OF_FILE
+  cat >lib/__main__.py <<'END_OF_FILE'
+"""Call the `main` of one of the script's modules. The first argument names it, as in runner.agent."""
+
+import importlib
+import sys
+
+if sys.version_info < (3, 10):  # noqa: UP036 - An image may have any Python.
+    sys.exit("error: the job's python3 is " + sys.version.split()[0] + ", and the script needs 3.10 or later")
+sys.exit(importlib.import_module("rlslurm." + sys.argv[1]).main(*sys.argv[2:]))
+END_OF_FILE
+  cat >lib/rlslurm/__init__.py <<'END_OF_FILE'
+"""The modules of rlslurm that this script runs."""
+END_OF_FILE
+  cat >plugins/shaped_reward.py <<'END_OF_FILE'
+"""GSM8K's score plus a little for staying on topic, so that a model that solves nothing still gets a gradient."""
+
+import difflib
+import re
+from collections.abc import Mapping
+from typing import Any
+
+# Far below the 1 that a right answer earns, so no wrong answer outranks a right one.
+SHAPING_WEIGHT = 0.1
+
+# GSM8K's rule as verl applies it: the last "#### N" near the end, compared as text.
+_FINAL_ANSWER = re.compile(r"#### (-?[0-9.,]+)")
+_TAIL_CHARACTERS = 300
+
+
+def compute_score(
+    solution_str: str, ground_truth: str, extra_info: Mapping[str, Any] | None = None, **_sample: Any
+) -> dict[str, float]:
+    """Return `score` to train on, and its parts: `acc`, and `likeness` to the worked solution, from 0 to 1.
+
+    GRPO learns from differences between responses to one prompt. Likeness is fine-grained enough to separate
+    almost any two, even a random model's. It is not evidence of reasoning: judge a model by `acc`.
+    """
+    answers = _FINAL_ANSWER.findall(solution_str[-_TAIL_CHARACTERS:])
+    acc = float(bool(answers) and answers[-1].replace(",", "") == ground_truth)
+    worked = (extra_info or {}).get("answer") or f"#### {ground_truth}"
+    likeness = difflib.SequenceMatcher(None, solution_str, worked, autojunk=False).ratio()
+    return {"score": acc + SHAPING_WEIGHT * likeness, "acc": acc, "likeness": likeness}
+END_OF_FILE
+  cat >faults <<'END_OF_FILE'
+ray-port-in-use yes Failed to start the grpc server
+too-many-open-files no Too many open files
+hydra-unknown-key no Could not override
+batch-not-divisible no (?:must|should) be divisible
+dist-port-in-use yes EADDRINUSE|failed to listen on any|\[Errno 98\]|ZMQError: Address already|Failed to bind the IP port
+gpu-oom no (?:CUDA|HIP|NPU|[Ee]rror:) out of memory
+host-oom no running low on memory
+nccl-timeout yes caught collective operation timeout|watchdog got stuck|Timed out waiting \d+ms for
+hccl-timeout yes EI000[26]|Notify register times out|Getting socket times out
+ib-link-error yes Got completion (?:from peer|with error)|ibv_modify_qp failed|HCCS LINK ERROR
+gpu-fault elsewhere uncorrectable (?:ECC|NVLink) error|GPU is lost|fallen off the bus|busy or unavailable|HW Exception by GPU|\bUCE ERROR|MULTI BIT ECC
+illegal-memory-access no illegal memory access|Memory access fault|MTE instruction is out
+disk-full no file write failed|iostream error|No space left on|quota exceeded
+END_OF_FILE
 }
 
 main "$@"

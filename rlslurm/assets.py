@@ -11,5 +11,7 @@ JOBS = TEMPLATES / "jobs"
 
 
 def axis(folder: str) -> list[str]:
-    """The values of one axis, such as "runtimes": one shell file each."""
+    """The values of one axis. A workload is a folder of this package, and any other value is a shell file."""
+    if folder == "workloads":
+        return sorted(file.parent.name for file in (_PACKAGE / folder).glob("*/__init__.py"))
     return sorted(file.stem for file in (TEMPLATES / folder).glob("*.sh"))

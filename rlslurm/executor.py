@@ -35,7 +35,7 @@ def _tell(message: str) -> None:
 
 def _kit(folder: Path) -> Path:
     """Copy what a job needs to unpickle its function into the folder, unless it is there."""
-    sources = {assets.TEMPLATES / "programs" / "call.py": "."}
+    sources: dict[Path, str] = {}
     for name, place in _CARRIED.items():
         spec = importlib.util.find_spec(name)
         file = Path(str(spec and spec.origin))
@@ -88,6 +88,7 @@ class RlslurmExecutor(submitit.SlurmExecutor):
         folder = submitit.core.utils.JobPaths.get_first_id_independent_folder(self.folder)
         folder.mkdir(parents=True, exist_ok=True)
         settings: dict[str, quoting.Value] = {
+            "JOB_TASK": "call",
             "JOB_RUN_DIR": "",
             "JOB_RUN_PREFIX": "tasks/call-",
             "JOB_WANDB": False,
@@ -95,7 +96,7 @@ class RlslurmExecutor(submitit.SlurmExecutor):
             "CALL_KIT": str(_kit(folder)),
             "CALL_PYTHON": "{}.{}".format(*sys.version_info),
         }
-        text = tasks.with_task(order.launch.script, "call", variables=settings)
+        text = tasks.with_settings(order.launch.script, settings, directives=())
         script = folder / f"script-{hashlib.sha256(text.encode()).hexdigest()[:12]}.sh"
         with contextlib.suppress(FileExistsError):
             access.write(script, text.encode(), 0o666 & ~access.Target(folder).mask(self._sources))

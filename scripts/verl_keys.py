@@ -1,4 +1,4 @@
-"""Write rlslurm/workloads/verl_keys/ from verl's real configs: `python -m scripts.verl_keys`."""
+"""Write rlslurm/workloads/verl/keys/ from verl's real configs: `python -m scripts.verl_keys`."""
 
 import ast
 import json
@@ -6,8 +6,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from rlslurm.workloads.verl_config import FOLDER, flatten
-from sbatch_templates.programs.verl_keys import describe
+from rlslurm.workloads.verl.config import FOLDER, flatten
+from rlslurm.workloads.verl.node.keys import describe
 from tests.verl_versions import VERSIONS, package
 
 

@@ -11,7 +11,7 @@ from rlslurm.runs import code_files
 from rlslurm.script import code
 from rlslurm.script.plan import Plan
 from rlslurm.script.quoting import expand
-from rlslurm.workloads import verl_reward
+from rlslurm.workloads.verl import reward as verl_reward
 
 SAMPLE = ("data_source", "solution_str", "ground_truth", "extra_info")
 

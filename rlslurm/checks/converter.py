@@ -1,26 +1,9 @@
-"""The script's converter of data, loaded into this process."""
+"""Which data files can be read on this host, and whether they have changed."""
 
 import importlib
-import importlib.util
 import os
-import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
-
-from rlslurm import assets
-
-# Its own name is too common to take in a user's process.
-_PACKAGE = "_rlslurm_converter"
-
-
-def module(name: str) -> Any:
-    """A module of sbatch_templates/programs/converter/. It refuses bad data by raising SystemExit."""
-    if _PACKAGE not in sys.modules:
-        spec = importlib.util.spec_from_file_location(_PACKAGE, assets.TEMPLATES / "programs/converter/__init__.py")
-        assert spec
-        sys.modules[_PACKAGE] = importlib.util.module_from_spec(spec)
-    return importlib.import_module(f"{_PACKAGE}.{name}")
 
 
 def can_read(file: Path) -> bool:

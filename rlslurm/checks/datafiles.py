@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from rlslurm.checks import converter
+from rlslurm.runner.data import objects
+from rlslurm.runner.data.mapping import MEDIA, Mapping
 
 MAX_TEXT_BYTES = 64 << 20
 MAX_COMPARED_ROWS = 500_000
@@ -39,7 +41,7 @@ class Contents:
 
 
 def of_rows(rows: Iterable[dict[str, Any]], names: Columns) -> Contents:
-    mapping = converter.module("mapping").Mapping({}, dict(names.media))
+    mapping = Mapping({}, dict(names.media))
     count, columns, sources, prompts = 0, set[str](), set[str](), array("Q")
     for row in rows:
         count += 1
@@ -67,7 +69,7 @@ def _parquet(file: Path, names: Columns) -> Contents:
             batches = table.iter_batches(columns=[names.source], use_threads=False) if names.source in columns else ()
             sources = {str(value) for batch in batches for value in batch[0].unique().to_pylist()}
             return Contents(count, columns, frozenset(sources))
-        media = converter.module("mapping").MEDIA | dict(names.media)
+        media = MEDIA | dict(names.media)
         wanted = [names.prompt, names.source, "extra_info.rlslurm_scorer", *media.values()]
         batches = table.iter_batches(256, columns=wanted, use_threads=False)
         found = of_rows((row for batch in batches for row in batch.to_pylist()), names)
@@ -81,7 +83,7 @@ def _read(file: Path, names: Columns, _stamp: object) -> Contents | None:
             return _parquet(file, names)
         if file.suffix not in (".json", ".jsonl") or file.stat().st_size > MAX_TEXT_BYTES:
             return None
-        return of_rows((row for _, row in converter.module("objects").read(file, {})), names)
+        return of_rows((row for _, row in objects.read(file, {})), names)
     except (SystemExit, UnicodeError):
         return None  # verl's loader takes more forms of JSON than ours.
     except (OSError, ValueError) as error:

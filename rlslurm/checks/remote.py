@@ -21,7 +21,7 @@ def inputs(plan: Plan, script: str, project: Path, there: Path) -> Inputs:
     if found.model and found.model not in found.missing:
         files.fetch(found.model / "config.json")
     sent = uploads.names(plan, project)
-    errors = [error for error in found.errors if not any(f"{name}, does not exist" in error for name in sent)]
+    errors = [error for error in found.errors if error not in found.absent or not any(name in error for name in sent)]
     return dataclasses.replace(found, data=None, errors=errors)
 
 

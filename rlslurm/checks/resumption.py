@@ -9,7 +9,7 @@ from rlslurm.config import overrides
 from rlslurm.errors import InputError
 from rlslurm.runs import resuming
 from rlslurm.schedulers.base import Launch
-from rlslurm.script import header
+from rlslurm.script.read import Script
 from rlslurm.script.render import render
 
 
@@ -31,4 +31,4 @@ def check(run_dir: Path, launch: Launch, rendered: bool = False) -> list[Finding
     old = [] if rendered else without_slurm(plan, script, project, run_dir)
     new = [finding for finding in without_slurm(given, script, project, run_dir) if finding not in old]
     # If the site or the job has changed since, the plan may not be the script's.
-    return gravest_first(found + soften(new, sure=header.settings(script) == header.settings(launch.script)))
+    return gravest_first(found + soften(new, sure=Script(script).settings == Script(launch.script).settings))

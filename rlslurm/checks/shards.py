@@ -7,8 +7,10 @@ from rlslurm.checks.finding import Finding
 from rlslurm.errors import InputError
 from rlslurm.remote import paths
 from rlslurm.runs.directory import Run
-from rlslurm.workloads import verl, verl_checkpoints
-from rlslurm.workloads.verl_checkpoints import MODE, PATH
+from rlslurm.script.read import Script
+from rlslurm.workloads import verl
+from rlslurm.workloads.verl import saved as verl_checkpoints
+from rlslurm.workloads.verl.saved import MODE, PATH
 
 
 def of_step(step: Path, devices: int) -> list[Finding]:
@@ -49,5 +51,6 @@ def displaced(run_dir: Path, mode: str, path: str, project: Path) -> list[Findin
 
 def devices(run_dir: Path, script: str, args: tuple[str, ...]) -> list[Finding]:
     """For a run's own script with more overrides, of which the last of a key wins."""
-    sizes = dict(re.findall(r"\btrainer\.(nnodes|n_gpus_per_node)=(\d{1,9})\b", " ".join((script, *args))))
+    words = *Script(script).words("JOB_OVERRIDES"), *args
+    sizes = dict(re.findall(r"\btrainer\.(nnodes|n_gpus_per_node)=(\d{1,9})\b", " ".join(words)))
     return world_size(run_dir, int(sizes["nnodes"]) * int(sizes["n_gpus_per_node"])) if len(sizes) == 2 else []

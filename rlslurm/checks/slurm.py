@@ -9,7 +9,6 @@ from rlslurm.checks.finding import Finding, Level
 from rlslurm.errors import SchedulerError
 from rlslurm.schedulers.slurm import call
 from rlslurm.script.plan import Plan
-from rlslurm.script.tasks import directives
 
 _SILENT = r"timed out|Unable to contact|connect failure|Zero Bytes|configuration source|temporarily un|Try again"
 # The first that matches: sbatch's words, the level, the kind of failure, and what to change.
@@ -51,7 +50,7 @@ def check(plan: Plan, project: Path, script: str) -> Iterator[Finding]:
 
 
 def verdict(script: str, project: Path, host: str, options: tuple[str, ...] = ()) -> Iterator[Finding]:
-    if not (lines := [line for _, line in directives(script)]):
+    if not (lines := [line.option for line in Script(script).directives]):
         return
     try:
         answer = call("sbatch", "--test-only", *options, script=script, cwd=project, host=host)

@@ -15,8 +15,10 @@ from rlslurm.config.settings import Settings
 from rlslurm.runs import places
 from rlslurm.runs.inputs import Inputs
 from rlslurm.script.plan import Plan
-from rlslurm.workloads import verl, verl_config, verl_example
-from rlslurm.workloads.verl_config import Config, Release
+from rlslurm.workloads import verl
+from rlslurm.workloads.verl import config as verl_config
+from rlslurm.workloads.verl import example as verl_example
+from rlslurm.workloads.verl.config import Config, Release
 
 _STOCK = rf"(\S*/)?python[\d.]* (-u )?-m verl\.trainer\.main_ppo( {verl.MEGATRON_CONFIG}(\.yaml)?)?"
 

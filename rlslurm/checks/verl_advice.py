@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from rlslurm.checks.finding import Finding
 from rlslurm.checks.verl_case import Case
-from rlslurm.workloads.verl_config import ROLLOUT, Config, Unknown
-from rlslurm.workloads.verl_layout import SAMPLES
+from rlslurm.workloads.verl.config import ROLLOUT, Config, Unknown
+from rlslurm.workloads.verl.layout import SAMPLES
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from rlslurm.script.plan import Plan
-from rlslurm.workloads.verl_config import Config, Release, Unknown
+from rlslurm.workloads.verl.config import Config, Release, Unknown
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,9 @@ from rlslurm.checks.verl_case import Case
 from rlslurm.errors import nearest
 from rlslurm.runs.inputs import Inputs
 from rlslurm.script import data
-from rlslurm.workloads import verl_reward
-from rlslurm.workloads.verl_config import Unknown
-from rlslurm.workloads.verl_layout import BATCH
+from rlslurm.workloads.verl import reward as verl_reward
+from rlslurm.workloads.verl.config import Unknown
+from rlslurm.workloads.verl.layout import BATCH
 
 TRAIN, TEST = verl_paths.DATA
 STEPS, EPOCHS = "trainer.total_training_steps", "trainer.total_epochs"

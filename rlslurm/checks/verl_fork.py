@@ -8,7 +8,9 @@ from rlslurm.checks.finding import Finding
 from rlslurm.errors import nearest
 from rlslurm.script.plan import Plan
 from rlslurm.script.quoting import expand
-from rlslurm.workloads import verl, verl_config, verl_reward
+from rlslurm.workloads import verl
+from rlslurm.workloads.verl import config as verl_config
+from rlslurm.workloads.verl import reward as verl_reward
 
 
 def _package(plan: Plan, project: Path) -> Path:

@@ -10,8 +10,9 @@ from rlslurm.checks.finding import Finding, Level
 from rlslurm.config.overrides import Override
 from rlslurm.errors import nearest
 from rlslurm.script.plan import Plan
-from rlslurm.workloads import verl, verl_config
-from rlslurm.workloads.verl_config import ACTOR, MODEL, ROLLOUT, Config, Release, Unknown, ancestry
+from rlslurm.workloads import verl
+from rlslurm.workloads.verl import config as verl_config
+from rlslurm.workloads.verl.config import ACTOR, MODEL, ROLLOUT, Config, Release, Unknown, ancestry
 
 _GROUPS = ("actor", "ref", "rollout", "model", "critic", "data", "reward", "reward_model", "algorithm", "model_engine")
 # Sizes that verl divides by, counts to or slices with.

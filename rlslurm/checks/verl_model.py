@@ -15,8 +15,8 @@ from rlslurm.checks.verl_sizes import LENGTHS, ROLLOUT_TP
 from rlslurm.config import units
 from rlslurm.runs.inputs import Inputs
 from rlslurm.script.plan import Plan
-from rlslurm.workloads import verl_layout as layout
-from rlslurm.workloads.verl_config import ACTOR, MODEL, ROLLOUT, Config, Unknown
+from rlslurm.workloads.verl import layout
+from rlslurm.workloads.verl.config import ACTOR, MODEL, ROLLOUT, Config, Unknown
 
 # Bytes for each parameter: weights and Adam's two moments in fp32; and with the gradient.
 SAVED, TRAINED = 12, 16

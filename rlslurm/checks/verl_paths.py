@@ -12,8 +12,8 @@ from rlslurm.checks.verl_case import Case
 from rlslurm.config.overrides import Override
 from rlslurm.runs import places
 from rlslurm.script import code
-from rlslurm.workloads import verl_layout as layout
-from rlslurm.workloads.verl_config import MODEL, Unknown
+from rlslurm.workloads.verl import layout
+from rlslurm.workloads.verl.config import MODEL, Unknown
 
 DATA = ("data.train_files", "data.val_files")
 MODELS = (f"{MODEL}.path", f"{MODEL}.tokenizer_path", "critic.model.path")

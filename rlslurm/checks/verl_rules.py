@@ -10,8 +10,8 @@ from rlslurm.checks.finding import Finding
 from rlslurm.checks.verl_case import Case
 from rlslurm.checks.verl_sizes import Breach
 from rlslurm.config import overrides
-from rlslurm.workloads import verl_layout as layout
-from rlslurm.workloads.verl_config import ACTOR, Unknown
+from rlslurm.workloads.verl import layout
+from rlslurm.workloads.verl.config import ACTOR, Unknown
 
 BATCH, PARALLEL = "batch-not-divisible", "tp-not-divisible"
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from rlslurm.checks.finding import Level
 from rlslurm.checks.verl_case import Case, short
-from rlslurm.workloads import verl_layout as layout
-from rlslurm.workloads.verl_config import ACTOR, MODEL, REF, ROLLOUT, Config
-from rlslurm.workloads.verl_layout import BATCH, CRITIC, MICRO, SAMPLES, WORKERS
+from rlslurm.workloads.verl import layout
+from rlslurm.workloads.verl.config import ACTOR, MODEL, REF, ROLLOUT, Config
+from rlslurm.workloads.verl.layout import BATCH, CRITIC, MICRO, SAMPLES, WORKERS
 
 DEVICES = ("trainer.nnodes", "trainer.n_gpus_per_node")
 LENGTHS = ("data.max_prompt_length", "data.max_response_length")

@@ -11,6 +11,8 @@ from typing import Any
 from rlslurm.checks import converter, datafiles
 from rlslurm.checks.datafiles import Columns, Contents, Unreadable
 from rlslurm.checks.finding import Finding
+from rlslurm.runner.data.sources import data_files
+from rlslurm.runner.data.split import Split
 from rlslurm.script import data
 
 KNOWN_ROWS = {"openai/gsm8k": 7473, "generated": 2000}
@@ -36,7 +38,7 @@ def _files(text: str, spec: dict[str, Any], project: Path) -> list[Path] | None:
     path = data.on_host(text, project)
     if path is None or not os.access(path, os.R_OK):
         return None
-    files: list[Path] = converter.module("sources").data_files(path, spec)
+    files: list[Path] = data_files(path, spec)
     return files if all(map(converter.can_read, files)) else None
 
 
@@ -66,7 +68,7 @@ def _convert(request: str, files: tuple[Path, ...], names: Columns, _stamp: obje
     for spec in () if whole else recipe["sources"]:
         spec |= {key: min(spec.get(key, FIRST_ROWS), FIRST_ROWS) for key in ("max_train_rows", "max_test_rows")}
         spec["held_out"] = 0
-    split = converter.module("split").Split(recipe, paths)
+    split = Split(recipe, paths)
     try:
         groups = itertools.groupby(split.rows(), key=lambda item: item[0])
         splits = {name: datafiles.of_rows((row for _, row in rows), names) for name, rows in groups}

@@ -153,13 +153,13 @@ def extensions(site_file: str | Path | None = None) -> list[Path]:
     return [*([Path(site_file)] if site_file else []), *filter(os.path.isfile, own)]
 
 
-def retry_patterns(site_file: str | Path | None = None) -> dict[str, str]:
-    """Regular expressions for the trainer's output. The first line that matches one decides whether to retry.
+def watched(signatures: Signatures) -> list[str]:
+    """The kinds that a job looks for in the trainer's output, as "KIND RETRY PATTERN"."""
+    return [f"{name} {kind.retry} {kind.watch}" for name, kind in signatures.kinds.items() if kind.watch]
 
-    The user's and the project's files play no part: a script is the same for whoever renders it.
-    """
-    kinds = load([site_file] if site_file else []).kinds.values()
-    return {
-        verdict: "|".join(kind.watch for kind in kinds if kind.watch and kind.retry == retry) or "(?!)"
-        for verdict, retry in (("yes", "yes"), ("elsewhere", "elsewhere"), ("never", "no"))
-    }
+
+def watched_by_site(site_file: str | Path) -> list[str]:
+    """Those that a site's file adds or changes. The user's and the project's files play no part in a script."""
+    kinds, known = load([site_file]).kinds, built_in().kinds
+    changed = (name for name in kinds if kinds[name] != known.get(name) and (kinds[name].watch or name in known))
+    return [f"{name} {kinds[name].retry} {kinds[name].watch}" for name in changed]

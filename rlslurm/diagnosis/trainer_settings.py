@@ -2,11 +2,11 @@
 
 import contextlib
 import re
-import shlex
 from collections.abc import Iterable
 
 from rlslurm.diagnosis.logfile import BLOCK, Log
 from rlslurm.runs.directory import Run
+from rlslurm.script.read import Script
 
 _OVERRIDE = re.compile(r"(?<![\w.])((?:actor_rollout_ref|critic|data|trainer)\.[\w.]{1,200})=([^\s',]{1,300})")
 _PRINTED = re.compile(r"(?:\([^()]{0,200}pid=[^()]{0,80}\) )?( *\{?'\w+': .*)")
@@ -43,9 +43,6 @@ def of_log(log: Log, near: int) -> dict[str, str]:
 def of_run(run: Run) -> dict[str, str]:
     words: list[str] = []
     with contextlib.suppress(OSError):
-        block = re.search(r"^JOB_OVERRIDES=\((.*?)\)$", run.script.read_text(errors="replace"), re.M | re.S)
-        for line in block[1].splitlines() if block else []:
-            with contextlib.suppress(ValueError):  # Only text needs bash's $'…', and no advice turns on text.
-                words += shlex.split(line)
+        words += Script(run.script.read_text(errors="replace")).words("JOB_OVERRIDES")
     words += run.jobs[-1].args if run.jobs else ()
     return {key.lstrip("+"): value for key, _, value in (word.partition("=") for word in words)}

@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 import re
-import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -14,11 +13,13 @@ from rlslurm.checks.datafiles import Columns, Contents, Unreadable
 from rlslurm.config import overrides, secrets
 from rlslurm.errors import InputError
 from rlslurm.remote import files, paths
+from rlslurm.runner.data.sources import data_files
 from rlslurm.runs import continuity
 from rlslurm.runs.directory import Run
 from rlslurm.runs.launch import Tell
 from rlslurm.schedulers.base import Launch
 from rlslurm.script import evaluation
+from rlslurm.script.read import Script
 
 _DEFAULT_SCORER = "openai/gsm8k"
 
@@ -31,7 +32,7 @@ def _place(source: str, spec: dict[str, Any], base: Launch) -> tuple[str, str]:
         if is_path and not files.existing([paths.join(base.directory, source)]):
             raise InputError(f"--data {source} does not exist")
         return source, ""
-    stats = converter.stamp(converter.module("sources").data_files(path, spec))
+    stats = converter.stamp(data_files(path, spec))
     stamp = hashlib.sha256(json.dumps(stats).encode()).hexdigest()[:12]
     if not base.host:
         return str(path), stamp
@@ -43,9 +44,8 @@ def _place(source: str, spec: dict[str, Any], base: Launch) -> tuple[str, str]:
 def _trained_on(run: Run, script: str, base: Launch, names: Columns) -> list[Contents]:
     """Those of the run's training files that can be read here."""
     found = [entry / "train.parquet" for entry in continuity.data_entries(run)[-1:]]
-    listed = re.search(r"^JOB_OVERRIDES=\((.*?)\)$", script, re.MULTILINE | re.DOTALL)
     try:
-        for word in (*shlex.split(listed[1] if listed else ""), *base.args):
+        for word in (*Script(script).words("JOB_OVERRIDES"), *base.args):
             if word.lstrip("+").startswith("data.train_files="):
                 texts = verl_paths.paths_in(overrides.parse(word, overrides.TYPED))
                 found = [base.directory / os.path.expanduser(text) for text in texts]

@@ -11,11 +11,10 @@ from typing import Any
 import msgspec
 
 from rlslurm import extras, workloads
-from rlslurm.config import overrides
 from rlslurm.errors import InputError, SchedulerError, nearest
 from rlslurm.experiments import eval_data, evaluations
 from rlslurm.experiments.evaluations import Question
-from rlslurm.remote import files, paths
+from rlslurm.remote import paths
 from rlslurm.runs import continuity, launch, privacy, queued, submission
 from rlslurm.runs.directory import Event, Facts, Run
 from rlslurm.runs.launch import Order, Tell
@@ -43,16 +42,10 @@ def _steps(run: Run, wanted: Sequence[str]) -> list[int]:
     return sorted({step for word in words for step in known[word]})
 
 
-def _own_data(run: Run, base: Launch) -> tuple[str, tuple[str, ...]]:
-    """A stamp if the run has taken new data since it began, and any overrides that its script needs to find it."""
+def _data_stamp(run: Run) -> str:
+    """Empty, unless the run has taken new data since it began."""
     used = continuity.data_entries(run)
-    stamp = used[-1].name if used and used[-1].name != used[0].name else ""
-    if continuity.keeps_inputs(base.script) or not continuity.changed_data(run, base):
-        return stamp, ()
-    if not files.existing([used[-1]]):
-        problem = f"the source of the run's data has changed, and the cache no longer has {used[-1].name}"
-        raise InputError(problem, fix="--data SOURCE")
-    return stamp, (str(overrides.of("data.val_files", paths.split(used[-1] / "test.parquet")[1])),)
+    return used[-1].name if used and used[-1].name != used[0].name else ""
 
 
 def _saved_again(run: Run, scored: evaluations.Evaluation) -> bool:
@@ -130,12 +123,11 @@ def submit(
     if assignments and not data:
         raise InputError("--set says how to read another data set, and none is named", fix="--data SOURCE")
     options = launch.time_options(time_limit) or base.options
-    script, stamp, data = evaluation.for_training(base.script), "", list(dict.fromkeys(data))
+    script, stamp, data = base.script, _data_stamp(run), list(dict.fromkeys(data))
     if data:
         script, stamp = eval_data.script_with(run, script, base, data, assignments, tell)
     else:
-        stamp, found_again = _own_data(run, base)
-        base = dataclasses.replace(base, args=(*base.args, *found_again))
+        continuity.refuse_lost_data(run, base)
     settings = (*sorted(assignments), *words)
     asked = [Question(data=", ".join(data), settings=settings, step=step, stamp=stamp) for step in chosen]
     found = evaluations.of_run(run)

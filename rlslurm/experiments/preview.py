@@ -18,10 +18,11 @@ from rlslurm.checks.finding import Finding
 from rlslurm.errors import InputError
 from rlslurm.runs import snapshot
 from rlslurm.runs.inputs import locate
-from rlslurm.script import code, data, parts, quoting
+from rlslurm.script import code, data, quoting, tasks
 from rlslurm.script.plan import Plan
 from rlslurm.script.render import render
-from rlslurm.workloads import verl, verl_reward
+from rlslurm.workloads import verl
+from rlslurm.workloads.verl import reward as verl_reward
 
 # Enough rows to show where a column's types differ.
 SAMPLE_ROWS = 1000
@@ -103,7 +104,7 @@ def _files(plan: Plan, project: Path, folder: Path, rows: int) -> dict[str, list
         if missing := [source for source in sources if os.path.isabs(source) and not os.path.exists(source)]:
             raise InputError(f"the data, {missing[0]}, does not exist")
         recipe = data.recipe(plan.settings, plan.work) | {"sample": max(rows, SAMPLE_ROWS)}
-        command = [sys.executable, str(folder / "programs/sample.py"), json.dumps(recipe)]
+        command = [sys.executable, "-m", "rlslurm.runner", "experiments.sample", json.dumps(recipe)]
         _run([*command, *sources, str(folder / "data")], plan, project, folder, "the data cannot be converted")
     elif not _given(plan, verl_paths.DATA[0]):
         raise InputError(f"job {plan.settings.job_name} names no data", fix='[data] source = "questions.csv"')
@@ -185,18 +186,17 @@ def preview(plan: Plan, project: Path, rows: int = 3, template: bool = True) -> 
         raise InputError("preview needs the package datasets", fix=extras.hint("data"))
     with tempfile.TemporaryDirectory() as name:
         folder = copy = Path(name)
-        ours = {f"programs/{program}": parts.program(program) for program in ("preview.py", "sample.py")}
-        for path, text in (plan.programs | ours).items():
-            (folder / path).parent.mkdir(parents=True, exist_ok=True)
-            (folder / path).write_text(text, encoding="utf-8")
-        command = [sys.executable, *(str(folder / path) for path in ("programs/preview.py", "request", "result"))]
+        program = Path(__file__).with_name("preview_rows.py")  # A copy, so that its neighbours cannot be imported.
+        for path, text in (plan.runner.files() | {program.name: program.read_text(encoding="utf-8")}).items():
+            if not path.startswith("lib/"):
+                (folder / path).parent.mkdir(parents=True, exist_ok=True)
+                (folder / path).write_text(text, encoding="utf-8")
+        command = [sys.executable, *(str(folder / path) for path in (program.name, "request", "result"))]
         if own := snapshot.paths(plan):
             copy = snapshot.take(own, project, folder, lambda message: None)
-            values = {"JOB_CODE_IN_SNAPSHOT": list(map(code.place, own)), "CODE_DIR": str(copy), "RUN_DIR": name}
-            script = [f"{key}={quoting.bash(value)}" for key, value in values.items()]
-            script += [parts.load(f"shell/{part}").text for part in ("log", "code")]
-            script += ['share() { :; }; SUBMIT_DIR=$PWD; code::begin; code::activate; exec "$@"']
-            command = ["bash", "-ec", "\n".join(script), "rlslurm", *command]
+            task: dict[str, quoting.Value] = {"JOB_TASK": "preview", "CODE_DIR": str(copy), "RUN_DIR": name}
+            (folder / "task").write_text(tasks.for_this_host(render(plan), task), encoding="utf-8")
+            command = ["bash", str(folder / "task"), *command]
         reward, arguments = _reward(plan, copy)
         request = {
             "files": _files(plan, project, folder, rows),

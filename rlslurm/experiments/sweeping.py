@@ -23,6 +23,7 @@ from rlslurm.runs.launch import Order, Tell
 from rlslurm.runs.status import Status
 from rlslurm.runs.submission import Submitted
 from rlslurm.script.plan import Plan, make_plan
+from rlslurm.storage import checkpoints
 
 _ERRORS_SHOWN = 3
 
@@ -229,6 +230,9 @@ def resume(
                 continue
             for note in continuity.check(status, order.launch):
                 tell(f"run {status.run}: {note}")
+            checkpoints.refuse_if_needed(
+                status.directory, continuity.displaced(status.directory, order.launch), Path.cwd()
+            )
             if checked:
                 found = resumption.check(status.directory.path, order.launch)
                 checks.gate([finding for finding in found if finding.level != "note"], tell)

@@ -4,26 +4,17 @@ import contextlib
 import hashlib
 import json
 import os
-import re
 from collections.abc import Sequence
 
 from rlslurm.errors import InputError
 from rlslurm.runs import snapshot
 from rlslurm.runs.directory import Run
-from rlslurm.script import header
+from rlslurm.script.read import Script
 
-_VARIABLES = {"JOB_MODEL": "model", "JOB_DATA": "data.source", "JOB_NODES": "nodes", "JOB_COMMAND": "command"}
-_VARIABLES |= {"IMAGE_REFERENCE": "image", "SITE_DEVICES": "node.devices", "JOB_PIP": "code.pip"}
+_VARIABLES = {"JOB_MODEL": "model", "JOB_DATA": "data.source", "JOB_COMMAND": "command"}
+_VARIABLES |= {"IMAGE_REFERENCE": "image", "JOB_PIP": "code.pip"}
 _VARIABLES |= {"JOB_CODE": "code"}
 _LISTS = {"JOB_OVERRIDES": "", "JOB_ENV": "env.", "IMAGE_ARGS": "", "VERL_REWARD_SETTINGS": "reward."}
-_ASSIGNMENT = re.compile(r"^([A-Z_]+)=(?:\(\n(.*?)^\)|\(([^\n]*)\)|([^\n]*))$", re.MULTILINE | re.DOTALL)
-_WORD = re.compile(r"""(?:\$'(?:\\.|[^'\\])*'|'[^']*'|"[^"]*"|[^\s'"])+""")
-
-
-def _unquoted(word: str) -> str:
-    if word.startswith("$'"):
-        return re.sub(r"\\([\\'])", r"\1", word[2:-1])
-    return word[1:-1] if re.fullmatch("'[^']*'", word) else word
 
 
 def _pairs(words: Sequence[str], prefix: str = "") -> dict[str, str]:
@@ -64,13 +55,15 @@ def _files(run: Run) -> dict[str, str]:
 
 def settings(run: Run) -> dict[str, str]:
     """As of its latest job. The site and job files may have changed since, so they are not read."""
-    found, script = {"site": run.facts.site, "job": run.facts.job}, ""
+    facts, script = run.facts, Script("")
+    found = {"site": facts.site, "job": facts.job}
+    if facts.nodes and facts.devices:
+        found |= {"nodes": str(facts.nodes), "node.devices": str(facts.devices // facts.nodes)}
     with contextlib.suppress(OSError, InputError):
-        script = run.script.read_text(errors="replace")
-        found |= _pairs(header.read(script, run.name).request.set)
-    for name, *texts in _ASSIGNMENT.findall(header.settings(script)):
-        words = [_unquoted(word) for word in _WORD.findall("".join(texts))]
-        if name in _VARIABLES:
+        script = Script(run.script.read_text(errors="replace"))
+        found |= _pairs(script.header(run.name).request.set)
+    for name, words in script.settings.items():
+        if name in _VARIABLES and any(words):
             found[_VARIABLES[name]] = " ".join(words)
         elif name == "JOB_DATA_RECIPE":
             found |= _data("".join(words))

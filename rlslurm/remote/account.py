@@ -9,6 +9,7 @@ from pathlib import Path
 from rlslurm.remote import mirror, paths, transport
 from rlslurm.script import quoting
 from rlslurm.script.directives import plain
+from rlslurm.script.read import Script
 
 _PROJECT = ".project"
 """In the mirror of a directory of submission: a link to the project on this machine."""
@@ -59,7 +60,6 @@ def adopt(project: Path, counterpart: Path) -> None:
 
 def secrets(script: str) -> dict[str, str]:
     """The variables of this shell that a script passes on to its job, less this machine's folders and proxies."""
-    named = re.search(r"^JOB_SECRETS=\(([^)]*)\)", script, re.MULTILINE)
-    names = {"HF_TOKEN", *(named[1].split() if named else ())}
+    names = {"HF_TOKEN", *Script(script).words("JOB_SECRETS")}
     names |= {name for name in os.environ if re.fullmatch(r"WANDB_\w+(?<!_DIR)", name, re.ASCII)}
     return {name: os.environ[name] for name in sorted(names) if os.environ.get(name)}

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from rlslurm.errors import InputError
 from rlslurm.remote import files, paths, transport
-from rlslurm.script.tasks import with_task
+from rlslurm.script import tasks
 
 
 @dataclass(frozen=True)
@@ -23,13 +24,15 @@ class Inputs:
     """The cache entries that the script would have to build."""
     errors: list[str]
     """Why the script would fail before it built anything."""
-    conflict: str = ""
+    conflict: InputError | None = None
     """Why the script would refuse to go on with the run in its RUN_DIR."""
+    absent: tuple[str, ...] = ()
+    """Those of the errors that name an input which does not exist."""
 
 
 def locate(script: str, project: Path, env: dict[str, str] | None = None, args: Sequence[str] = ()) -> Inputs:
     """Ask the script itself, so that cache keys are computed in one place."""
-    code = os.fsencode(f"set -- {shlex.join(args)}\n{with_task(script, 'locate')}")
+    code = os.fsencode(f"set -- {shlex.join(args)}\n" + tasks.for_this_host(script, {"JOB_TASK": "locate"}))
     if host := paths.host_of(project):
         # Before the first submission, the directory does not exist.
         done = transport.run(host, 'cd "$1" 2>/dev/null || cd /; bash -s', project, env=env, data=code, check=False)
@@ -45,6 +48,7 @@ def locate(script: str, project: Path, env: dict[str, str] | None = None, args: 
     found = {kind: paths.at(host, text) for kind, text in answers if text}
     entries = [paths.at(host, text) for kind, text in answers if kind == "entry" and text]
     built = files.existing(entries)
+    said = dict(answers)
     errors = [text for kind, text in answers if kind == "error"]
     return Inputs(
         found.get("image"),
@@ -52,5 +56,6 @@ def locate(script: str, project: Path, env: dict[str, str] | None = None, args: 
         found.get("model"),
         [entry for entry in entries if entry not in built],
         errors + ([done.stderr.decode(errors="replace").strip()] if done.returncode else []),
-        dict(answers).get("conflict", ""),
+        InputError(said["conflict"], fix=said["conflict-fix"]) if "conflict" in said else None,
+        tuple(text for kind, text in answers if kind == "absent"),
     )

@@ -25,6 +25,7 @@ from rlslurm.schedulers.base import Handle, Launch, Need
 from rlslurm.script.directives import plain
 from rlslurm.script.plan import Plan
 from rlslurm.script.render import render
+from rlslurm.script.tasks import upgraded
 
 Tell = Callable[[str], object]
 
@@ -112,7 +113,7 @@ def refuse_if_taken(order: Order) -> None:
 
 
 def as_before(run: Run) -> Launch:
-    """The run's own script, started as its latest job was."""
+    """The run's own script, in today's format, started as its latest job was."""
     if not run.jobs:
         raise InputError(f"{run.address} has no record of how it was started")
     last = run.jobs[-1]
@@ -126,7 +127,7 @@ def as_before(run: Run) -> Launch:
     made_from = [run.path / "run.json", Path(last.dir)]
     closed = {} if run.host else privacy.variables(made_from, run.path.parent, store, log_dir)
     return Launch(
-        run.script.read_text(encoding="utf-8"),
+        upgraded(run.script.read_text(encoding="utf-8")),
         Path(last.dir),
         log_dir,
         plain(run.facts.job),

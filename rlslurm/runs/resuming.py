@@ -13,10 +13,10 @@ from rlslurm.runs.directory import Run
 from rlslurm.runs.launch import Order, as_before, time_options
 from rlslurm.runs.status import Status
 from rlslurm.schedulers.base import Launch
-from rlslurm.script import header
 from rlslurm.script.plan import Plan, make_plan
+from rlslurm.script.read import Script
 from rlslurm.script.render import render
-from rlslurm.workloads.verl_checkpoints import MODE, PATH
+from rlslurm.workloads.verl.saved import MODE, PATH
 
 # run.json is written once, and the snapshot is taken once.
 _FIXED = ("workload", "scheduler", "nodes", "devices")
@@ -29,7 +29,7 @@ def _key(word: str) -> str:
 
 
 def is_interactive(launch: Launch) -> bool:
-    return "\nJOB_IDLE_SECONDS=" in launch.script
+    return "interactive" in Script(launch.script).phases()
 
 
 def project_of(launch: Launch) -> Path:
@@ -39,7 +39,7 @@ def project_of(launch: Launch) -> Path:
 
 def plan_of(launch: Launch, assignments: tuple[str, ...] = ()) -> Plan:
     """What the script was rendered from, with the site and the job as they are now."""
-    request = header.read(launch.script, "the run's script").request
+    request = Script(launch.script).header("the run's script").request
     return make_plan(msgspec.structs.replace(request, set=(*request.set, *assignments)), project_of(launch))
 
 
@@ -98,8 +98,9 @@ def resumption(
     return with_new_data(order) if new_data or _DATA & added.keys() else order
 
 
-def _code(script: str) -> str:
-    return script.partition("\nJOB_CODE_IN_SNAPSHOT=")[2].partition(")\n")[0]
+def _code(text: str) -> list[str]:
+    script = Script(text)
+    return script.words("JOB_CODE_IN_SNAPSHOT") or script.words("JOB_CODE")
 
 
 def rendered_again(order: Order, assignments: tuple[str, ...]) -> Order:

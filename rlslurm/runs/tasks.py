@@ -18,7 +18,9 @@ from rlslurm.runs.inputs import locate
 from rlslurm.runs.submission import Submitted
 from rlslurm.schedulers import slurm
 from rlslurm.schedulers.base import Launch
-from rlslurm.script import parts, tasks
+from rlslurm.script import tasks
+from rlslurm.script.quoting import Value
+from rlslurm.script.read import Script
 
 PREPARE_CPUS, PREPARE_MEGABYTES, PREPARE_SECONDS = 8, 64 << 10, 4 * 3600
 WHOLE_NODE_MEGABYTES = 512 << 10
@@ -28,30 +30,19 @@ _CHECKPOINT = re.compile(r"global_step_\d+")
 _OUTPUT = ("output", "open-mode")
 
 
-def _start(task: str, launch: Launch, facts: Facts, directives: list[str]) -> Submitted:
+def _start(task: str, launch: Launch, facts: Facts, directives: list[str], **more: str) -> Submitted:
     prefix, name = f"tasks/{task}-", f"{task}-{launch.name}"
     facts = msgspec.structs.replace(facts, workload="ray", nodes=1, devices=0, total_steps=None)
-    known = {key: value for key, value in msgspec.to_builtins(facts).items() if key not in ("job_id", "created")}
-    script = tasks.with_task(
-        launch.script,
-        task,
-        directives=[f"--job-name={name}", "--nodes=1", "--ntasks-per-node=1", *directives],
-        variables={
-            "JOB_NODES": 1,
-            "JOB_RUN_DIR": "",
-            "JOB_PARENT_RUN": paths.split(launch.env["RUN_DIR"])[1],
-            **({"MERGE_FOLD_LORA": parts.program("fold_lora.py")} if task == "merge" else {}),
-            "JOB_RUN_PREFIX": prefix,
-            "RUN_FACTS": msgspec.json.encode(known).decode()[1:-1],
-        },
-        scheduler=facts.scheduler,
-    )
+    settings: dict[str, Value] = {"JOB_TASK": task, "JOB_NODES": 1, "JOB_TOTAL_STEPS": "null", "JOB_RUN_DIR": ""}
+    settings |= {"JOB_RUN_PREFIX": prefix, "JOB_PARENT_RUN": paths.split(launch.env["RUN_DIR"])[1], **more}
+    directives = [f"--job-name={name}", "--nodes=1", "--ntasks-per-node=1", *directives]
+    script = tasks.with_settings(launch.script, settings, directives, facts.scheduler)
     env = launch.env | {"RUN_DIR": "", "WANDB_DIR": ""}
     return submission.start(dataclasses.replace(launch, script=script, env=env, needs=()), facts, prefix)
 
 
 def _kept(script: str, names: tuple[str, ...]) -> list[str]:
-    return [line for name, line in tasks.directives(script) if name in names]
+    return [line.option for line in Script(script).directives if line.name in names]
 
 
 def _fits(launch: Launch, directives: list[str], facts: Facts) -> bool:
@@ -81,7 +72,7 @@ def _memory(launch: Launch, facts: Facts, directives: list[str], asked: str) -> 
 
 def prepare(launch: Launch, facts: Facts) -> Submitted:
     """Fill the cache for a launch: on this host, or in a job that asks for no accelerator."""
-    given = {name: line.partition("=")[2] for name, line in tasks.directives(launch.script)}
+    given = {line.name: line.value for line in Script(launch.script).directives}
     cpus = min(int(given.get("cpus-per-task", PREPARE_CPUS)), PREPARE_CPUS)
     least = min(units.seconds(given.get("time", "")) or PREPARE_SECONDS, PREPARE_SECONDS)
     directives = [
@@ -151,4 +142,4 @@ def merge(run: Run, launch: Launch, step: int | None, target: Path | None) -> tu
         options=() if on_device else run.facts.prepare_options,
     )
     files.make(target.parent, fix="-o with a folder of your own")
-    return _start("merge", launch, run.facts, directives), shown
+    return _start("merge", launch, run.facts, directives, MERGE_NODES="all" if on_device else "head"), shown

@@ -11,6 +11,7 @@ from rlslurm.errors import SchedulerError, Unreachable
 from rlslurm.remote import paths
 from rlslurm.schedulers.base import Handle, JobState, Launch
 from rlslurm.script.directives import MARK
+from rlslurm.script.read import Script
 
 # sbatch itself tries for 120 s while the queue is full, and then says so.
 TIMEOUT = 130
@@ -36,7 +37,8 @@ _Answer = tuple[int, bytes, bytes]
 
 def kept_variables(script: str) -> set[str]:
     """Slurm's other variables are an outer job's, or change what its commands do or print."""
-    return _KEPT | {name for name, option in _DEFAULTS.items() if f"\n#SBATCH --{option}=" not in script}
+    given = {line.name for line in Script(script).directives}
+    return _KEPT | {name for name, option in _DEFAULTS.items() if option not in given}
 
 
 def _here(command: tuple[str, ...], script: str, env: dict[str, str], cwd: Path | None, timeout: float) -> _Answer:
@@ -106,9 +108,9 @@ def call(
 
 def _comment(launch: Launch) -> list[str]:
     """Put the token in the job's comment, unless the site has its own use for that."""
-    given = re.findall(r"^#SBATCH --comment=(.*)", launch.script, re.MULTILINE) or [""]
-    ours = launch.token and (not given[-1] or given[-1].startswith(MARK))
-    return [f"--comment={given[-1]}{TOKEN}{launch.token}"] if ours else []
+    given = Script(launch.script).option("comment") or ""
+    ours = launch.token and (not given or given.startswith(MARK))
+    return [f"--comment={given}{TOKEN}{launch.token}"] if ours else []
 
 
 def on(cluster: str) -> list[str]:
@@ -118,8 +120,8 @@ def on(cluster: str) -> list[str]:
 
 def clusters(launch: Launch) -> str:
     """Those among which sbatch is told to choose, if any, with commas."""
-    named = re.findall(r"^#SBATCH (?:--clusters?=|-M ?)['\"]?([\w,.-]+)", launch.script, re.MULTILINE)
-    return named[-1] if named else "" if launch.host else os.environ.get("SLURM_CLUSTERS", "")
+    named = Script(launch.script).option("clusters", "cluster")
+    return named or ("" if launch.host else os.environ.get("SLURM_CLUSTERS", ""))
 
 
 def _with_token(launch: Launch) -> tuple[str, str] | None:

@@ -6,7 +6,7 @@ import re
 from rlslurm.config.settings import Settings
 from rlslurm.errors import InputError
 from rlslurm.script import quoting
-from rlslurm.workloads import verl_reward
+from rlslurm.workloads.verl import reward as verl_reward
 
 
 def paths(settings: Settings) -> list[str]:

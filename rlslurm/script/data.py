@@ -1,4 +1,4 @@
-"""A job's data, as the arguments of programs/dataset.py."""
+"""A job's data, as the arguments of the converter."""
 
 import os
 import re
@@ -10,15 +10,13 @@ import msgspec
 from rlslurm.config.own import Source
 from rlslurm.config.settings import Settings
 from rlslurm.errors import InputError
-from rlslurm.script import parts
 from rlslurm.script.quoting import expand
-from rlslurm.workloads import verl_config
 from rlslurm.workloads.base import Work
+from rlslurm.workloads.verl import config as verl_config
 
 MAPPING = ("prompt", "system", "answer", "answer_pattern", "extract", "reference")
 _LIMITS = ("max_train_rows", "max_test_rows")
 _ONLY_FOR_TRAINING = ("test_source", "train_split", "held_out", "seed", "max_train_rows")
-_READERS = {".parquet": "arrow", ".csv": "sheet", ".tsv": "sheet", ".json": "objects", ".jsonl": "objects"}
 # verl's own pattern, whose numbers are compared without their commas.
 _GSM8K_PATTERN = r"#### (-?[0-9.,]+)"
 # What a metric's name can hold in verl's console lines.
@@ -184,18 +182,3 @@ def recipe(settings: Settings, work: Work) -> dict[str, Any]:
 def subfolders(specs: list[dict[str, Any]]) -> list[str]:
     """Where in a folder the converter may look, beside the folder itself."""
     return list(dict.fromkeys(["main", *(spec["config"] for spec in specs if "config" in spec)]))
-
-
-def programs(names: list[str]) -> list[str]:
-    """What dataset.py imports for these sources."""
-    found = ["converter/__init__.py", *(f"converter/{name}.py" for name in ("mapping", "sources", "split", "table"))]
-    for name in names:
-        reader = "arrow" if name == "openai/gsm8k" else _READERS.get(PurePosixPath(name).suffix.lower())
-        readers = [f"converter/{one}.py" for one in ([reader] if reader else _READERS.values())]
-        found += ["word_problems.py"] if name == "generated" else readers
-    return list(dict.fromkeys(found)) if names else []
-
-
-def scorer_plugin() -> dict[str, str]:
-    """The files that let verl score a set by another name than its own."""
-    return {"verl_scorer.py": parts.program("verl_scorer.py"), "sitecustomize.py": "import verl_scorer"}

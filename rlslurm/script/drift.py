@@ -8,9 +8,11 @@ from pathlib import Path
 from rlslurm import __version__
 from rlslurm.config.settings import Request
 from rlslurm.errors import InputError
-from rlslurm.script import header
 from rlslurm.script.plan import make_plan
-from rlslurm.script.render import MAX_BYTES, render
+from rlslurm.script.read import Script
+from rlslurm.script.render import render
+
+MAX_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ def _render_again(request: Request, file: Path) -> str:
 
 def _read(file: Path) -> tuple[str, str]:
     """The text as it is, and without what Windows adds to it."""
-    if file.stat().st_size > 10 * MAX_BYTES:
+    if file.stat().st_size > MAX_BYTES:
         raise InputError(f"{file} is too large to be a script that rlslurm made")
     raw = file.read_bytes().decode(errors="replace")
     return raw, raw.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
@@ -43,7 +45,7 @@ def require_unedited(file: Path) -> None:
     """Only a script that is as rlslurm wrote it can be replaced with no loss."""
     fix = "another name, or delete that file first"
     try:
-        made = header.read(_read(file)[1], str(file))
+        made = Script(_read(file)[1]).header(str(file))
     except InputError as error:
         raise InputError(f"{file} exists, and is not replaced", error.problem, fix=fix) from None
     if not made.intact:
@@ -53,8 +55,8 @@ def require_unedited(file: Path) -> None:
 
 def drift(file: Path) -> Drift | None:
     raw, text = _read(file)
-    made = header.read(text, str(file))
-    old, new = header.unsealed(text), header.unsealed(_render_again(made.request, file))
+    made = Script(text).header(str(file))
+    old, new = Script(text).unsealed, Script(_render_again(made.request, file)).unsealed
     command = shlex.join(["rlslurm", "render", *made.request.arguments(), "-o", str(file)])
     if old == new:
         if raw == text:

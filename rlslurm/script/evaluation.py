@@ -2,27 +2,21 @@
 
 import json
 import re
-import subprocess
 from collections.abc import Sequence
 from typing import Any
 
 from rlslurm.config import layers, overrides, secrets
 from rlslurm.config.lookup import JOB, SITE
 from rlslurm.errors import InputError, nearest
-from rlslurm.script import data, parts, quoting, tasks
-from rlslurm.workloads import verl_config
+from rlslurm.script import data, quoting, tasks
+from rlslurm.script.read import Script
+from rlslurm.workloads.verl import config as verl_config
 
 _DATA_KEYS = (*data.MAPPING, "name", "config", "revision", "test_split", "max_test_rows", "quoted")
 # Optimizer states are most of a checkpoint. A run's own folder of generations is not to be written to.
 _DEFAULTS = {"actor_rollout_ref.actor.checkpoint.load_contents": ["model"], "trainer.validation_data_dir": "null"}
 _LORA = r"actor_rollout_ref\.model\.(lora[_.]rank=[1-9]|lora_adapter_path=(?!null))"
 _FIXED = ("val_only", "val_before_train", "resume_mode", "resume_from_path", "del_local_ckpt_after_load", "logger")
-
-
-def for_training(script: str) -> str:
-    """The script of a run that began as an interactive job, without that task."""
-    body, task, _ = script.partition("\n# ---- Task: ")
-    return f'{body}\nmain "$@"\n' if task else script
 
 
 def typed(words: Sequence[str]) -> tuple[str, ...]:
@@ -41,14 +35,15 @@ def typed(words: Sequence[str]) -> tuple[str, ...]:
 
 def arguments(script: str, earlier: Sequence[str], checkpoint: str, words: Sequence[str]) -> list[str]:
     """The trainer's overrides. `earlier` are those that `resume` gave the run."""
+    stored = Script(script)
+    given = "\n".join((*stored.words("JOB_OVERRIDES"), *earlier))
     # Ray can drop the last line of the console, which here is the only one.
-    loggers = ["console", *(["file"] if re.search(r"trainer\.logger=\[[^]]*\bfile\b", script) else [])]
+    loggers = ["console", *(["file"] if re.search(r"trainer\.logger=\[[^]]*\bfile\b", given) else [])]
     values = (True, True, "resume_path" if checkpoint else "disable", checkpoint or "null", False, loggers)
     ours = _DEFAULTS | {f"trainer.{name}": value for name, value in zip(_FIXED, values, strict=True)}
-    if "\nEVAL_DATA=" in script and "data.val_max_samples" in " ".join([script, *earlier]):
+    if stored.words("EVAL_DATA") and "data.val_max_samples" in given:
         ours["data.val_max_samples"] = -1  # The run's limit was meant for its own test rows.
     # verl 0.5 first sends its engine the base model without the adapter, unless the engine has loaded that itself.
-    given = "\n".join((script, *earlier))
     formats = re.findall(r"rollout\.load_format=['\"]?(\w+)", given) or ["dummy"]
     if re.search(_LORA, given) and formats[-1].startswith("dummy"):
         ours["actor_rollout_ref.rollout.load_format"] = "auto"
@@ -57,11 +52,7 @@ def arguments(script: str, earlier: Sequence[str], checkpoint: str, words: Seque
 
 def own_recipe(script: str) -> dict[str, Any]:
     """How the run's own data was read."""
-    if not (line := re.search(r"^JOB_DATA_RECIPE=(.*)", script, re.MULTILINE)):
-        return {}
-    return dict(
-        json.loads(subprocess.run(["bash", "-c", f"printf %s {line[1]}"], capture_output=True, check=True).stdout)
-    )
+    return dict(json.loads(Script(script).value("JOB_DATA_RECIPE") or "{}"))
 
 
 def _given(assignments: Sequence[str]) -> dict[str, Any]:
@@ -88,7 +79,9 @@ def data_specs(script: str, sources: Sequence[str], assignments: Sequence[str]) 
         raise InputError("--set data.name would give all the data sets one name", fix="--set data.scorer=NAME")
     spec = data.for_validation((own_recipe(script).get("sources") or [{}])[0], given)
     spec = {key: value for key, value in spec.items() if value != "" or key == "answer"}
-    own_reward = bool(re.search(r"^VERL_REWARD_KEYS=|custom_reward_function\.path=", script, re.MULTILINE))
+    stored = Script(script)
+    named = any("custom_reward_function.path=" in word for word in stored.words("JOB_OVERRIDES"))
+    own_reward = named or bool(stored.words("VERL_REWARD_KEYS"))
     specs = [data.labelled(spec, source, own_reward) for source in sources]
     if len({one["label"] for one in specs}) < len(specs):  # Such as a/test.csv and b/test.csv.
         specs = [one | {"label": data.label(source.strip("./"))} for one, source in zip(specs, sources, strict=True)]
@@ -96,20 +89,25 @@ def data_specs(script: str, sources: Sequence[str], assignments: Sequence[str]) 
 
 
 def with_data(script: str, sources: Sequence[str], recipe: dict[str, Any]) -> str:
-    names = ["dataset.py", *data.programs(list(sources))]
-    variables: dict[str, quoting.Value] = {
+    stored = Script(script)
+    phases = [name for name in stored.phases() if name != "data"]
+    phases.insert(phases.index("model" if "model" in phases else "ray"), "data")
+    settings: dict[str, quoting.Value] = {
         "EVAL_DATA": list(sources),
-        "EVAL_SUBFOLDERS": data.subfolders(recipe["sources"]),
         "EVAL_RECIPE": json.dumps(recipe, sort_keys=True),
-        "EVAL_PROGRAMS": [text for name in names for text in (f"programs/{name}", parts.program(name))],
-        "EVAL_PLUGINS": [word for name, text in data.scorer_plugin().items() for word in (f"plugins/{name}", text)],
+        "JOB_DATA_SUBFOLDERS": list(
+            dict.fromkeys(stored.words("JOB_DATA_SUBFOLDERS") + data.subfolders(recipe["sources"]))
+        ),
+        "JOB_PHASES": phases,
     }
-    return tasks.with_task(script, "eval_data", [line for _, line in tasks.directives(script)], variables)
+    return tasks.with_settings(script, settings)
 
 
 def script_for(script: str, name: str, prefix: str, run_dir: str = "") -> str:
     """It has the run's allocation, because FSDP loads a checkpoint only on as many devices as saved it."""
-    variables: dict[str, quoting.Value] = {"JOB_RUN_DIR": "", "JOB_RUN_PREFIX": prefix, "JOB_PARENT_RUN": run_dir}
-    variables |= {"JOB_WANDB": False, "JOB_REPORTS_STEPS": False, "JOB_REQUEUES": 0, "JOB_RETRIES": 0}
+    settings: dict[str, quoting.Value] = {"JOB_TASK": "eval", "EVAL_WEIGHTS": "actor", "JOB_PARENT_RUN": run_dir}
+    settings |= {"JOB_RUN_DIR": "", "JOB_RUN_PREFIX": prefix, "JOB_TOTAL_STEPS": "null", "JOB_WANDB": False}
+    settings |= {"JOB_REPORTS_STEPS": False, "JOB_REQUEUES": 0, "JOB_RETRIES": 0}
+    settings["JOB_PHASES"] = ["train" if phase == "interactive" else phase for phase in Script(script).phases()]
     kept = [line for line in tasks.allocation(script) if not line.startswith("--job-name=")]
-    return tasks.with_task(script, "eval", [f"--job-name={name}", *kept, "--open-mode=append"], variables)
+    return tasks.with_settings(script, settings, [f"--job-name={name}", *kept, "--open-mode=append"])

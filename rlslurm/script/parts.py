@@ -1,7 +1,8 @@
-"""The shell files and programs that a script is made of."""
+"""The shell files and plug-ins that a script is made of."""
 
 import re
 from dataclasses import dataclass
+from functools import cache
 
 from rlslurm import assets
 from rlslurm.errors import InputError, nearest
@@ -12,13 +13,18 @@ _PROGRAMS = assets.TEMPLATES / "programs"
 
 @dataclass(frozen=True)
 class Part:
-    """A shell file. Lines such as `#: programs = agent.py` state facts about it, and stay out of the script."""
+    """A shell file. Lines such as `#: needs = container` state facts about it, and stay out of the script."""
 
     name: str
     text: str
     facts: dict[str, list[str]]
 
+    @property
+    def title(self) -> str:
+        return self.text.partition("\n")[0]
 
+
+@cache
 def load(name: str) -> Part:
     source = (assets.TEMPLATES / f"{name}.sh").read_text(encoding="utf-8")
     return Part(name, _FACT.sub("", source).strip(), {key: words.split() for key, words in _FACT.findall(source)})
@@ -33,14 +39,10 @@ def with_needs(names: list[str]) -> list[Part]:
     return list(found.values())
 
 
-def program(name: str) -> str:
-    return (_PROGRAMS / name).read_text(encoding="utf-8").strip()
-
-
 def plugin(name: str) -> dict[str, str]:
-    """The files of a module or package that the trainer imports."""
+    """The files of a module or package that the trainer imports, by their paths in a Slurm step's directory."""
     known = [path.stem for path in _PROGRAMS.glob("[!_]*")]
     if name not in known:
         raise InputError(f"unknown plug-in {name!r}", fix=nearest(name, known))
     files = sorted((_PROGRAMS / name).glob("*.py")) or [_PROGRAMS / f"{name}.py"]
-    return {str(path): program(str(path)) for path in (file.relative_to(_PROGRAMS) for file in files)}
+    return {f"plugins/{file.relative_to(_PROGRAMS)}": file.read_text(encoding="utf-8") for file in files}

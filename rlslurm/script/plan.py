@@ -1,22 +1,28 @@
 """The plan: everything that a script says, as one frozen value."""
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from rlslurm import workloads
+from rlslurm.config import signatures
 from rlslurm.config.settings import Request, Settings, resolve
-from rlslurm.config.signatures import retry_patterns
 from rlslurm.errors import InputError
-from rlslurm.script import code, data, parts
+from rlslurm.runner import hydra, trainer
+from rlslurm.script import parts
 from rlslurm.script.directives import directives
 from rlslurm.script.parts import Part
-from rlslurm.script.quoting import Value, expand
+from rlslurm.script.quoting import ShellPath, Value, expand
+from rlslurm.script.runner import Runner
 from rlslurm.script.variables import run_prefix, variables
 from rlslurm.workloads.base import Work
 
 RUN_FORMAT = 1
+
+
+def _texts(value: Value) -> list[str]:
+    items = [value] if isinstance(value, str | int | ShellPath) else value
+    return [item.text if isinstance(item, ShellPath) else str(item) for item in items]
 
 
 @dataclass(frozen=True)
@@ -25,10 +31,7 @@ class Plan:
     work: Work
     directives: list[str]
     variables: dict[str, Value]
-    parts: list[Part]
-    programs: dict[str, str]
-    """The text of each program, by its path in a step's directory."""
-    phases: list[tuple[str, str]]
+    runner: Runner
     facts: dict[str, Any]
     """The part of run.json that is known before the run."""
 
@@ -36,20 +39,14 @@ class Plan:
     def run_prefix(self) -> str:
         return run_prefix(self.settings)
 
-
-def _programs(settings: Settings, work: Work, used: list[Part]) -> dict[str, str]:
-    names = [name for part in used for name in part.facts.get("programs", [])]
-    names += data.programs(data.paths(data.sources(settings, work)))
-    programs = {f"programs/{name}": parts.program(name) for name in names}
-    for plugin in (
-        *(name for part in used for name in part.facts.get("plugins", [])),
-        *settings.tuning.plugins,
-        *settings.job.plugins,
-    ):
-        programs |= {f"plugins/{path}": text for path, text in parts.plugin(plugin).items()}
-    if settings.job.data.validation and settings.job.workload == "verl":
-        programs |= {f"plugins/{path}": text for path, text in data.scorer_plugin().items()}
-    return programs
+    @property
+    def stated(self) -> dict[str, Value]:
+        """The variables for the script's top: those that the runner would not arrive at by itself."""
+        words, keys = _texts(self.variables["JOB_OVERRIDES"]), trainer.class_of(self.runner.workload).override_keys
+        implied = self.runner.defaults() | {name: hydra.given(words, key) for name, key in keys.items()}
+        implied["JOB_CODE_IN_SNAPSHOT"] = self.variables["JOB_CODE"]
+        implied["JOB_TOTAL_STEPS"] = implied["JOB_TOTAL_STEPS"] or "null"
+        return {name: value for name, value in self.variables.items() if _texts(value) != _texts(implied[name])}
 
 
 def _where_to_prepare(settings: Settings, runtime: Part) -> str:
@@ -77,19 +74,7 @@ def make_plan(request: Request, project: Path | None = None) -> Plan:
     if job.nodes > int(scheduler.facts.get("max_nodes", [job.nodes])[0]):
         raise InputError(f"the scheduler {site.scheduler} has one node, and the job asks for {job.nodes}")
 
-    inputs = [name for name, source in (("data", work.data), ("model", work.model)) if source]
-    recipe = ["dockerfile"] if getattr(settings.software, "repository", "") else []
-    own = [name for name, wanted in (("code", code.paths(settings)), ("packages", code.packages(settings))) if wanted]
-    # In the order in which a job comes to them.
-    names = [
-        *("log", "lifecycle", scheduler.name, "credentials", "modules", "step"),
-        *("storage", "cache", "experiment", *recipe, runtime.name, *own, *inputs),
-        *("nodes", accelerator.name, "ray"),
-        *("train", *work.parts, f"workloads/{job.workload}"),
-    ]
-    used = parts.with_needs([name if "/" in name else f"shell/{name}" for name in names])
-    programs = _programs(settings, work, used)
-    facts = {
+    facts: dict[str, Any] = {
         "format": RUN_FORMAT,
         "site": settings.site_name,
         "job": settings.job_name,
@@ -102,24 +87,14 @@ def make_plan(request: Request, project: Path | None = None) -> Plan:
         "prepare": _where_to_prepare(settings, runtime),
         "prepare_options": site.prepare.options,
     }
-    shell = "\n".join(part.text for part in used)
-    words = set(re.findall(r"\w+", shell))
-    faults = retry_patterns(expand(site.signatures, project) if site.signatures else None)
+    plugins = (parts.plugin(name) for name in (*settings.tuning.plugins, *job.plugins))
+    files = {path: text for plugin in plugins for path, text in plugin.items()}
+    faults = signatures.watched_by_site(expand(site.signatures, project)) if site.signatures else []
     return Plan(
         settings,
         work,
         directives(settings, *accelerator.facts.get("gres", [""])) if site.scheduler == "slurm" else [],
-        {name: value for name, value in variables(settings, work, programs, facts, faults).items() if name in words},
-        used,
-        programs,
-        [
-            ("storage", "storage::check"),
-            ("image", "runtime::prepare"),
-            *([("check", "step::run head workload::check")] if "workload::check()" in shell else []),
-            *((name, f"{name}::ensure") for name in inputs),
-            ("ray", "ray::start"),
-            ("train", "train::run"),
-            ("teardown", "nodes::stop"),
-        ],
+        variables(settings, work, facts["prepare"], faults),
+        Runner(job.workload, site.scheduler, site.container.runtime, site.node.accelerator, files),
         facts,
     )

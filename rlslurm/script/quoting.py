@@ -3,7 +3,7 @@
 import getpass
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,6 +18,7 @@ class ShellPath:
 
 
 Value = str | int | bool | ShellPath | Sequence[str | ShellPath]
+WIDTH, _LONGEST_SPLIT = 120, 2000
 USER = re.compile(r"\$USER\b|\$\{USER\}")
 HOME = re.compile(r"(?:^|(?<=:))~(?=/|:|$)")
 
@@ -49,12 +50,46 @@ def expand(text: str, project: Path) -> Path:
     return Path(os.path.abspath(project / (os.path.expanduser(text) if HOME.match(text) else text)))
 
 
-def bash(value: Value) -> str:
+def bash(value: str | int | bool | ShellPath) -> str:
     if isinstance(value, ShellPath):
         return _path(value.text)
-    if isinstance(value, str):
-        return word(value)
-    if isinstance(value, int):
-        return str(value).lower()
-    words = [bash(item) for item in value]
-    return f"({' '.join(words)})" if sum(map(len, words)) < 80 else "(\n" + "".join(f"  {w}\n" for w in words) + ")"
+    return word(value) if isinstance(value, str) else str(value).lower()
+
+
+def _continued(value: str | int | bool | ShellPath, room: int) -> str:
+    """A text that does not fit is split after a space or a punctuation mark. Bash joins the lines again."""
+    whole = bash(value)
+    if len(whole) <= room or not isinstance(value, str) or len(value) > _LONGEST_SPLIT:
+        return whole
+    lines = [""]
+    for piece in re.findall(r"[^ ,|]{1,40}[ ,|]?|[ ,|]", value):
+        if len(word(lines[-1] + piece)) >= (room if len(lines) == 1 else WIDTH):
+            lines.append("")
+        lines[-1] += piece
+    return "\\\n".join(map(word, lines))
+
+
+def wrapped(words: Sequence[str], indent: str, separator: str = "\n") -> str:
+    """Words of bash, with as many on each line as fit."""
+    lines: list[str] = []
+    for one in words:
+        if lines and len(f"{indent}{lines[-1]} {one}{separator}") <= WIDTH:
+            lines[-1] += f" {one}"
+        else:
+            lines.append(one)
+    return separator.join(indent + line for line in lines)
+
+
+def assignments(values: Mapping[str, Value], indent: str = "", packed: bool = False) -> str:
+    lines = []
+    for name, value in values.items():
+        start, inner = f"{indent}{name}=", f"{indent}  "
+        if isinstance(value, str | int | ShellPath):
+            lines.append(start + _continued(value, WIDTH - len(start)))
+            continue
+        words = [_continued(item, WIDTH - len(inner)) for item in value]
+        if len(together := " ".join(words)) < 80:
+            lines.append(f"{start}({together})")
+        else:
+            lines += [f"{start}(", *([wrapped(words, inner)] if packed else (inner + w for w in words)), f"{indent})"]
+    return "\n".join(lines)

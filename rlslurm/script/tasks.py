@@ -1,40 +1,46 @@
-"""Other work in a job's image and storage: the job's own script, with another `main`."""
+"""Make a script for other work in a job's image and storage: the job's own top, more settings, and today's runner."""
 
-import re
 from collections.abc import Sequence
+from dataclasses import replace
 
-from rlslurm.errors import InputError
-from rlslurm.script import header, parts, quoting
+from rlslurm import __version__
+from rlslurm.script import quoting, read, upgrade
+from rlslurm.script.quoting import Value
+from rlslurm.script.read import Script
 
 # A comment would make `status` list the job as a run.
 _NOT_KEPT = ("output", "open-mode", "comment", "requeue", "signal")
-_ENTRY = '\nmain "$@"\n'
-_DIRECTIVE = re.compile(r"^#SBATCH (--([\w-]+).*)\n", re.MULTILINE)
-
-
-def directives(script: str) -> list[tuple[str, str]]:
-    """Each #SBATCH line's option name, and the whole option."""
-    return [(name, line) for line, name in _DIRECTIVE.findall(script)]
 
 
 def allocation(script: str) -> list[str]:
     """The #SBATCH options that say what a job gets, and who pays."""
-    return [line for name, line in directives(script) if name not in _NOT_KEPT]
+    return [line.option for line in Script(script).directives if line.name not in _NOT_KEPT]
 
 
-def with_task(
-    script: str,
-    task: str,
-    directives: Sequence[str] = (),
-    variables: dict[str, quoting.Value] | None = None,
-    scheduler: str = "",
+def _top(script: Script, settings: dict[str, Value], directives: Sequence[str]) -> str:
+    before, own, after = script.split()
+    shebang, _, before = before.partition("\n")
+    added = quoting.assignments(upgrade.settings_for(script) | settings, "  ")
+    lines = "".join(f"#SBATCH {option}\n" for option in directives)
+    return f"{shebang}\n{lines}{before}job() {{\n{own}{added}\n}}\n{after}"
+
+
+def with_settings(
+    text: str, settings: dict[str, Value], directives: Sequence[str] | None = None, scheduler: str = ""
 ) -> str:
-    """The script with other #SBATCH lines, and with `main` replaced by that of a file in sbatch_templates/tasks/."""
-    body, entry, _ = _DIRECTIVE.sub("", header.unsealed(script)).rpartition(_ENTRY)
-    if not entry:
-        raise InputError("the script's last line has been changed, so its settings cannot be used for other work")
-    shebang, _, body = body.partition("\n")
-    pieces = [shebang, *(f"#SBATCH {line}" for line in directives), body]
-    pieces += [f"{name}={quoting.bash(value)}" for name, value in (variables or {}).items()]
-    pieces += [parts.load(name).text for name in ([f"schedulers/{scheduler}"] if scheduler else []) + [f"tasks/{task}"]]
-    return "\n".join(pieces) + "\n" + entry
+    """JOB_TASK chooses the runner's entry point. Without `directives`, the script keeps its #SBATCH lines."""
+    script = Script(text)
+    top = _top(script, settings, [line.option for line in script.directives] if directives is None else directives)
+    runner = upgrade.runner_for(script)
+    return f"{top}{replace(runner, scheduler=scheduler or runner.scheduler).text()}\n"
+
+
+def for_this_host(text: str, settings: dict[str, Value]) -> str:
+    """The bash for a task that starts no Slurm step, and so needs none of the programs."""
+    script = Script(text)
+    return f'{_top(script, settings, ())}{upgrade.runner_for(script).shell()}\nmain "$@"\n'
+
+
+def upgraded(text: str) -> str:
+    """A run's script as it is; or, if it has an older format, its settings over today's runner."""
+    return text if Script(text).format == read.FORMAT else Script(with_settings(text, {})).sealed(__version__)

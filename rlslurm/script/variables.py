@@ -1,6 +1,5 @@
 """The block of settings at the top of a script."""
 
-import hashlib
 import json
 import re
 from typing import Any
@@ -16,7 +15,6 @@ from rlslurm.workloads.base import Work
 # A socket's path holds 107 bytes. Ray adds up to 68 to its directory, and a step adds 12: /rl-123456/r.
 MAX_TMP_BYTES = 27
 FIRST_STEP_SECONDS = 5400
-_OTHER_FORMATS = ["onnx/*", "original/*", "runs/*", "*.onnx", "*.gguf", "*.h5", "*.msgpack"]
 
 
 def run_prefix(settings: Settings) -> str:
@@ -82,7 +80,7 @@ def _environment(settings: Settings) -> dict[str, str]:
     return sockets | offline | {"HF_ENDPOINT": site.hub.endpoint} | settings.env
 
 
-def _recovery(settings: Settings, work: Work, faults: dict[str, str]) -> dict[str, Value]:
+def _recovery(settings: Settings, work: Work) -> dict[str, Value]:
     recovery, default = settings.job.recovery, "" if work.reports_steps else 0
     first = FIRST_STEP_SECONDS if work.reports_steps else 0
     return {
@@ -92,14 +90,16 @@ def _recovery(settings: Settings, work: Work, faults: dict[str, str]) -> dict[st
         "JOB_FIRST_STEP_TIMEOUT": first if recovery.first_step_timeout is None else recovery.first_step_timeout,
         "JOB_STEP_TIMEOUT": default if recovery.step_timeout is None else recovery.step_timeout,
         "JOB_REPORTS_STEPS": work.reports_steps,
-        "JOB_FAULTS": _json(faults),
     }
 
 
-def variables(
-    settings: Settings, work: Work, programs: dict[str, str], facts: dict[str, Any], faults: dict[str, str]
-) -> dict[str, Value]:
-    """Every setting that some part of a script may read; those that users change most come first."""
+def _phases(work: Work) -> list[str]:
+    optional = {"check": work.checks_image, "data": work.data, "model": work.model}
+    return ["storage", "image", *(name for name, wanted in optional.items() if wanted), "ray", "train", "teardown"]
+
+
+def variables(settings: Settings, work: Work, prepare: str, faults: list[str]) -> dict[str, Value]:
+    """Every setting of the script; those that users change most come first."""
     site, job = settings.site, settings.job
     if not site.node.tmp.startswith("/") or len(site.node.tmp.encode()) > MAX_TMP_BYTES:
         raise InputError(
@@ -107,36 +107,34 @@ def variables(
             f"{site.node.tmp!r} comes from {settings.origin('node.tmp')}",
         )
     sources = data.sources(settings, work)
-    converter = "".join(
-        programs.get(f"programs/{name}", "") for name in ("dataset.py", *data.programs(data.paths(sources)))
-    )
-    recipe = data.recipe(settings, work) | {"program": hashlib.sha256(converter.encode()).hexdigest()[:12]}
+    recipe = data.recipe(settings, work) if sources else {"sources": [{}]}
     store = units.megabytes(site.ray.object_store_memory or "0") << 20
     return {
+        "RUN_SITE": settings.site_name,
+        "RUN_JOB": settings.job_name,
         "SITE_ROOT": _path(settings, "storage.root", site.storage.root or "."),
         "JOB_MODEL": _path(settings, "model", work.model),
+        "JOB_MODEL_REVISION": job.model_revision,
         "JOB_DATA": _path(settings, "data.source", work.data),
         "JOB_MORE_DATA": [_path(settings, "data.more", path) for path in data.paths(sources)[1:]],
+        "JOB_DATA_RECIPE": _json(recipe),
         "JOB_CODE": [_path(settings, "code.paths", path) for path in code.paths(settings)],
-        "JOB_PIP": job.code.pip,
+        "JOB_PIP": code.packages(settings),
         "JOB_COMMAND": work.command,
         "JOB_OVERRIDES": [str(override) for override in work.overrides],
         "JOB_ENV": [f"{name}={value}" for name, value in _environment(settings).items() if value],
-        **work.variables,
         **_software(settings),
-        "JOB_NODES": job.nodes,
+        "JOB_NODES": "" if work.fits_any_nodes else job.nodes,
+        "JOB_TOTAL_STEPS": "null" if work.total_steps is None else work.total_steps,
         "JOB_RUN_DIR": _path(settings, "trainer.default_local_dir", work.run_dir),
         "JOB_RUN_PREFIX": run_prefix(settings),
-        "JOB_PARENT_RUN": "",
         "JOB_SECRETS": job.secrets,
         "JOB_WANDB": job.wandb and "wandb" in "".join(map(str, work.overrides)),
         "JOB_OFFLINE": bool(work.model) and work.offline,
-        **_recovery(settings, work, faults),
-        "JOB_PROGRESS": work.progress,
-        "JOB_DATA_RECIPE": _json(recipe),
+        **_recovery(settings, work),
         "JOB_DATA_SUBFOLDERS": data.subfolders(sources),
         "JOB_CODE_IN_SNAPSHOT": [code.place(path) for path in code.paths(settings)],
-        "JOB_MODEL_RECIPE": _json({"hub": site.hub.models, "revision": job.model_revision, "skip": _OTHER_FORMATS}),
+        "SITE_MODEL_HUB": site.hub.models,
         "SITE_DEVICES": site.node.devices,
         "SITE_CHECK_DEVICES": site.node.check_devices,
         "SITE_ARCHITECTURE": site.node.architecture,
@@ -150,10 +148,15 @@ def variables(
         "SITE_CHECK_SHARED": site.storage.check_shared,
         "SITE_TRUSTED_USERS": site.storage.trusted_users,
         "SITE_CACHE_TIMEOUT": site.storage.cache_timeout,
-        "SITE_RAY_CPUS": site.ray.cpus or site.node.cpus or "",
+        "SITE_RAY_CPUS": site.ray.cpus or (site.scheduler != "slurm" and site.node.cpus) or "",
         "SITE_RAY_TIMEOUT": site.ray.timeout,
         "SITE_RAY_FLAGS": [*([f"--object-store-memory={store}"] if store else []), *site.ray.flags],
         "SITE_DASHBOARD": site.ray.dashboard,
         "SITE_TRUSTED_NETWORK": site.ray.trusted_network,
-        "RUN_FACTS": _json(facts)[1:-1],
+        "SITE_SIGNATURES": site.signatures,
+        "SITE_FAULTS": faults,
+        "SITE_PREPARE": prepare,
+        "SITE_PREPARE_OPTIONS": site.prepare.options,
+        **work.variables,
+        "JOB_PHASES": _phases(work),
     }

@@ -10,11 +10,10 @@ from rlslurm import workloads
 from rlslurm.errors import InputError
 from rlslurm.runs.directory import Run, user_name
 from rlslurm.storage import disk, needs
-from rlslurm.workloads import verl_checkpoints
+from rlslurm.workloads.verl import saved as verl_checkpoints
 
 # verl's, and RLinf's.
 _FOLDERS = ("global_step_*", "[!.]*/checkpoints/global_step_*")
-_PARENT = re.compile(r"^JOB_PARENT_RUN=.*", re.MULTILINE)  # A task reads only that run's inputs.
 _DELETING = ".deleting-"
 
 
@@ -43,7 +42,7 @@ def _readers(run: Run, project: Path, merged: bool = False) -> dict[int | None, 
     readers: dict[int | None, str] = {}
     for need in needs.survey(project, [run.path.parent]).active:
         own = need.run is not None and os.path.samefile(need.run.path, run.path)
-        steps = [match[1] for match in pattern.finditer(_PARENT.sub("", need.text)) if not _is_a_namesake(match, run)]
+        steps = [match[1] for match in pattern.finditer(need.text) if not _is_a_namesake(match, run)]
         readers |= {int(step) if step else None: need.job_id for step in steps if step or not own}
     return readers
 

@@ -13,9 +13,8 @@ from rlslurm.runs import places, submission
 from rlslurm.runs.directory import Run
 from rlslurm.schedulers import local, slurm
 from rlslurm.schedulers.base import FINAL, JobState
-from rlslurm.script.tasks import with_task
-
-_HEADER = "\n# rlslurm-inputs: "
+from rlslurm.script import tasks
+from rlslurm.script.read import Script
 
 
 @dataclass(frozen=True)
@@ -38,14 +37,22 @@ class Needs:
 
 def _entries(job_id: str, script: str, directory: str, env: dict[str, str]) -> str:
     """Ask the script where its entries are. A job whose directory is gone cannot start."""
-    if _HEADER not in script or not os.path.isdir(directory):
+    if not Script(script).format or not os.path.isdir(directory):
         return ""
     try:
-        code = with_task(script, "locate").encode()
+        code = tasks.for_this_host(script, {"JOB_TASK": "locate"}).encode()
     except InputError as error:
         raise InputError(f"cannot tell what job {job_id} needs: {error}", fix="wait until it has ended") from None
     env = os.environ | submission.environment(env)
     return os.fsdecode(subprocess.run(["bash", "-s"], input=code, cwd=directory, env=env, capture_output=True).stdout)
+
+
+def _named(text: str) -> str:
+    """The words of a script that may be paths. A task reads only the inputs of its JOB_PARENT_RUN."""
+    if not (script := Script(text)).format:
+        return text
+    values = (word for name, words in script.settings.items() if name != "JOB_PARENT_RUN" for word in words)
+    return "\n".join((*values, ""))
 
 
 def _own_script(file: Path) -> str:
@@ -57,7 +64,7 @@ def _own_script(file: Path) -> str:
 def _of_run(run: Run) -> Need:
     job, script = run.jobs[-1], _own_script(run.script)
     used = (event.path for event in run.events if event.event == "cache" and event.job_id == job.job_id)
-    texts = (script, *job.args, *job.env.values(), *used, _entries(job.job_id, script, job.dir, job.env))
+    texts = (_named(script), *job.args, *job.env.values(), *used, _entries(job.job_id, script, job.dir, job.env))
     return Need(job.job_id, "\n".join(texts), run)
 
 
@@ -67,10 +74,10 @@ def _of_job(job_id: str, job: JobState) -> Need:
     # scontrol exits with 0 either way. An allocation has no script, and a job may just have ended.
     if not re.match("#!|.*(script not specified|Invalid job id)", outer):
         raise InputError(f"cannot tell what job {job_id} needs", outer.strip())
-    words = [] if _HEADER in outer else list(_words(outer))
+    words = [] if Script(outer).format else list(_words(outer))
     env = dict(word.split("=", 1) for word in words if "=" in word)
     scripts = [outer, *(_own_script(Path(word)) for word in words if re.fullmatch(r"/.*\.(sh|sbatch)", word))]
-    return Need(job_id, "\n".join(text + _entries(job_id, text, job.directory, env) for text in scripts))
+    return Need(job_id, "\n".join(_named(text) + _entries(job_id, text, job.directory, env) for text in scripts))
 
 
 def _whole(job_id: str) -> str:

@@ -10,22 +10,6 @@ if TYPE_CHECKING:
     from rlslurm.config.overrides import Override
     from rlslurm.config.settings import Settings
 
-# The W&B client prints this whatever the trainer.
-WANDB_LINK = r"View run .*?at:? (?P<wandb_url>https?://[!-~]{1,300})"
-# verl's console lines, which any program can print: "step:3 - reward:0.5".
-# Its fully asynchronous rollouter inherits the line "Total training steps", where that counts rows times epochs.
-# Its own total is in weight versions, as its step lines and checkpoints are.
-STEP_LINES = "|".join(
-    (
-        r"\bstep:(?P<step>\d{1,12}) - ",
-        r"(?:^(?!.*\(FullyAsync).*Total training steps|Rollouter] required_samples .* total_train_steps): "
-        r"(?P<total_steps>\d{1,12})",
-        r"Rollouter] (?:Total rollout steps: (?P<total_samples>\d{1,12})|(?P<sampled_all>Streaming process completed))",
-        "(?P<saving>Force saving checkpoint)",
-        WANDB_LINK,
-    )
-)
-
 
 @dataclass(frozen=True)
 class Work:
@@ -33,12 +17,10 @@ class Work:
 
     command: list[str]
     overrides: list[Override]
-    progress: str
-    """A pattern for the trainer's output, with any of the groups of STEP_LINES."""
     model: str = ""
     data: str = ""
     data_recipe: dict[str, str | int] = field(default_factory=dict)
-    """Laid over the job's [data] table, for programs/dataset.py."""
+    """Laid over the job's [data] table, for the converter."""
     total_steps: int | None = None
     reports_steps: bool = True
     """If not, the watchdog is off by default, and the exit status alone says whether the work is done."""
@@ -46,9 +28,11 @@ class Work:
     """Whether the trainer can do without the hubs once its model and data are cached."""
     run_dir: str = ""
     variables: dict[str, str | int | list[str]] = field(default_factory=dict)
-    """Settings for the workload's own shell file."""
-    parts: list[str] = field(default_factory=list)
-    """More files of sbatch_templates/shell/ that this job needs."""
+    """Settings of the script, most of them for the workload's `node` module."""
+    checks_image: bool = False
+    """Whether the job has the phase `check`."""
+    fits_any_nodes: bool = False
+    """Whether nothing here depends on the number of nodes, so that the script may be given another."""
 
 
 class Workload(Protocol):

@@ -1,5 +1,4 @@
 # ---- Accelerator: Huawei Ascend NPUs, with CANN.
-#: needs = devices
 #: gres = npu
 #: gres_types = 910|ascend
 #: tool = npu-smi

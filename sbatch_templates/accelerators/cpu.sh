@@ -9,3 +9,5 @@ accelerator::activate() {
 }
 
 accelerator::check() { :; }
+
+accelerator::list() { :; }

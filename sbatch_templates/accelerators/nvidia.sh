@@ -1,5 +1,4 @@
 # ---- Accelerator: NVIDIA GPUs.
-#: needs = devices
 #: gres = gpu
 #: tool = nvidia-smi
 #: device_files = /dev/nvidia[0-9]*

@@ -1,5 +1,4 @@
 # ---- Accelerator: AMD GPUs, with ROCm.
-#: needs = devices
 #: gres = gpu
 #: gres_types = mi\d|gfx|amd|instinct
 #: tool = rocm-smi
@@ -23,12 +22,9 @@ accelerator::activate() {
   local -r count=$(cat /sys/class/kfd/kfd/topology/nodes/*/gpu_id 2>/dev/null | grep -cvx 0)
   [[ -z $list || $list == "$(seq -s, 0 $((count - 1)))" ]] || export HIP_VISIBLE_DEVICES=$list
   [[ -z $SITE_ARCHITECTURE ]] || export PYTORCH_ROCM_ARCH=$SITE_ARCHITECTURE
+  # Ray runs this in each worker of a trainer whose actors choose their own GPUs.
+  if [[ -v HIP_VISIBLE_DEVICES ]]; then export RLSLURM_ACTOR_HOOK=rocm_worker.drop_list; fi
   export RAY_RESOURCE=GPU
-}
-
-# For a trainer whose actors choose their own GPUs, by Ray's ids.
-accelerator::let_actors_choose() {
-  [[ ! -v HIP_VISIBLE_DEVICES ]] || export __RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR=rocm_worker.drop_list
 }
 
 # ROCm answers through torch's CUDA interface.

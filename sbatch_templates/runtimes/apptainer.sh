@@ -33,7 +33,9 @@ runtime::enter() {
   local name
   container::needs apptainer
   # The image's own values would win otherwise.
-  for name in "${PASSED[@]}" "${DEVICE_LISTS[@]}"; do [[ ! -v $name ]] || export "APPTAINERENV_$name=${!name}"; done
+  for name in "${PASSED[@]}" "${DEVICE_LISTS[@]}"; do
+    if [[ -v $name && $name != RLSLURM_CODE_* ]]; then export "APPTAINERENV_$name=${!name}"; fi
+  done
   container::forget_python
   exec apptainer --quiet exec --no-eval --no-home --pwd "$SUBMIT_DIR" "${BINDS[@]/#/--bind=}" "${DEVICE_FLAGS[@]}" \
     "${SITE_CONTAINER_FLAGS[@]}" "$IMAGE" "${STEP_SHELL[@]}" apptainer::inside "$@"

@@ -1,15 +1,8 @@
 # ---- Runtime: no container. Software comes from modules, a venv, set-up commands, or PATH as it is.
-#: needs = setup
 runtime::prepare() {
-  environment::ensure
-  optional packages::ensure
-}
-
-environment::ensure() {
   [[ -z $SITE_VENV || -x $SITE_VENV/bin/python3 ]] || die "container.venv, $SITE_VENV, has no bin/python3"
   ((${#IMAGE_SETUP[@]})) || return 0
   IMAGE=$CONTAINER_DIR/environment-$(cache::key "$(setup::script)" "$SITE_VENV" "${SITE_MODULES[@]}" "$(uname -m)")
-  share IMAGE
   CLEANUPS+=(environment::sweep)
   cache::ensure "$IMAGE" step::launch head environment::build
 }
@@ -32,6 +25,8 @@ environment::sweep() {
     [[ (-e $partial && $partial != "${PARTIAL:-}") || $folder -ef $IMAGE ]] || rm -rf "$folder"
   done
 }
+
+runtime::mounts() { :; }
 
 runtime::flags() { :; }
 

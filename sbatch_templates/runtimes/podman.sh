@@ -3,8 +3,12 @@
 #: tool = podman
 ENGINE=podman
 share ENGINE
+
 # A login session's directory is not on compute nodes. Where it does exist, Podman finds it by itself.
-[[ ${XDG_RUNTIME_DIR:-} != /run/user/* ]] || unset XDG_RUNTIME_DIR DBUS_SESSION_BUS_ADDRESS
+podman::forget_session() {
+  if [[ ${XDG_RUNTIME_DIR:-} == /run/user/* ]]; then unset XDG_RUNTIME_DIR DBUS_SESSION_BUS_ADDRESS; fi
+}
+podman::forget_session
 
 engine::flags() {
   # Ray starts more threads than Podman's default limit of 2,048.

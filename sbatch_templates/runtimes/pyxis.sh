@@ -49,7 +49,7 @@ runtime::flags() {
   # lists, which Slurm sets in the step, go that way. The other values are put over the image's own by runtime::enter.
   for name in "${DEVICE_LISTS[@]}"; do [[ ${!name:-} == *$'\n'* ]] || lists+=("$name"); done
   RLSLURM_PASSED=$(for name in "${PASSED[@]}" RAY_AUTH_{TOKEN,MODE}; do
-    [[ $name == RLSLURM_@(CODE|PROGRAMS) || ! -v $name ]] || printf 'export %q\n' "$name=${!name}"
+    [[ $name == RLSLURM_CODE_* || ! -v $name ]] || printf 'export %q\n' "$name=${!name}"
   done)
   export RLSLURM_PASSED
   pyxis::environment

@@ -10,6 +10,8 @@ scheduler::requeue() { log "not retrying: there is no queue here; rlslurm resume
 
 scheduler::has_left() { false; }
 
+scheduler::claim() { :; }
+
 scheduler::identify() { NODE=${NODES[0]} RANK=0; }
 
 scheduler::activate() {

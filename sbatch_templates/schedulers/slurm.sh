@@ -30,8 +30,9 @@ scheduler::begin() {
   [[ -n ${SLURM_JOB_ID:-} ]] || die "this script needs an allocation: submit it with sbatch"
   slurm::forget
   mapfile -t NODES < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
-  ((${#NODES[@]} == JOB_NODES)) ||
+  if [[ -n $JOB_NODES && $JOB_NODES != "${#NODES[@]}" ]]; then
     die "this script was made for $JOB_NODES node(s) and got ${#NODES[@]}; render it again with --nodes"
+  fi
   # SLURM_JOB_END_TIME is too new to rely on. A job without a limit has a word in place of its end.
   read -r listed SUBMIT_TIME END_TIME < <(SLURM_TIME_FORMAT=%s slurm::ask timeout 60 squeue -h -j "$SLURM_JOB_ID" \
     -o '%A %i %V %e' | sed -n "s/^$SLURM_JOB_ID //p") || true
@@ -43,19 +44,37 @@ scheduler::begin() {
   [[ -n $SUBMIT_TIME$END_TIME ]] || log "warning: Slurm did not say when this job ends, so it cannot save in time"
 }
 
-# scheduler::launch head|all COMMAND…
+# slurm::join COMMAND…: start a step on NODE from outside the job.
+slurm::join() {
+  local id=$JOB_ID
+  if [[ $id == *_* ]]; then id=$(squeue -h -j "$id" -o %A); fi # srun takes no array element's name.
+  srun --jobid="$id" --job-name=shell --overlap --nodes=1 --ntasks=1 --nodelist="$NODE" --export=ALL --mpi=none \
+    --quiet --disable-status ${TTY:+--pty} "${SRUN_FLAGS[@]}" "$@"
+}
+
+# slurm::never_began head|all: whether the end of the log shows that srun gave up for want of a controller.
+slurm::never_began() {
+  local said
+  [[ -f /dev/fd/2 ]] || return 1
+  said=$(tail -n 2 /dev/fd/2 | grep -aE 'Unable to (confirm allocation|create step)') || return 1
+  # A controller that has just restarted blames memory until it has heard from the node in --nodelist.
+  slurm::is_busy "$said" || [[ $1 == head && $said == *'Memory required by task'* ]]
+}
+
+# scheduler::launch head|all|join COMMAND…
 scheduler::launch() {
-  local where=(--nodes="${#NODES[@]}" --ntasks="${#NODES[@]}") status said tries=20
+  local where=(--nodes="${#NODES[@]}" --ntasks="${#NODES[@]}") status tries=20
+  if [[ $1 == join ]]; then
+    slurm::join "${@:2}"
+    return
+  fi
   [[ $1 == all ]] || where=(--nodes=1 --ntasks=1 --nodelist="${NODES[0]}" --input=none)
   # Since Slurm 22.05 a step no longer inherits the job's CPUs per task.
   until timeout --foreground "${STEP_TIMEOUT:-0}" srun --job-name="$PHASE" "${where[@]}" --ntasks-per-node=1 \
     --cpus-per-task="${SLURM_CPUS_PER_TASK:-${SLURM_CPUS_ON_NODE:-1}}" --overlap --export=ALL \
     --kill-on-bad-exit=1 --wait=0 --mpi=none "${SRUN_FLAGS[@]}" "${@:2}"; do
     status=$?
-    # The end of the log tells whether the step never began, for want of a controller. One that has just restarted
-    # blames memory until it has heard from the node in --nodelist.
-    { ((--tries)) && [[ -f /dev/fd/2 ]] && said=$(tail -n 2 /dev/fd/2 | grep -aE 'Unable to (confirm allocation|create step)') &&
-      { slurm::is_busy "$said" || [[ $1 == head && $said == *'Memory required by task'* ]]; }; } || return "$status"
+    if ((--tries == 0)) || ! slurm::never_began "$1"; then return "$status"; fi
     log "waiting for Slurm's controller"
     sleep 5
   done
@@ -64,7 +83,7 @@ scheduler::launch() {
 # scheduler::has_left JOB: whether it is certain that JOB runs nowhere else. Where Slurm does not answer, it is not.
 scheduler::has_left() {
   local said
-  [[ $1 != "$JOB_ID" ]] || return $((${SLURM_RESTART_COUNT:-0} == 0)) # Unless requeued, it is a script beside this one.
+  [[ $1 != "$JOB_ID" ]] || return $((RUN_RESTARTS == 0)) # Unless requeued, it is a script beside this one.
   [[ $1 =~ ^[0-9]+(_[0-9]+)?$ ]] || return 1
   if said=$(timeout 60 squeue -h -j "$1" -t pending,configuring,running,suspended,stopped,completing -o %T 2>&1); then
     [[ -z $said ]]
@@ -97,7 +116,7 @@ scheduler::requeue() {
     excluded=$(slurm::ask squeue -h -j "$JOB_ID" -o %x) && excluded=${excluded:+$excluded,}$(IFS=, && echo "$*")
     # Slurm would keep a job that can never fit in the queue for ever.
     ! all=$(slurm::ask sinfo -h -N -p "$SLURM_JOB_PARTITION" -o %N) ||
-      (($(sort -u <<<"$all" | grep -cvxFf <(scontrol show hostnames "$excluded")) >= JOB_NODES)) ||
+      (($(sort -u <<<"$all" | grep -cvxFf <(scontrol show hostnames "$excluded")) >= ${#NODES[@]})) ||
       { log "not retrying: without $excluded the partition has too few nodes" && return 1; }
   fi
   # Slurm may have done it, though its answer was lost.

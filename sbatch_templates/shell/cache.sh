@@ -8,6 +8,11 @@ cache::stamp() { find -L "$1" -name .git -prune -o -type f -printf '%p %s %T@\n'
 cache::ensure() {
   local -r entry=$1
   local lock status=0
+  if [[ $JOB_TASK == locate ]]; then
+    locate::answer entry "$entry"
+    storage::trust "$entry"
+    return
+  fi
   event cache "\"path\":$(json "$entry")"
   # `rlslurm cache` takes this file's time for the last use, and deletes nothing while a job holds its lock.
   [[ ${entry%/*} != @("$CONTAINER_DIR"|"$DATA_DIR"|"$MODEL_DIR") ]] ||
@@ -17,7 +22,8 @@ cache::ensure() {
     { exec {lock}>>"$entry.lock" || exec {lock}<"$entry.lock"; } 2>/dev/null || die "cannot write to ${entry%/*}"
     cache::lock -x || status=$?
     ((status)) || [[ -e $entry ]] || rm -rf "$entry".partial.* 2>/dev/null || true
-    ((status != 2)) || cache::lock -s || (($? == 1)) || log "this file system has no locks, so another job may build $entry too"
+    ((status != 2)) || cache::lock -s || (($? == 1)) ||
+      log "this file system has no locks, so another job may build $entry too"
     # Writing to the directory also drops NFS's cached answer that the entry is missing.
     PARTIAL=$(mktemp -d "$entry.partial.job${JOB_ID}_XXXXXX") || die "cannot write to ${entry%/*}"
     touch "$PARTIAL/mine"
@@ -60,7 +66,7 @@ cache::build() {
   STEP_TIMEOUT=$SITE_CACHE_TIMEOUT "${@:2}" "$PARTIAL/new" || status=$?
   ((status != 124)) || die "building $1 took more than $SITE_CACHE_TIMEOUT s (storage.cache_timeout)"
   ((status == 0)) || [[ -e $1 ]] || die "building $1 failed with status $status"
-  who=$(access::closed "${1%/*}" 2 "${@:2}" "$([[ $1 != "${IMAGE:-}" ]] || echo "${IMAGE_FILE:-}")")
+  who=$(access::closed "${1%/*}" 2 "${@:2}" "$([[ $1 != "$IMAGE" ]] || echo "$IMAGE_FILE")")
   [[ -z $who ]] || chmod -f "$who=" "$PARTIAL/new" || [[ -e $1 ]] || die "cannot close $1 to other users"
   # Where locks do not reach across nodes, another job may have swept this build away.
   { [[ -e $PARTIAL/mine ]] && mv -nT "$PARTIAL/new" "$1"; } || [[ -e $1 ]] || die "the build left no $1"

@@ -1,10 +1,11 @@
 # ---- The job's own code: the snapshot that CODE_DIR names, or else the checkout as it is.
 code::begin() {
   local path
+  ((${#JOB_CODE[@]})) || return 0
   CODE=() CODE_HOME=$SUBMIT_DIR
   [[ -z ${CODE_DIR:-} ]] || JOB_CODE=("${JOB_CODE_IN_SNAPSHOT[@]/#/"$CODE_DIR"/}")
   for path in "${JOB_CODE[@]}"; do
-    [[ -e $path || ${JOB_RUN_PREFIX:-} != tasks/* ]] || continue # Preparing and merging can do without it.
+    [[ -e $path || $JOB_RUN_PREFIX != tasks/* ]] || continue # Preparing and merging can do without it.
     [[ -e $path ]] || die "the job's code, $path, does not exist${CODE_DIR:+; CODE_DIR must be its snapshot}"
     path=$(realpath -s -- "$path") && CODE+=("$path")
     [[ $path != *:* ]] || die "PYTHONPATH cannot hold $path, which has a : in it"
@@ -46,7 +47,8 @@ code::unlink() {
 # Python gets the folder that holds each file or package, and any other folder itself, or its src.
 code::activate() {
   local path roots=
-  [[ ${PHASE:-} != image ]] || return 0 # What is cached must not depend on this code.
+  ((${#JOB_CODE[@]})) || return 0
+  [[ $PHASE != image ]] || return 0 # What is cached must not depend on this code.
   for path in "${CODE[@]}"; do
     [[ -d $path ]] || path=${path%/*}
     while [[ -f $path/__init__.py && -n $path ]]; do path=${path%/*}; done
@@ -54,7 +56,6 @@ code::activate() {
     roots+=$path:
   done
   export PYTHONPATH=$roots${CODE_DIR:-$SUBMIT_DIR}${PYTHONPATH:+:$PYTHONPATH}
-  [[ ${VERL_FORK:-} != true || -z $roots ]] || IMAGE_SOURCE=${CODE[-1]}
   [[ $IMAGE_SOURCE != ../* ]] || IMAGE_SOURCE=$SUBMIT_DIR/$IMAGE_SOURCE
   cd "$CODE_HOME" || die "this node cannot see $CODE_HOME; is it on shared storage?"
 }

@@ -1,17 +1,11 @@
 # ---- What all container runtimes share: the image's place in the cache, its mounts and its start.
-#: needs = setup
+#: needs = dockerfile
 # container::ensure SUFFIX: set IMAGE, building it with runtime::build where that is needed.
 container::ensure() {
-  container::image "$1"
-  optional packages::ensure
-}
-
-container::image() {
   local stamp='' name
-  workload::image
-  share IMAGE
+  container::apply_environment
   if [[ -n $IMAGE_FILE ]]; then
-    [[ -e $IMAGE_FILE ]] || die "the image $IMAGE_FILE does not exist"
+    [[ -e $IMAGE_FILE ]] || missing "the image $IMAGE_FILE"
     IMAGE_FILE=$(realpath -- "$IMAGE_FILE") IMAGE=$IMAGE_FILE
     # Only Docker and Podman can run an archive as it is.
     ((${#IMAGE_SETUP[@]})) || [[ $IMAGE == *.tar && $1 != tar ]] || { log "using $IMAGE" && return; }
@@ -21,6 +15,19 @@ container::image() {
   IMAGE=$CONTAINER_DIR/${name//[^[:alnum:]._-]/_}-$(cache::key "$IMAGE_REFERENCE" "${IMAGE_RECIPE[@]}" "$stamp" \
     "$(setup::script)" "$(uname -m)").$1
   cache::ensure "$IMAGE" runtime::build
+}
+
+# The user's environment can replace the image's tag, and one of its build arguments.
+container::apply_environment() {
+  local i
+  if [[ -n $WORKLOAD_TAG && -n ${!WORKLOAD_TAG:-} && $IMAGE_REFERENCE =~ ^(.*/)?[^/:@]+ ]]; then
+    IMAGE_REFERENCE=${BASH_REMATCH[0]}:${!WORKLOAD_TAG}
+  fi
+  for i in "${!IMAGE_ARGS[@]}"; do
+    if [[ ${IMAGE_ARGS[i]} == "$WORKLOAD_ARGUMENT"=* && -n ${!WORKLOAD_ARGUMENT:-} ]]; then
+      IMAGE_ARGS[i]=$WORKLOAD_ARGUMENT=${!WORKLOAD_ARGUMENT}
+    fi
+  done
 }
 
 # container::needs RUNTIME: set BINDS (SOURCE:TARGET[:ro]), and what the accelerator asks of the runtime.
@@ -44,6 +51,8 @@ container::needs() {
 
 # For a runtime that passes on the job's variables: these describe the host's Python, or would bring it back.
 container::forget_python() { unset PYTHON{PATH,HOME} VIRTUAL_ENV "${!CONDA_@}" BASH_ENV; }
+
+runtime::mounts() { :; }
 
 runtime::activate() {
   export PYTHONNOUSERSITE=1 HF_HOME=$MODEL_DIR/huggingface HOME=$STEP_DIR

@@ -2,7 +2,9 @@
 # dockerfile::build FOLDER: set ENGINE, and BUILT to the image's name in that engine's store.
 dockerfile::build() {
   local -r clone=$1/clone
-  declare -F engine::build >/dev/null || for ENGINE in docker podman ''; do "$ENGINE" info &>/dev/null && break; done
+  if [[ $HAS_ENGINE == false ]]; then
+    for ENGINE in docker podman ''; do "$ENGINE" info &>/dev/null && break; done
+  fi
   [[ -n $ENGINE ]] || die "a Dockerfile needs Docker or Podman, and this node can run neither. Build the image \
 elsewhere, and name its file in the site: [images.WORKLOAD] file"
   BUILT=localhost/rlslurm-base:$(cache::key "${IMAGE_RECIPE[@]}" "${IMAGE_ARGS[@]}")

@@ -1,5 +1,7 @@
 # ---- What Docker and Podman share. The cache holds an archive, which each node loads once.
 #: needs = container
+HAS_ENGINE=true
+
 runtime::prepare() {
   # srun ends a step with SIGKILL, which leaves the step no time to remove its container.
   CLEANUPS+=(engine::remove) STEP_DIR=
@@ -54,7 +56,7 @@ runtime::enter() {
   for name in "${DEVICE_FILES[@]}" /dev/infiniband; do [[ ! -e $name ]] || FLAGS+=(--device="$name"); done
   # From inside the container, the vendor's tool cannot see other processes.
   export DEVICE_LISTING=
-  [[ $STEP_NODES != all ]] || ! declare -F devices::list >/dev/null || DEVICE_LISTING=$(devices::list)
+  if [[ $STEP_NODES == all ]]; then DEVICE_LISTING=$(devices::list); fi
   # A name alone makes the engine read the value from its environment, not from its command line.
   for name in "${PASSED[@]}" "${DEVICE_LISTS[@]}" "${!SLURM_@}" DEVICE_LISTING RAY_AUTH_{TOKEN,MODE} USER; do
     [[ ! -v $name ]] || FLAGS+=(--env="$name")
@@ -72,6 +74,20 @@ runtime::enter() {
   return "$status"
 }
 
+# For a shell, enter the job's own container: Ascend's driver gives an NPU to only one at a time.
+engine::join() {
+  local name flags=(--interactive ${TTY:+--tty})
+  scheduler::identify
+  if [[ $ENGINE == podman ]]; then podman::forget_session; fi
+  for name in "${PASSED[@]}"; do [[ ! -v $name ]] || flags+=(--env="$name"); done
+  # `exec` passes no signal on. The command ends once its directory has gone.
+  trap 'rm -rf "$STEP_DIR"' EXIT
+  trap 'exit 143' TERM HUP INT
+  name=$(STEP_DIR=$JOB_STEP_DIR engine::name)
+  "$ENGINE" exec "${flags[@]}" "$name" "${STEP_SHELL[@]}" step::main "$NODE" "$RANK" "$@" <&0 &
+  wait $!
+}
+
 # This shows that the container has started. Files that it has mounted from there stay.
 engine::inside() {
   rm -rf "$STEP_DIR.start" || true
@@ -81,7 +97,7 @@ engine::inside() {
 # Slurm then ends the step on every node, so the batch script must be told which one it was.
 engine::fail() {
   [[ ${STEP_NODES:-} == all ]] || die "$ENGINE $1"
-  nodes::say lost "$ENGINE $1; the lines above say why" 3>&1
+  nodes::lose "$ENGINE $1; the lines above say why" 3>&1
   exit 1
 }
 

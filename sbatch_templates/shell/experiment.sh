@@ -6,25 +6,22 @@ experiment::has_trained() {
 }
 
 experiment::has_begun() {
-  [[ $JOB_REPORTS_STEPS == false ]] || ((${SLURM_RESTART_COUNT:-0})) || experiment::has_trained
+  [[ $JOB_REPORTS_STEPS == false ]] || ((RUN_RESTARTS)) || experiment::has_trained
 }
 
-# experiment::given KEY_PATTERN: the value of the last override of such a key.
-experiment::given() {
-  local word value=
-  for word in "${JOB_OVERRIDES[@]}" "${RUN_ARGS[@]}"; do
-    if [[ $word =~ ^\+*($1)=[\'\"]?(.*[^\'\"])[\'\"]?$ ]]; then value=${BASH_REMATCH[2]}; fi
-  done
-  printf '%s\n' "$value"
+experiment::given() { settings::override "$1" "${JOB_OVERRIDES[@]}" "${RUN_ARGS[@]}"; }
+
+experiment::data_files() {
+  local key
+  for key in "${WORKLOAD_DATA_KEYS[@]}"; do experiment::given "$key"; done
 }
 
 # Three lines: the model's name; and, once it is on disk, its folder and a hash of samples of its files.
 experiment::model() {
-  local name folder file size part revision=
-  name=$(experiment::given 'actor_rollout_ref.model.path|actor.model.model_path')
+  local name folder file size part
+  name=$(experiment::given "$WORKLOAD_MODEL_KEY")
   folder=${name:-${MODEL_PATH:-$JOB_MODEL}}
-  if [[ $JOB_MODEL_RECIPE =~ \"revision\":\"([^\"]*) ]]; then revision=${BASH_REMATCH[1]}; fi
-  printf '%s\n' "${name:-$JOB_MODEL}@$revision"
+  printf '%s\n' "${name:-$JOB_MODEL}@$JOB_MODEL_REVISION"
   if [[ ! -f $folder/config.json ]]; then printf '\n\n' && return; fi
   realpath -- "$folder"
   {
@@ -38,10 +35,11 @@ experiment::model() {
 
 # A model whose files are the same may have moved, or been downloaded again.
 experiment::check_model() {
-  local was now
+  local models was now
   if [[ ! -s $RUN_DIR/inputs/model ]]; then
-    if experiment::has_trained && (($(grep -hs ^JOB_MODEL= "$0" "$RUN_DIR/job.sbatch" | uniq | wc -l) > 1)); then
-      die "the run in $RUN_DIR has trained another model; start a new run for $JOB_MODEL"
+    models=$(sed -n 's/^ *JOB_MODEL=//p' "$0" "$RUN_DIR/job.sbatch" 2>/dev/null | uniq | wc -l) || models=0
+    if experiment::has_trained && ((models > 1)); then
+      refuse "the run in $RUN_DIR has trained another model" "start a new run for $JOB_MODEL"
     fi
     return 0
   fi
@@ -49,18 +47,18 @@ experiment::check_model() {
   mapfile -t now < <(experiment::model)
   if [[ -n ${was[2]} && -n ${now[2]} ]]; then
     [[ ${was[2]} == "${now[2]}" || ${was[0]%@*} != "${now[0]%@*}" ]] ||
-      die "the run in $RUN_DIR has trained another model: the files of ${now[0]%@} have changed; restore them, or start a new run"
+      refuse "the run in $RUN_DIR has trained another model: the files of ${now[0]%@} have changed" \
+        "restore them, or start a new run"
     [[ ${was[2]} == "${now[2]}" && (${was[0]} == "${now[0]}" || ${was[1]} == "${now[1]}" || ! -e ${was[1]}) ]]
   else
     [[ ${was[0]} == "${now[0]}" || (${was[0]%@*} == "${now[0]%@*}" && ! -e ${was[1]}) ]]
-  fi || die "the run in $RUN_DIR has trained another model, ${was[0]%@}; start a new run for ${now[0]%@}"
+  fi || refuse "the run in $RUN_DIR has trained another model, ${was[0]%@}" "start a new run for ${now[0]%@}"
 }
 
-# What the job says of its data, but for the converter's version.
+# What the job says of its data, but for the converter's version, which a recipe of format 1 holds.
 experiment::data() {
-  printf '%s\n' "$JOB_DATA" "${JOB_MORE_DATA[@]}" "${JOB_DATA_RECIPE/\"program\":\"????????????\"/}"
-  experiment::given data.train_files
-  experiment::given data.val_files
+  printf '%s\n' "$JOB_DATA" "${JOB_MORE_DATA[@]}" "${JOB_DATA_RECIPE/,\"program\":\"????????????\"/}"
+  experiment::data_files
 }
 
 # RUN_NEW_DATA asks for the data to be read again, once in a job.
@@ -74,7 +72,8 @@ experiment::check() {
   experiment::check_model
   if [[ -s $RUN_DIR/inputs/source ]] && experiment::keeps_data &&
     [[ $(tail -n +2 "$RUN_DIR/inputs/source") != "$(experiment::data)" ]]; then
-    die "the run in $RUN_DIR has trained on other data; to change it, give resume --new-data, or sbatch RUN_NEW_DATA=1"
+    refuse "the run in $RUN_DIR has trained on other data" \
+      "to change it, give resume --new-data, or sbatch RUN_NEW_DATA=1"
   fi
 }
 
@@ -121,14 +120,13 @@ experiment::record() {
   for name in source data files; do
     if [[ -e $inputs/$name ]]; then mkdir -p "$inputs/before-$ATTEMPT" && mv "$inputs/$name" "$inputs/before-$ATTEMPT"; fi
   done
-  if [[ -v DATA_PATH ]]; then
+  if [[ -n $JOB_DATA ]]; then
     rm -rf "$inputs/.data"
     cp -al "$DATA_PATH" "$inputs/.data" 2>/dev/null || cp -aT --remove-destination "$DATA_PATH" "$inputs/.data"
     experiment::close "$inputs/.data" "$DATA_PATH"
     mv "$inputs/.data" "$inputs/data"
   fi
-  mapfile -t files < <({ experiment::given data.train_files && experiment::given data.val_files; } |
-    tr "[],'\"" '\n' | sed -E 's/^ +| +$//g; /^$/d')
+  mapfile -t files < <(experiment::data_files | tr "[],'\"" '\n' | sed -E 's/^ +| +$//g; /^$/d')
   if ((${#files[@]})); then mkdir "$inputs/files" && experiment::close "$inputs/files" "${files[@]/#\~/"${HOME:-}"}"; fi
   { echo "$JOB_ID" && experiment::data; } >"$inputs/.source" && mv "$inputs/.source" "$inputs/source"
 }

@@ -1,27 +1,28 @@
 # ---- One attempt of a run: its directory, its record and its exit status.
 run::begin() {
-  RUN_ARGS=("$@") SUBMIT_DIR=$PWD PHASE=start NODE=${SLURMD_NODENAME:-$HOSTNAME}
-  ATTEMPT='' FAILURE='' SIGNAL='' FAULT='' REQUEUE='' CLEANUPS=() MOUNTS=() SRUN_FLAGS=()
+  RUN_ARGS=("$@") SUBMIT_DIR=$PWD PHASE=start NODE=${SLURMD_NODENAME:-$HOSTNAME} RUN_RESTARTS=${SLURM_RESTART_COUNT:-0}
+  ATTEMPT='' FAILURE='' SIGNAL='' FAULT=none NO_RETRY='' REQUEUE='' CLEANUPS=() MOUNTS=() SRUN_FLAGS=()
   trap run::end EXIT
   trap 'run::interrupt TERM' TERM HUP
   trap 'run::interrupt INT' INT
   trap : PIPE
   umask o-w
-  share RUN_ARGS SUBMIT_DIR PHASE ATTEMPT JOB_ID NODE NODES MOUNTS END_TIME
+  share RUN_ARGS SUBMIT_DIR PHASE ATTEMPT JOB_ID NODE NODES MOUNTS END_TIME RUN_RESTARTS RUN_HAS_TRAINED
   scheduler::begin
   local name given=''
-  for name in DATA_DIR CHECKPOINT_DIR CONTAINER_DIR MODEL_DIR WANDB_DIR CODE_DIR VERL_TAG VERL_VERSION; do
-    [[ -z ${!name:-} ]] || given+=,\"$name\":$(json "${!name}")
+  for name in DATA_DIR CHECKPOINT_DIR CONTAINER_DIR MODEL_DIR WANDB_DIR CODE_DIR $WORKLOAD_TAG $WORKLOAD_ARGUMENT; do
+    if [[ -n ${!name:-} ]]; then given+=,\"$name\":$(json "${!name}"); fi
   done
   RUN_IS_NAMED=${RUN_DIR:-}${RUN_SUFFIX:-}$JOB_RUN_DIR
   storage::name
   storage::create
   experiment::check
   run::record "${given#,}"
-  optional workload::begin
+  RUN_HAS_TRAINED=false
+  if experiment::has_trained; then RUN_HAS_TRAINED=true; fi
   credentials::load
   modules::load
-  optional code::begin
+  code::begin
 }
 
 # NFSv3 keeps a dead node's locks. So where the run's last job has ended, or is this one, a new file takes the lock's place.
@@ -42,12 +43,12 @@ run::lock() {
 
 run::record() {
   local -r log_file=$(readlink "/proc/$$/fd/2") stat=$(<"/proc/$$/stat")
-  local fields mode path tracked found=0
+  local fields mode
   run::lock
-  optional scheduler::claim
+  scheduler::claim
   touch "$RUN_DIR/events.jsonl"
   # A new job that is named by its id must not take over the run of an older job with the same id.
-  [[ ! -s $RUN_DIR/events.jsonl || -n $RUN_IS_NAMED ]] || ((${SLURM_RESTART_COUNT:-0})) ||
+  [[ ! -s $RUN_DIR/events.jsonl || -n $RUN_IS_NAMED ]] || ((RUN_RESTARTS)) ||
     die "$RUN_DIR is an earlier job's with the same id; give this one a RUN_SUFFIX or a --name"
   ATTEMPT=$(($(grep -c '"event":"start"' "$RUN_DIR/events.jsonl" || true) + 1))
   if ! cmp -s "$0" "$RUN_DIR/job.sbatch"; then
@@ -57,23 +58,47 @@ run::record() {
     [[ -z $mode ]] || chmod "$(printf %o $((8#$mode & ~$(umask))))" "$RUN_DIR/job.sbatch"
   fi
   if [[ ! -s $RUN_DIR/run.json ]]; then
-    printf '{%s,"job_id":"%s","created":%(%s)T}\n' "$RUN_FACTS" "$JOB_ID" -1 >"$RUN_DIR/.run.json"
+    run::facts >"$RUN_DIR/.run.json"
     mv "$RUN_DIR/.run.json" "$RUN_DIR/run.json"
   fi
   RUN_ID=$(cache::key "$(<"$RUN_DIR/run.json")") && share RUN_ID
   # `rlslurm status` follows these links to runs that are stored elsewhere.
   [[ $RUN_DIR == "$SUBMIT_DIR"/checkpoints/run_* || $JOB_RUN_PREFIX == tasks/* ]] ||
     { mkdir -p .rlslurm && ln -sfT "$RUN_DIR" ".rlslurm/$JOB_ID"; } 2>/dev/null || true
-  # The first attempt's number tells which checkpoints this run did not make.
-  tracked=$(grep -sxE '[0-9]+' "$RUN_DIR/latest_checkpointed_iteration.txt" || echo '*')
-  for path in "$RUN_DIR"/{global_step_*/data.pt,global_step_$tracked/actor,*/checkpoints/global_step_*/actor}; do
-    if [[ $path =~ .*/global_step_([1-9][0-9]{0,11})/ && -e $path ]] && ((BASH_REMATCH[1] > found)); then found=${BASH_REMATCH[1]}; fi
-  done
   read -ra fields <<<"${stat##*) }"
   event start "\"nodes\":[$(json "${NODES[@]}")],\"log\":$(json "$log_file"),\"dir\":$(json "$PWD"),\
-\"slurm_cluster\":$(json "${SLURM_CLUSTER_NAME:-}"),\"run_dir\":$(json "$RUN_DIR"),\"found\":$found,\
+\"slurm_cluster\":$(json "${SLURM_CLUSTER_NAME:-}"),\"run_dir\":$(json "$RUN_DIR"),\
 \"env\":{$1},\"args\":[$(json "${RUN_ARGS[@]}")],\"process\":\"$$:${fields[19]}\",\"queued\":${SUBMIT_TIME:-null}"
   log "job $JOB_ID, attempt $ATTEMPT, on ${NODES[*]}, in $RUN_DIR"
+}
+
+run::facts() {
+  local total=null workload=$RUNNER_WORKLOAD devices=$((${#NODES[@]} * SITE_DEVICES))
+  if [[ $JOB_TASK == @(prepare|merge) ]]; then workload=ray devices=0; fi # Their directories hold no trainer's files.
+  if [[ $JOB_TOTAL_STEPS =~ ^(0|[1-9][0-9]*)$ ]]; then total=$JOB_TOTAL_STEPS; fi
+  printf '{"format":1,"site":%s,"job":%s,"workload":"%s","scheduler":"%s","nodes":%d,"devices":%d,"total_steps":%s,' \
+    "$(json "$RUN_SITE")" "$(json "$RUN_JOB")" "$workload" "$RUNNER_SCHEDULER" "${#NODES[@]}" "$devices" "$total"
+  printf '"signatures":%s,"prepare":"%s","prepare_options":[%s],"job_id":"%s","created":%(%s)T}\n' \
+    "$(json "$SITE_SIGNATURES")" "$SITE_PREPARE" "$(json "${SITE_PREPARE_OPTIONS[@]}")" "$JOB_ID" -1
+}
+
+# Put the job back in the queue if the supervisor has asked for that. This fails if the scheduler refuses.
+run::requeue() {
+  local unfit=()
+  if [[ $FAULT == deadline ]]; then
+    REQUEUE=deadline
+  elif [[ $FAULT == none || -n $SIGNAL ]]; then
+    return 0
+  elif [[ -n $NO_RETRY ]]; then
+    log "not retrying: $NO_RETRY"
+    return 0
+  else
+    REQUEUE=fault
+  fi
+  if [[ $FAULT == node ]]; then read -ra unfit <<<"$NODE"; fi
+  if scheduler::requeue "${unfit[@]}"; then return 0; fi
+  REQUEUE='' FAILURE=${FAILURE:-the time limit was near, and the job could not be requeued}
+  return 1
 }
 
 run::interrupt() {
@@ -93,8 +118,7 @@ run::end() {
     log "error: phase $PHASE on $NODE: $FAILURE"
   fi
   for cleanup in "${CLEANUPS[@]}"; do "$cleanup"; done
-  [[ -z $FAULT || -n $SIGNAL ]] || retry::after_fault
-  [[ -z $REQUEUE ]] || retry::requeue || status=$((status ? status : 1))
+  run::requeue || status=$((status ? status : 1))
   event exit "\"status\":$status,\"signal\":\"$SIGNAL\",\"node\":\"$NODE\",\"message\":$(json "$FAILURE"),\
 \"requeue\":\"$REQUEUE\""
   if [[ -n $REQUEUE ]]; then log "requeued after attempt $ATTEMPT"

@@ -8,6 +8,18 @@ die() {
   exit "${2:-1}"
 }
 
+# refuse PROBLEM FIX: the same, for a problem that `rlslurm` can also show before the queue.
+refuse() {
+  FIX=$2
+  die "$1; $2"
+}
+
+# missing WHAT: the same, for an input that a job which runs earlier could still make.
+missing() {
+  IS_MISSING=true
+  die "$1 does not exist"
+}
+
 # json TEXT…: JSON strings, with commas between them.
 json() {
   local text all=

@@ -1,8 +1,6 @@
-# ---- One step holds an agent on every node. Orders go down its stdin and answers come up its
-# stdout. When stdin closes, however this script ends, each agent kills all that it started.
-#: programs = agent.py ray_access.py ray_guard/sitecustomize.py
+# ---- One Slurm step holds an agent on every node, and the head's agent hosts the supervisor. This script relays
+# their messages from the step's stdout to its stdin. When that closes, each agent kills all that it started.
 nodes::start() {
-  declare -gA ANSWERS=()
   coproc AGENTS {
     # An empty line each second wakes the reader. `read -t` can lose a line, and crash bash 5.2.
     local -r self=$BASHPID
@@ -12,78 +10,89 @@ nodes::start() {
   }
   exec {FROM_NODES}<&"${AGENTS[0]}" {TO_NODES}>&"${AGENTS[1]}"
   eval "exec ${AGENTS[1]}>&-"
-  CLEANUPS+=(nodes::close) LATE=()
+  CLEANUPS+=(nodes::close) CLOSING_SECONDS=20 HAS_SUPERVISOR=false
 }
 
 nodes::serve() {
+  local status=0
   [[ -w $RUN_DIR ]] || die "this node cannot write to $RUN_DIR; is it on shared storage?"
-  ((RANK)) || printf '%s\n' "$RLSLURM_CODE" "$RLSLURM_PROGRAMS" >"$RUN_DIR/.step" # For `rlslurm shell`.
-  nodes::activate
-  program agent.py "$NODE" "$RANK" "${NODE_INTERFACE:-$SITE_INTERFACE}" "$SITE_TRUSTED_NETWORK" "${STEP_SHELL[@]}" &&
-    return
-  local -r status=$?
-  ray::keep_logs
-  # The step outlives one agent, so its end must be reported. After a hang-up nobody listens, and the write may fail.
-  (nodes::say lost "the script's agent died with status $status") 2>/dev/null || true
+  # shellcheck disable=SC2153 # The step's own shell has set it.
+  if ((RANK == 0)); then printf '%s\n' "$STEP_CODE" >"$RUN_DIR/.step"; fi # For `rlslurm shell`.
+  program runner.agent || status=$?
+  if ((status)); then
+    ray::keep_logs
+    # The step outlives one agent, so its end must be reported. After a hang-up nobody listens, and the write may fail.
+    (nodes::lose "the script's agent died with status $status") 2>/dev/null || true
+  fi
 }
 
-nodes::activate() {
-  RLSLURM_CODE+=$'\n'$(declare -p NODE RANK IMAGE_SOURCE)
-  [[ $JOB_OFFLINE == false ]] || export HF_HUB_OFFLINE=${HF_HUB_OFFLINE:-1}
-  export RLSLURM_STOP_FILE=$STEP_DIR/stop
-  workload::activate
-}
+# nodes::lose MESSAGE: on a node, make the batch script end the job.
+nodes::lose() { echo "@rlslurm $NODE lost $1" >&3; }
 
-# nodes::say KIND [TEXT]: from a node to the batch script.
-nodes::say() { echo "@rlslurm $NODE $*" >&3; }
+nodes::send() { echo "$*" 2>/dev/null 1>&"$TO_NODES" || true; }
 
-# nodes::call head|all FUNCTION [WORD…]: each node answers with the function's name and status.
-nodes::call() { echo "$*" 2>/dev/null 1>&"$TO_NODES" || true; }
-
-# Take one answer, or wait a second for it. This fails once the step has ended.
-nodes::listen() {
-  local line node kind value
-  IFS= read -r -u "$FROM_NODES" line || return 1
-  [[ -n $line ]] || return 0
-  [[ $line == *'@rlslurm '* ]] || { printf '%s\n' "$line" >&2 || true; return 0; }
-  read -r node kind value <<<"${line#*@rlslurm }"
-  [[ ${ANSWERS[$kind $node]-none} != "$value" ]] || return 0
-  ANSWERS[$kind $node]=$value
-  case $kind in
-    stopped) run::interrupt TERM ;;
-    unfit) NODE=$node FAULT=elsewhere && die "$value" ;;
-    flaky) NODE=$node FAULT=yes && die "$value" ;;
-    lost) NODE=$node && die "$value" ;;
-    ray::start_node) ((value == 0)) || { NODE=$node && die "ray start ended with status $value"; } ;;
-    total_steps | total_samples | from_step | wandb_url | warning) event note "\"$kind\":$value" ;;
-  esac
-}
-
-# nodes::gather DEADLINE ANSWER NODE…: listen until each node has given ANSWER, or fail with the rest in LATE:
-# with status 1 if the step has ended, and 2 if time is up.
-nodes::gather() {
-  local node status=0
-  LATE=()
-  for node in "${@:3}"; do
-    while [[ -z ${ANSWERS[$2 $node]:-} ]] && ((status == 0)); do
-      nodes::listen || status=1
-      ((status || SECONDS < $1)) || status=2
-    done
-    [[ -n ${ANSWERS[$2 $node]:-} ]] || LATE+=("$node")
+# Have the supervisor run this phase, and relay messages until it says that the phase is done.
+nodes::supervise() {
+  local line node kind text silent=0
+  if [[ $PHASE != ray ]]; then nodes::send @batch phase "$PHASE"; fi
+  while IFS= read -r -u "$FROM_NODES" line; do
+    if [[ -z $line ]]; then
+      nodes::check_silence $((++silent))
+    elif [[ $line != *'@rlslurm '* ]]; then
+      printf '%s\n' "$line" >&2 || true
+    else
+      read -r node kind text <<<"${line#*@rlslurm }"
+      case $kind in
+        done) return 0 ;;
+        alive) silent=0 HAS_SUPERVISOR=true ;;
+        log) log "$text" ;;
+        late) CLOSING_SECONDS=5 ;;
+        retry) NO_RETRY=$text ;;
+        verdict) nodes::obey "$text" ;;
+        stopped) run::interrupt TERM ;;
+        lost) NODE=$node && die "$text" ;;
+        *) nodes::send "$node" "$kind" "$text" ;;
+      esac
+    fi
   done
-  ((${#LATE[@]} == 0)) || return "$status"
+  NODE=${NODES[0]} CLOSING_SECONDS=5
+  [[ $HAS_SUPERVISOR == true ]] || die "the node did not answer before its step ended; the lines above say why"
+  die "the step that held Ray has ended; the lines above say why"
+}
+
+# nodes::check_silence SECONDS. The supervisor sends a heartbeat every ten seconds.
+nodes::check_silence() {
+  if [[ $HAS_SUPERVISOR == false ]] && (($1 >= SITE_RAY_TIMEOUT)); then
+    NODE=${NODES[0]} CLOSING_SECONDS=5
+    die "the node did not answer within $SITE_RAY_TIMEOUT s (ray.timeout)"
+  elif [[ $HAS_SUPERVISOR == true ]] && (($1 >= SITE_HEARTBEAT_TIMEOUT)); then
+    NODE=${NODES[0]} CLOSING_SECONDS=5 FAULT=node
+    log "$NODE no longer answers"
+    die "the supervisor has been silent for $SITE_HEARTBEAT_TIMEOUT s"
+  fi
+}
+
+# nodes::obey "STATUS FAULT NODES MESSAGE": end the attempt as the supervisor has decided.
+nodes::obey() {
+  local status message
+  read -r status FAULT NODE message <<<"$1"
+  NODE=${NODE//,/ }
+  [[ $FAULT == deadline ]] || die "$message" "$status"
+  log "$message"
+  nodes::stop
+  exit 0
 }
 
 nodes::stop() {
-  nodes::call all stop
+  nodes::send @batch stop
   nodes::close
 }
 
 nodes::close() {
-  local status=0
   [[ -n $TO_NODES ]] || return 0
   exec {TO_NODES}>&-
   TO_NODES=
-  timeout "$((${#LATE[@]} ? 5 : 20))" sed '/@rlslurm /d; /^$/d' <&"$FROM_NODES" >&2 || status=$?
-  ((status == 0)) || log "a node is slow to stop; the scheduler will end it"
+  if ! timeout "$CLOSING_SECONDS" sed '/@rlslurm /d; /^$/d' <&"$FROM_NODES" >&2; then
+    log "a node is slow to stop; the scheduler will end it"
+  fi
 }

@@ -1,10 +1,5 @@
-# ---- Steps: a function of this script, run on nodes, inside the image. Functions and settings
-# travel in the environment, so that no node waits for a file to appear on shared storage.
-share() { SHARED+=("$@"); }
-
-# optional FUNCTION: call it, if this script has it.
-optional() { if declare -F "$1" >/dev/null; then "$1"; fi; }
-
+# ---- Slurm steps: a function of this script, run on nodes, inside the image. Functions and settings travel in the
+# environment, so that no node waits for a file to appear on shared storage.
 # step::run head|all FUNCTION [ARG…]
 step::run() {
   STEP_DIR=$SITE_TMP/rl-$(od -An -N3 -tx1 /dev/urandom | tr -d ' ') STEP_NODES=$1
@@ -14,15 +9,21 @@ step::run() {
   step::launch "$1" step::enter "${@:2}"
 }
 
-# step::launch head|all FUNCTION [ARG…]: the same outside the image, unless SRUN_FLAGS name one.
+# step::launch head|all|join FUNCTION [ARG…]: the same outside the image, unless SRUN_FLAGS name one.
 step::launch() {
+  local parts i
   # shellcheck disable=SC2016 # The step's own shell expands this.
-  STEP_SHELL=(bash -c 'set -euo pipefail; eval "$RLSLURM_CODE"; "$@"' rlslurm)
-  # In two variables, since one holds 128 KB at most.
-  RLSLURM_CODE=$(declare -p SHARED STEP_SHELL STEP_DIR STEP_NODES "${SHARED[@]}" 2>/dev/null || true
-    unset -f programs::write && declare -f) RLSLURM_PROGRAMS=$(declare -f programs::write) \
-    scheduler::launch "$1" "${STEP_SHELL[@]}" "${@:2}"
+  STEP_SHELL=(bash -c 'set -euo pipefail; declare +x STEP_CODE="$(printenv "${!RLSLURM_CODE_@}" | base64 -d)"
+    eval "$STEP_CODE"; "$@"' rlslurm)
+  # Linux limits each variable to 128 KB.
+  # shellcheck disable=SC2207
+  parts=($({ step::settings && declare -f; } | base64 -w 100000))
+  ((${#parts[@]} <= 10)) || die "the script and its arguments have more than 750 KB together"
+  for i in {0..9}; do local -x "RLSLURM_CODE_$i=${parts[i]:-}"; done
+  scheduler::launch "$1" "${STEP_SHELL[@]}" "${@:2}"
 }
+
+step::settings() { declare -p SHARED STEP_SHELL STEP_DIR STEP_NODES "${SHARED[@]}" 2>/dev/null || true; }
 
 step::enter() {
   scheduler::identify
@@ -35,8 +36,8 @@ step::main() {
   mkdir -m 700 "$STEP_DIR" || die "cannot create $STEP_DIR; set node.tmp to a local directory"
   trap step::clean EXIT
   trap 'exit 143' TERM HUP INT
-  (cd "$STEP_DIR" && eval "$RLSLURM_PROGRAMS" && programs::write)
-  export -n RLSLURM_PROGRAMS
+  unset "${!RLSLURM_CODE_@}"
+  (cd "$STEP_DIR" && files::write)
   ulimit -Sn "$(ulimit -Hn)" -Su "$(ulimit -Hu)" || true
   # Variables are set here, not in the batch script, where an image's own values would beat them.
   export RLSLURM_STEP=$STEP_DIR TMPDIR=$STEP_DIR PYTHONUNBUFFERED=1 RUN_DIR
@@ -51,12 +52,26 @@ step::main() {
   runtime::activate
   eval "$(printf '%s\n' "${IMAGE_ACTIVATE[@]}")"
   scheduler::activate
-  ((${#JOB_ENV[@]} == 0)) || export "${JOB_ENV[@]}"
-  [[ ! -d $STEP_DIR/plugins ]] || export PYTHONPATH=$STEP_DIR/plugins${PYTHONPATH:+:$PYTHONPATH}
+  if ((${#JOB_ENV[@]})); then export "${JOB_ENV[@]}"; fi
+  if [[ -d $STEP_DIR/plugins ]]; then export PYTHONPATH=$STEP_DIR/plugins${PYTHONPATH:+:$PYTHONPATH}; fi
   set -u
-  optional packages::activate
-  optional code::activate
+  packages::activate
+  code::activate
+  share NODE RANK NODE_INTERFACE
+  step::save
   "${@:3}"
+}
+
+# Leave the settings for the Python programs, and the functions for those that call back into bash.
+step::save() {
+  local name all words
+  for name in "${SHARED[@]}" STEP_DIR; do
+    all="${name}[@]"
+    words=("${!all}")
+    printf '%s\0' "$name" "${#words[@]}" "${words[@]}"
+  done >"$STEP_DIR/settings"
+  unset -f files::write
+  { step::settings && declare -f; } >"$STEP_DIR/functions"
 }
 
 step::clean() {
@@ -68,4 +83,5 @@ step::clean() {
   rm -rf "$STEP_DIR"
 }
 
-program() { python3 "$STEP_DIR/programs/$1" "${@:2}"; }
+# program MODULE [ARG…]: call the `main` of one of the Python modules at the end of this script.
+program() { python3 "$STEP_DIR/lib" "$@"; }

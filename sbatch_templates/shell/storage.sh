@@ -1,5 +1,4 @@
 # ---- Where things are kept, and whether every node can reach them.
-#: needs = access
 storage::name() {
   local name text
   : "${DATA_DIR:=$SITE_ROOT/data}" "${MODEL_DIR:=$SITE_ROOT/models}" "${CONTAINER_DIR:=$SITE_ROOT/images}"

@@ -1,15 +1,51 @@
 # ---- Task: say where the image, the data and the model are, or will be. It builds and creates nothing.
-# shellcheck disable=SC2317,SC2329 # These functions replace the job's own.
-main() {
-  PHASE=locate NODE=$HOSTNAME JOB_ID=0 SUBMIT_DIR=$PWD MOUNTS=() RUN_ARGS=("$@")
+# Each answer is a kind and a text, both ended by NUL.
+task::locate() {
+  PHASE=locate NODE=$HOSTNAME JOB_ID=0 SUBMIT_DIR=$PWD MOUNTS=() RUN_ARGS=("$@") RUN_RESTARTS=0
   storage::name
-  log() { :; }
-  die() { printf 'error\0%s\0' "$1" && exit; }
-  declare -F storage::trust >/dev/null || storage::trust() { :; } # The scripts of 0.1 have none.
-  cache::ensure() { printf 'entry\0%s\0' "$1" && storage::trust "$1"; }
-  (die() { printf 'conflict\0%s\0' "$1" && exit; } && optional experiment::check)
-  (storage::trust "${MOUNTS[@]}" "$MODEL_DIR/huggingface" ${JOB_CODE:+"$CHECKPOINT_DIR/code"})
-  (runtime::prepare && printf 'image\0%s\0entry\0%s\0' "${IMAGE:-}" "$(optional ray::mark)" && optional runtime::mounts)
-  ! declare -F data::ensure >/dev/null || (data::ensure && printf 'data\0%s\0' "$DATA_PATH" && optional runtime::mounts)
-  ! declare -F model::ensure >/dev/null || (model::ensure && printf 'model\0%s\0' "$MODEL_PATH" && optional runtime::mounts)
+  locate::ask conflict experiment::check
+  locate::ask error storage::trust "${MOUNTS[@]}" "$MODEL_DIR/huggingface" ${JOB_CODE:+"$CHECKPOINT_DIR/code"}
+  locate::ask error locate::image
+  if [[ -n $JOB_DATA || ${#EVAL_DATA[@]} != 0 ]]; then locate::ask error locate::input data DATA_PATH; fi
+  if [[ -n $JOB_MODEL ]]; then locate::ask error locate::input model MODEL_PATH; fi
+}
+
+locate::answer() { printf '%s\0%s\0' "$1" "$2"; }
+
+# locate::ask KIND COMMAND…: if the command dies, answer with its problem and any fix, and go on.
+locate::ask() {
+  local -r kind=$1
+  (
+    FAILURE='' FIX='' IS_MISSING=false
+    trap 'locate::report "$kind"' EXIT
+    "${@:2}"
+  ) 2>/dev/null || true
+}
+
+locate::report() {
+  [[ -n $FAILURE ]] || return 0
+  locate::answer "$1" "${FAILURE%"; $FIX"}"
+  locate::answer "$1-fix" "$FIX"
+  if [[ $IS_MISSING == true ]]; then locate::answer absent "$FAILURE"; fi
+}
+
+locate::image() {
+  phase::image
+  locate::answer image "$IMAGE"
+  locate::answer entry "$(ray::mark)"
+  runtime::mounts
+}
+
+locate::input() {
+  "phase::$1"
+  locate::answer "$1" "${!2:-}"
+  runtime::mounts
+}
+
+# Task: run a command on this host with the job's own code, for `rlslurm preview`.
+task::preview() {
+  PHASE=preview NODE=$HOSTNAME SUBMIT_DIR=$PWD
+  code::begin
+  code::activate
+  exec "$@"
 }

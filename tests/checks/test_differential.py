@@ -17,7 +17,7 @@ from rlslurm.checks.verl_rules import RULES
 from rlslurm.config.settings import Request
 from rlslurm.runs.inputs import Inputs
 from rlslurm.script.plan import make_plan
-from rlslurm.workloads import verl_config
+from rlslurm.workloads.verl import config as verl_config
 from tests import tiny_model, verl_versions
 from tests.support import ROOT, write
 

@@ -10,7 +10,7 @@ from rlslurm import api, assets
 from rlslurm.config import layers, overrides, secrets
 from rlslurm.config.lookup import JOB, SITE
 from rlslurm.errors import InputError
-from rlslurm.workloads import verl_config
+from rlslurm.workloads.verl import config as verl_config
 from tests.support import ROOT, cli, write
 
 VALUE = "hunter2"

@@ -9,7 +9,7 @@ import pytest
 from rlslurm.runs import launch, resuming, status
 from rlslurm.runs.directory import Run
 from rlslurm.script import tasks
-from rlslurm.workloads.verl_config import ACTOR, ROLLOUT
+from rlslurm.workloads.verl.config import ACTOR, ROLLOUT
 from tests.support import cli, write
 
 SUBMIT = ("submit", "--site", "sunk", "grpo-qwen3-8b", "--no-check", "--json", "--set", "prepare.where=inline")

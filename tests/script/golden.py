@@ -1,13 +1,13 @@
 """The golden scripts, one for each built-in site and each job that it offers. Run this module to write them again.
 
-Shell files and programs go into a script verbatim, so a golden file names them in place of repeating them.
+A golden file has the top alone. The example has a runner too.
 """
 
 from rlslurm import assets
 from rlslurm.config import layers
 from rlslurm.config.settings import Request
-from rlslurm.script import header
 from rlslurm.script.plan import make_plan
+from rlslurm.script.read import Script
 from rlslurm.script.render import render
 from tests.support import ROOT
 
@@ -20,14 +20,7 @@ OFFERED = [(site, job) for site, job in PAIRS if site in layers.read(assets.JOBS
 
 
 def abridged(site, job):
-    plan = make_plan(Request(site, job))
-    text = header.unsealed(render(plan))
-    for part in plan.parts:
-        assert text.count(f"\n{part.text}\n") == 1
-        text = text.replace(f"\n{part.text}\n", f"<{part.name}.sh>\n")
-    for path, program in plan.programs.items():
-        text = text.replace(f"\n{program}\nPYTHON\n", f" <{path}>\n")
-    return text
+    return Script(Script(render(make_plan(Request(site, job)))).unsealed).top
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from rlslurm.errors import InputError
 from rlslurm.script import parts
 from rlslurm.script.plan import make_plan
 from rlslurm.workloads import rlinf
-from rlslurm.workloads.rlinf_sizes import BATCH, CHUNK, ENVS, EPOCHS, EVAL_ENVS, GROUP, MICRO, STEPS
+from rlslurm.workloads.rlinf.sizes import BATCH, CHUNK, ENVS, EPOCHS, EVAL_ENVS, GROUP, MICRO, STEPS
 from tests.support import cli, write
 
 

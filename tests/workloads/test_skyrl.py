@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from rlslurm.config.settings import Request, resolve
 from rlslurm.errors import InputError
 from rlslurm.workloads import skyrl
-from rlslurm.workloads.skyrl_layout import COLOCATE, ENGINES, LOCAL, NODES, PER_NODE, WIDTHS
+from rlslurm.workloads.skyrl.layout import COLOCATE, ENGINES, LOCAL, NODES, PER_NODE, WIDTHS
 from tests.support import ROOT, cli, write
 
 TENSOR, PIPELINE, _ = WIDTHS

@@ -1,0 +1,150 @@
+"""The phase `train`: the watchdog, the deadline, and the verdict on the trainer's end."""
+
+import contextlib
+import json
+
+from rlslurm.runner.job import Failure, Job
+from rlslurm.runner.nodes import Nodes, Verdict
+from rlslurm.runner.retry import Requeues
+from rlslurm.runner.trainer import Trainer
+
+LEAST_STEP_TIMEOUT, SLOWEST_STEP_FACTOR = 1800, 3
+STACK_SECONDS, PING_SECONDS = 90, 15
+LAST_SECONDS = 10
+"""This long before the time limit, the job is requeued whatever the trainer is doing."""
+LEAVING_SECONDS = 15
+"""After its last save, a trainer has this long to leave by itself, and W&B to send the step."""
+_NOTES = ("total_steps", "total_samples", "from_step", "wandb_url", "warning")
+
+
+class Training:
+    def __init__(self, job: Job, nodes: Nodes, trainer: Trainer) -> None:
+        self.job, self.nodes, self.link, self.trainer = job, nodes, nodes.link, trainer
+        self.requeues, self.deadline = Requeues(job), job.deadline
+        self.from_step: int | None = None
+        self.step: int | None = None
+        self.stepped_at = self.longest_step = 0.0
+        self.asked_to_save = False
+        self.leave_at: float | None = None
+
+    def saved_step(self) -> int:
+        with contextlib.suppress(OSError):  # Writing to the folder drops NFS's cached answer that a file is missing.
+            (self.job.run_dir / ".probe").touch()
+            (self.job.run_dir / ".probe").unlink()
+        return self.trainer.saved_step()
+
+    def made_progress(self) -> bool:
+        return self.from_step is not None and self.saved_step() > self.from_step
+
+    def report_retry(self) -> None:
+        """Tell the batch script whether a fault may be retried, which it must know even if this node is lost."""
+        self.link.tell("retry", self.requeues.after_fault(self.made_progress()))
+
+    def is_done(self) -> bool:
+        total = self.job.announced("total_steps")
+        return total is not None and self.saved_step() >= total
+
+    def run(self) -> None:
+        if self.job.number("RUN_RESTARTS") and self.is_done():
+            return
+        self.from_step, self.stepped_at = self.saved_step(), self.link.now()
+        self.link.order("train")
+        while not self.nodes.said("train"):
+            self.listen()
+            if not self.nodes.said("train"):
+                self.watch_progress()
+                self.watch_deadline()
+        self.judge(int(self.nodes.said("train")))
+
+    def listen(self) -> None:
+        if not (message := self.nodes.listen()):
+            return
+        if message.kind in _NOTES:
+            self.job.note(message.kind, json.loads(message.text))
+        if message.kind == "from_step":
+            self.from_step = int(message.text)
+        if message.kind == "step":
+            now = self.link.now()
+            self.longest_step = max(self.longest_step, now - self.stepped_at)
+            self.step, self.stepped_at = int(message.text), now
+            if self.nodes.said("saving") and self.leave_at is None:  # A step is logged after its save.
+                self.leave_at = now + LEAVING_SECONDS
+            self.report_retry()
+
+    def step_timeout(self) -> int:
+        """How long the trainer may go without logging a training step; 0 for no limit."""
+        if (self.step or 0) <= (self.from_step or 0):
+            return self.job.number("JOB_FIRST_STEP_TIMEOUT") or 0
+        given = self.job.number("JOB_STEP_TIMEOUT")
+        return max(int(SLOWEST_STEP_FACTOR * self.longest_step), LEAST_STEP_TIMEOUT) if given is None else given
+
+    def watch_progress(self) -> None:
+        limit = self.step_timeout()
+        if limit and self.link.now() - self.stepped_at >= limit:
+            late = self.nodes.ask("stacks", STACK_SECONDS)
+            folder = self.job.run_dir / f"stacks/attempt-{self.job.attempt}"
+            message = f"silent-hang: no progress for {limit} s; stacks are in {folder}"
+            raise Verdict(message, late, "node" if late else "transient")
+
+    def watch_deadline(self) -> None:
+        if self.deadline is None:
+            return
+        now = self.link.now()
+        next_step = max(self.longest_step, now - self.stepped_at)
+        if not self.asked_to_save and now + next_step + self.job.save_seconds >= self.deadline:
+            self.asked_to_save = True
+            self.link.order("save")
+        if now + LAST_SECONDS >= self.deadline or (self.leave_at is not None and now >= self.leave_at):
+            if self.is_done():  # Only the last validation is left, and a requeue would not repeat it.
+                self.deadline = None
+                return
+            lost_only_step = self.step == (self.from_step or 0) + 1 and not self.made_progress()
+            self.requeue(will_progress=lost_only_step and self.trainer.save_every_step())
+
+    def requeue(self, will_progress: bool = False) -> None:
+        """End the attempt for a requeue; or return, and let the trainer use what time is left."""
+        self.deadline = None
+        if refusal := self.requeues.at_deadline(will_progress or self.made_progress()):
+            self.link.tell("log", f"not retrying: {refusal}")
+            return
+        raise Verdict(f"stopping before the time limit, with step {self.saved_step()} saved", (), "deadline", 0)
+
+    def failure(self, message: str, status: int = 1) -> Verdict:
+        """The verdict on a trainer that has failed: whether the cause may pass, and on which node it lies."""
+        if late := self.nodes.ask("ping", PING_SECONDS):
+            self.link.tell("log", f"{' '.join(late)} no longer answers")
+            return Verdict(message, late, "node", status)
+        fault, _, address = self.nodes.said("fault").partition(" ")
+        blamed = [name for name in self.nodes.names if self.nodes.said("hello", name).startswith(f"{address}:")]
+        return Verdict(message, blamed[-1:], fault or "none", status)
+
+    def judge(self, status: int) -> None:
+        """Trainers can exit with status 0 and leave steps to do."""
+        if status:
+            raise self.failure(f"the trainer exited with status {status}", status)
+        saved, total = self.saved_step(), int(self.nodes.said("total_steps") or 0)
+        reached, reports_steps = max(self.step or 0, saved), self.job.flag("JOB_REPORTS_STEPS")
+        # A fully asynchronous trainer ends with its samples. It loses some to a restart or a full queue.
+        if self.nodes.said("sampled_all"):
+            if not reached:
+                raise Verdict("the samples ran out before the first training step; raise rollout.total_rollout_steps")
+            if reached < total:
+                made = f"those that reached the trainer made {reached} of {total} steps"
+                self.link.tell("log", f"every sample was generated; {made}")
+            return
+        # A wrapper script can hide that the trainer crashed as it began.
+        if reports_steps and self.nodes.said("crashed") and self.step is None and not total and saved == self.from_step:
+            raise Verdict("the trainer printed an error, and exited with status 0 before it logged a training step")
+        was_stopping = self.asked_to_save or self.leave_at is not None
+        if was_stopping and reached < total:
+            self.requeue()
+        # Ray can drop an actor's last line. Without checkpoints, nothing else would tell of that step.
+        if self.step is not None and not was_stopping and not saved:
+            reached += 1
+        if reports_steps and reached < total:
+            where = f"at step {reached} of {total}"
+            raise self.failure(f"the trainer exited with status 0 {where}; its epochs may have run out")
+        try:
+            self.trainer.check_result()
+        except Failure as failure:
+            raise Verdict(str(failure)) from None

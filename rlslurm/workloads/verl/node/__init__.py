@@ -1,0 +1,163 @@
+"""verl on the nodes: its variables, and the overrides that only the running job can know."""
+
+import contextlib
+import os
+import re
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+from rlslurm.runner import hydra, trainer
+from rlslurm.runner.job import Failure, log, put_on_python_path
+
+COMMAND = ["python3", "-m", "verl.trainer.main_ppo"]
+_HERE = Path(__file__).parent
+
+
+class Trainer(trainer.Trainer):
+    settings = {
+        "VERL_EXAMPLE": [],
+        "VERL_KEYS": "",
+        "VERL_FORK": False,
+        "VERL_REWARD_KEYS": [],
+        "VERL_REWARD_SETTINGS": [],
+    }
+    override_keys = {
+        "JOB_NODES": "trainer.nnodes",
+        "SITE_DEVICES": "trainer.n_gpus_per_node",
+        "JOB_TOTAL_STEPS": "trainer.total_training_steps",
+    }
+    model_key = "actor_rollout_ref.model.path"
+    data_keys = ("data.train_files", "data.val_files")
+    tag_variable, argument_variable = "VERL_TAG", "VERL_VERSION"
+    plugins = ("shaped_reward",)
+
+    def activate(self) -> None:
+        super().activate()
+        job = self.job
+        self.let_actors_choose_devices()
+        put_on_python_path(_HERE / "plugins")
+        if job.text("EVAL_DATA_PATH") or '"label":' in job.text("JOB_DATA_RECIPE"):  # It has named validation sets.
+            put_on_python_path(_HERE / "scorer")
+        # verl empties this file whenever it starts.
+        os.environ["VERL_FILE_LOGGER_PATH"] = f"{job.run_dir}/metrics/attempt-{job.attempt}.jsonl"
+        # Near this time, the trainers before V1 save after every step. With its MLP_ twin, they never save their first.
+        if job.deadline:
+            os.environ["SAGEMAKER_CURRENT_CAPACITY_BLOCK_EXPIRATION_TIMESTAMP"] = str(job.deadline)
+
+    def started_by(self) -> list[str]:
+        """The last job that started the trainer, and the run's W&B id."""
+        with contextlib.suppress(OSError):
+            return [*(self.job.run_dir / ".started-by").read_text().split(), "", ""][:2]
+        return ["", ""]
+
+    def wandb_id(self) -> str:
+        """W&B ignores steps that it has had, so a run that goes back gets a new id."""
+        job, (last_job, last_id) = self.job, self.started_by()
+        names_start = re.search(r"trainer\.resume_(mode=[dr]|from_path=)", " ".join(job.words("RUN_ARGS")))
+        if last_job != job.id and names_start and job.flag("RUN_HAS_TRAINED"):
+            return f"{job.text('RUN_ID')}-{job.attempt}"
+        return last_id or job.text("RUN_ID")
+
+    def example(self) -> Path:
+        from rlslurm.workloads.verl.node import example
+
+        job = self.job
+        checkout = job.words("CODE")[-1:] if job.flag("VERL_FORK") else []
+        return example.find("".join(checkout) or job.text("IMAGE_SOURCE"), job.words("VERL_EXAMPLE"))
+
+    def check_image(self) -> None:
+        job = self.job
+        if job.words("VERL_EXAMPLE"):
+            self.example()
+        if job.text("VERL_KEYS"):  # rlslurm ships no keys for this verl. Training does not need them.
+            name = ".".join(filter(None, (os.path.basename(job.text("IMAGE")), job.text("VERL_KEYS"))))
+            if subprocess.call(job.program("workloads.verl.node.keys", Path(job.text("CONTAINER_DIR"), name))):
+                log("could not record verl's keys")
+
+    def present_step(self) -> int:
+        from rlslurm.workloads.verl.node import checkpoints
+
+        return checkpoints.present_step(self.job.run_dir)
+
+    def save_every_step(self) -> bool:
+        """verl learns how long a step takes only after it has chosen not to save the first."""
+        job = self.job
+        every = hydra.given(job.words("JOB_OVERRIDES") + job.words("RUN_ARGS"), "trainer.save_freq")
+        if not every.isdecimal() or int(every) <= 1:
+            return False
+        try:
+            (job.run_dir / f".save-all-{job.id}").mkdir()
+        except OSError:
+            return False
+        log("the time limit holds only one training step, and it was not saved: trying again with trainer.save_freq=1")
+        return True
+
+    def locations(self) -> list[str]:
+        """The overrides that say where things are. The job's own come after them, and so win."""
+        job = self.job
+        paths = {
+            "trainer.default_local_dir": job.run_dir,
+            "hydra.run.dir": job.run_dir / f"hydra/attempt-{job.attempt}",
+        }
+        if job.text("MODEL_PATH"):
+            paths[self.model_key] = Path(job.text("MODEL_PATH"))
+        if data := job.text("DATA_PATH"):
+            paths |= {"data.train_files": Path(data, "train.parquet"), "data.val_files": Path(data, "test.parquet")}
+        words = [f"{key}={hydra.quoted(path)}" for key, path in paths.items()]
+        for key in job.words("VERL_REWARD_KEYS"):  # Each key under which this verl may look for a reward function.
+            words.append(f"++{key}.path={hydra.quoted(job.text('CODE'))}")
+            words += [f"++{key}.{setting}" for setting in job.words("VERL_REWARD_SETTINGS")]
+        return words
+
+    def going_on(self) -> list[str]:
+        """The overrides for a run that has a checkpoint of its own, which the tracker file now names."""
+        words = ["++trainer.resume_mode=auto"]
+        if (steps := self.job.announced("total_steps")) is not None:
+            # verl 0.7 skips an epoch when it resumes at the end of one, so the steps alone are to end the run.
+            words += [f"++trainer.total_training_steps={steps}", f"++trainer.total_epochs={steps + 1}"]
+            # The fully asynchronous trainer is ended by its samples instead.
+            if (samples := self.job.announced("total_samples")) is not None:
+                words += [f"++rollout.total_rollout_steps={samples}", f"++trainer.total_epochs={samples + 1}"]
+        return words
+
+    def command(self, typed: Sequence[str] = ()) -> trainer.Command:
+        from rlslurm.workloads.verl.node import checkpoints, given_files
+
+        job, parent = self.job, self.job.text("JOB_PARENT_RUN")
+        own, arguments = job.words("JOB_OVERRIDES"), job.words("RUN_ARGS")
+        if job.text("EVAL_DATA_PATH"):
+            arguments.append(f"data.val_files={hydra.quoted(job.text('EVAL_DATA_PATH') + '/test.parquet')}")
+        given, folder = [*own, *arguments, *typed], Path(parent or job.run_dir, "inputs/files")
+        copies = given_files.overrides(folder, not parent, given, self.data_keys)
+        # An argument of the job that names a starting point counts only the first time that the job trains.
+        old = own + arguments if self.started_by()[0] == job.id else own
+        start, went_back = checkpoints.begin(job.run_dir, old, given[len(old) :], again=job.text("PHASE") == "shell")
+        if went_back:
+            job.note("back_to", start.own)
+        wandb_id = self.wandb_id()
+        (job.run_dir / ".started-by").write_text(f"{job.id} {wandb_id}\n")
+
+        words = [*self.locations(), *given, *copies, *(self.going_on() if start.own else [])]
+        if job.deadline:
+            callback = f"++trainer.checkpoint_callback_class={hydra.quoted('verl_deadline.SaveThenLeave')}"
+            words = [callback, f"++trainer.esi_redundant_time={job.save_seconds}", *words]
+        if (job.run_dir / f".save-all-{job.id}").exists():
+            words.append("++trainer.save_freq=1")
+        if job.words("VERL_EXAMPLE"):
+            return trainer.Command(job.program("workloads.verl.node.example", self.example(), *words), start.step)
+        words = [*job.words("JOB_COMMAND"), *words]
+        # Another command, such as a wrapper script, may return while its work on Ray goes on.
+        is_stock = words[: len(COMMAND)] == COMMAND
+        return trainer.Command(words if is_stock else job.program("runner.ray_jobs", *words), start.step)
+
+    def check_result(self) -> None:
+        files = (self.job.run_dir / "metrics").iterdir()
+        if self.job.text("JOB_TASK") == "eval" and not any(b"val-core/" in file.read_bytes() for file in files):
+            raise Failure("verl ended without a validation score")
+
+    def merge(self, *arguments: str) -> None:
+        from rlslurm.workloads.verl.node.merge import merge
+
+        actor, backend, target = arguments
+        merge(Path(actor), backend, Path(target))

@@ -1,0 +1,174 @@
+"""Choose where verl starts, and make the run's directory agree."""
+
+import re
+import shutil
+import sys
+import zipfile
+from pathlib import Path
+from typing import NamedTuple
+
+from rlslurm.runner.hydra import given
+from rlslurm.runner.job import Failure
+from rlslurm.runner.trainer import TRACKER, inherited_step
+
+MODE, PATH = "trainer.resume_mode", "trainer.resume_from_path"
+
+
+class Start(NamedTuple):
+    own: int
+    """The step of the run's checkpoint that verl loads; 0 if it loads none of them."""
+    step: int
+    goes_back: bool
+    displaced: list[int]
+    """The later checkpoints, which verl would overwrite or mix with its new ones."""
+
+
+def folders(run: Path) -> list[int]:
+    names = (folder.name.removeprefix("global_step_") for folder in run.glob("global_step_*"))
+    return sorted(int(name) for name in names if re.fullmatch("[1-9][0-9]*", name))
+
+
+def has_all_files(folder: Path) -> bool:
+    """verl writes data.pt after the shards. FSDP's shards say in their names how many there must be."""
+    shards = [
+        shard.name.partition("_rank_")[0] + shard.parent.name for shard in folder.glob("*/*_world_size_*_rank_*.pt")
+    ]
+    complete = all(re.search(rf"_world_size_{shards.count(kind)}\D", kind) for kind in set(shards))
+    if not shards and (folder / "actor/fsdp_config.json").exists():
+        return False
+    return complete and any(folder.glob("actor/*")) and (folder / "data.pt").is_file()
+
+
+def is_readable(folder: Path) -> bool:
+    """torch's files are zip archives, whose index is written last. So is the metadata of Megatron's shards."""
+    ended = all(any(shard.parent.glob("*metadata*")) for shard in folder.glob("**/*.distcp"))
+    return ended and all(map(zipfile.is_zipfile, folder.glob("**/*.pt")))
+
+
+def tracked(run: Path) -> int | None:
+    try:
+        return int((run / TRACKER).read_text())
+    except (OSError, ValueError):  # A kill can leave it empty.
+        return None
+
+
+def saved_steps(run: Path) -> list[int]:
+    """verl writes its tracker last, so a later folder may be half written."""
+    latest = tracked(run)
+    steps = [step for step in folders(run) if latest is None or step <= latest]
+    return [step for step in steps if has_all_files(run / f"global_step_{step}")]
+
+
+def present_step(run: Path) -> int:
+    """The highest step that verl could be told to load. It can do without the data.pt of the one that it tracks."""
+    marks = {step: ["data.pt", *["actor"] * (tracked(run) in (None, step))] for step in folders(run)}
+    return max((n for n in marks if any((run / f"global_step_{n}" / mark).exists() for mark in marks[n])), default=0)
+
+
+def found_before(run: Path) -> int:
+    """Checkpoints up to this step were in the folder before the run was."""
+    if (recorded := inherited_step(run)) is not None:
+        return recorded
+    made = (run / "run.json").stat().st_mtime if (run / "run.json").exists() else float("inf")
+    return max((n for n in folders(run) if (run / f"global_step_{n}").lstat().st_mtime < made), default=0)
+
+
+def named(run: Path, text: str, home: Path, look_inside: bool) -> tuple[int, int]:
+    """The checkpoint's step if it is the run's own, or else 0; and its step."""
+    folder = home / text.replace("${trainer.default_local_dir}", str(run))
+    if not (match := re.search(r"global_step_(\d+)$", folder.name)):
+        raise Failure(f"{PATH} must name a global_step_N folder")
+    if folder.resolve() == (run / match[0]).resolve():
+        if not has_all_files(folder) or (look_inside and not is_readable(folder)):
+            raise Failure(f"{match[0]} is not a whole checkpoint", f"take one of the steps {saved_steps(run)}")
+        return int(match[1]), int(match[1])
+    if look_inside and folders(run) and not any(folder.glob("actor/*")):
+        raise Failure(f"the checkpoint {folder}/actor does not exist")
+    return 0, int(match[1])
+
+
+def choose(run: Path, words: list[str], new: list[str], home: Path, look_inside: bool = True) -> Start:
+    """Once a run has a checkpoint of its own making, only a new override takes it anywhere else."""
+    steps, found, mode = saved_steps(run), found_before(run), given(words + new, MODE)
+    while look_inside and steps and not is_readable(run / f"global_step_{steps[-1]}"):
+        steps.pop()
+    own = step = max(steps, default=0)
+    if given(new, PATH) and mode != "resume_path":
+        raise Failure(f"verl would ignore {PATH}", f"add {MODE}=resume_path")
+    asked = mode in ("disable", "resume_path") and bool(given(new, MODE) or given(new, PATH))
+    if mode == "disable" and (asked or own <= found):
+        own = step = 0
+    elif mode == "resume_path" and (asked or own <= found):
+        own, step = named(run, given(words + new, PATH), home, look_inside)
+    # Only a save that was cut short may be overwritten. verl itself can load a checkpoint without its data.pt.
+    last = max(found, tracked(run) or 0)
+    later = [n for n in folders(run) if n > own and (asked or n <= last or (run / f"global_step_{n}/data.pt").exists())]
+    if others := [n for n in later if n <= found]:
+        raise Failure(
+            f"starting from step {step} would replace global_step_{others[-1]}, which this run did not make",
+            f"start a run in another folder, with {MODE}=resume_path and {PATH}",
+        )
+    return Start(own, step, asked, later)
+
+
+def set_aside(run: Path, start: Start, again: bool) -> bool:
+    """Move all that came after the starting point to a folder in abandoned/, and say whether there was any."""
+    cuts = {}
+    for file in run.glob("metrics/attempt-*") if start.goes_back or again else ():
+        with file.open("rb") as lines:
+            size = 0
+            for line in lines:
+                step = re.search(rb'^\S+ step:(\d+)|"step": ?(\d+)', line)
+                if not start.own or (step and int(step[1] or step[2]) > start.own):
+                    cuts[file] = size
+                    break
+                size += len(line)
+    merged = [folder / f"global_step_{n}" for folder in [run / "merged"] for n in folders(folder) if n > start.own]
+    moved = [run / f"global_step_{n}" for n in start.displaced] + (merged if start.goes_back else [])
+    if not (moved or cuts):
+        return False
+    aside = run / "abandoned" / f"{len(list(run.glob('abandoned/*'))) + 1}-after-step-{start.own}"
+    for path in (*moved, *cuts):
+        (target := aside / path.relative_to(run)).parent.mkdir(parents=True, exist_ok=True)
+        if path in cuts:
+            shutil.copy(path, target)
+            with path.open("r+b") as stream:
+                stream.truncate(cuts[path])
+        else:
+            path.rename(target)
+        print(f"set {path.relative_to(run)} aside after step {start.own}, in {aside}", file=sys.stderr)
+    return True
+
+
+def apply_retention(run: Path, words: list[str], step: int) -> None:
+    """verl forgets the checkpoints of earlier attempts, so they would pile up. One that the run went back to stays."""
+    forks, found = {path.name.rpartition("-")[2] for path in run.glob("abandoned/*")}, found_before(run)
+    steps = [n for n in saved_steps(run) if found < n <= step]
+    for role in ("actor", "critic"):
+        keep = given(words, key := f"trainer.max_{role}_ckpt_to_keep")
+        for old in steps[: -int(keep)] if keep.isdecimal() else []:
+            if str(old) not in forks and (folder := run / f"global_step_{old}" / role).is_dir():
+                print(f"deleting {folder}, as {key}={keep} asks", file=sys.stderr)
+                shutil.rmtree(folder, ignore_errors=True)
+
+
+def begin(run: Path, words: list[str], new: list[str], again: bool = False) -> tuple[Start, bool]:
+    """Give the starting point, and whether anything was set aside. Only the `new` overrides can ask to go back.
+
+    `again` is for an interactive job, where one attempt's files of metrics serve several starts.
+    """
+    start, latest = choose(run, words, new, Path.cwd()), tracked(run)
+    if latest and latest > start.own and not start.goes_back:
+        goal = f"global_step_{start.own}" if start.own else "the start"
+        print(f"checkpoint global_step_{latest} is not whole; going back to {goal}", file=sys.stderr)
+    if start.own and not start.goes_back and given(words, MODE) in ("disable", "resume_path"):
+        print(f"going on from the run's own step {start.own}, whatever {MODE} started it", file=sys.stderr)
+    # The tracker first, so that a kill at any later moment leaves the run at its new starting point.
+    if start.own != latest and (latest is not None or folders(run)):
+        (run / TRACKER).write_text(str(start.own))
+    went_back = set_aside(run, start, again)
+    if not start.own:
+        (run / TRACKER).unlink(missing_ok=True)
+    if not start.goes_back:
+        apply_retention(run, words, start.own)
+    return start, went_back

@@ -1,0 +1,7 @@
+# ---- The entry point. JOB_TASK names one of the tasks above, and is `train` unless rlslurm has set it.
+main() {
+  defaults
+  job
+  settings::complete
+  "task::$JOB_TASK" "$@"
+}
