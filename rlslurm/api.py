@@ -46,7 +46,7 @@ def order(
     idle_seconds: int | None = None,
     checked: bool = True,
     tell: Callable[[str], object] = _quiet,
-) -> launch.Order:
+) -> launch.RunToSubmit:
     """All of `submit` but the submission. It changes nothing."""
     wanted = launch.new_run(plan, name)
     launch.refuse_if_taken(wanted)

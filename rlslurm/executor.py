@@ -84,7 +84,7 @@ class RlslurmExecutor(submitit.SlurmExecutor):
         """Less than SlurmExecutor's, so that AutoExecutor takes this one only when asked to."""
         return min(super().affinity(), 1)
 
-    def _script(self, order: launch.Order) -> Path:
+    def _script(self, order: launch.RunToSubmit) -> Path:
         folder = submitit.core.utils.JobPaths.get_first_id_independent_folder(self.folder)
         folder.mkdir(parents=True, exist_ok=True)
         settings: dict[str, quoting.Value] = {

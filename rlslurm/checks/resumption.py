@@ -8,12 +8,12 @@ from rlslurm.checks.finding import Finding, soften
 from rlslurm.config import overrides
 from rlslurm.errors import InputError
 from rlslurm.runs import resuming
-from rlslurm.schedulers.base import Launch
+from rlslurm.schedulers.base import JobToSubmit
 from rlslurm.script.read import Script
 from rlslurm.script.render import render
 
 
-def check(run_dir: Path, launch: Launch, rendered: bool = False) -> list[Finding]:
+def check(run_dir: Path, launch: JobToSubmit, rendered: bool = False) -> list[Finding]:
     """What the job's arguments bring about, or everything if its script was `rendered` just now."""
     found = shards.devices(run_dir, launch.script, launch.args)
     if launch.options or rendered:

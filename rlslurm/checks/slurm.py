@@ -9,6 +9,7 @@ from rlslurm.checks.finding import Finding, Level
 from rlslurm.errors import SchedulerError
 from rlslurm.schedulers.slurm import call
 from rlslurm.script.plan import Plan
+from rlslurm.script.read import Script
 
 _SILENT = r"timed out|Unable to contact|connect failure|Zero Bytes|configuration source|temporarily un|Try again"
 # The first that matches: sbatch's words, the level, the kind of failure, and what to change.

@@ -19,7 +19,7 @@ HOLE = re.compile(r"\{(\w*)\}")
 Line = Annotated[str, Meta(max_length=300, pattern=r"\A[^\x00-\x1f]*\Z")]
 
 
-class Kind(Table, frozen=True):
+class FailureKind(Table, frozen=True):
     """One way to fail. docs/failures.md describes the keys."""
 
     stage: str = "Site"
@@ -66,7 +66,7 @@ class Wait(Table, frozen=True):
 
 
 class Signatures(Table, frozen=True):
-    kinds: dict[Annotated[str, Meta(pattern=r"\A[a-z0-9][a-z0-9-]*\Z")], Kind] = {}
+    kinds: dict[Annotated[str, Meta(pattern=r"\A[a-z0-9][a-z0-9-]*\Z")], FailureKind] = {}
     marks: Marks = Marks()
     waits: tuple[Wait, ...] = ()
 
@@ -117,7 +117,7 @@ def _extend(base: Signatures, file: Path) -> Signatures:
     given = layers.read(file).get("kinds", {})
     kinds = {}
     for name, new in more.kinds.items():
-        old = base.kinds.get(name, Kind())
+        old = base.kinds.get(name, FailureKind())
         changes = {key: getattr(new, key) for key in given[name]}
         changes |= {key: getattr(new, key) + getattr(old, key) for key in ("lines", "hints", "cleared_by")}
         kind = structs.replace(old, **changes)

@@ -2,7 +2,7 @@
 
 from itertools import groupby
 
-from rlslurm.config.signatures import HOLE, Kind, Signatures, built_in
+from rlslurm.config.signatures import HOLE, FailureKind, Signatures, built_in
 
 _HEAD = """\
 # Failures
@@ -88,7 +88,7 @@ def _cell(text: str) -> str:
     return HOLE.sub(lambda hole: f"the {hole[1]}", text).replace("|", "\\|").replace("*", "\\*").replace("\\*`", "*`")
 
 
-def _row(name: str, kind: Kind) -> str:
+def _row(name: str, kind: FailureKind) -> str:
     ways = [way for way, holds in (("prevented", kind.prevented), ("retried", kind.retry != "no")) if holds]
     how = " ".join(filter(None, (kind.prevented, kind.retried or _RETRIES.get(kind.retry)))) or "`why` names it."
     cells = (f"`{name}`", kind.summary, ", ".join(ways) or "explained", how, kind.fix)

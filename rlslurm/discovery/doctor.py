@@ -10,8 +10,8 @@ from rlslurm.config import secrets
 from rlslurm.config.schema import Job, Site
 from rlslurm.config.settings import Request, Settings, load_site
 from rlslurm.discovery import axes, claims, findings, survey
-from rlslurm.discovery.findings import Finding
-from rlslurm.discovery.survey import Question, Report
+from rlslurm.discovery.findings import Outcome
+from rlslurm.discovery.survey import ProbeRequest, Report
 from rlslurm.errors import InputError
 from rlslurm.schedulers import arrays
 from rlslurm.script import quoting
@@ -31,11 +31,11 @@ def _path(text: str, project: Path) -> Path:
     return project / os.path.expanduser(quoting.USER.sub(lambda _: getpass.getuser(), text))
 
 
-def _question(site: Site, project: Path, markers: dict[str, str]) -> Question:
+def _question(site: Site, project: Path, markers: dict[str, str]) -> ProbeRequest:
     vendor, container = axes.accelerators()[site.node.accelerator], site.container
     tool = axes.runtimes().get(container.runtime)
     python = f"{_path(container.venv, project)}/bin/python3" if container.venv else "python3"
-    return Question(
+    return ProbeRequest(
         modules=container.modules,
         commands={"runtime": [tool, *_VERSION.get(tool, ["--version"])] if tool else survey.has_ray(python)},
         devices={vendor.device_files: vendor.tool} if vendor.device_files else {},
@@ -52,7 +52,7 @@ def _options(name: str, site: Site, nodes: int) -> list[str]:
     return [word for word in words if word.partition("=")[0] not in _FOR_RUNS]
 
 
-def examine(name: str, nodes: int, wait: int, project: Path) -> tuple[list[Report], list[Finding]]:
+def examine(name: str, nodes: int, wait: int, project: Path) -> tuple[list[Report], list[Outcome]]:
     site = load_site(name, project)
     for variable, value in site.env.items():  # The probe gets the proxies on its command line.
         secrets.refuse(("env", variable), value, f"site {name}")
@@ -73,8 +73,8 @@ def examine(name: str, nodes: int, wait: int, project: Path) -> tuple[list[Repor
             elif not (folder and (reports := survey.by_submitit(question, options, folder, wait))):
                 # submitit needs this folder and this Python on the nodes. What is missing is just what to find out.
                 reports = survey.by_srun(question, for_srun, min(wait, survey.MAX_SRUN_WAIT))
-                extra = [Finding("runtime", "warning", "submitit's job gave no result, so the probe ran through srun")]
+                extra = [Outcome("runtime", "warning", "submitit's job gave no result, so the probe ran through srun")]
     if site.container.runtime == "pyxis" and not claims.has_pyxis():
         problem = "srun has no --container-image, so Pyxis is not installed"
-        extra.append(Finding("runtime", "error", problem, "container.runtime", "another runtime"))
+        extra.append(Outcome("runtime", "error", problem, "container.runtime", "another runtime"))
     return reports, findings.of(site, root, reports, extra)

@@ -14,7 +14,7 @@ from rlslurm.config.schema import Site
 from rlslurm.config.settings import load_site
 from rlslurm.discovery import axes, claims, survey
 from rlslurm.discovery.claims import Claims
-from rlslurm.discovery.survey import Question, Report
+from rlslurm.discovery.survey import ProbeRequest, Report
 from rlslurm.errors import SchedulerError
 
 
@@ -37,7 +37,7 @@ class Evidence:
     """Why there is no report."""
 
 
-def _probe(found: Claims, question: Question, roots: dict[str, Path], wait: int) -> Report:
+def _probe(found: Claims, question: ProbeRequest, roots: dict[str, Path], wait: int) -> Report:
     # One CPU and one device start sooner than a whole node, and see as much.
     offer = found.offers[0]
     options = {"partition": offer.partition, "account": found.account, "qos": found.qos}
@@ -63,7 +63,7 @@ def gather(cluster: str, partition: str | None, project: Path, wait: int | None)
         for site in (Site(), *bases.values())
         for url in (axes.hub_url(site), *axes.image_urls(site))
     }
-    question = Question(
+    question = ProbeRequest(
         tools=[*axes.runtimes().values(), *(vendor.tool for vendor in vendors)],
         commands={"ray": survey.has_ray(f"{sys.prefix}/bin/python3")},
         devices={vendor.device_files: vendor.tool for vendor in vendors},

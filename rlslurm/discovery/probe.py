@@ -94,7 +94,7 @@ def reach(urls: list[str]) -> dict[str, str]:
 
 
 def look(question: dict[str, Any]) -> dict[str, Any]:
-    """Answer a survey.Question with a survey.Report, both as plain data."""
+    """Answer a survey.ProbeRequest with a survey.Report, both as plain data."""
     module_error = load(question["modules"]) if question["modules"] else ""
     os.environ.update(question["env"])
     devices = {}

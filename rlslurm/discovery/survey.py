@@ -16,7 +16,7 @@ import msgspec
 from rlslurm.discovery import probe
 from rlslurm.errors import SchedulerError
 from rlslurm.schedulers import arrays, slurm
-from rlslurm.schedulers.base import FINAL, Handle
+from rlslurm.schedulers.base import FINAL, SubmittedJob
 
 # After this wait srun can give up, or the probe finish, within slurm.call's usual timeout.
 MAX_SRUN_WAIT = 60
@@ -24,7 +24,7 @@ MAX_SRUN_WAIT = 60
 LOCAL_KINDS = "^(ext[234]|xfs|btrfs|zfs|f2fs|tmpfs|ramfs|overlay)"
 
 
-class Question(msgspec.Struct, frozen=True, kw_only=True):
+class ProbeRequest(msgspec.Struct, frozen=True, kw_only=True):
     modules: list[str] = []
     tools: list[str] = []
     commands: dict[str, list[str]] = {}
@@ -93,7 +93,7 @@ def marker(path: Path) -> Iterator[str]:
         yield name
 
 
-def _command(question: Question) -> list[str]:
+def _command(question: ProbeRequest) -> list[str]:
     # This Python may be on a disk that the node lacks. Bash, because dash drops the exported `module` function.
     launcher = 'exec "$(command -v "$0" || echo python3)" -I -c "$@"'
     source = Path(probe.__file__).read_text(encoding="utf-8")
@@ -108,18 +108,18 @@ def _reports(output: str) -> list[Report]:
     raise SchedulerError("the probe gave no answer", *output.splitlines()[-10:])
 
 
-def here(question: Question) -> list[Report]:
+def here(question: ProbeRequest) -> list[Report]:
     done = subprocess.run(_command(question), capture_output=True, encoding="utf-8", errors="replace")
     return _reports(done.stdout + done.stderr)
 
 
-def by_srun(question: Question, options: list[str], wait: int = MAX_SRUN_WAIT) -> list[Report]:
+def by_srun(question: ProbeRequest, options: list[str], wait: int = MAX_SRUN_WAIT) -> list[Report]:
     """This way needs no shared storage, and no package on either side."""
     command = ["srun", *options, f"--immediate={wait}", "--chdir=/", "--mpi=none", *_command(question)]
     return _reports(slurm.call(*command, longer=max(0, wait - MAX_SRUN_WAIT)))
 
 
-def by_submitit(question: Question, options: list[str], folder: str, wait: int) -> list[Report]:
+def by_submitit(question: ProbeRequest, options: list[str], folder: str, wait: int) -> list[Report]:
     """As a batch job, like a real run. Gives nothing if it ends without a result from every node."""
     import submitit
 
@@ -150,7 +150,7 @@ def by_submitit(question: Question, options: list[str], folder: str, wait: int) 
             time.sleep(pause := min(pause * 1.3, 10))
     except BaseException:
         with contextlib.suppress(SchedulerError):
-            slurm.cancel(Handle(job.job_id))
+            slurm.cancel(SubmittedJob(job.job_id))
         raise
     # Writing to the folder drops NFS's cached answer that the results are missing.
     Path(folder, "ended").touch()

@@ -17,14 +17,14 @@ from rlslurm.runner.data.sources import data_files
 from rlslurm.runs import continuity
 from rlslurm.runs.directory import Run
 from rlslurm.runs.launch import Tell
-from rlslurm.schedulers.base import Launch
+from rlslurm.schedulers.base import JobToSubmit
 from rlslurm.script import evaluation
 from rlslurm.script.read import Script
 
 _DEFAULT_SCORER = "openai/gsm8k"
 
 
-def _place(source: str, spec: dict[str, Any], base: Launch) -> tuple[str, str]:
+def _place(source: str, spec: dict[str, Any], base: JobToSubmit) -> tuple[str, str]:
     """What the job is to read, and a stamp of its files."""
     path = Path(os.path.abspath(source))
     if source == "generated" or not path.exists():
@@ -41,7 +41,7 @@ def _place(source: str, spec: dict[str, Any], base: Launch) -> tuple[str, str]:
     return paths.split(target / path.name)[1], stamp
 
 
-def _trained_on(run: Run, script: str, base: Launch, names: Columns) -> list[Contents]:
+def _trained_on(run: Run, script: str, base: JobToSubmit, names: Columns) -> list[Contents]:
     """Those of the run's training files that can be read here."""
     found = [entry / "train.parquet" for entry in continuity.data_entries(run)[-1:]]
     try:
@@ -55,7 +55,7 @@ def _trained_on(run: Run, script: str, base: Launch, names: Columns) -> list[Con
 
 
 def script_with(
-    run: Run, script: str, base: Launch, sources: Sequence[str], assignments: Sequence[str], tell: Tell
+    run: Run, script: str, base: JobToSubmit, sources: Sequence[str], assignments: Sequence[str], tell: Tell
 ) -> tuple[str, str]:
     """The run's script, changed to validate on these sources, and a stamp of their files."""
     for source in sources:

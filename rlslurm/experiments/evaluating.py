@@ -17,10 +17,10 @@ from rlslurm.experiments.evaluations import Question
 from rlslurm.remote import paths
 from rlslurm.runs import continuity, launch, privacy, queued, submission
 from rlslurm.runs.directory import Event, Facts, Run
-from rlslurm.runs.launch import Order, Tell
+from rlslurm.runs.launch import RunToSubmit, Tell
 from rlslurm.runs.submission import Submitted
 from rlslurm.schedulers import arrays, slurm
-from rlslurm.schedulers.base import Launch, Need
+from rlslurm.schedulers.base import Dependency, JobToSubmit
 from rlslurm.script import evaluation
 
 
@@ -54,16 +54,20 @@ def _saved_again(run: Run, scored: evaluations.Evaluation) -> bool:
     return not run.host and last.exists() and last.stat().st_mtime > Run(Path(scored.directory)).jobs[0].time
 
 
-def _as_jobs(launches: list[Launch], facts: Facts, prefix: str, cap: int | None, prepare: Submitted | None) -> None:
-    before = [Need(Run(Path(str(prepare.run_dir))).handle, f"{prepare.run_dir}/events.jsonl")] if prepare else []
-    started: list[Need] = []
+def _as_jobs(
+    launches: list[JobToSubmit], facts: Facts, prefix: str, cap: int | None, prepare: Submitted | None
+) -> None:
+    before = [Dependency(Run(Path(str(prepare.run_dir))).handle, f"{prepare.run_dir}/events.jsonl")] if prepare else []
+    started: list[Dependency] = []
     for one in launches:
         needs = (*before, *(started[-cap:][:1] if cap and len(started) >= cap else ()))
         job = submission.start(dataclasses.replace(one, needs=needs), facts, prefix, prepare)
-        started.append(Need(Run(Path(str(job.run_dir))).handle))
+        started.append(Dependency(Run(Path(str(job.run_dir))).handle))
 
 
-def _as_array(launches: list[Launch], facts: Facts, prefix: str, cap: int | None, prepare: Submitted | None) -> None:
+def _as_array(
+    launches: list[JobToSubmit], facts: Facts, prefix: str, cap: int | None, prepare: Submitted | None
+) -> None:
     import submitit
 
     first, submitted = launches[0], time.time()
@@ -145,7 +149,7 @@ def submit(
     env = base.env | {"CHECKPOINT_DIR": str(store), "RUN_DIR": "", "WANDB_DIR": ""}
     submission.make_folders(dataclasses.replace(base, env=env), prefix)
     base = dataclasses.replace(base, script=script, env=env | {"RUN_DIR": str(run.path)}, options=options)
-    prepare = launch.prepare_if_cold(Order(base, run.facts), tell)
+    prepare = launch.prepare_if_cold(RunToSubmit(base, run.facts), tell)
     base = dataclasses.replace(base, env=env)
     text, launches = evaluation.script_for(script, name, prefix, paths.split(run.path)[1]), []
     for question in new:

@@ -19,7 +19,7 @@ from rlslurm.remote import account
 from rlslurm.runs import claims, continuity, launch, places, resuming
 from rlslurm.runs import status as statuses
 from rlslurm.runs.directory import Run
-from rlslurm.runs.launch import Order, Tell
+from rlslurm.runs.launch import RunToSubmit, Tell
 from rlslurm.runs.status import Status
 from rlslurm.runs.submission import Submitted
 from rlslurm.script.plan import Plan, make_plan
@@ -33,7 +33,7 @@ class Draft:
     """A sweep whose every point has passed its checks. Making one changes nothing."""
 
     sweep: Sweep
-    orders: list[Order]
+    orders: list[RunToSubmit]
     files: tuple[Path, ...]
     """The site's and the job's, which the sweep's record quotes."""
 
@@ -131,7 +131,7 @@ def _order_file(sweep: Sweep, point: Point) -> Path:
 
 
 def _submit(
-    sweep: Sweep, wanted: list[tuple[Point, Order]], active: list[tuple[Point, Status]], tell: Tell
+    sweep: Sweep, wanted: list[tuple[Point, RunToSubmit]], active: list[tuple[Point, Status]], tell: Tell
 ) -> Iterator[Submitted]:
     lanes: list[list[Status]] = [[] for _ in range(min(sweep.max_running or 0, len(sweep.points)))]
     for point, status in sorted(active, key=lambda pair: pair[1].directory.jobs[-1].time) if lanes else ():
@@ -190,9 +190,9 @@ def _current(sweep: Sweep) -> tuple[list[tuple[Point, Status]], list[Status]]:
     return points, [status for status in found.statuses if not status.run_dir]
 
 
-def _first_order(sweep: Sweep, point: Point, words: tuple[str, ...], options: tuple[str, ...]) -> Order:
+def _first_order(sweep: Sweep, point: Point, words: tuple[str, ...], options: tuple[str, ...]) -> RunToSubmit:
     file = _order_file(sweep, point)
-    order = msgspec.json.decode(file.read_bytes(), type=Order, dec_hook=lambda kind, text: kind(text))
+    order = msgspec.json.decode(file.read_bytes(), type=RunToSubmit, dec_hook=lambda kind, text: kind(text))
     options = options or order.launch.options
     return dataclasses.replace(order, launch=dataclasses.replace(order.launch, args=words, options=options))
 

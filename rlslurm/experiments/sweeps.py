@@ -112,7 +112,7 @@ def members(name: str) -> list[str] | None:
     return [point.run_dir for point in load(name).points if _is_submitted(point)]
 
 
-def states(sweep: Sweep, found: statuses.Survey) -> list[Status]:
+def states(sweep: Sweep, found: statuses.RunListing) -> list[Status]:
     """The status of each point. One survey serves them all, so that Slurm is not asked once for each."""
     known = {os.path.realpath(status.directory.path): status for status in found.statuses if status.run_dir}
 

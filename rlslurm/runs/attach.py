@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from rlslurm.errors import InputError, nearest
 from rlslurm.remote import transport
-from rlslurm.runs.launch import Order
+from rlslurm.runs.launch import RunToSubmit
 from rlslurm.runs.status import Status
 from rlslurm.script import tasks
 from rlslurm.script.quoting import Value
@@ -14,7 +14,7 @@ from rlslurm.script.read import Script
 _JOINABLE = ("train", "interactive")
 
 
-def interactive(order: Order, idle_seconds: int) -> Order:
+def interactive(order: RunToSubmit, idle_seconds: int) -> RunToSubmit:
     """The same job, which brings Ray up and waits in place of training."""
     own = Script(order.launch.script)
     directives = [line.option for line in own.directives if line.name != "requeue"]

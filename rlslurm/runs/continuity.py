@@ -10,7 +10,7 @@ from rlslurm.runs.inputs import locate
 from rlslurm.runs.launch import as_before
 from rlslurm.runs.resuming import is_interactive
 from rlslurm.runs.status import Status
-from rlslurm.schedulers.base import Launch
+from rlslurm.schedulers.base import JobToSubmit
 from rlslurm.script.read import Script
 from rlslurm.workloads.verl import saved as verl_checkpoints
 from rlslurm.workloads.verl.saved import Start
@@ -21,7 +21,7 @@ def data_entries(run: Run) -> list[Path]:
     return [Path(event.path) for event in run.events if (event.event, event.phase) == ("cache", "data")]
 
 
-def changed_data(run: Run, launch: Launch) -> bool:
+def changed_data(run: Run, launch: JobToSubmit) -> bool:
     """Whether the source now gives other data than the run last read from it."""
     if not (used := data_entries(run)):
         return False
@@ -35,19 +35,19 @@ def _has_lost_its_data(run: Run) -> bool:
     return bool(used) and not files.existing([run.path / "inputs" / "data", used[-1]])
 
 
-def refuse_lost_data(run: Run, launch: Launch) -> None:
+def refuse_lost_data(run: Run, launch: JobToSubmit) -> None:
     """Before the run's own test rows are used again."""
     if _has_lost_its_data(run) and changed_data(run, launch):
         problem = f"the source of the run's data has changed, and the cache no longer has {data_entries(run)[-1].name}"
         raise InputError(problem, fix="--data SOURCE")
 
 
-def _model(run: Run, launch: Launch) -> tuple[str, str]:
+def _model(run: Run, launch: JobToSubmit) -> tuple[str, str]:
     script, key = Script(launch.script), trainer.class_of(run.facts.workload).model_key
     return script.value("JOB_MODEL"), hydra.given([*script.words("JOB_OVERRIDES"), *launch.args], key)
 
 
-def _check_inputs(run: Run, before: Launch, launch: Launch) -> str:
+def _check_inputs(run: Run, before: JobToSubmit, launch: JobToSubmit) -> str:
     """Refuse another model, and other data that was not asked for. Give what the user should know, if anything."""
     trained, was, now = bool(run.metric_files()), Script(before.script), Script(launch.script)
     if trained and not files.existing([run.path / "inputs" / "model"]):  # Only its script says what it has had.
@@ -73,7 +73,7 @@ def _check_inputs(run: Run, before: Launch, launch: Launch) -> str:
     return "the source now gives other data, and the run keeps what it has had; --new-data reads the source again"
 
 
-def _starting_point(run: Run, launch: Launch) -> Start:
+def _starting_point(run: Run, launch: JobToSubmit) -> Start:
     """Of a verl run. Refuse one that cannot be loaded, or that would replace checkpoints which the run did not make."""
     words = list(launch.args)
     text = verl_checkpoints.named_path(words)
@@ -82,7 +82,7 @@ def _starting_point(run: Run, launch: Launch) -> Start:
     return verl_checkpoints.start(run.path, words, launch.directory, look_inside=bool(text) and not run.host)
 
 
-def _start_in_words(status: Status, launch: Launch) -> str:
+def _start_in_words(status: Status, launch: JobToSubmit) -> str:
     run = status.directory
     if is_interactive(launch):
         return f"the job is interactive, as before: `rlslurm shell {status.argument} -- train` trains"
@@ -108,13 +108,13 @@ def _upgrade(run: Run) -> str:
     return "the run's script has format 1, so only its settings are used; it stays in the run as job.sbatch.~N~"
 
 
-def check(status: Status, launch: Launch) -> list[str]:
+def check(status: Status, launch: JobToSubmit) -> list[str]:
     """Refuse a job that would harm the run, whether or not checks are on. Give what the user should be told."""
     run = status.directory
     notes = _upgrade(run), _check_inputs(run, as_before(run), launch), _start_in_words(status, launch)
     return list(filter(None, notes))
 
 
-def displaced(run: Run, launch: Launch) -> list[int]:
+def displaced(run: Run, launch: JobToSubmit) -> list[int]:
     """The checkpoints that the job will set aside."""
     return _starting_point(run, launch).displaced if run.facts.workload == "verl" else []

@@ -13,7 +13,7 @@ import msgspec
 
 from rlslurm.errors import InputError
 from rlslurm.remote import paths
-from rlslurm.schedulers.base import Handle
+from rlslurm.schedulers.base import SubmittedJob
 
 FORMAT = 1
 CLOCK_SKEW_SECONDS = 2
@@ -199,12 +199,12 @@ class Run:
         return ""
 
     @property
-    def handle(self) -> Handle:
+    def handle(self) -> SubmittedJob:
         """The latest job."""
         if not self.jobs:
-            return Handle(self.facts.job_id, host=self.host)
+            return SubmittedJob(self.facts.job_id, host=self.host)
         last = self.jobs[-1]
-        return Handle(last.job_id, last.log, last.process, self.host, last.cluster)
+        return SubmittedJob(last.job_id, last.log, last.process, self.host, last.cluster)
 
     @property
     def store(self) -> Path:

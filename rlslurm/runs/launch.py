@@ -21,7 +21,7 @@ from rlslurm.runs.directory import Facts, Run
 from rlslurm.runs.inputs import Inputs, locate
 from rlslurm.runs.status import Status
 from rlslurm.runs.submission import Submitted
-from rlslurm.schedulers.base import Handle, Launch, Need
+from rlslurm.schedulers.base import Dependency, JobToSubmit, SubmittedJob
 from rlslurm.script.directives import plain
 from rlslurm.script.plan import Plan
 from rlslurm.script.render import render
@@ -31,10 +31,10 @@ Tell = Callable[[str], object]
 
 
 @dataclass(frozen=True)
-class Order:
+class RunToSubmit:
     """A training job that is ready to be submitted. Making one changes nothing."""
 
-    launch: Launch
+    launch: JobToSubmit
     facts: Facts
     prefix: str = ""
     code: tuple[str, ...] = ()
@@ -79,7 +79,7 @@ def _run_dir(plan: Plan, name: str | None, checkpoints: Path, project: Path) -> 
     return checkpoints / f"{prefix}{name}"
 
 
-def new_run(plan: Plan, name: str | None = None, project: Path | None = None) -> Order:
+def new_run(plan: Plan, name: str | None = None, project: Path | None = None) -> RunToSubmit:
     here, site = project or Path.cwd(), plan.settings.site
     project = account.directory(site.host, site.storage.root, here)
     checkpoints = places.store("CHECKPOINT_DIR", site.storage.root, project)
@@ -89,13 +89,13 @@ def new_run(plan: Plan, name: str | None = None, project: Path | None = None) ->
     log_dir = places.expand(site.storage.root, project) / "logs"
     closed = privacy.variables(privacy.sources(plan, here), run_dir.parent if run_dir else checkpoints, log_dir)
     env = submission.environment(os.environ | {"CHECKPOINT_DIR": str(checkpoints)} | closed, run_dir)
-    launch = Launch(render(plan), project, log_dir, plain(plan.settings.job_name), env)
+    launch = JobToSubmit(render(plan), project, log_dir, plain(plan.settings.job_name), env)
     launch = dataclasses.replace(launch, project=str(here) if site.host else "")
-    order = Order(launch, msgspec.convert(plan.facts, Facts), plan.run_prefix, snapshot.paths(plan))
+    order = RunToSubmit(launch, msgspec.convert(plan.facts, Facts), plan.run_prefix, snapshot.paths(plan))
     return dataclasses.replace(order, project=str(here), uploads=uploads.names(plan, here)) if site.host else order
 
 
-def refuse_if_taken(order: Order) -> None:
+def refuse_if_taken(order: RunToSubmit) -> None:
     if not (run := order.run):
         return
     name = shlex.quote(run.name)
@@ -112,7 +112,7 @@ def refuse_if_taken(order: Order) -> None:
         raise InputError(f"the run {run.address} exists already", fix=f"rlslurm resume {name}, or another --name")
 
 
-def as_before(run: Run) -> Launch:
+def as_before(run: Run) -> JobToSubmit:
     """The run's own script, in today's format, started as its latest job was."""
     if not run.jobs:
         raise InputError(f"{run.address} has no record of how it was started")
@@ -126,7 +126,7 @@ def as_before(run: Run) -> Launch:
     # Here, the run's record shows who can read it now. On another host, it stays as closed as it was submitted.
     made_from = [run.path / "run.json", Path(last.dir)]
     closed = {} if run.host else privacy.variables(made_from, run.path.parent, store, log_dir)
-    return Launch(
+    return JobToSubmit(
         upgraded(run.script.read_text(encoding="utf-8")),
         Path(last.dir),
         log_dir,
@@ -147,7 +147,7 @@ def time_options(time_limit: str | None) -> tuple[str, ...]:
         raise InputError(f"--time {time_limit}: {error}") from None
 
 
-def after(order: Order, status: Status, must_succeed: bool = True) -> Order:
+def after(order: RunToSubmit, status: Status, must_succeed: bool = True) -> RunToSubmit:
     """The same order, to start once another run has ended."""
     if not status.active:
         if must_succeed and status.state != "COMPLETED":
@@ -158,7 +158,7 @@ def after(order: Order, status: Status, must_succeed: bool = True) -> Order:
         raise InputError(f"run {status.run} is on {run.host or 'this host'}, and a job can follow only one beside it")
     if run.facts.scheduler != order.facts.scheduler:
         raise InputError(f"run {status.run} is under another scheduler, {run.facts.scheduler}")
-    need = Need(run.handle, str(run.path / "events.jsonl") if must_succeed else "")
+    need = Dependency(run.handle, str(run.path / "events.jsonl") if must_succeed else "")
     return dataclasses.replace(order, launch=dataclasses.replace(order.launch, needs=(*order.launch.needs, need)))
 
 
@@ -174,7 +174,7 @@ def just_submitted(job: Submitted) -> Status:
         return as_pending(job)
 
 
-def prepare_if_cold(order: Order, tell: Tell) -> Submitted | None:
+def prepare_if_cold(order: RunToSubmit, tell: Tell) -> Submitted | None:
     """See that a cold cache is filled without accelerators. Give the job to wait for, if there is one."""
     if order.facts.scheduler != "slurm" or order.facts.prepare == "inline" or not (inputs := order.inputs()).missing:
         return None
@@ -203,7 +203,7 @@ def prepare_if_cold(order: Order, tell: Tell) -> Submitted | None:
     return job
 
 
-def with_snapshot(order: Order, tell: Tell) -> Order:
+def with_snapshot(order: RunToSubmit, tell: Tell) -> RunToSubmit:
     """The same order, to run on a copy of the user's code as it is now. Another host is sent what it lacks."""
     launch, project = order.launch, Path(order.project or order.launch.directory)
     if order.project:
@@ -231,7 +231,7 @@ def _refuse_if_closed(run: Run) -> None:
 
 
 @contextlib.contextmanager
-def _alone(order: Order) -> Iterator[None]:
+def _alone(order: RunToSubmit) -> Iterator[None]:
     """Keep other commands from submitting to the run, and refuse if one has done so since the order was made."""
     if not (run := order.run):
         yield
@@ -248,14 +248,14 @@ def _alone(order: Order) -> Iterator[None]:
 
 
 def submit(
-    order: Order,
+    order: RunToSubmit,
     tell: Tell = lambda message: None,
-    prepare_by: Callable[[Order, Tell], Submitted | None] = prepare_if_cold,
+    prepare_by: Callable[[RunToSubmit, Tell], Submitted | None] = prepare_if_cold,
 ) -> Submitted:
     if order.run and order.launch.previous:
         _refuse_if_closed(order.run)
     order = with_snapshot(order, tell)
-    with queued.accounted_for(), receipts.tokened(order.launch) as launch:
+    with queued.accounted_for(), receipts.submitting_once(order.launch) as launch:
         order = dataclasses.replace(order, launch=launch)
         submission.make_folders(launch, order.prefix)
         # Preparing on this host may take hours, which is too long to keep other commands waiting.
@@ -267,7 +267,7 @@ def submit(
                 return _submit(order, prepare)
 
 
-def _submit(order: Order, prepare: Submitted | None) -> Submitted:
+def _submit(order: RunToSubmit, prepare: Submitted | None) -> Submitted:
     launch = order.launch
     if prepare:
         launch = dataclasses.replace(launch, after=Run(Path(str(prepare.run_dir))).handle)
@@ -300,7 +300,7 @@ def cancel(status: Status) -> None:
 
 def _cancel(status: Status) -> None:
     if status.run_dir is None:
-        schedulers.get("slurm").cancel(Handle(status.job_id, host=status.host or ""))
+        schedulers.get("slurm").cancel(SubmittedJob(status.job_id, host=status.host or ""))
         return
     run, parts = status.directory, []
     # The others first: with the end of the job that trains, they could start.

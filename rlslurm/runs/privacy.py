@@ -9,7 +9,7 @@ from pathlib import Path
 from rlslurm import access
 from rlslurm.remote import files, paths
 from rlslurm.runs.directory import Event, Facts, Run
-from rlslurm.schedulers.base import Launch
+from rlslurm.schedulers.base import JobToSubmit
 from rlslurm.script import code, data
 from rlslurm.script.plan import Plan
 from rlslurm.script.quoting import expand
@@ -45,12 +45,12 @@ def variables(made_from: Iterable[Path], *folders: Path, closed: int = access.OP
     return {VARIABLE: _LETTERS[closed]}
 
 
-def mask(launch: Launch) -> int:
+def mask(launch: JobToSubmit) -> int:
     return next((mask for mask, letters in _LETTERS.items() if letters == launch.env.get(VARIABLE)), access.OPEN)
 
 
 @contextlib.contextmanager
-def closing(launch: Launch) -> Iterator[dict[str, str]]:
+def closing(launch: JobToSubmit) -> Iterator[dict[str, str]]:
     """Narrow the umask, by which the scheduler makes the log. Give the variable with which the script widens it again.
 
     On another host, remote/once.sh does that.
@@ -62,7 +62,7 @@ def closing(launch: Launch) -> Iterator[dict[str, str]]:
         yield {"RLSLURM_UMASK": f"{own:03o}"}
 
 
-def record(launch: Launch, run: Run, facts: Facts, job: Event) -> None:
+def record(launch: JobToSubmit, run: Run, facts: Facts, job: Event) -> None:
     """Note a submission in the run's directory, on whichever host, and keep that as closed as the launch."""
     if closed := mask(launch):
         files.make(run.path, closed=closed)

@@ -16,10 +16,10 @@ from pathlib import Path
 from rlslurm.errors import Unreachable
 from rlslurm.remote import paths, transport
 from rlslurm.runs import snapshot
-from rlslurm.schedulers.base import Launch
+from rlslurm.schedulers.base import JobToSubmit
 
 
-def _fingerprint(launch: Launch) -> str:
+def _fingerprint(launch: JobToSubmit) -> str:
     """The same when the user repeats a command, unless the code has changed or the run has gone on since."""
     digest = hashlib.sha256(
         ascii((launch.script, launch.directory, launch.env | {"CODE_DIR": ""}, launch.args, launch.options)).encode()
@@ -31,11 +31,11 @@ def _fingerprint(launch: Launch) -> str:
     return digest.hexdigest()[:32]
 
 
-def _run_mark(launch: Launch) -> str:
+def _run_mark(launch: JobToSubmit) -> str:
     return hashlib.sha256(os.fsencode(launch.env.get("RUN_DIR", ""))).hexdigest()[:12]
 
 
-def settle(launch: Launch) -> bool:
+def settle(launch: JobToSubmit) -> bool:
     """The launch's run exists on its host. Say whether a try that was cut off made it, and forget that try."""
     tries = list(paths.at(launch.host, "/.unanswered").glob(f"{_run_mark(launch)}-*"))
     for file in tries:
@@ -44,7 +44,7 @@ def settle(launch: Launch) -> bool:
 
 
 @contextlib.contextmanager
-def tokened(launch: Launch) -> Iterator[Launch]:
+def submitting_once(launch: JobToSubmit) -> Iterator[JobToSubmit]:
     """The launch with a token: a new one, or that of the same launch if its outcome never came back."""
     if launch.token or not launch.host:
         yield launch if launch.token else dataclasses.replace(launch, token=secrets.token_hex(8))

@@ -10,9 +10,9 @@ from rlslurm.errors import InputError
 from rlslurm.remote import paths
 from rlslurm.runs import privacy
 from rlslurm.runs.directory import Run
-from rlslurm.runs.launch import Order, as_before, time_options
+from rlslurm.runs.launch import RunToSubmit, as_before, time_options
 from rlslurm.runs.status import Status
-from rlslurm.schedulers.base import Launch
+from rlslurm.schedulers.base import JobToSubmit
 from rlslurm.script.plan import Plan, make_plan
 from rlslurm.script.read import Script
 from rlslurm.script.render import render
@@ -28,16 +28,16 @@ def _key(word: str) -> str:
     return word.lstrip("+~").partition("=")[0]
 
 
-def is_interactive(launch: Launch) -> bool:
+def is_interactive(launch: JobToSubmit) -> bool:
     return "interactive" in Script(launch.script).phases()
 
 
-def project_of(launch: Launch) -> Path:
+def project_of(launch: JobToSubmit) -> Path:
     """Where the run's site and job are looked for."""
     return Path.cwd() if launch.host else launch.directory
 
 
-def plan_of(launch: Launch, assignments: tuple[str, ...] = ()) -> Plan:
+def plan_of(launch: JobToSubmit, assignments: tuple[str, ...] = ()) -> Plan:
     """What the script was rendered from, with the site and the job as they are now."""
     request = Script(launch.script).header("the run's script").request
     return make_plan(msgspec.structs.replace(request, set=(*request.set, *assignments)), project_of(launch))
@@ -63,7 +63,7 @@ def from_step(status: Status, step: int) -> tuple[str, ...]:
     return f"{MODE}=resume_path", str(overrides.of(PATH, paths.split(run.path / f"global_step_{step}")[1]))
 
 
-def with_new_data(order: Order) -> Order:
+def with_new_data(order: RunToSubmit) -> RunToSubmit:
     """The same order, to read the data's source again in place of the data that the run has had."""
     launch = dataclasses.replace(order.launch, env=order.launch.env | {"RUN_NEW_DATA": "1"})
     return dataclasses.replace(order, launch=launch)
@@ -75,7 +75,7 @@ def _has_started_training(run: Run) -> bool:
 
 def resumption(
     status: Status, words: tuple[str, ...] = (), time_limit: str | None = None, new_data: bool = False
-) -> Order:
+) -> RunToSubmit:
     """The run's own script again. The trainer goes on from its last whole checkpoint."""
     name = status.argument
     if status.active:
@@ -94,7 +94,7 @@ def resumption(
     added = overrides.typed(words)
     dropped = {*added, *(_STARTING_POINT if settled or MODE in added else ())}
     args = (*(word for word in launch.args if _key(word) not in dropped), *map(str, added.values()))
-    order = Order(dataclasses.replace(launch, args=args, options=options), status.directory.facts)
+    order = RunToSubmit(dataclasses.replace(launch, args=args, options=options), status.directory.facts)
     return with_new_data(order) if new_data or _DATA & added.keys() else order
 
 
@@ -103,7 +103,7 @@ def _code(text: str) -> list[str]:
     return script.words("JOB_CODE_IN_SNAPSHOT") or script.words("JOB_CODE")
 
 
-def rendered_again(order: Order, assignments: tuple[str, ...]) -> Order:
+def rendered_again(order: RunToSubmit, assignments: tuple[str, ...]) -> RunToSubmit:
     """The same order, with a script from the site and the job as they are now, and these `--set`s."""
     launch = order.launch
     if is_interactive(launch):
@@ -118,5 +118,5 @@ def rendered_again(order: Order, assignments: tuple[str, ...]) -> Order:
         raise InputError(f"a run keeps its {' and '.join(changed)}", fix="a new run")
     facts = msgspec.convert(msgspec.to_builtins(order.facts) | plan.facts, type(order.facts))
     closed = privacy.variables(plan.settings.files, launch.log_dir, closed=privacy.mask(launch))
-    again = Order(dataclasses.replace(launch, script=script, env=launch.env | closed), facts)
+    again = RunToSubmit(dataclasses.replace(launch, script=script, env=launch.env | closed), facts)
     return with_new_data(again) if any(text.lstrip().startswith("data.") for text in assignments) else again

@@ -77,7 +77,7 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
 
 
 @dataclass(frozen=True)
-class Survey:
+class RunListing:
     statuses: list[Status]
     troubles: dict[str, SchedulerError]
     """By host, why its scheduler gave no answer. States then come from the run directories alone."""
@@ -275,7 +275,7 @@ def _is_only_here(name: str, runs: list[Run], project: naming.Project, remote: d
     return bool(naming.matches(name, runs, project)) and not naming.matches(name, mirrored, project)
 
 
-def survey(name: str | None = None, project: Path | None = None, everywhere: bool = False) -> Survey:
+def survey(name: str | None = None, project: Path | None = None, everywhere: bool = False) -> RunListing:
     """The project's runs, oldest first, or the one that `name` stands for. Each cluster is asked at most twice.
 
     `everywhere` adds the runs of other projects that share its storage, or that have a job in the user's queue.
@@ -332,7 +332,7 @@ def survey(name: str | None = None, project: Path | None = None, everywhere: boo
     }
     told = _told([view for run in runs for view in views[run]], queues, troubles)
     statuses = [_status(run, {view: told.get(view) for view in views[run]}, here, troubles) for run in runs]
-    return Survey(statuses + unstarted, troubles, 0 if name else count - len(runs) - len(unstarted))
+    return RunListing(statuses + unstarted, troubles, 0 if name else count - len(runs) - len(unstarted))
 
 
 def has_just_been_queued(run: Run) -> bool:
@@ -344,7 +344,7 @@ def has_just_been_queued(run: Run) -> bool:
     return job is not None and job.state not in FINAL
 
 
-def _latest(found: Survey) -> Status:
+def _latest(found: RunListing) -> Status:
     if not found.statuses:
         fix = "a directory that `rlslurm status --all` lists" if found.left_out else "rlslurm submit --site SITE JOB"
         raise found.trouble or InputError("there are no runs here", fix=fix)

@@ -13,7 +13,7 @@ from rlslurm.errors import InputError, Unreachable
 from rlslurm.remote import files, paths, transport
 from rlslurm.runs import privacy, queued, receipts
 from rlslurm.runs.directory import Event, Facts, Run
-from rlslurm.schedulers.base import Launch
+from rlslurm.schedulers.base import JobToSubmit
 from rlslurm.script.directives import plain
 
 # The variables that shape a run, and so must be the same when it resumes.
@@ -47,7 +47,7 @@ def environment(remembered: dict[str, str], run_dir: Path | None = None) -> dict
     return {name: remembered.get(name, "") for name in REMEMBERED} | own
 
 
-def make_folders(launch: Launch, prefix: str) -> None:
+def make_folders(launch: JobToSubmit, prefix: str) -> None:
     """Those that the job and its record go to. What cannot be written is refused now, not after the queue."""
     fix = "--set storage.root=DIRECTORY for a new run; for one that exists, the same command in a folder of your own"
     folders = [launch.log_dir, *([launch.directory] if launch.host else [])]
@@ -58,7 +58,7 @@ def make_folders(launch: Launch, prefix: str) -> None:
     files.make(*folders, fix=fix)
 
 
-def record(launch: Launch, run: Run, facts: Facts, job: Event) -> None:
+def record(launch: JobToSubmit, run: Run, facts: Facts, job: Event) -> None:
     """Note a job that is in the queue. That must not fail the command: the job writes its own record as it starts."""
     queued.note(job.job_id, run.address)
     try:
@@ -69,14 +69,14 @@ def record(launch: Launch, run: Run, facts: Facts, job: Event) -> None:
         transport.warn(f"warning: job {job.job_id} is queued, but was not noted in {run.address}: {error}")
 
 
-def start(launch: Launch, facts: Facts, prefix: str, prepare: Submitted | None = None) -> Submitted:
+def start(launch: JobToSubmit, facts: Facts, prefix: str, prepare: Submitted | None = None) -> Submitted:
     """Unless the launch names a RUN_DIR, the script will use CHECKPOINT_DIR/<prefix><job id>."""
-    with receipts.tokened(launch) as launch, queued.uninterrupted():
+    with receipts.submitting_once(launch) as launch, queued.uninterrupted():
         # A training job and its preparation are given the same token.
         return _start(dataclasses.replace(launch, token=f"{launch.token}.{plain(prefix)}"), facts, prefix, prepare)
 
 
-def _start(launch: Launch, facts: Facts, prefix: str, prepare: Submitted | None) -> Submitted:
+def _start(launch: JobToSubmit, facts: Facts, prefix: str, prepare: Submitted | None) -> Submitted:
     make_folders(launch, prefix)
     submitted = time.time()
     earlier = set() if launch.env["RUN_DIR"] else set(Path(launch.env["CHECKPOINT_DIR"]).glob(f"{prefix}[0-9]*"))

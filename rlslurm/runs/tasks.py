@@ -17,7 +17,7 @@ from rlslurm.runs.directory import Facts, Run
 from rlslurm.runs.inputs import locate
 from rlslurm.runs.submission import Submitted
 from rlslurm.schedulers import slurm
-from rlslurm.schedulers.base import Launch
+from rlslurm.schedulers.base import JobToSubmit
 from rlslurm.script import tasks
 from rlslurm.script.quoting import Value
 from rlslurm.script.read import Script
@@ -30,7 +30,7 @@ _CHECKPOINT = re.compile(r"global_step_\d+")
 _OUTPUT = ("output", "open-mode")
 
 
-def _start(task: str, launch: Launch, facts: Facts, directives: list[str], **more: str) -> Submitted:
+def _start(task: str, launch: JobToSubmit, facts: Facts, directives: list[str], **more: str) -> Submitted:
     prefix, name = f"tasks/{task}-", f"{task}-{launch.name}"
     facts = msgspec.structs.replace(facts, workload="ray", nodes=1, devices=0, total_steps=None)
     settings: dict[str, Value] = {"JOB_TASK": task, "JOB_NODES": 1, "JOB_TOTAL_STEPS": "null", "JOB_RUN_DIR": ""}
@@ -45,7 +45,7 @@ def _kept(script: str, names: tuple[str, ...]) -> list[str]:
     return [line.option for line in Script(script).directives if line.name in names]
 
 
-def _fits(launch: Launch, directives: list[str], facts: Facts) -> bool:
+def _fits(launch: JobToSubmit, directives: list[str], facts: Facts) -> bool:
     script = "".join(("#!/bin/bash\n", *(f"#SBATCH {line}\n" for line in directives), "true\n"))
     try:
         slurm.call("sbatch", "--test-only", *facts.prepare_options, script=script, host=launch.host)
@@ -54,7 +54,7 @@ def _fits(launch: Launch, directives: list[str], facts: Facts) -> bool:
     return True
 
 
-def _memory(launch: Launch, facts: Facts, directives: list[str], asked: str) -> str:
+def _memory(launch: JobToSubmit, facts: Facts, directives: list[str], asked: str) -> str:
     """The --mem for a prepare job whose training job asks for `asked`.
 
     An image is often unpacked and packed in memory, in several copies. So a job that builds one gets as much as the
@@ -70,7 +70,7 @@ def _memory(launch: Launch, facts: Facts, directives: list[str], asked: str) -> 
     return f"--mem={min(units.megabytes(asked) or PREPARE_MEGABYTES, PREPARE_MEGABYTES)}M"
 
 
-def prepare(launch: Launch, facts: Facts) -> Submitted:
+def prepare(launch: JobToSubmit, facts: Facts) -> Submitted:
     """Fill the cache for a launch: on this host, or in a job that asks for no accelerator."""
     given = {line.name: line.value for line in Script(launch.script).directives}
     cpus = min(int(given.get("cpus-per-task", PREPARE_CPUS)), PREPARE_CPUS)
@@ -103,7 +103,7 @@ def _check_target(target: Path, run: Run) -> None:
             )
 
 
-def merge(run: Run, launch: Launch, step: int | None, target: Path | None) -> tuple[Submitted, Path]:
+def merge(run: Run, launch: JobToSubmit, step: int | None, target: Path | None) -> tuple[Submitted, Path]:
     """Turn a checkpoint into a Hugging Face model. Give the job, and where the model will be."""
     if run.facts.workload != "verl":
         raise InputError(f"run {run.name} is a {run.facts.workload} run, and merge reads only verl's checkpoints")

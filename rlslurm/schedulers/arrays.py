@@ -10,14 +10,14 @@ from typing import Any
 
 from rlslurm.config import units
 from rlslurm.schedulers import slurm
-from rlslurm.schedulers.base import Launch
+from rlslurm.schedulers.base import JobToSubmit
 from rlslurm.script import tasks
 
 _INTEGERS = ("nodes", "ntasks_per_node", "cpus_per_task")
 _TEXTS = ("job_name", "partition", "account", "qos", "constraint", "mem", "gres", "gpus_per_node", "wckey", "exclusive")
 
 
-def parameters(launch: Launch, options: Sequence[str] = ()) -> dict[str, Any]:
+def parameters(launch: JobToSubmit, options: Sequence[str] = ()) -> dict[str, Any]:
     """For SlurmExecutor.update_parameters. `options` are sbatch's, over the script's own."""
     words = [*(word for line in tasks.allocation(launch.script) for word in shlex.split(line)), *options]
     pairs = (word.removeprefix("--").partition("=") for word in words)

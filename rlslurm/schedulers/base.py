@@ -12,7 +12,7 @@ FINAL |= {"DEADLINE", "REVOKED", "UNKNOWN"}
 
 
 @dataclass(frozen=True)
-class Handle:
+class SubmittedJob:
     """One job, as its scheduler knows it."""
 
     job_id: str
@@ -24,16 +24,16 @@ class Handle:
 
 
 @dataclass(frozen=True)
-class Need:
+class Dependency:
     """A job that must end before another starts."""
 
-    handle: Handle
+    handle: SubmittedJob
     events: str = ""
     """If the job must also succeed: its run's events.jsonl."""
 
 
 @dataclass(frozen=True)
-class Launch:
+class JobToSubmit:
     script: str
     directory: Path
     log_dir: Path
@@ -42,9 +42,9 @@ class Launch:
     args: tuple[str, ...] = ()
     options: tuple[str, ...] = ()
     """sbatch's options, over the script's own."""
-    after: Handle | None = None
+    after: SubmittedJob | None = None
     """A job that must succeed first, and whose log this one continues."""
-    needs: tuple[Need, ...] = ()
+    needs: tuple[Dependency, ...] = ()
     token: str = ""
     """Names one submission, however often it has to be tried."""
     project: str = ""
@@ -76,12 +76,12 @@ class JobState:
 
 
 class Scheduler(Protocol):
-    def submit(self, launch: Launch) -> Handle: ...
+    def submit(self, launch: JobToSubmit) -> SubmittedJob: ...
 
     def queue(self, host: str = "", cluster: str = "") -> dict[str, JobState]:
         """The user's jobs that the scheduler still lists, in one call."""
 
-    def history(self, handles: list[Handle]) -> dict[str, JobState]:
+    def history(self, handles: list[SubmittedJob]) -> dict[str, JobState]:
         """What else is known of these jobs of one cluster, in at most one call."""
 
-    def cancel(self, handle: Handle) -> None: ...
+    def cancel(self, handle: SubmittedJob) -> None: ...

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from rlslurm.errors import SchedulerError
 from rlslurm.remote import account, paths, transport
-from rlslurm.schedulers.base import Handle, JobState, Launch
+from rlslurm.schedulers.base import JobState, JobToSubmit, SubmittedJob
 
 _WAITING = "rlslurm-waiting"
 # Arguments: a count; that many pairs of a process and, if it must succeed, its events; then the command.
@@ -35,12 +35,12 @@ def _identity(pid: str) -> str:
     return "" if fields[0] == "Z" else f"{pid}:{fields[19]}"
 
 
-def _alive(handle: Handle) -> bool:
+def _alive(handle: SubmittedJob) -> bool:
     pid = handle.process.partition(":")[0]
     return pid.isdecimal() and _identity(pid) == handle.process
 
 
-def _living(handles: list[Handle]) -> dict[str, str]:
+def _living(handles: list[SubmittedJob]) -> dict[str, str]:
     """The command line of each of these processes that is alive, a word to a line."""
     if handles and (host := handles[0].host):
         answer = transport.fields(host, transport.program("local"), "living", *(handle.process for handle in handles))
@@ -53,17 +53,17 @@ def _living(handles: list[Handle]) -> dict[str, str]:
     return found
 
 
-def _submit_there(launch: Launch, job_id: str, log: Path, script: Path, command: list[str]) -> Handle:
+def _submit_there(launch: JobToSubmit, job_id: str, log: Path, script: Path, command: list[str]) -> SubmittedJob:
     env = account.secrets(launch.script) | launch.env | {"RLSLURM_JOB_ID": job_id}
     args = (str(launch.directory), str(log), str(script), launch.script, *command)
     done = transport.once(launch.host, launch.receipt, transport.program("local"), "start", *args, env=env)
     if done.returncode:
         raise SchedulerError(f"the job did not start on {launch.host}", *os.fsdecode(done.stderr).splitlines())
     job_id, there, process = os.fsdecode(done.stdout).splitlines()
-    return Handle(job_id, str(paths.at(launch.host, there)), process, launch.host)
+    return SubmittedJob(job_id, str(paths.at(launch.host, there)), process, launch.host)
 
 
-def submit(launch: Launch) -> Handle:
+def submit(launch: JobToSubmit) -> SubmittedJob:
     job_id = f"{time.strftime('%Y%m%d_%H%M%S')}_{secrets.token_hex(2)}"
     log, script = (launch.log_dir / f"{launch.name}_{job_id}.{suffix}" for suffix in ("out", "sh"))
     alive = _living([need.handle for need in launch.needs])
@@ -88,14 +88,14 @@ def submit(launch: Launch) -> Handle:
             stderr=output,
             start_new_session=True,
         )
-    return Handle(job_id, str(log), _identity(str(process.pid)))
+    return SubmittedJob(job_id, str(log), _identity(str(process.pid)))
 
 
 def queue(host: str = "", cluster: str = "") -> dict[str, JobState]:
     return {}
 
 
-def _state(handle: Handle, words: str | None) -> JobState | None:
+def _state(handle: SubmittedJob, words: str | None) -> JobState | None:
     if words is None:
         with contextlib.suppress(OSError), open(handle.log, "rb") as log:
             if log.read(12) == b"not started:":
@@ -106,13 +106,13 @@ def _state(handle: Handle, words: str | None) -> JobState | None:
     return JobState(handle.job_id, "RUNNING")
 
 
-def history(handles: list[Handle]) -> dict[str, JobState]:
+def history(handles: list[SubmittedJob]) -> dict[str, JobState]:
     alive = _living(handles)
     states = (_state(handle, alive.get(handle.process)) for handle in handles)
     return {state.job_id: state for state in states if state}
 
 
-def cancel(handle: Handle) -> None:
+def cancel(handle: SubmittedJob) -> None:
     if handle.host:
         transport.run(handle.host, transport.program("local"), "stop", handle.process, login=False)
     elif _alive(handle):

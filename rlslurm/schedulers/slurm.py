@@ -9,7 +9,7 @@ from pathlib import Path
 
 from rlslurm.errors import SchedulerError, Unreachable
 from rlslurm.remote import paths
-from rlslurm.schedulers.base import Handle, JobState, Launch
+from rlslurm.schedulers.base import JobState, JobToSubmit, SubmittedJob
 from rlslurm.script.directives import MARK
 from rlslurm.script.read import Script
 
@@ -63,7 +63,7 @@ def _here(command: tuple[str, ...], script: str, env: dict[str, str], cwd: Path 
     return done.returncode, done.stdout, done.stderr
 
 
-def _there(host: str, command: tuple[str, ...], script: str, cwd: Path | None, launch: Launch | None) -> _Answer:
+def _there(host: str, command: tuple[str, ...], script: str, cwd: Path | None, launch: JobToSubmit | None) -> _Answer:
     from rlslurm.remote import account, transport
 
     code = transport.program("slurm")
@@ -80,7 +80,7 @@ def call(
     script: str = "",
     cwd: Path | None = None,
     host: str = "",
-    launch: Launch | None = None,
+    launch: JobToSubmit | None = None,
     longer: int = 0,
 ) -> str:
     """A command's answer. With a `launch`, it has that one's variables, and is run only once for its token.
@@ -106,7 +106,7 @@ def call(
     return out or err
 
 
-def _comment(launch: Launch) -> list[str]:
+def _comment(launch: JobToSubmit) -> list[str]:
     """Put the token in the job's comment, unless the site has its own use for that."""
     given = Script(launch.script).option("comment") or ""
     ours = launch.token and (not given or given.startswith(MARK))
@@ -118,13 +118,13 @@ def on(cluster: str) -> list[str]:
     return [f"--clusters={cluster}"] if cluster else []
 
 
-def clusters(launch: Launch) -> str:
+def clusters(launch: JobToSubmit) -> str:
     """Those among which sbatch is told to choose, if any, with commas."""
     named = Script(launch.script).option("clusters", "cluster")
     return named or ("" if launch.host else os.environ.get("SLURM_CLUSTERS", ""))
 
 
-def _with_token(launch: Launch) -> tuple[str, str] | None:
+def _with_token(launch: JobToSubmit) -> tuple[str, str] | None:
     """The id and the cluster of the launch's job, if Slurm has it."""
     for cluster in re.sub("^all$", "", clusters(launch)).split(",") if launch.token else ():
         with contextlib.suppress(SchedulerError):
@@ -134,7 +134,7 @@ def _with_token(launch: Launch) -> tuple[str, str] | None:
     return None
 
 
-def _sbatch(launch: Launch, *options: str) -> tuple[str, str]:
+def _sbatch(launch: JobToSubmit, *options: str) -> tuple[str, str]:
     """The new job's id and cluster. Slurm may take a job though its answer is lost, so there is one try."""
     try:
         # The script goes on stdin, as /dev/stdin, because only a named script can take arguments.
@@ -158,7 +158,7 @@ def _sbatch(launch: Launch, *options: str) -> tuple[str, str]:
     raise SchedulerError(problem.problem, *problem.details, fix=fix)
 
 
-def submit(launch: Launch) -> Handle:
+def submit(launch: JobToSubmit) -> SubmittedJob:
     pattern = f"{paths.split(launch.log_dir)[1].replace('%', '%%')}/{launch.name}_%j.out"
     needs = [f"after{'ok' if need.events else 'any'}:{need.handle.job_id}" for need in launch.needs]
     if launch.after:
@@ -177,7 +177,7 @@ def submit(launch: Launch) -> Handle:
         *launch.options,
     )
     log = launch.after.log if launch.after else f"{launch.log_dir}/{launch.name}_{job_id}.out"
-    return Handle(job_id, log, host=launch.host, cluster=cluster)
+    return SubmittedJob(job_id, log, host=launch.host, cluster=cluster)
 
 
 def parse_queue(text: str, host: str = "") -> dict[str, JobState]:
@@ -209,7 +209,7 @@ def parse_history(text: str, host: str = "") -> dict[str, JobState]:
     return jobs
 
 
-def history(handles: list[Handle]) -> dict[str, JobState]:
+def history(handles: list[SubmittedJob]) -> dict[str, JobState]:
     if not (ids := ",".join(handle.job_id for handle in handles if re.fullmatch(JOB_ID, handle.job_id))):
         return {}
     host, columns = handles[0].host, "JobIDRaw,JobID,State,ExitCode,WorkDir"
@@ -222,5 +222,5 @@ def history(handles: list[Handle]) -> dict[str, JobState]:
     return parse_history(answer, host)
 
 
-def cancel(handle: Handle) -> None:
+def cancel(handle: SubmittedJob) -> None:
     call("scancel", *on(handle.cluster), handle.job_id, host=handle.host)
