@@ -6,8 +6,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from rlslurm.workloads.verl.config import FOLDER, flatten
 from rlslurm.workloads.verl.node.keys import describe
+from rlslurm.workloads.verl.releases import FOLDER, flatten
 from tests.verl_versions import VERSIONS, package
 
 

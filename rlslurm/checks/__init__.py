@@ -1,15 +1,14 @@
 """Everything that can be known to go wrong before the queue. No check needs torch, a device or a hub."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from rlslurm import workloads
 from rlslurm.checks import code, credentials, remote, slurm, storage, verl
-from rlslurm.checks.finding import LEVELS, Finding
 from rlslurm.errors import InputError
+from rlslurm.finding import LEVELS, Finding
 from rlslurm.remote import account
-from rlslurm.runs.inputs import Inputs, locate
+from rlslurm.runs.inputs import locate
 from rlslurm.script.plan import Plan
 from rlslurm.script.render import render
 
@@ -36,15 +35,6 @@ def gate(findings: list[Finding], tell: Callable[[str], object]) -> None:
         raise InputError("\n".join([*map(str, errors), closing]).removeprefix("error: "))
 
 
-def _workloads_own(plan: Plan, inputs: Inputs) -> Iterator[Finding]:
-    name = plan.settings.job.workload
-    try:
-        for found in getattr(workloads.get(name), "check", lambda *_: None)(plan, inputs) or ():
-            yield found if isinstance(found, Finding) else refusal(found, name)
-    except InputError as error:
-        yield refusal(error, name)
-
-
 def without_slurm(plan: Plan, script: str, project: Path, run_dir: Path | None) -> list[Finding]:
     site = plan.settings.site
     there = account.directory(site.host, site.storage.root, project)
@@ -56,7 +46,6 @@ def without_slurm(plan: Plan, script: str, project: Path, run_dir: Path | None) 
         *storage.check(plan, there, inputs, run_dir),
         *(remote.with_hosts_paths(trainers, plan, project, there) if site.host else trainers),
         *code.check(plan, project),
-        *_workloads_own(plan, inputs),
         *credentials.check(plan, inputs),
     ]
 

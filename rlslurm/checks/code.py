@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from rlslurm.checks.finding import Finding
 from rlslurm.errors import InputError, nearest
+from rlslurm.finding import Finding
 from rlslurm.runs import code_files
 from rlslurm.script import code
 from rlslurm.script.plan import Plan

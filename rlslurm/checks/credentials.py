@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from rlslurm.checks.finding import Finding
+from rlslurm.finding import Finding
 from rlslurm.remote import transport
 from rlslurm.runs.inputs import Inputs
 from rlslurm.script import parts

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from rlslurm.checks import storage
-from rlslurm.checks.finding import Finding
 from rlslurm.checks.verl_paths import DATA, MODELS, RESUME
+from rlslurm.finding import Finding
 from rlslurm.remote import files, paths, uploads
 from rlslurm.runs import places, submission
 from rlslurm.runs.inputs import Inputs, locate

@@ -4,9 +4,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from rlslurm.checks import gravest_first, shards, slurm, without_slurm
-from rlslurm.checks.finding import Finding, soften
 from rlslurm.config import overrides
 from rlslurm.errors import InputError
+from rlslurm.finding import Finding, soften
 from rlslurm.runs import resuming
 from rlslurm.schedulers.base import JobToSubmit
 from rlslurm.script.read import Script

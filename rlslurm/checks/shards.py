@@ -3,14 +3,13 @@
 import re
 from pathlib import Path
 
-from rlslurm.checks.finding import Finding
 from rlslurm.errors import InputError
+from rlslurm.finding import Finding
 from rlslurm.remote import paths
 from rlslurm.runs.directory import Run
 from rlslurm.script.read import Script
-from rlslurm.workloads import verl
-from rlslurm.workloads.verl import saved as verl_checkpoints
-from rlslurm.workloads.verl.saved import MODE, PATH
+from rlslurm.workloads.verl import checkpoints as verl_checkpoints
+from rlslurm.workloads.verl.checkpoints import MODE, PATH
 
 
 def of_step(step: Path, devices: int) -> list[Finding]:
@@ -33,13 +32,13 @@ def of_step(step: Path, devices: int) -> list[Finding]:
 
 def world_size(run_dir: Path, devices: int) -> list[Finding]:
     """For the checkpoint that a run would go on from."""
-    steps = verl.checkpoints(run_dir)
+    steps = verl_checkpoints.checkpoints(run_dir)
     return of_step(run_dir / f"global_step_{steps[-1]}", devices) if steps else []
 
 
 def displaced(run_dir: Path, mode: str, path: str, project: Path) -> list[Finding]:
     """For a new run in a folder that has checkpoints already, and that is told to start from somewhere else."""
-    if Run(run_dir).exists() or not verl.checkpoints(run_dir):
+    if Run(run_dir).exists() or not verl_checkpoints.checkpoints(run_dir):
         return []
     words = [f"{MODE}={mode}", *([f"{PATH}={path}"] if mode == "resume_path" else [])]
     try:

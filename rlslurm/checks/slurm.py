@@ -5,8 +5,8 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from rlslurm.checks.finding import Finding, Level
 from rlslurm.errors import SchedulerError
+from rlslurm.finding import Finding, Level
 from rlslurm.schedulers.slurm import call
 from rlslurm.script.plan import Plan
 from rlslurm.script.read import Script

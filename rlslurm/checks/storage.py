@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from rlslurm.checks.finding import Finding, gigabytes
 from rlslurm.checks.slurm import is_elsewhere
+from rlslurm.finding import Finding, gigabytes
 from rlslurm.remote import paths, transport
 from rlslurm.runs import places
 from rlslurm.runs.inputs import Inputs

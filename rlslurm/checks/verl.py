@@ -9,18 +9,19 @@ from typing import Any
 import msgspec
 
 from rlslurm.checks import verl_advice, verl_data, verl_fork, verl_keys, verl_model, verl_paths, verl_rules
-from rlslurm.checks.finding import Finding, soften
 from rlslurm.checks.verl_case import Case
 from rlslurm.config.settings import Settings
+from rlslurm.finding import Finding, soften
 from rlslurm.runs import places
 from rlslurm.runs.inputs import Inputs
 from rlslurm.script.plan import Plan
-from rlslurm.workloads import verl
-from rlslurm.workloads.verl import config as verl_config
 from rlslurm.workloads.verl import example as verl_example
-from rlslurm.workloads.verl.config import Config, Release
+from rlslurm.workloads.verl import releases, versions
+from rlslurm.workloads.verl.config import Config, backend_of
+from rlslurm.workloads.verl.plan import MEGATRON_CONFIG
+from rlslurm.workloads.verl.releases import Release
 
-_STOCK = rf"(\S*/)?python[\d.]* (-u )?-m verl\.trainer\.main_ppo( {verl.MEGATRON_CONFIG}(\.yaml)?)?"
+_STOCK = rf"(\S*/)?python[\d.]* (-u )?-m verl\.trainer\.main_ppo( {MEGATRON_CONFIG}(\.yaml)?)?"
 
 
 def _swapped(settings: Settings) -> str:
@@ -35,7 +36,7 @@ def _swapped(settings: Settings) -> str:
 
 def _recorded(settings: Settings, project: Path, inputs: Inputs) -> Release | None:
     """The keys that an earlier job recorded, unless the image or the installed verl has changed since."""
-    name = (f"{inputs.image.name}." if inputs.image else "") + verl.keys_name(settings)
+    name = (f"{inputs.image.name}." if inputs.image else "") + releases.record_name(settings)
     file = places.store("CONTAINER_DIR", settings.site.storage.root, project) / name
     try:
         release = msgspec.json.decode(file.read_bytes(), type=Release)
@@ -48,7 +49,7 @@ def _recorded(settings: Settings, project: Path, inputs: Inputs) -> Release | No
 
 def _agreed(backend: str) -> dict[str, Any]:
     """The defaults that are the same in every shipped release."""
-    first, *others = (release.defaults(backend) for release in verl_config.shipped().values())
+    first, *others = (release.defaults(backend) for release in releases.shipped().values())
     return {key: value for key, value in first.items() if all(key in o and o[key] == value for o in others)}
 
 
@@ -63,12 +64,12 @@ def _unchecked(plan: Plan, version: tuple[int, ...]) -> str:
 
 
 def check(plan: Plan, project: Path, inputs: Inputs, run_dir: Path | None) -> Iterator[Finding]:
-    settings, backend = plan.settings, verl.backend(plan.settings)
+    settings, backend = plan.settings, backend_of(plan.settings)
     swapped, fork = _swapped(settings), settings.job.code.verl
     yield from verl_fork.check(plan, project) if fork else ()
-    shipped = None if swapped or fork else verl_config.shipped().get(settings.software.version)
+    shipped = None if swapped or fork else releases.shipped().get(settings.software.version)
     release = None if fork else shipped or _recorded(settings, project, inputs)
-    version = verl_config.number(release.version) if release else ()
+    version = versions.number(release.version) if release else ()
     given = {item.key: item for item in plan.work.overrides}
     if reason := _unchecked(plan, version):
         said = verl_example.replaced(settings, plan.work.overrides) if settings.job.verl.example.split() else ()
@@ -85,7 +86,7 @@ def check(plan: Plan, project: Path, inputs: Inputs, run_dir: Path | None) -> It
         yield from verl_fork.keys(plan, project)
     else:
         reason = f"${swapped} is set" if swapped else "those of the site's verl are not known"
-        known = f"rlslurm has the keys of {', '.join(verl_config.shipped())}, and records any other's in its first job"
+        known = f"rlslurm has the keys of {', '.join(releases.shipped())}, and records any other's in its first job"
         yield Finding("unknown", "keys", f"override keys were not checked: {reason}", () if swapped else (known,))
     if release and not fork and not settings.software.version:
         table = settings.software_table

@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from rlslurm.checks.finding import Finding
 from rlslurm.checks.verl_case import Case
+from rlslurm.finding import Finding
 from rlslurm.workloads.verl.config import ROLLOUT, Config, Unknown
 from rlslurm.workloads.verl.layout import SAMPLES
 

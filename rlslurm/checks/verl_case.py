@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from rlslurm.script.plan import Plan
-from rlslurm.workloads.verl.config import Config, Release, Unknown
+from rlslurm.workloads.verl.config import Config, Unknown
+from rlslurm.workloads.verl.releases import Release
 
 
 @dataclass(frozen=True)

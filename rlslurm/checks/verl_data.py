@@ -10,9 +10,9 @@ from pathlib import Path
 from rlslurm import extras
 from rlslurm.checks import datafiles, verl_paths, verl_sources
 from rlslurm.checks.datafiles import Columns, Contents, Unreadable
-from rlslurm.checks.finding import Finding, soften
 from rlslurm.checks.verl_case import Case
 from rlslurm.errors import nearest
+from rlslurm.finding import Finding, soften
 from rlslurm.runs.inputs import Inputs
 from rlslurm.script import data
 from rlslurm.workloads.verl import reward as verl_reward

@@ -4,12 +4,11 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from rlslurm.checks.finding import Finding
 from rlslurm.errors import nearest
+from rlslurm.finding import Finding
 from rlslurm.script.plan import Plan
 from rlslurm.script.quoting import expand
-from rlslurm.workloads import verl
-from rlslurm.workloads.verl import config as verl_config
+from rlslurm.workloads.verl import releases, versions
 from rlslurm.workloads.verl import reward as verl_reward
 
 
@@ -26,12 +25,12 @@ def check(plan: Plan, project: Path) -> Iterator[Finding]:
     if package.parent.is_dir() and not (package / "__init__.py").is_file():
         problem = f"{package.parent} is not a checkout of verl: it has no verl/__init__.py"
         yield Finding("error", "code", problem, fix="the folder that holds the package, in code.verl")
-    own, assumed = _text(package / "version/version").strip()[:40], verl.version_name(settings)
-    if own and not settings.job.code.verl_version and verl_config.closest(own) is not verl_config.closest(assumed):
+    own, assumed = _text(package / "version/version").strip()[:40], versions.name_of(settings)
+    if own and not settings.job.code.verl_version and releases.closest(own) is not releases.closest(assumed):
         problem = f"the fork says that it is verl {own}, and the job's keys are chosen for {assumed or 'the newest'}"
         yield Finding("warning", "code", problem, fix=f'[code] verl_version = "{own}"')
     reads_old = 'config.get("custom_reward_function")' in _text(package / "trainer/ppo/reward.py")
-    if settings.job.code.reward and reads_old and verl.version(settings) >= verl_reward.NEW_SINCE:
+    if settings.job.code.reward and reads_old and versions.of(settings) >= verl_reward.NEW_SINCE:
         problem = "the fork reads the reward function from the key of verl before 0.7.1, so it would ignore yours"
         yield Finding("error", "code", problem, fix='[code] verl_version = "0.7.0", or the older one that it is')
 

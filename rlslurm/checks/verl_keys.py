@@ -6,13 +6,13 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from rlslurm.checks.finding import Finding, Level
 from rlslurm.config.overrides import Override
 from rlslurm.errors import nearest
+from rlslurm.finding import Finding, Level
 from rlslurm.script.plan import Plan
-from rlslurm.workloads import verl
-from rlslurm.workloads.verl import config as verl_config
-from rlslurm.workloads.verl.config import ACTOR, MODEL, ROLLOUT, Config, Release, Unknown, ancestry
+from rlslurm.workloads.verl import releases
+from rlslurm.workloads.verl.config import ACTOR, MODEL, ROLLOUT, Config, Unknown, ancestry, backend_of
+from rlslurm.workloads.verl.releases import Release
 
 _GROUPS = ("actor", "ref", "rollout", "model", "critic", "data", "reward", "reward_model", "algorithm", "model_engine")
 # Sizes that verl divides by, counts to or slices with.
@@ -99,12 +99,12 @@ def _presence(item: Override, before: Config, tables: set[str], release: Release
             f"--set backend={other}",
         )
     else:
-        releases = [name for name in verl_config.shipped() if key in verl_config.names(name, backend)]
-        problem = f"verl {release.version} has no key {key}" + (f"; {', '.join(releases)} do" if releases else "")
+        having = [name for name in releases.shipped() if key in releases.names(name, backend)]
+        problem = f"verl {release.version} has no key {key}" + (f"; {', '.join(having)} do" if having else "")
         fix = f"+{key}={item.text}" if _OPEN.search(key.rpartition(".")[0]) else _suggestion(item, before)
         # A real key of another version is no typo. At most it has moved into a table, or out of one.
         meant = fix.partition("=")[0].lstrip("+")
-        if releases and not (meant.endswith(key) or key.endswith(meant)):
+        if having and not (meant.endswith(key) or key.endswith(meant)):
             fix = "leaving it out, or an image with one of those versions"
     return _finding(item, problem, fix, cause="hydra-unknown-key")
 
@@ -165,7 +165,7 @@ def _value(item: Override, choices: list[str], version: str) -> Finding | None:
 
 
 def check(plan: Plan, config: Config, release: Release) -> Iterator[Finding]:
-    backend = verl.backend(plan.settings)
+    backend = backend_of(plan.settings)
     choices = _choices(plan, config, release, backend)
     tables = {table for key in config.defaults for table in ancestry(key)[1:]}
     # Hydra applies overrides in order, so each meets the config as those before it have left it.

@@ -8,11 +8,11 @@ from typing import Any
 
 from rlslurm.checks import storage
 from rlslurm.checks.credentials import hub_home
-from rlslurm.checks.finding import Finding, gigabytes
 from rlslurm.checks.slurm import is_elsewhere
 from rlslurm.checks.verl_case import Case
 from rlslurm.checks.verl_sizes import LENGTHS, ROLLOUT_TP
 from rlslurm.config import units
+from rlslurm.finding import Finding, gigabytes
 from rlslurm.runs.inputs import Inputs
 from rlslurm.script.plan import Plan
 from rlslurm.workloads.verl import layout

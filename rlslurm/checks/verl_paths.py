@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rlslurm.checks import shards, storage
-from rlslurm.checks.finding import Finding
 from rlslurm.checks.verl_case import Case
 from rlslurm.config.overrides import Override
+from rlslurm.finding import Finding
 from rlslurm.runs import places
 from rlslurm.script import code
 from rlslurm.workloads.verl import layout

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from rlslurm.checks import verl_sizes as sizes
-from rlslurm.checks.finding import Finding
 from rlslurm.checks.verl_case import Case
 from rlslurm.checks.verl_sizes import Breach
 from rlslurm.config import overrides
+from rlslurm.finding import Finding
 from rlslurm.workloads.verl import layout
 from rlslurm.workloads.verl.config import ACTOR, Unknown
 

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from rlslurm.checks.finding import Level
 from rlslurm.checks.verl_case import Case, short
+from rlslurm.finding import Level
 from rlslurm.workloads.verl import layout
 from rlslurm.workloads.verl.config import ACTOR, MODEL, REF, ROLLOUT, Config
 from rlslurm.workloads.verl.layout import BATCH, CRITIC, MICRO, SAMPLES, WORKERS

@@ -10,7 +10,7 @@ from typing import Any
 
 from rlslurm.checks import converter, datafiles
 from rlslurm.checks.datafiles import Columns, Contents, Unreadable
-from rlslurm.checks.finding import Finding
+from rlslurm.finding import Finding
 from rlslurm.runner.data.sources import data_files
 from rlslurm.runner.data.split import Split
 from rlslurm.script import data

@@ -166,7 +166,7 @@ def _last_steps(run: Status, rows: metrics.Rows) -> None:
     if run.validation_step is not None and run.validation_step not in rows:
         scores = dict(sorted((scores | {run.validation_step: run.validation}).items()))
     sets, cells = score_columns(list(scores.values()))
-    columns = workloads.get(run.directory.facts.workload).COLUMNS
+    columns = workloads.metrics(run.directory.facts.workload).COLUMNS
     names = [name for name in columns if name != "validation"]
     table = []
     for step, validated in zip(scores, cells, strict=True):

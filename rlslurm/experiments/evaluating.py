@@ -27,7 +27,7 @@ from rlslurm.script import evaluation
 def _steps(run: Run, wanted: Sequence[str]) -> list[int]:
     if run.facts.workload != "verl":
         raise InputError(f"run {run.name} is a {run.facts.workload} run, and eval uses verl's validation")
-    saved = workloads.get("verl").checkpoints(run.path)
+    saved = workloads.checkpoints("verl").checkpoints(run.path)
     known = {str(step): [step] for step in (0, *saved)} | ({"all": saved, "last": saved[-1:]} if saved else {})
     words = [word.strip() for text in wanted or ["last"] for word in text.split(",")]
     for word in words:

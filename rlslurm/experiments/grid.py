@@ -82,7 +82,7 @@ def seeds(text: str) -> list[int]:
 
 def seed_keys(settings: Settings) -> list[str]:
     """The keys that seed this job's trainer, as overrides write them. One that the user typed keeps its value."""
-    if not (keys := workloads.get(settings.job.workload).seed_keys(settings)):
+    if not (keys := workloads.planning(settings.job.workload).seed_keys(settings)):
         raise InputError(
             f"only you know which key seeds the command of job {settings.job_name}", fix="--seeds 1,2,3 --seed-key KEY"
         )

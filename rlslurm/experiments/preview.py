@@ -14,15 +14,15 @@ import msgspec
 
 from rlslurm import excerpts, extras
 from rlslurm.checks import verl_paths
-from rlslurm.checks.finding import Finding
 from rlslurm.errors import InputError
+from rlslurm.finding import Finding
 from rlslurm.runs import snapshot
 from rlslurm.runs.inputs import locate
 from rlslurm.script import code, data, quoting, tasks
 from rlslurm.script.plan import Plan
 from rlslurm.script.render import render
-from rlslurm.workloads import verl
 from rlslurm.workloads.verl import reward as verl_reward
+from rlslurm.workloads.verl import versions
 
 # Enough rows to show where a column's types differ.
 SAMPLE_ROWS = 1000
@@ -119,7 +119,7 @@ def _reward(plan: Plan, copy: Path) -> tuple[tuple[str, str] | None, dict[str, A
     file, function = verl_reward.named(settings)
     if file:
         return (str(copy / code.place(file)), function), settings.job.code.reward_kwargs
-    for key in verl_reward.keys_read(verl.version(settings)):
+    for key in verl_reward.keys_read(versions.of(settings)):
         if path := _given(plan, f"{key}.path"):
             return (str(path), _given(plan, f"{key}.name") or "compute_score"), _table(plan, f"{key}.reward_kwargs")
     return ("", ""), {}

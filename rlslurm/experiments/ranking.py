@@ -111,7 +111,7 @@ def _parts(found: list[Last]) -> list[str]:
 
 def rank(sweep: Sweep, states: list[Status]) -> Ranking:
     """By the sweep's metric; without one, by validation if any run has validated after training, else by reward."""
-    columns = workloads.get(sweep.workload).COLUMNS
+    columns = workloads.metrics(sweep.workload).COLUMNS
     choices = [sweep.metric] if sweep.metric else [name for name in (VALIDATION, "reward") if name in columns]
     readers = {VALIDATION: validation.set_of} | {name: _reader(name, columns) for name in choices}
     names = set(columns)

@@ -93,7 +93,7 @@ class Reader:
         seen = self._metrics(run)
         if status.state == "RUNNING" and run.events:
             totals = [status.total_steps, *(event.total_steps for event in run.events if event.total_steps)]
-            checkpoints = workloads.get(run.facts.workload).checkpoints(run.path)
+            checkpoints = workloads.checkpoints(run.facts.workload).checkpoints(run.path)
             status = msgspec.structs.replace(
                 status,
                 step=max([*checkpoints, *([] if seen.step is None else [seen.step])], default=None),

@@ -12,8 +12,8 @@ from rlslurm.runs.resuming import is_interactive
 from rlslurm.runs.status import Status
 from rlslurm.schedulers.base import JobToSubmit
 from rlslurm.script.read import Script
-from rlslurm.workloads.verl import saved as verl_checkpoints
-from rlslurm.workloads.verl.saved import Start
+from rlslurm.workloads.verl import checkpoints as verl_checkpoints
+from rlslurm.workloads.verl.checkpoints import Start
 
 
 def data_entries(run: Run) -> list[Path]:

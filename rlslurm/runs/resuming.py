@@ -16,7 +16,7 @@ from rlslurm.schedulers.base import JobToSubmit
 from rlslurm.script.plan import Plan, make_plan
 from rlslurm.script.read import Script
 from rlslurm.script.render import render
-from rlslurm.workloads.verl.saved import MODE, PATH
+from rlslurm.workloads.verl.checkpoints import MODE, PATH
 
 # run.json is written once, and the snapshot is taken once.
 _FIXED = ("workload", "scheduler", "nodes", "devices")

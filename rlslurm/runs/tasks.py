@@ -107,7 +107,7 @@ def merge(run: Run, launch: JobToSubmit, step: int | None, target: Path | None) 
     """Turn a checkpoint into a Hugging Face model. Give the job, and where the model will be."""
     if run.facts.workload != "verl":
         raise InputError(f"run {run.name} is a {run.facts.workload} run, and merge reads only verl's checkpoints")
-    steps = workloads.get("verl").checkpoints(run.path)
+    steps = workloads.checkpoints("verl").checkpoints(run.path)
     if not steps:
         raise InputError(f"run {run.name} has no whole checkpoint")
     if step is not None and step not in steps:

@@ -12,7 +12,7 @@ from rlslurm.config.settings import Settings
 from rlslurm.errors import InputError
 from rlslurm.script.quoting import expand
 from rlslurm.workloads.base import Work
-from rlslurm.workloads.verl import config as verl_config
+from rlslurm.workloads.verl import releases
 
 MAPPING = ("prompt", "system", "answer", "answer_pattern", "extract", "reference")
 _LIMITS = ("max_train_rows", "max_test_rows")
@@ -82,7 +82,7 @@ def labelled(spec: dict[str, Any], source: str, own_reward: bool) -> dict[str, A
             f"the name {name!r} has {bad[0]!r} in it, which a metric's name cannot hold",
             fix=f'name = "{label(name)}"',
         )
-    known = any(name in release.scorers for release in verl_config.shipped().values()) if name else False
+    known = any(name in release.scorers for release in releases.shipped().values()) if name else False
     scorer = {"scorer": name} if name and (own_reward or known) else {}
     return scorer | spec | {"label": name or label(_own_name(source))}
 

@@ -10,7 +10,7 @@ from rlslurm.config.lookup import JOB, SITE
 from rlslurm.errors import InputError, nearest
 from rlslurm.script import data, quoting, tasks
 from rlslurm.script.read import Script
-from rlslurm.workloads.verl import config as verl_config
+from rlslurm.workloads.verl import releases
 
 _DATA_KEYS = (*data.MAPPING, "name", "config", "revision", "test_split", "max_test_rows", "quoted")
 # Optimizer states are most of a checkpoint. A run's own folder of generations is not to be written to.
@@ -21,9 +21,7 @@ _FIXED = ("val_only", "val_before_train", "resume_mode", "resume_from_path", "de
 
 def typed(words: Sequence[str]) -> tuple[str, ...]:
     """The user's overrides, refused now if they could only fail or undo the evaluation."""
-    known = {
-        n for name in verl_config.shipped() for kind in ("fsdp", "megatron") for n in verl_config.names(name, kind)
-    }
+    known = {n for name in releases.shipped() for kind in ("fsdp", "megatron") for n in releases.names(name, kind)}
     found = overrides.typed(words)
     for key, item in found.items():
         if key in (f"trainer.{name}" for name in (*_FIXED, "default_local_dir")):

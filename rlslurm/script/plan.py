@@ -64,7 +64,7 @@ def make_plan(request: Request, project: Path | None = None) -> Plan:
     project = project or Path.cwd()
     settings = resolve(request, project)
     site, job = settings.site, settings.job
-    work = workloads.get(job.workload).plan(settings)
+    work = workloads.planning(job.workload).plan(settings)
     scheduler, runtime, accelerator = map(
         parts.load,
         (f"schedulers/{site.scheduler}", f"runtimes/{site.container.runtime}", f"accelerators/{site.node.accelerator}"),

@@ -10,7 +10,7 @@ from rlslurm import workloads
 from rlslurm.errors import InputError
 from rlslurm.runs.directory import Run, user_name
 from rlslurm.storage import disk, needs
-from rlslurm.workloads.verl import saved as verl_checkpoints
+from rlslurm.workloads.verl import checkpoints as verl_checkpoints
 
 # verl's, and RLinf's.
 _FOLDERS = ("global_step_*", "[!.]*/checkpoints/global_step_*")
@@ -78,7 +78,7 @@ def plan(run: Run, keep: int, every: int | None, project: Path) -> list[Checkpoi
         )
     named = ((path.name.rpartition("_")[2], path) for path in _inside(run))
     folders = sorted((int(step), path) for step, path in named if step.isdecimal())
-    whole = workloads.get(run.facts.workload).checkpoints(run.path)
+    whole = workloads.checkpoints(run.facts.workload).checkpoints(run.path)
     last: list[int] = []
     for step in reversed(whole):
         if len(last) < keep and verl_checkpoints.is_readable(run.path / f"global_step_{step}"):

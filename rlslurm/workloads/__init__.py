@@ -1,12 +1,34 @@
-"""What each trainer needs from a script, and how to read what it leaves behind. One module each."""
+"""One folder for each trainer, with modules of set names. A module is imported only when it is asked for."""
+
+from __future__ import annotations
 
 from importlib import import_module
-from typing import cast
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any, cast
 
 from rlslurm import assets
-from rlslurm.workloads.base import Workload
+
+if TYPE_CHECKING:
+    from rlslurm.workloads import base
 
 
-def get(name: str) -> Workload:
-    """The module for a workload. A run made by a later release may name one that is unknown here."""
-    return cast(Workload, import_module(f"{__name__}.{name if name in assets.axis('workloads') else 'ray'}"))
+def _own(workload: str, module: str) -> Any:
+    """None if the workload lacks the module. A run made by a later release may also name an unknown workload."""
+    name = f"{__name__}.{workload}.{module}"
+    return import_module(name) if workload in assets.axis("workloads") and find_spec(name) else None
+
+
+def _own_or_default(workload: str, module: str) -> Any:
+    return _own(workload, module) or _own("ray", module)
+
+
+def planning(workload: str) -> base.Planning:
+    return cast("base.Planning", import_module(f"{__name__}.{workload}.plan"))
+
+
+def checkpoints(workload: str) -> base.Checkpoints:
+    return cast("base.Checkpoints", _own_or_default(workload, "checkpoints"))
+
+
+def metrics(workload: str) -> base.Metrics:
+    return cast("base.Metrics", _own_or_default(workload, "metrics"))

@@ -1,4 +1,4 @@
-"""The interface of a workload module."""
+"""The interface of each module in a workload's folder."""
 
 from __future__ import annotations
 
@@ -35,14 +35,24 @@ class Work:
     """Whether nothing here depends on the number of nodes, so that the script may be given another."""
 
 
-class Workload(Protocol):
-    COLUMNS: dict[str, str]
-    """The metrics that `status` shows, "reward" first: a heading, and a pattern for the trainer's name."""
+class Planning(Protocol):
+    """The module `plan`, which every workload has."""
 
     def plan(self, settings: Settings) -> Work: ...
 
     def seed_keys(self, settings: Settings) -> list[str]:
         """The overrides, or keys of the job, that seed the trainer. Empty if only the user can know them."""
 
+
+class Checkpoints(Protocol):
+    """The module `checkpoints`."""
+
     def checkpoints(self, run_dir: Path) -> list[int]:
         """The steps that have a whole checkpoint, in order."""
+
+
+class Metrics(Protocol):
+    """The module `metrics`."""
+
+    COLUMNS: dict[str, str]
+    """The metrics that `status` shows, "reward" first: a heading, and a pattern for the trainer's name."""

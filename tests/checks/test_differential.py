@@ -17,7 +17,7 @@ from rlslurm.checks.verl_rules import RULES
 from rlslurm.config.settings import Request
 from rlslurm.runs.inputs import Inputs
 from rlslurm.script.plan import make_plan
-from rlslurm.workloads.verl import config as verl_config
+from rlslurm.workloads.verl import releases
 from tests import tiny_model, verl_versions
 from tests.support import ROOT, write
 
@@ -85,9 +85,7 @@ def sizes(rng, backend):
 
 def key_word(rng, backend, taken):
     """A key of some release with its default value, perhaps misspelt or with a plus."""
-    defaults = rng.choice(list(verl_config.shipped().values())).defaults(
-        rng.choice([backend] * 4 + ["fsdp", "megatron"])
-    )
+    defaults = rng.choice(list(releases.shipped().values())).defaults(rng.choice([backend] * 4 + ["fsdp", "megatron"]))
     plain = [key for key, value in defaults.items() if type(value) in (int, bool, type(None)) and key not in taken]
     key = rng.choice([key for key in plain if "micro_batch" not in key and not key.startswith("trainer.n")])
     word = f"{key}={json.dumps(defaults[key])}"

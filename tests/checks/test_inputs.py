@@ -16,7 +16,6 @@ from rlslurm.checks import Finding, gate, storage
 from rlslurm.checks.shards import world_size
 from rlslurm.checks.storage import free_bytes
 from rlslurm.errors import InputError
-from rlslurm.workloads import ray
 from tests.support import ROOT, cli, shared, write
 
 ROW = {
@@ -226,14 +225,6 @@ def test_storage_is_checked_for_any_workload(check):
     assert only(local, "warning")["problem"].startswith("/dev/shm is on tmpfs")
     assert f"^({storage.LOCAL_KINDS})" in (assets.TEMPLATES / "shell/storage.sh").read_text()
     assert not Path("/dev/shm/rl").exists()
-
-
-def test_a_workloads_own_check_is_called(check, monkeypatch):
-    write("jobs/job.toml", 'workload = "ray"\ncommand = ["true"]')
-    monkeypatch.setattr(ray, "check", lambda plan, inputs: [InputError("no", "why", fix="yes")], raising=False)
-    assert check() == [
-        {"level": "error", "check": "ray", "problem": "no", "details": ["why"], "fix": "yes", "cause": None}
-    ]
 
 
 def test_bad_settings_are_a_finding_in_json(check):

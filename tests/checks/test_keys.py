@@ -10,7 +10,7 @@ import pytest
 from rlslurm.config.settings import Request
 from rlslurm.script.plan import make_plan
 from rlslurm.script.render import render
-from rlslurm.workloads.verl.config import FOLDER, shipped
+from rlslurm.workloads.verl.releases import FOLDER, shipped
 from scripts import verl_keys
 from tests import verl_versions
 from tests.support import ROOT, cli, write

@@ -3,7 +3,7 @@
 import pytest
 
 from rlslurm.checks.verl_rules import RULES
-from rlslurm.workloads.verl.config import shipped
+from rlslurm.workloads.verl.releases import shipped
 from tests.support import ROOT, cli
 
 MICRO, MINI = "A.actor.ppo_micro_batch_size_per_gpu", "A.actor.ppo_mini_batch_size"

@@ -10,7 +10,7 @@ from rlslurm import api, assets
 from rlslurm.config import layers, overrides, secrets
 from rlslurm.config.lookup import JOB, SITE
 from rlslurm.errors import InputError
-from rlslurm.workloads.verl import config as verl_config
+from rlslurm.workloads.verl import releases
 from tests.support import ROOT, cli, write
 
 VALUE = "hunter2"
@@ -155,7 +155,7 @@ def test_hydra_may_not_read_a_secret_into_the_config_that_verl_prints():
 
 def test_no_key_of_a_trainer_is_taken_for_a_secret():
     names = set(OTHERS.split())
-    for release in verl_config.shipped().values():
+    for release in releases.shipped().values():
         for key, value in (release.defaults("fsdp") | release.defaults("megatron")).items():
             overrides.typed([f"{key}={overrides.literal(value)}"])
             names.add(key)

@@ -11,7 +11,7 @@ from rlslurm.config.settings import Request
 from rlslurm.errors import InputError
 from rlslurm.script import parts
 from rlslurm.script.plan import make_plan
-from rlslurm.workloads import rlinf
+from rlslurm.workloads.rlinf.checkpoints import checkpoints
 from rlslurm.workloads.rlinf.sizes import BATCH, CHUNK, ENVS, EPOCHS, EVAL_ENVS, GROUP, MICRO, STEPS
 from tests.support import cli, write
 
@@ -166,9 +166,9 @@ def test_script_and_status_agree_on_the_last_whole_checkpoint(project):
         env = {"RUN_DIR": str(run), "JOB_RLINF_DASHBOARD": "true"}
         return subprocess.run(["/bin/bash", "-euc", code], env=env, capture_output=True, text=True, check=True).stdout
 
-    assert (rlinf.checkpoints(run), resumes_from()) == ([], "")
+    assert (checkpoints(run), resumes_from()) == ([], "")
     for step in ("9", "10", "2", "12.old", "013"):
         write(run / f"x/checkpoints/global_step_{step}/actor/dcp_checkpoint/.metadata", "whole")
     for unfinished in ("__0_0.distcp", ".metadata.tmp"):
         write(run / "x/checkpoints/global_step_11/actor/dcp_checkpoint" / unfinished, "half")
-    assert (rlinf.checkpoints(run), resumes_from()) == ([2, 9, 10], f"{run}/x/checkpoints/global_step_10")
+    assert (checkpoints(run), resumes_from()) == ([2, 9, 10], f"{run}/x/checkpoints/global_step_10")

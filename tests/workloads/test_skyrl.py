@@ -11,6 +11,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from rlslurm import workloads
 from rlslurm.config.settings import Request, resolve
 from rlslurm.errors import InputError
 from rlslurm.workloads import skyrl
@@ -25,7 +26,7 @@ def plan(project):
     write("site_configs/amd.toml", '[node]\ndevices = 8\n[environments.skyrl]\nsource = "/workspace/SkyRL"')
 
     def plan(*overrides, job="tinker-smoke", set=(), smoke=False):
-        return skyrl.plan(resolve(Request("amd", job, tuple(set), overrides, smoke), project))
+        return workloads.planning("skyrl").plan(resolve(Request("amd", job, tuple(set), overrides, smoke), project))
 
     return plan
 

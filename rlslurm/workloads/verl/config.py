@@ -1,17 +1,13 @@
-"""verl's config without verl: a release's keys and defaults, and a job's overrides laid over them."""
+"""verl's config without verl: a job's overrides, laid over a release's defaults."""
 
-import functools
 import re
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
-
-import msgspec
 
 from rlslurm.config import overrides
 from rlslurm.config.overrides import Override
+from rlslurm.config.settings import Settings
 
-FOLDER = Path(__file__).with_name("keys")
 ACTOR, ROLLOUT, REF, MODEL = (f"actor_rollout_ref.{role}" for role in ("actor", "rollout", "ref", "model"))
 _REFERENCE = re.compile(r"\$\{(oc\.select:)?(\.?[\w.]+)(?:,([\w.-]*))?\}")
 
@@ -20,62 +16,18 @@ class Unknown(Exception):
     """A value that only verl itself could tell, or that is not of the kind asked for."""
 
 
-def number(version: str) -> tuple[int, ...]:
-    return tuple(int(part) for part in re.findall(r"\d{1,9}", version)[:3])
-
-
-def flatten(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for name, value in table.items():
-        key = f"{prefix}.{name}" if prefix else name
-        if isinstance(value, dict) and value:
-            flat |= flatten(value, key)
-        else:
-            flat[key] = value
-    return flat
+def backend_of(settings: Settings) -> str:
+    """The job's, unless verl's own way to choose one was used."""
+    engine = settings.overrides.get("model_engine")
+    if engine and engine.value in ("dp", "megatron"):
+        return "megatron" if engine.value == "megatron" else "fsdp"
+    return "megatron" if "ppo_megatron_trainer" in " ".join(settings.job.command) else settings.job.backend
 
 
 def ancestry(key: str) -> list[str]:
     """The key, then each table that it is in, from the innermost."""
     parts = key.split(".")
     return [".".join(parts[:depth]) for depth in range(len(parts), 0, -1)]
-
-
-class Release(msgspec.Struct, frozen=True):
-    """A file that scripts/verl_keys.py wrote, or that node/keys.py recorded in an image."""
-
-    version: str
-    fsdp: dict[str, Any]
-    megatron: dict[str, Any]
-    both: dict[str, Any] = {}
-    choices: dict[str, list[str]] = {}
-    scorers: list[str] = []
-    stamp: dict[str, Any] = {}
-
-    def defaults(self, backend: str) -> dict[str, Any]:
-        return flatten(self.both) | flatten(self.megatron if backend == "megatron" else self.fsdp)
-
-
-@functools.cache
-def shipped() -> dict[str, Release]:
-    """The releases whose keys come with rlslurm, oldest first."""
-    files = sorted(FOLDER.glob("*.json"), key=lambda file: number(file.stem))
-    return {file.stem: msgspec.json.decode(file.read_bytes(), type=Release) for file in files}
-
-
-def closest(version: str) -> Release:
-    """The newest shipped release that is no newer than `version`; without a version, the newest of all."""
-    releases = list(shipped().values())
-    older = [release for release in releases if not number(version) or number(release.version) <= number(version)]
-    return older[-1] if older else releases[0]
-
-
-@functools.cache
-def names(version: str, backend: str) -> frozenset[str]:
-    """Every key and table of a shipped release."""
-    keys = shipped()[version].defaults(backend)
-    tables = {key.rpartition(".")[0] for key in keys} - {""}
-    return frozenset(keys).union(*map(ancestry, tables))
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,3 @@
+"""The metrics of any command."""
+
+COLUMNS = {"reward": "reward|critic/score/mean", "loss": "loss"}
