@@ -9,7 +9,7 @@ import pyarrow.parquet
 import pytest
 
 from rlslurm.checks import converter
-from tests.programs.test_dataset import pairs
+from tests.runner.test_dataset import pairs
 from tests.support import write
 
 COLUMNS = 'prompt = "problem"\nanswer = "solution"\n'

@@ -4,7 +4,7 @@ import pytest
 
 from rlslurm import api
 from tests.hub import images
-from tests.programs import steps
+from tests.runner import steps
 from tests.script.golden import OFFERED
 from tests.support import write
 

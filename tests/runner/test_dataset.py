@@ -12,7 +12,7 @@ import pytest
 
 from rlslurm import api, assets
 from rlslurm.script import evaluation
-from tests.programs import steps
+from tests.runner import steps
 from tests.support import cli, shared, write
 
 SUFFIX = ' Let\'s think step by step and output the final answer after "####".'

@@ -8,7 +8,7 @@ import pytest
 
 from rlslurm import api
 from rlslurm.script import evaluation
-from tests.programs.test_dataset import pairs
+from tests.runner.test_dataset import pairs
 from tests.support import cli, write
 
 COLUMNS = 'prompt = "problem"\nanswer = "solution"\n'

@@ -3,7 +3,7 @@
 import pytest
 
 from rlslurm import api
-from tests.programs import steps
+from tests.runner import steps
 
 KEPT = {"config.json": b"{}", "model.safetensors": b"weights"}
 FILES = KEPT | {"onnx/model.onnx": b"x", "q4.gguf": b"x"}
