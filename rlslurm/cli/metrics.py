@@ -13,7 +13,7 @@ import click
 from rlslurm.cli import completion, options, output, plots, views
 from rlslurm.errors import InputError
 from rlslurm.monitor import curves, export, sources
-from rlslurm.monitor.curves import Curve, Source
+from rlslurm.monitor.curves import Curve, MetricSource
 
 SHOWN_STEPS = 12
 
@@ -31,7 +31,7 @@ def _steps_table(shown: Sequence[Curve], every_step: bool) -> None:
     output.show_long_table(("STEP", *map(views.heading, shown)), rows)
 
 
-def _runs_table(found: Sequence[Source], shown: Sequence[Curve], marks: Sequence[output.Cell]) -> None:
+def _runs_table(found: Sequence[MetricSource], shown: Sequence[Curve], marks: Sequence[output.Cell]) -> None:
     def row(index: int) -> list[output.Cell]:
         points = [curve.points[index] for curve in shown]
         step = max((each[-1][0] for each in points if each), default="")
@@ -40,14 +40,16 @@ def _runs_table(found: Sequence[Source], shown: Sequence[Curve], marks: Sequence
     output.show_wide_table(("", "RUN", "STEP", *map(views.heading, shown)), list(map(row, range(len(found)))), 3)
 
 
-def _differences(found: Sequence[Source]) -> None:
+def _differences(found: Sequence[MetricSource]) -> None:
     if differing := sources.differences(found):
         output.show()
         rows = [(key, *(value or "-" for value in values)) for key, values in differing.items()]
         output.show_wide_table(("SETTING", *(source.name for source in found)), rows)
 
 
-def _show(found: Sequence[Source], shown: Sequence[Curve], plot: bool, every_step: bool, sweep: str | None) -> None:
+def _show(
+    found: Sequence[MetricSource], shown: Sequence[Curve], plot: bool, every_step: bool, sweep: str | None
+) -> None:
     colour = output.can_redraw(sys.stdout) and not os.environ.get("NO_COLOR")
     if plot:
         for line in plots.as_text(shown, shutil.get_terminal_size((120, 24)).columns, colour):

@@ -10,13 +10,15 @@ from rlslurm.cli.why import print_diagnosis
 from rlslurm.diagnosis import explain
 from rlslurm.errors import InputError
 from rlslurm.experiments import sweeps
-from rlslurm.monitor import progress, sieve
+from rlslurm.monitor import log_filter, progress
 from rlslurm.runs import logs as run_logs
 from rlslurm.runs import status as statuses
 from rlslurm.runs.status import Status
 
 
-def follow_to_end(run: Status, lines: int | None, to_stderr: bool = False, chooser: sieve.Sieve | None = None) -> None:
+def follow_to_end(
+    run: Status, lines: int | None, to_stderr: bool = False, chosen: log_filter.LogFilter | None = None
+) -> None:
     """Follow a run's log, and exit with its result."""
 
     def tell(now: Status) -> None:
@@ -24,7 +26,7 @@ def follow_to_end(run: Status, lines: int | None, to_stderr: bool = False, choos
             output.say(views.summary(now))
 
     def write(block: bytes) -> None:
-        click.echo(chooser.feed(block) if chooser else block, nl=False, err=to_stderr)
+        click.echo(chosen.feed(block) if chosen else block, nl=False, err=to_stderr)
 
     try:
         with streams.while_read(sys.stderr if to_stderr else sys.stdout):
@@ -32,7 +34,7 @@ def follow_to_end(run: Status, lines: int | None, to_stderr: bool = False, choos
     except KeyboardInterrupt:
         output.say(f"\nthe run goes on; to stop it: {run.how_to_stop}")
         sys.exit(130)
-    click.echo(chooser.finish() if chooser else b"", nl=False, err=to_stderr)
+    click.echo(chosen.finish() if chosen else b"", nl=False, err=to_stderr)
     output.say(views.summary(final))
     if (final.state != "COMPLETED" or final.warning) and (diagnosis := explain.of_run(final)).cause:
         print_diagnosis(diagnosis, to_stderr=True)
@@ -109,19 +111,19 @@ def logs(run: str | None, follow: bool, lines: int | None, quiet: bool, attempt:
     if follow and attempt:
         raise InputError("give --follow or --attempt, not both", "--follow goes on into later attempts")
     found = statuses.find(run) if follow else statuses.last_known(run)
-    start = sieve.start_of(found.directory, attempt) if attempt else None
+    start = log_filter.start_of(found.directory, attempt) if attempt else None
     if node is not None and found.run_dir:
-        sieve.require_node(found.directory, node, start)
+        log_filter.require_node(found.directory, node, start)
     file = start.log if start else found.log
     size = run_logs.size(file) if file else None
     backlog = (size or 0) if follow else sys.maxsize
-    chooser = sieve.Sieve(start, node, quiet, lines, backlog) if start or node is not None or quiet else None
+    chosen = log_filter.LogFilter(start, node, quiet, lines, backlog) if start or node is not None or quiet else None
     if follow:
-        follow_to_end(found, None if chooser else lines, chooser=chooser)
+        follow_to_end(found, None if chosen else lines, chosen=chosen)
     elif file and size is not None:
-        for block in run_logs.read(file, 0 if chooser else run_logs.tail_offset(file, lines)):
-            click.echo(chooser.feed(block) if chooser else block, nl=False)
-        click.echo(chooser.finish() if chooser else b"", nl=False)
+        for block in run_logs.read(file, 0 if chosen else run_logs.tail_offset(file, lines)):
+            click.echo(chosen.feed(block) if chosen else block, nl=False)
+        click.echo(chosen.finish() if chosen else b"", nl=False)
     elif found.active and not start:
         output.say(f"{views.summary(found)}; it has no log yet")
     else:

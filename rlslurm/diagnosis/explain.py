@@ -16,7 +16,7 @@ from rlslurm.diagnosis.accounting import Record
 from rlslurm.diagnosis.hits import Hit
 from rlslurm.diagnosis.logfile import Log
 from rlslurm.diagnosis.report import Diagnosis, Subject
-from rlslurm.diagnosis.verdict import UNKNOWN, Verdict, judge
+from rlslurm.diagnosis.verdict import UNKNOWN, Conclusion, judge
 from rlslurm.errors import InputError, Unreachable
 from rlslurm.remote import files, mirror, paths
 from rlslurm.runs import logs, places
@@ -56,12 +56,14 @@ def _said(text: str, **words: str) -> Hit:
     return Hit(0, logfile.plain(text.encode(errors="replace")).replace("\n", " "), words=words)
 
 
-def _settle(verdict: Verdict, status: Status, records: list[Record], known: Signatures, log: Log | None) -> Verdict:
+def _settle(
+    verdict: Conclusion, status: Status, records: list[Record], known: Signatures, log: Log | None
+) -> Conclusion:
     """Weigh the log's verdict against how the job is known to have ended."""
     if status.state == "COMPLETED" or verdict.cause and not verdict.weak:
         return verdict
     if status.active:
-        return verdict if verdict.cause != UNKNOWN or any("died" in h.marks for h in verdict.evidence) else Verdict()
+        return verdict if verdict.cause != UNKNOWN or any("died" in h.marks for h in verdict.evidence) else Conclusion()
     states = {status.state: _said(f"Slurm: job {status.job_id} {status.state}")}
     # A step's own line tells of memory or a node when the job as a whole only FAILED.
     for record in reversed(records):
@@ -71,23 +73,25 @@ def _settle(verdict: Verdict, status: Status, records: list[Record], known: Sign
     for name, kind in known.kinds.items():
         for state in set(kind.states) & set(states):
             if kind.rank == "cause" or verdict.cause is None or verdict.cause == UNKNOWN and not _crashed(verdict):
-                return Verdict(name, [states[state], *verdict.evidence])
+                return Conclusion(name, [states[state], *verdict.evidence])
     if verdict.cause:
         return verdict
     if status.state in ("CANCELLED", "UNKNOWN"):
-        return Verdict(evidence=verdict.evidence, ending=verdict.ending or "cancelled" * (status.state == "CANCELLED"))
+        return Conclusion(
+            evidence=verdict.evidence, ending=verdict.ending or "cancelled" * (status.state == "CANCELLED")
+        )
     signal = status.exit_code == 128 + _NO_LOG_SIGNAL or any(r.exit_code == f"0:{_NO_LOG_SIGNAL}" for r in records)
     if log is None and (signal or re.match("JobLaunchFailure|RaisedSignal:53", status.reason or "")):
-        return Verdict("log-dir-unwritable", [states[status.state], _said(f"there is no log at {status.log}")])
+        return Conclusion("log-dir-unwritable", [states[status.state], _said(f"there is no log at {status.log}")])
     last = [_said(line) for line in log.last_lines(3)] if log else []
     ended = f"the job ended as {status.state}" + (f": {status.reason}" if status.reason else "")
     # Slurm's words for it, before 23.02 and since.
     if last and re.match("JobLaunchFailure|RaisedSignal", status.reason or ""):
         ended = "a signal killed the batch script itself, so it left no last word"
-    return Verdict(UNKNOWN, [_said(ended), *last, states[status.state]])
+    return Conclusion(UNKNOWN, [_said(ended), *last, states[status.state]])
 
 
-def _crashed(verdict: Verdict) -> bool:
+def _crashed(verdict: Conclusion) -> bool:
     return any(hit.marks & {"exception", "died"} for hit in verdict.evidence)
 
 
@@ -173,7 +177,7 @@ def of_run(status: Status, site_file: Path | None = None) -> Diagnosis:
         if status.state == "PENDING" and not _failed_preparation(run):
             diagnosis, before = _pending(status, known), [attempt for attempt in found if attempt[0]]
         else:
-            verdict = judge(log, known, status.state == "COMPLETED") if log else Verdict()
+            verdict = judge(log, known, status.state == "COMPLETED") if log else Conclusion()
             settled = _settle(verdict, status, records, known, log)
             in_log = log if settled is verdict else None
             diagnosis, before = report.describe(settled, in_log, known, subject), found[:-1]
@@ -205,6 +209,6 @@ def one_line(status: Status) -> str | None:
         return None
     with contextlib.ExitStack() as stack:
         log = _open(stack, file)
-        verdict = _settle(report.glance(log, known) if log else Verdict(), status, [], known, log)
+        verdict = _settle(report.glance(log, known) if log else Conclusion(), status, [], known, log)
     text = report.summary(verdict, known)
     return None if verdict.cause is None else text if verdict.cause == UNKNOWN else f"{verdict.cause}: {text}"

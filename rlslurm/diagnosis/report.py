@@ -12,7 +12,7 @@ from rlslurm.config.signatures import HOLE, Signatures, built_in
 from rlslurm.diagnosis import advice, logfile, trainer_settings
 from rlslurm.diagnosis.hits import DIED
 from rlslurm.diagnosis.logfile import BLOCK, LONGEST_LINE, Log
-from rlslurm.diagnosis.verdict import UNKNOWN, Verdict, judge
+from rlslurm.diagnosis.verdict import UNKNOWN, Conclusion, judge
 
 _ATTEMPT = rb", attempt \d{1,9}, on "
 _WIDTH = 400
@@ -79,7 +79,7 @@ def attempts(log: Log, count: int = 10) -> list[tuple[int, Log]]:
     return [(number, log.part(at, end)) for (number, at), end in zip(found, ends, strict=False)] or [(0, log)]
 
 
-def summary(verdict: Verdict, signatures: Signatures) -> str:
+def summary(verdict: Conclusion, signatures: Signatures) -> str:
     if verdict.cause is None:
         return _ENDINGS[verdict.ending]
     if verdict.cause != UNKNOWN:
@@ -91,11 +91,11 @@ def summary(verdict: Verdict, signatures: Signatures) -> str:
     return excerpt(died["message"] if died else re.sub(r"^\([^()]*pid=[^()]*\) +", "", first))
 
 
-def _died(verdict: Verdict) -> re.Match[str] | None:
+def _died(verdict: Conclusion) -> re.Match[str] | None:
     return next(filter(None, (DIED.search(hit.text) for hit in verdict.evidence)), None)
 
 
-def _node(verdict: Verdict, log: Log) -> str | None:
+def _node(verdict: Conclusion, log: Log) -> str | None:
     first, died = verdict.evidence[0], _died(verdict)
     if named := next((hit.words["node"] for hit in verdict.evidence if "node" in hit.words), None):
         return named
@@ -112,7 +112,7 @@ def _node(verdict: Verdict, log: Log) -> str | None:
     return died["node"] if died else task[1] if task else None
 
 
-def _named(node: str, verdict: Verdict, log: Log) -> str:
+def _named(node: str, verdict: Conclusion, log: Log) -> str:
     """The name for one of Ray's addresses, where our own script's lines give it away."""
     head = log.text(log.start, log.start + BLOCK // 4)
     nodes, address = re.match(r", attempt \d+, on ([^,]+),", head), re.search(r"\] Ray is up at ([\d.]+):", head)
@@ -141,7 +141,7 @@ def _fix(cause: str, case: advice.Case, signatures: Signatures, subject: Subject
     return "\n".join(filter(None, (worked_out.text, shlex.join(overrides)))), overrides, None
 
 
-def describe(verdict: Verdict, log: Log | None, signatures: Signatures, subject: Subject) -> Diagnosis:
+def describe(verdict: Conclusion, log: Log | None, signatures: Signatures, subject: Subject) -> Diagnosis:
     evidence = list(dict.fromkeys(excerpt(hit.text, hit.focus) for hit in verdict.evidence))
     if verdict.cause is None:
         return Diagnosis(summary=summary(verdict, signatures), evidence=evidence)
@@ -163,7 +163,7 @@ def describe(verdict: Verdict, log: Log | None, signatures: Signatures, subject:
     died = _died(verdict)
     return Diagnosis(
         cause=cause,
-        summary=summary(Verdict(cause, verdict.evidence), signatures),
+        summary=summary(Conclusion(cause, verdict.evidence), signatures),
         evidence=evidence,
         fix=fix,
         overrides=overrides,
@@ -173,7 +173,7 @@ def describe(verdict: Verdict, log: Log | None, signatures: Signatures, subject:
     )
 
 
-def glance(log: Log, signatures: Signatures, completed: bool = False) -> Verdict:
+def glance(log: Log, signatures: Signatures, completed: bool = False) -> Conclusion:
     """A verdict from the end of a log alone."""
     return judge(attempts(log.part(log.end - BLOCK // 4, log.end), 1)[-1][1], signatures, completed)
 

@@ -19,7 +19,7 @@ _FAILED = _FATAL | {"failed", "exception", "consequence", "uncaught"}
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Conclusion:
     cause: str | None = None
     evidence: list[Hit] = field(default_factory=list)
     """The line that shows the cause, then those that bear it out."""
@@ -85,13 +85,13 @@ def _nan(log: Log, signatures: Signatures, steps: list[int], hits: list[Hit]) ->
     return warned if not steps and len(warned) >= _NAN_STEPS else []
 
 
-def _known(hit: Hit, hits: list[Hit], weak: bool = False) -> Verdict:
+def _known(hit: Hit, hits: list[Hit], weak: bool = False) -> Conclusion:
     same = [other for other in hits if other.kinds[:1] == hit.kinds[:1] and other.text != hit.text]
     rest = [*same[:2], *filter(None, [_first(hits, "died"), _first(hits, "gave_up")])]
-    return Verdict(hit.kinds[0], [hit, *rest], weak=weak)
+    return Conclusion(hit.kinds[0], [hit, *rest], weak=weak)
 
 
-def _device_check(hits: list[Hit], signatures: Signatures) -> Verdict | None:
+def _device_check(hits: list[Hit], signatures: Signatures) -> Conclusion | None:
     """Whatever stops the device check is what the script took it for, unless a line shows a fault of the image's."""
     check = next((hit for hit in hits if hit.marks >= {"died", "device_check"}), None)
     if check is None:
@@ -99,11 +99,11 @@ def _device_check(hits: list[Hit], signatures: Signatures) -> Verdict | None:
     for hit in hits:
         stages = {name: signatures.kinds[name].stage for name in hit.kinds if name != NO_DEVICES}
         if kinds := [name for name, stage in stages.items() if stage in ("Image", "Site")]:
-            return Verdict(kinds[0], [hit, check])
-    return Verdict(NO_DEVICES if NO_DEVICES in check.kinds else "gpu-fault", [check])
+            return Conclusion(kinds[0], [hit, check])
+    return Conclusion(NO_DEVICES if NO_DEVICES in check.kinds else "gpu-fault", [check])
 
 
-def _with_reasons(verdict: Verdict, log: Log) -> Verdict:
+def _with_reasons(verdict: Conclusion, log: Log) -> Conclusion:
     """Put the lines that say why in front of evidence that says only that something failed."""
     if not verdict.evidence:
         return verdict
@@ -115,7 +115,7 @@ def _with_reasons(verdict: Verdict, log: Log) -> Verdict:
     return replace(verdict, evidence=[*found, *verdict.evidence])
 
 
-def _unexplained(hits: list[Hit]) -> Verdict:
+def _unexplained(hits: list[Hit]) -> Conclusion:
     """A failure that no rule knows: its first uncaught exception, else its last one, and the script's own word."""
     errors = [hit for hit in hits if "exception" in hit.marks and "died" not in hit.marks]
     raised = _first(hits, "uncaught", "fatal")
@@ -124,10 +124,10 @@ def _unexplained(hits: list[Hit]) -> Verdict:
     signs = [hit for hit in hits if hit.marks & _FAILED and not hit.marks & {"fatal", "died"}]
     signs = [hit for hit in signs if "Traceback (most" not in hit.text] or signs
     shown = [hit for hit in lines if hit]
-    return Verdict(UNKNOWN, shown if errors else (shown + signs or hits[-1:])[:4], weak=True)
+    return Conclusion(UNKNOWN, shown if errors else (shown + signs or hits[-1:])[:4], weak=True)
 
 
-def _decide(hits: list[Hit], signatures: Signatures, steps: list[Hit]) -> Verdict:
+def _decide(hits: list[Hit], signatures: Signatures, steps: list[Hit]) -> Conclusion:
     """`hits` are those since the last step but one."""
     if check := _device_check(hits, signatures):
         return check
@@ -157,18 +157,18 @@ def _decide(hits: list[Hit], signatures: Signatures, steps: list[Hit]) -> Verdic
     # A script that has done its work kills the steps that hold Ray, and srun calls that an error.
     killing = _first(recent, "killing")
     recent = [hit for hit in recent if not (killing and hit.place > killing.place and hit.text.startswith("srun: "))]
-    return _unexplained(recent) if _first(recent, *_FAILED) else Verdict()
+    return _unexplained(recent) if _first(recent, *_FAILED) else Conclusion()
 
 
-def judge(log: Log, signatures: Signatures, completed: bool = False) -> Verdict:
+def judge(log: Log, signatures: Signatures, completed: bool = False) -> Conclusion:
     """The first cause in one attempt's log. With `completed`, the job is known to have ended well."""
     places = finder.last_steps(log, signatures, _NAN_STEPS + 2)
     every = _last_life(finder.find(log, signatures, places))
     nan = _nan(log, signatures, places, every)
-    healthy = Verdict(NAN, nan) if nan else None
+    healthy = Conclusion(NAN, nan) if nan else None
     last_word = _first(every[::-1], "done", "stopped", *_FATAL)
     if completed or last_word and "done" in last_word.marks and not (places and places[-1] > last_word.place):
-        return healthy or Verdict(ending="finished")
+        return healthy or Conclusion(ending="finished")
 
     # Once Slurm or the script begins to stop the job, all that follows is the stopping.
     stop = _first(every, "cancelled", "stopped", "pausing")
@@ -183,13 +183,13 @@ def judge(log: Log, signatures: Signatures, completed: bool = False) -> Verdict:
     finished = not fatal and _first(steps[-2:], "finished")
     if verdict.cause and (finished and verdict.weak or stop and not fatal and verdict.cause == UNKNOWN):
         uncaught = not finished and _first(hits, "uncaught") and "exception" in verdict.evidence[0].marks
-        verdict = verdict if uncaught else Verdict()
+        verdict = verdict if uncaught else Conclusion()
     if healthy and (verdict.cause in (None, UNKNOWN, "time-limit")):
-        return Verdict(NAN, nan + verdict.evidence)
+        return Conclusion(NAN, nan + verdict.evidence)
     if verdict.cause or not stop:
-        return verdict if verdict.cause else Verdict(ending="finished" if finished else "")
+        return verdict if verdict.cause else Conclusion(ending="finished" if finished else "")
     if "pausing" in stop.marks:
         if given_up := _first(words, "gave_up", "died"):
-            return Verdict("time-limit", [stop, given_up])
-        return Verdict(evidence=[stop], ending="requeued")
-    return Verdict(evidence=words[:1], ending="requeued" if _first(words, "requeued") else "cancelled")
+            return Conclusion("time-limit", [stop, given_up])
+        return Conclusion(evidence=[stop], ending="requeued")
+    return Conclusion(evidence=words[:1], ending="requeued" if _first(words, "requeued") else "cancelled")

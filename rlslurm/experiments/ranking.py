@@ -18,7 +18,7 @@ Last = tuple[int | None, dict[str, float]]
 
 
 @dataclass(frozen=True)
-class Entry:
+class RankedRun:
     point: Point
     status: Status
     value: float | None
@@ -54,7 +54,7 @@ class Setting:
 class Ranking:
     metric: str
     minimize: bool
-    entries: list[Entry]
+    entries: list[RankedRun]
     """Finished runs, then the others from the latest score to the earliest; among equals, the best first."""
     names: set[str]
     """Every metric that the runs could be ranked by."""
@@ -129,8 +129,8 @@ def rank(sweep: Sweep, states: list[Status]) -> Ranking:
     parts, entries = _parts(found), []
     for point, status, (step, values), (_, scores) in zip(sweep.points, states, found, validated, strict=True):
         if parts and all(part in values for part in parts):
-            entries.append(Entry(point, status, sum(values[part] / len(parts) for part in parts), step, scores))
+            entries.append(RankedRun(point, status, sum(values[part] / len(parts) for part in parts), step, scores))
         else:
-            entries.append(Entry(point, status, None, None, scores))
+            entries.append(RankedRun(point, status, None, None, scores))
     entries.sort(key=lambda entry: _order(entry.score, entry.reach, sweep.minimize))
     return Ranking(metric, sweep.minimize, entries, names, parts if metric == VALIDATION else [])

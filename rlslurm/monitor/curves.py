@@ -38,7 +38,7 @@ is_headline = functools.lru_cache(4096)(_HEADLINE.fullmatch)
 
 
 @dataclass(frozen=True)
-class Source:
+class MetricSource:
     """A run or a log."""
 
     name: str
@@ -89,7 +89,7 @@ def matcher(patterns: Sequence[str]) -> Keep:
     return functools.lru_cache(4096)(lambda key: not patterns or any(_fits(key, pattern) for pattern in patterns))
 
 
-def keys(sources: Iterable[Source], keep: Keep) -> list[str]:
+def keys(sources: Iterable[MetricSource], keep: Keep) -> list[str]:
     found: dict[str, float] = {}
 
     def is_new(key: str) -> object:
@@ -102,13 +102,13 @@ def keys(sources: Iterable[Source], keep: Keep) -> list[str]:
     return list(found)
 
 
-def require(patterns: Sequence[str], found: Sequence[str], sources: Sequence[Source]) -> None:
+def require(patterns: Sequence[str], found: Sequence[str], sources: Sequence[MetricSource]) -> None:
     for pattern in patterns:
         if not any(_fits(key, pattern) for key in found):
             raise InputError(f"no metric is named {pattern!r}", fix=nearest(pattern, keys(sources, matcher(()))))
 
 
-def select(sources: Sequence[Source], patterns: Sequence[str]) -> list[Curve]:
+def select(sources: Sequence[MetricSource], patterns: Sequence[str]) -> list[Curve]:
     """The metrics that fit the patterns; else the headlines; else, for a trainer that has none, its first few."""
     read = [Points.by_key(source.rows(matcher(patterns) if patterns else is_headline)) for source in sources]
     headings = {} if patterns else {key: name for columns in read for key, name in headlines(columns).items()}

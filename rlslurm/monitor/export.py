@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import msgspec
 
-from rlslurm.monitor.curves import Source
+from rlslurm.monitor.curves import MetricSource
 from rlslurm.runs.metrics import Keep, every
 
 
-def _objects(sources: Sequence[Source], keep: Keep, named: bool) -> Iterator[dict[str, float | str]]:
+def _objects(sources: Sequence[MetricSource], keep: Keep, named: bool) -> Iterator[dict[str, float | str]]:
     for source in sources:
         for step, row in source.rows(keep):
             own: dict[str, float | str] = {"run": source.name, "step": step} if named else {"step": step}
@@ -23,7 +23,7 @@ def _text(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 
-def as_json(sources: Sequence[Source], keep: Keep, named: bool) -> Iterator[bytes]:
+def as_json(sources: Sequence[MetricSource], keep: Keep, named: bool) -> Iterator[bytes]:
     """A list with one step on each line. JSON has no NaN or infinity, so they become null."""
     before = b"[\n  "
     for row in _objects(sources, keep, named):
@@ -37,7 +37,7 @@ def as_json(sources: Sequence[Source], keep: Keep, named: bool) -> Iterator[byte
     yield b"\n]\n" if before.startswith(b",") else b"[]\n"
 
 
-def with_steps(facts: dict[str, object], source: Source) -> Iterator[bytes]:
+def with_steps(facts: dict[str, object], source: MetricSource) -> Iterator[bytes]:
     """A list of one object: these facts, and every row under "steps"."""
     text = msgspec.json.format(msgspec.json.encode([facts | {"steps": []}]), indent=2)
     before, _, after = text.rpartition(b"[]")
@@ -54,7 +54,7 @@ def _cell(value: float | str) -> float | str:
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
-def as_csv(sources: Sequence[Source], keys: Sequence[str], named: bool) -> Iterator[str]:
+def as_csv(sources: Sequence[MetricSource], keys: Sequence[str], named: bool) -> Iterator[str]:
     def line(cells: Iterable[float | str]) -> str:
         safe = [cell if type(cell) is float and cell > -math.inf else _cell(cell) for cell in cells]
         csv.writer(text := io.StringIO(), lineterminator="\n").writerow(safe)

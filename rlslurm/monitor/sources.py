@@ -7,18 +7,18 @@ from collections.abc import Iterator, Sequence
 
 from rlslurm.errors import InputError
 from rlslurm.experiments import ranking, sweeps
-from rlslurm.monitor import anylog, compare
-from rlslurm.monitor.curves import Source
+from rlslurm.monitor import compare, log_index
+from rlslurm.monitor.curves import MetricSource
 from rlslurm.runs import metrics
 from rlslurm.runs import status as statuses
 from rlslurm.runs.status import Status
 
 
-def of_status(status: Status) -> Source:
+def of_status(status: Status) -> MetricSource:
     if not status.run_dir:
-        return Source(status.run, lambda keep: ())
+        return MetricSource(status.run, lambda keep: ())
     run = status.directory
-    return Source(status.run, metrics.Steps(run).rows, compare.settings(run), folder=run.path)
+    return MetricSource(status.run, metrics.Steps(run).rows, compare.settings(run), folder=run.path)
 
 
 def _best_first(name: str) -> list[Status]:
@@ -26,7 +26,7 @@ def _best_first(name: str) -> list[Status]:
     return [entry.status for entry in ranking.rank(sweep, sweeps.states(sweep, statuses.survey())).entries]
 
 
-def of_runs(names: Sequence[str]) -> tuple[list[Source], str | None]:
+def of_runs(names: Sequence[str]) -> tuple[list[MetricSource], str | None]:
     """By default the latest run. If one sweep is all that is named, its name comes too."""
     found: list[Status] = []
     for name in names:
@@ -45,22 +45,22 @@ def is_large(file: str) -> bool:
 
 
 @contextlib.contextmanager
-def of_log(file: str) -> Iterator[Source]:
-    with anylog.indexed("/dev/stdin" if file == "-" else file) as index:
+def of_log(file: str) -> Iterator[MetricSource]:
+    with log_index.indexed("/dev/stdin" if file == "-" else file) as index:
         if next(index.rows(metrics.every), None) is None:
             raise InputError(
                 f"there are no metrics in {'the pipe' if file == '-' else file}",
                 "looked for verl's console lines (step:1 - name:0.5), JSON Lines with a step, and SkyRL's and RLinf's",
                 fix="verl prints them only with console in trainer.logger; if the job failed, rlslurm why --log FILE",
             )
-        yield Source("stdin" if file == "-" else file, index.rows, damaged=index.damaged)
+        yield MetricSource("stdin" if file == "-" else file, index.rows, damaged=index.damaged)
 
 
-def differences(found: Sequence[Source]) -> dict[str, list[str | None]]:
+def differences(found: Sequence[MetricSource]) -> dict[str, list[str | None]]:
     return compare.differences([source.settings for source in found])
 
 
-def labels(found: Sequence[Source]) -> list[str]:
+def labels(found: Sequence[MetricSource]) -> list[str]:
     """Each source's name, with the first few of the settings that set it apart."""
     differing = list(differences(found).items())[:3]
 

@@ -216,27 +216,27 @@ def _submitted(run: Run) -> float:
     return run.jobs[-1].time if run.jobs else run.facts.created
 
 
-def _told(
+def _ask_schedulers(
     runs: list[Run], queues: dict[str, dict[str, JobState]], troubles: dict[str, SchedulerError]
 ) -> dict[Run, JobState | None]:
     """The schedulers' word on these runs: from each cluster's queue, and for the rest from its history."""
     groups: dict[tuple[str, str, str], list[Run]] = {}
     for run in runs:
         groups.setdefault(_key(run), []).append(run)
-    told: dict[Run, JobState | None] = {}
+    answers: dict[Run, JobState | None] = {}
     for (host, cluster, scheduler), group in groups.items():
         unsettled = [run for run in group if _recorded(run).state not in ("COMPLETED", "FAILED")]
         if cluster and not unsettled:
             continue  # That cluster may be long gone.
         queue = {} if scheduler != "slurm" else _queue(host, troubles, cluster) if cluster else queues[host]
-        told |= {run: _own(run, queue) for run in group}
-        if rest := [run for run in unsettled if not told[run]]:
+        answers |= {run: _own(run, queue) for run in group}
+        if rest := [run for run in unsettled if not answers[run]]:
             try:
                 history = schedulers.get(scheduler).history([run.handle for run in rest])
-                told |= {run: _own(run, history) for run in rest}
+                answers |= {run: _own(run, history) for run in rest}
             except Unreachable as error:
                 troubles[host] = error
-    return told
+    return answers
 
 
 def _by_job(run: Run) -> list[Run]:
@@ -248,14 +248,14 @@ def _by_job(run: Run) -> list[Run]:
 
 
 def _status(
-    run: Run, told: dict[Run, JobState | None], project: naming.Project, troubles: dict[str, SchedulerError]
+    run: Run, answers: dict[Run, JobState | None], project: naming.Project, troubles: dict[str, SchedulerError]
 ) -> Status:
-    """`told` has the scheduler's word on each of the run's jobs. A live one counts, whichever was submitted last."""
-    live = {view: job for view, job in told.items() if job and job.state not in FINAL}
+    """`answers` has the scheduler's word on each of the run's jobs. A live one counts, whichever was submitted last."""
+    live = {view: job for view, job in answers.items() if job and job.state not in FINAL}
     if live:
         writer = run.events[-1].job_id if run.events else ""
         run = max(reversed(live), key=lambda view: (live[view].state != "PENDING", view.handle.job_id == writer))
-    job = told.get(run)
+    job = answers.get(run)
     if job is None and _recorded(run).state == "UNKNOWN":
         if run.host and run.facts.scheduler != "slurm":
             _remote_runs(run.host, set(), [run], troubles)
@@ -330,8 +330,8 @@ def survey(name: str | None = None, project: Path | None = None, everywhere: boo
         run: [view for view in _by_job(run) if _submitted(view) >= latest.get((*_key(view), view.handle.job_id), 0)]
         for run in runs
     }
-    told = _told([view for run in runs for view in views[run]], queues, troubles)
-    statuses = [_status(run, {view: told.get(view) for view in views[run]}, here, troubles) for run in runs]
+    answers = _ask_schedulers([view for run in runs for view in views[run]], queues, troubles)
+    statuses = [_status(run, {view: answers.get(view) for view in views[run]}, here, troubles) for run in runs]
     return RunListing(statuses + unstarted, troubles, 0 if name else count - len(runs) - len(unstarted))
 
 

@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rlslurm.cli import plots
-from rlslurm.monitor import anylog
+from rlslurm.monitor import log_index
 from rlslurm.monitor.curves import Curve
 from rlslurm.monitor.points import Points
 from rlslurm.runs import metrics
@@ -114,8 +114,8 @@ def test_the_quick_scan_finds_what_reading_each_line_does_across_its_blocks(tmp_
     text = "\n".join(line.format(n=n, v=v) for line, n, v in lines)
     file = saved(text, tmp_path_factory.getbasetemp() / "scanned")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(anylog, "LONGEST_RECORD", 80)
-        with anylog.indexed(str(file)) as index:
+        patch.setattr(log_index, "LONGEST_RECORD", 80)
+        with log_index.indexed(str(file)) as index:
             assert dict(index.rows(metrics.every)) == metrics.merge(text.splitlines())
 
 

@@ -11,7 +11,7 @@ from rlslurm.cli import output, watch
 from rlslurm.monitor import progress
 from rlslurm.runs import status as statuses
 from tests.cluster.doubles.rlinf_trainer import table
-from tests.monitor.test_sieve import quiet
+from tests.monitor.test_log_filter import quiet
 from tests.support import cli, write
 
 DONE = {"event": "exit", "phase": "teardown", "status": 0}

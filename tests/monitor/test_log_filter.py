@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlslurm.monitor.sieve import Sieve
+from rlslurm.monitor.log_filter import LogFilter
 from tests.support import cli, shared, write
 
 AT = "[2026-01-01 00:00:00] "
@@ -41,8 +41,8 @@ def logs(*args):
 
 
 def quiet(data):
-    sieve = Sieve(None, None, True)
-    return (sieve.feed(data) + sieve.finish()).decode()
+    chosen = LogFilter(None, None, True)
+    return (chosen.feed(data) + chosen.finish()).decode()
 
 
 def test_an_attempt_is_found_in_whichever_log_holds_it(run):
@@ -71,8 +71,8 @@ def test_the_last_lines_are_counted_after_choosing(run):
 @given(st.integers(1, 300), st.integers(0, 9), st.integers(0, 7))
 def test_following_gives_the_last_lines_so_far_and_all_later_ones_however_they_arrive(size, last, written):
     lines = FIRST.encode().splitlines(keepends=True)
-    sieve, data = Sieve(None, "n1", False, last, len(b"".join(lines[:written]))), b"".join(lines)
-    given = b"".join(sieve.feed(data[start : start + size]) for start in range(0, len(data), size)) + sieve.finish()
+    chosen, data = LogFilter(None, "n1", False, last, len(b"".join(lines[:written]))), b"".join(lines)
+    given = b"".join(chosen.feed(data[start : start + size]) for start in range(0, len(data), size)) + chosen.finish()
     before, after = ([line for line in part if b"ip=" not in line] for part in (lines[:written], lines[written:]))
     assert given == b"".join((before[-last:] if last else []) + after)
 

@@ -88,7 +88,7 @@ class _Quiet:
         return None if _NOISE.search(text) or _WARNING.match(text) and not self._is_new(text) else text
 
 
-class Sieve:
+class LogFilter:
     """Takes a log in blocks, from its start, and gives the chosen lines.
 
     With `last`, it gives only so many from the first `backlog` bytes, and all that come later.
