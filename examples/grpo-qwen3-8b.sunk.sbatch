@@ -1,7 +1,7 @@
 #!/bin/bash
 # Job grpo-qwen3-8b on site sunk. It needs no rlslurm to run.
 # rlslurm-inputs: {"site": "sunk", "job": "grpo-qwen3-8b"}
-# rlslurm-seal: format 2, version 0.2.0, sha256 9d26bb95d1bffdbf
+# rlslurm-seal: format 2, version 0.2.0, sha256 0b4bc9a2331465b7
 #SBATCH --job-name=grpo-qwen3-8b
 #SBATCH --nodes=1
 #SBATCH --time=10:00:00
@@ -84,7 +84,7 @@ job() {
   JOB_PHASES=(storage image data model ray train teardown)
 }
 
-# rlslurm-runner 0.2.0 3794d1325159eb39
+# rlslurm-runner 0.2.0 c5d4368778637702
 # From here on, this text is the same for every job of this workload on this kind of site.
 RUNNER_WORKLOAD=verl
 RUNNER_SCHEDULER=slurm
@@ -1453,7 +1453,14 @@ task::merge() {
 
 # ---- Task: the run's own phases, with the trainer told only to validate. Arguments: NOTE CHECKPOINT OVERRIDE…
 # The note is for `rlslurm eval` to read. An empty checkpoint stands for the model before training.
+# A job array gets --array, and then for each element the number of its arguments and those arguments.
 task::eval() {
+  local index
+  if [[ $1 == --array ]]; then
+    shift
+    for ((index = 0; index < SLURM_ARRAY_TASK_ID; index++)); do shift $(($1 + 1)); done
+    set -- "${@:2:$1}"
+  fi
   run::begin "$@"
   RUN_ARGS=("${@:3}")
   if [[ -d $JOB_PARENT_RUN/inputs ]]; then MOUNTS+=("$JOB_PARENT_RUN/inputs:ro"); fi
@@ -2801,7 +2808,8 @@ from collections.abc import Iterable
 
 def quoted(text: object) -> str:
     """A value that Hydra reads as this text, whatever punctuation it holds."""
-    return "'" + str(text).replace("'", "\\'") + "'"
+    # Hydra halves backslashes only where they stand before a quote, the closing one included.
+    return "'" + re.sub(r"(\\*)('|\Z)", lambda m: m[1] * 2 + ("\\'" if m[2] else ""), str(text)) + "'"
 
 
 def last(words: Iterable[str], key: str) -> str:
@@ -2817,7 +2825,7 @@ def given(words: Iterable[str], key: str) -> str:
 
 def items(value: str) -> list[str]:
     """The texts in a list, or the one text of any other value."""
-    found = re.findall(r"""'((?:\\'|[^'])*)'|"([^"]*)"|([^][,'"\s]+)""", value)
+    found = re.findall(r"""'((?:\\'|[^'])*)'|"([^"]*)"|([^][,'"\s](?:[^][,]*[^][,\s])?)""", value)
     return ["".join(item).replace("\\'", "'") for item in found]
 END_OF_FILE
   cat >lib/rlslurm/runner/job.py <<'END_OF_FILE'

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from rlslurm import checks
-from rlslurm.checks import Finding
 from rlslurm.config.settings import Request
 from rlslurm.errors import InputError
+from rlslurm.finding import Finding
 from rlslurm.runs import attach, launch, logs
 from rlslurm.runs import metrics as run_metrics
 from rlslurm.runs import status as statuses
@@ -54,7 +54,7 @@ def order(
         wanted = launch.after(wanted, status(run))
     if checked:
         found = checks.run(plan, Path.cwd(), wanted.run.path if wanted.run else None)
-        checks.gate(checks.in_time(found) if wanted.launch.needs else found, tell)
+        checks.gate(checks.excuse_absences(found) if wanted.launch.needs else found, tell)
     return wanted if idle_seconds is None else attach.interactive(wanted, idle_seconds)
 
 

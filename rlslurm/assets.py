@@ -1,5 +1,6 @@
 """Where the built-in sites and templates are: inside the package in a wheel, beside it in a checkout."""
 
+import os
 from pathlib import Path
 
 _PACKAGE = Path(__file__).parent
@@ -10,8 +11,13 @@ TEMPLATES = _ROOT / "sbatch_templates"
 JOBS = TEMPLATES / "jobs"
 
 
+def workload_has(workload: str, module: str) -> bool:
+    path = os.path.join(_PACKAGE, "workloads", workload, module)
+    return os.path.isfile(f"{path}.py") or os.path.isfile(f"{path}/__init__.py")
+
+
 def axis(folder: str) -> list[str]:
     """The values of one axis. A workload is a folder of this package, and any other value is a shell file."""
     if folder == "workloads":
-        return sorted(file.parent.name for file in (_PACKAGE / folder).glob("*/__init__.py"))
-    return sorted(file.stem for file in (TEMPLATES / folder).glob("*.sh"))
+        return sorted(name for name in os.listdir(_PACKAGE / folder) if workload_has(name, "plan"))
+    return sorted(name.removesuffix(".sh") for name in os.listdir(TEMPLATES / folder) if name.endswith(".sh"))

@@ -13,6 +13,10 @@ class InputError(Exception):
         super().__init__("\n".join(lines))
 
 
+class NotThere(InputError):
+    """A file or a folder that the job names does not exist."""
+
+
 class SchedulerError(InputError):
     """The scheduler refused, or did not answer."""
 

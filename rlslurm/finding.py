@@ -1,8 +1,10 @@
-"""One thing that a check has to say."""
+"""What a check reports."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Literal
+
+from rlslurm.errors import InputError, NotThere
 
 Level = Literal["error", "warning", "unknown", "note"]
 LEVELS: tuple[Level, ...] = ("error", "warning", "unknown", "note")
@@ -24,8 +26,17 @@ class Finding:
         return "\n".join([*lines, *([f"try: {self.fix}"] if self.fix else [])])
 
 
+class Absence(Finding):
+    """An input does not exist. A job that runs earlier could still make it."""
+
+
+def refusal(error: InputError, check: str = "settings") -> Finding:
+    kind = Absence if isinstance(error, NotThere) else Finding
+    return kind("error", check, error.problem, error.details, error.fix)
+
+
 def soften(findings: Iterable[Finding], sure: bool) -> list[Finding]:
-    """Errors are only warnings unless what they rest on is `sure`."""
+    """Turn errors into warnings, unless we are `sure` of the facts behind them."""
     return [item if sure or item.level != "error" else replace(item, level="warning") for item in findings]
 
 

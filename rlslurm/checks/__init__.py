@@ -4,24 +4,18 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from rlslurm.checks import code, credentials, remote, slurm, storage, verl
+from rlslurm import workloads
+from rlslurm.checks import code, credentials, remote, slurm, storage
 from rlslurm.errors import InputError
-from rlslurm.finding import LEVELS, Finding
+from rlslurm.finding import LEVELS, Absence, Finding
 from rlslurm.remote import account
 from rlslurm.runs.inputs import locate
 from rlslurm.script.plan import Plan
 from rlslurm.script.render import render
 
-__all__ = ["Finding", "gate", "in_time", "refusal", "run"]
-_TRAINERS = {"verl": verl.check}
-
-
-def refusal(error: InputError, check: str = "settings") -> Finding:
-    return Finding("error", check, error.problem, tuple(error.details), error.fix)
-
 
 def gate(findings: list[Finding], tell: Callable[[str], object]) -> None:
-    """Before a submission: tell the warnings, what was not checked, and the expected start. Errors are raised."""
+    """Raise the errors before a submission. Tell the warnings, what was not checked, and the expected start."""
     errors = [finding for finding in findings if finding.level == "error"]
     for finding in findings:
         if finding.level == "warning":
@@ -40,11 +34,10 @@ def without_slurm(plan: Plan, script: str, project: Path, run_dir: Path | None) 
     there = account.directory(site.host, site.storage.root, project)
     inputs = remote.inputs(plan, script, project, there) if site.host else locate(script, project)
     run_dir = run_dir or storage.named_run(plan, there)
-    trainer = _TRAINERS.get(plan.settings.job.workload)
-    trainers = trainer(plan, project, inputs, run_dir) if trainer else ()
+    own = workloads.checks(plan.settings.job.workload)
     return [
         *storage.check(plan, there, inputs, run_dir),
-        *(remote.with_hosts_paths(trainers, plan, project, there) if site.host else trainers),
+        *(own.check(plan, project, inputs, run_dir) if own else ()),
         *code.check(plan, project),
         *credentials.check(plan, inputs),
     ]
@@ -61,12 +54,12 @@ def run(plan: Plan, project: Path, run_dir: Path | None = None) -> list[Finding]
     return gravest_first([*without_slurm(plan, script, project, run_dir), *slurm.check(plan, there, script)])
 
 
-def in_time(findings: list[Finding]) -> list[Finding]:
-    """For a job that follows another, which may make what is missing now."""
+def excuse_absences(findings: list[Finding]) -> list[Finding]:
+    """Turn missing inputs into warnings, for a job that follows another which may make them."""
     note = "unless the job that this one follows makes it, this one will fail"
     return [
         replace(finding, level="warning", details=(*finding.details, note))
-        if finding.level == "error" and finding.problem.endswith("does not exist")
+        if finding.level == "error" and isinstance(finding, Absence)
         else finding
         for finding in findings
     ]

@@ -1,6 +1,7 @@
-"""What a file in verl's form holds, without reading more of it than that takes."""
+"""What a converted data file holds. No more of it is read than is needed."""
 
 import functools
+import os
 from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -8,7 +9,6 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from rlslurm.checks import converter
 from rlslurm.runner.data import objects
 from rlslurm.runner.data.mapping import MEDIA, Mapping
 
@@ -22,7 +22,7 @@ class Unreadable(Exception):
 
 @dataclass(frozen=True)
 class Columns:
-    """The names that verl reads."""
+    """The names of the columns that the trainer reads."""
 
     prompt: str = "prompt"
     source: str = "data_source"
@@ -38,6 +38,20 @@ class Contents:
     """The names that choose a reward function."""
     prompts: Sequence[int] | None = None
     """A hash of each row's prompt, unless there are too many rows."""
+
+
+def can_read(file: Path) -> bool:
+    """Parquet needs pyarrow, which the base install lacks."""
+    try:
+        return file.suffix.lower() != ".parquet" or bool(import_module("pyarrow"))
+    except ImportError:
+        return False
+
+
+def stamp(files: Iterable[Path]) -> tuple[object, ...]:
+    """A value that changes with the files. Results are cached under it, so that a sweep reads its data once."""
+    stats = ((str(file), file.stat()) for file in files if os.path.exists(file))
+    return tuple((name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats)
 
 
 def of_rows(rows: Iterable[dict[str, Any]], names: Columns) -> Contents:
@@ -85,14 +99,14 @@ def _read(file: Path, names: Columns, _stamp: object) -> Contents | None:
             return None
         return of_rows((row for _, row in objects.read(file, {})), names)
     except (SystemExit, UnicodeError):
-        return None  # verl's loader takes more forms of JSON than ours.
+        return None  # The trainer's loader takes more forms of JSON than ours.
     except (OSError, ValueError) as error:
         raise Unreadable(getattr(error, "strerror", None) or str(error)) from None
 
 
 def read(file: Path, names: Columns) -> Contents | None:
-    """None where it cannot be told: no pyarrow, a large text file, or a form that only verl's loader knows."""
-    return _read(file, names, converter.stamp([file])) if converter.can_read(file) else None
+    """Give None without pyarrow, for a large text file, and for a form that only the trainer's loader knows."""
+    return _read(file, names, stamp([file])) if can_read(file) else None
 
 
 def shared_prompts(train: Iterable[Contents], test: Iterable[Contents]) -> int:

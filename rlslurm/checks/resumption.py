@@ -3,19 +3,22 @@
 from dataclasses import replace
 from pathlib import Path
 
-from rlslurm.checks import gravest_first, shards, slurm, without_slurm
+from rlslurm import workloads
+from rlslurm.checks import gravest_first, slurm, without_slurm
 from rlslurm.config import overrides
 from rlslurm.errors import InputError
 from rlslurm.finding import Finding, soften
 from rlslurm.runs import resuming
+from rlslurm.runs.directory import Run
 from rlslurm.schedulers.base import JobToSubmit
 from rlslurm.script.read import Script
 from rlslurm.script.render import render
 
 
 def check(run_dir: Path, launch: JobToSubmit, rendered: bool = False) -> list[Finding]:
-    """What the job's arguments bring about, or everything if its script was `rendered` just now."""
-    found = shards.devices(run_dir, launch.script, launch.args)
+    """The findings that the job's arguments cause, or all findings if its script was `rendered` just now."""
+    own = workloads.checks(Run(run_dir).facts.workload) if Run(run_dir).exists() else None
+    found = own.check_resumption(run_dir, Script(launch.script), launch.args) if own else []
     if launch.options or rendered:
         found += slurm.verdict(launch.script, launch.directory, launch.host, launch.options)
     if not (launch.args or rendered):

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rlslurm.checks.slurm import is_elsewhere
-from rlslurm.finding import Finding, gigabytes
+from rlslurm.finding import Absence, Finding, gigabytes
 from rlslurm.remote import paths, transport
 from rlslurm.runs import places
 from rlslurm.runs.inputs import Inputs
@@ -99,7 +99,8 @@ def _folder(plan: Plan, name: str, place: _Place, written: bool) -> Iterator[Fin
 
 def check(plan: Plan, project: Path, inputs: Inputs, run_dir: Path | None) -> Iterator[Finding]:
     for error in inputs.errors:
-        yield Finding("error", "inputs", error, cause="model-path-missing" if error.startswith("the model") else None)
+        kind = Absence if error in inputs.absent else Finding
+        yield kind("error", "inputs", error, cause="model-path-missing" if error.startswith("the model") else None)
     host = plan.settings.site.host
     if is_elsewhere(plan) and not host:
         return

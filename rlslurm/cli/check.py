@@ -5,9 +5,9 @@ from pathlib import Path
 import click
 
 from rlslurm import checks
-from rlslurm.checks import Finding
 from rlslurm.cli import options, output
 from rlslurm.errors import InputError
+from rlslurm.finding import Finding, refusal
 
 
 def _count(findings: list[Finding], level: str) -> int:
@@ -24,7 +24,7 @@ def check(asked: options.Asked, as_json: bool) -> None:
     except InputError as error:
         if not as_json:
             raise
-        findings = [checks.refusal(error)]
+        findings = [refusal(error)]
     errors, warnings = _count(findings, "error"), _count(findings, "warning")
     if as_json:
         output.show_json(findings)

@@ -12,33 +12,33 @@ from rlslurm.errors import InputError
 from rlslurm.experiments import evaluations
 from rlslurm.experiments.evaluations import Evaluation
 from rlslurm.runs import status
+from rlslurm.runs.directory import Run
 
-_CORE = "val-core/"
 
-
-def _show(found: list[Evaluation], as_json: bool) -> None:
+def _show(run: Run, found: list[Evaluation], as_json: bool) -> None:
     if as_json:
         output.show_json(
             [
-                {"step": item.question.step, "data": item.question.data or None, "settings": item.question.settings}
+                {"step": item.subject.step, "data": item.subject.data or None, "settings": item.subject.settings}
                 | {"state": item.state, "reason": item.reason or None, "scores": item.scores}
                 | {"job_id": item.job_id, "directory": item.directory, "log": item.log}
                 for item in found
             ]
         )
         return
-    keys = sorted({key for item in found for key in item.scores if key.startswith(_CORE)})
-    headings, other = [key.removeprefix(_CORE) for key in keys], any(item.question.data for item in found)
+    main = evaluations.workload_of(run).MAIN_SCORES
+    keys = sorted({key for item in found for key in item.scores if key.startswith(main)})
+    headings, other = [key.removeprefix(main) for key in keys], any(item.subject.data for item in found)
     rows = []
     for item in found:
-        question = item.question
+        subject = item.subject
         rows.append(
             (
-                str(question.step),
+                str(subject.step),
                 state_cell(item.state),
                 *(f"{item.scores[key]:.4g}" if key in item.scores else "" for key in keys),
-                question.data or ("the run's (new)" if question.stamp else "the run's" if other else ""),
-                " ".join(question.settings),
+                subject.data or ("the run's (new)" if subject.stamp else "the run's" if other else ""),
+                " ".join(subject.settings),
                 "" if item.state == "COMPLETED" else item.job_id,
                 item.reason,
             )
@@ -63,7 +63,7 @@ def _show(found: list[Evaluation], as_json: bool) -> None:
     "--max-running", type=click.IntRange(min=1), metavar="N", help="At most N jobs at once. [default: all; 1 if local]"
 )
 @click.option("--time", metavar="TIME", help="Each job's time limit. [default: the run's]")
-@click.option("--no-array", is_flag=True, help="Submit a plain job for each step, without submitit.")
+@click.option("--no-array", is_flag=True, help="Submit a plain job for each step, not one job array.")
 @click.option("--again", is_flag=True, help="Also evaluate what has a score already.")
 @click.option("-f", "--follow", is_flag=True, help="Wait for the scores.")
 @click.option("--show", is_flag=True, help="Submit nothing: show the scores so far.")
@@ -83,7 +83,7 @@ def eval(
     cancel: bool,
     as_json: bool,
 ) -> None:
-    """Score a run's checkpoints with verl's validation. Step 0 is the model before training."""
+    """Score a run's checkpoints with the trainer's validation. Step 0 is the model before training."""
     named = bool(words) and ("=" not in words[0] or Path(words[0]).is_dir())
     chosen = status.last_known(words[0] if named else None)
     run, words = chosen.directory, words[named:]
@@ -112,17 +112,17 @@ def eval(
     if follow:
         try:
             with output.working("waiting for the scores"):
-                found = evaluations.wait(run, lambda item: output.say(f"step {item.question.step} is {item.state}"))
+                found = evaluations.wait(run, lambda item: output.say(f"step {item.subject.step} is {item.state}"))
         except KeyboardInterrupt:
             output.say(f"\nthe jobs go on; for their scores: {later}")
             sys.exit(130)
     else:
         found = evaluations.of_run(run, patient=not show)
     if found or as_json:
-        _show(found, as_json)
+        _show(run, found, as_json)
     else:
         output.say(f"run {run.name} has no evaluations")
     if any(item.active for item in found):
         output.say(f"for the scores: {later} --follow")
-    if follow and any(item.state != "COMPLETED" for item in found if asked is None or item.question in asked):
+    if follow and any(item.state != "COMPLETED" for item in found if asked is None or item.subject in asked):
         sys.exit(1)

@@ -1,12 +1,12 @@
 """The keys of a site and of a job, with their types and defaults."""
 
-from typing import Annotated, Any, Literal
+from importlib import import_module
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from msgspec import Meta, field
+from msgspec import Meta, defstruct, field
 
-from rlslurm.config.own import Code, Data
-from rlslurm.config.rlinf import Rlinf
-from rlslurm.config.skyrl import Skyrl
+from rlslurm import assets
+from rlslurm.config.code_and_data import Code, Data
 from rlslurm.config.table import Amount, Count, Scalar, Table
 
 
@@ -128,12 +128,9 @@ class Recovery(Table, frozen=True):
     step_timeout: Amount | None = None
 
 
-class Verl(Table, frozen=True):
-    micro_batch: Count | None = None
-    example: str = ""
+class CommonJob(Table, frozen=True):
+    """The keys that a job of any workload has."""
 
-
-class Job(Table, frozen=True):
     extends: str = ""
     description: str = ""
     sites: list[str] = []
@@ -151,8 +148,18 @@ class Job(Table, frozen=True):
     code: Code = field(default_factory=Code)
     data: Data = field(default_factory=Data)
     recovery: Recovery = field(default_factory=Recovery)
-    verl: Verl = field(default_factory=Verl)
-    skyrl: Skyrl = field(default_factory=Skyrl)
-    rlinf: Rlinf = field(default_factory=Rlinf)
     overrides: dict[str, Any] = {}
     env: dict[str, Scalar] = {}
+
+
+def _own_tables() -> list[tuple[str, type[Table], Any]]:
+    """A workload with a module `table` adds that module's TABLE to a job's keys, under the workload's name."""
+    names = (name for name in assets.axis("workloads") if assets.workload_has(name, "table"))
+    tables = {name: import_module(f"rlslurm.workloads.{name}.table").TABLE for name in names}
+    return [(name, table, field(default_factory=table)) for name, table in tables.items()]
+
+
+if TYPE_CHECKING:
+    Job = CommonJob
+else:
+    Job = defstruct("Job", _own_tables(), bases=(CommonJob,), module=__name__, frozen=True)

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import msgspec
 
@@ -51,7 +51,7 @@ class Settings:
     env: dict[str, str]
     origins: dict[str, str]
     files: tuple[Path, ...] = ()
-    """The site's and the job's files, less the built-in ones."""
+    """The files of the site and the job, except those that are built in."""
     built_in_jobs: tuple[str, ...] = ()
     """The origins of the built-in jobs that the job is or extends."""
 
@@ -89,6 +89,23 @@ class Settings:
             fix=f'add to the site: [images.{workload}] reference = "…"',
         )
 
+    @property
+    def reward(self) -> tuple[str, str]:
+        """The file and the function of code.reward. Both are empty if the job has none."""
+        text = self.job.code.reward
+        match = re.fullmatch(r"(.+\.py)(?::([A-Za-z_]\w*))?", text, re.ASCII)
+        if text and not match:
+            raise InputError(
+                f"code.reward = {text!r} is not a Python file, with or without a function",
+                f"it comes from {self.origin('code.reward')}",
+                fix='reward = "reward.py", or "reward.py:my_score"',
+            )
+        return (match[1], match[2] or "compute_score") if match else ("", "")
+
+    def table(self, kind: type[T]) -> T:
+        """The job's table for its own workload, whose class is `kind`."""
+        return cast(T, getattr(self.job, self.job.workload))
+
     def shrunk(self, values: dict[str, Any]) -> "Settings":
         """These settings with a smoke run's overrides, which beat all but the command line's."""
         typed = [item for item in self.overrides.values() if item.origin == overrides.TYPED]
@@ -107,7 +124,7 @@ def _pin(flat: dict[Key, Any], image: Key) -> Any:
 
 
 def _follow_pins(before: dict[Key, Any], flat: dict[Key, Any], layer: Layer, origins: dict[str, str]) -> None:
-    """A version does not outlive its pin. One such as v0.9.0 at the end of the new pin takes its place."""
+    """A layer that changes an image's pin resets its version, to one such as v0.9.0 at the end of the new pin."""
     for image in {key[:2] for key in layer.values if key[0] == "images"}:
         stated = (*image, "version") in flat and origins[".".join((*image, "version"))] == layer.origin
         if not stated and (pin := _pin(flat, image)) != _pin(before, image):
@@ -138,10 +155,10 @@ def _merge(stack: list[Layer], schema: type[T], origins: dict[str, str]) -> T:
     return msgspec.convert(nested, schema)
 
 
-def _under(stack: list[Layer], *prefixes: Key) -> list[tuple[str, Any, str]]:
-    """Each (rest of the key, value, origin) in one of these tables, lowest layer first."""
+def _under(stack: list[Layer], *prefixes: Key) -> list[tuple[str, Any, Layer]]:
+    """The rest of the key, the value and the layer of each entry in these tables, from the lowest layer up."""
     return [
-        (".".join(key[len(prefix) :]), value, layer.origin)
+        (".".join(key[len(prefix) :]), value, layer)
         for layer in stack
         for prefix in prefixes
         for key, value in layer.values.items()
@@ -160,7 +177,7 @@ def _refuse_secrets(stack: list[Layer], words: tuple[str, ...], passed: list[str
 
 
 def load_site(name: str, project: Path) -> Site:
-    """For reading only, so a secret in it does not keep its runs from being found."""
+    """Secrets are not refused here, so that a site which holds one does not hide its runs."""
     return _merge(layers.chain(SITE, name, project), Site, {})
 
 
@@ -186,15 +203,16 @@ def resolve(request: Request, project: Path) -> Settings:
     ]
     tuning = ("workloads", job.workload)
     variables = _under(stack, ("env",), (*tuning, "env"))
-    origins |= {f"env.{name}": origin for name, _, origin in variables}
+    origins |= {f"env.{name}": layer.origin for name, _, layer in variables}
+    in_files = [
+        overrides.of(key, value, layer.origin, layer.built_in)
+        for key, value, layer in _under(stack, ("overrides",), (*tuning, "overrides"))
+    ]
     settings = Settings(
         request,
         site,
         job,
-        overrides.merge(
-            [overrides.of(*entry) for entry in _under(stack, ("overrides",), (*tuning, "overrides"))]
-            + [overrides.parse(word, overrides.TYPED) for word in request.overrides]
-        ),
+        overrides.merge(in_files + [overrides.parse(word, overrides.TYPED) for word in request.overrides]),
         {name: str(value).lower() if isinstance(value, bool) else str(value) for name, value, _ in variables},
         origins,
         tuple(layer.file for layer in stack if layer.file and not layer.built_in),

@@ -1,4 +1,4 @@
-"""What every table of a site or job is made of."""
+"""The base class and the value types of the tables in a site or a job."""
 
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""The evaluations of a run: where they are kept, how they fare, and their scores."""
+"""The evaluations of a run: their directories, their states and their scores."""
 
 import hashlib
 import time
@@ -7,29 +7,30 @@ from pathlib import Path
 
 import msgspec
 
-from rlslurm import schedulers
-from rlslurm.errors import Refused, SchedulerError
+from rlslurm import schedulers, workloads
+from rlslurm.errors import InputError, Refused, SchedulerError
 from rlslurm.remote import mirror, paths
 from rlslurm.runs import history, metrics, places
 from rlslurm.runs.directory import Event, Run
 from rlslurm.runs.logs import MAX_POLL_SECONDS
 from rlslurm.schedulers.base import FINAL, JobState
 from rlslurm.script.directives import plain
+from rlslurm.workloads.base import Evaluating
 
 
-class Question(msgspec.Struct, frozen=True, order=True, kw_only=True):
+class Subject(msgspec.Struct, frozen=True, order=True, kw_only=True):
     """What one job evaluates. It is the job's first argument, so the job's own record holds it."""
 
     data: str = ""
-    """Empty for the run's own."""
+    """It is empty for the run's own data."""
     settings: tuple[str, ...] = ()
     step: int
     stamp: str = ""
-    """Changes when the data's files do."""
+    """It changes when the data's files do."""
 
 
 class Evaluation(msgspec.Struct, frozen=True, kw_only=True):
-    question: Question
+    subject: Subject
     job_id: str
     directory: str
     log: str
@@ -42,12 +43,18 @@ class Evaluation(msgspec.Struct, frozen=True, kw_only=True):
         return self.state not in FINAL
 
 
+def workload_of(run: Run) -> Evaluating:
+    if not (found := workloads.evaluating(run.facts.workload)):
+        raise InputError(f"run {run.name} is a {run.facts.workload} run, whose checkpoints eval cannot score")
+    return found
+
+
 def store(run: Run) -> Path:
     return places.or_own(run.store, "checkpoints")
 
 
 def prefix(run: Run) -> str:
-    """Beside the run, not in it. The hash sets it apart from an earlier run of the same name."""
+    """The start of the path of each evaluation, outside the run. The hash tells runs of the same name apart."""
     identity = hashlib.sha256(f"{run.facts.job_id} {run.facts.created}".encode()).hexdigest()[:6]
     return f"tasks/eval-{plain(run.name)}-{identity}-"
 
@@ -56,8 +63,8 @@ def _end(job: Run) -> Event | None:
     return job.events[-1] if job.events and job.events[-1].event == "exit" else None
 
 
-def _asked(jobs: list[Run], patient: bool) -> dict[str, JobState]:
-    """The scheduler's word on these jobs. With `patient`, they count as waiting while it does not answer."""
+def _states(jobs: list[Run], patient: bool) -> dict[str, JobState]:
+    """The states of these jobs. With `patient`, they count as pending if the scheduler does not answer."""
     if not jobs:
         return {}
     scheduler = schedulers.get(jobs[0].facts.scheduler)
@@ -73,19 +80,20 @@ def _asked(jobs: list[Run], patient: bool) -> dict[str, JobState]:
     return found | (scheduler.history(unlisted) if unlisted else {})
 
 
-def _describe(question: Question, job: Run, told: JobState | None) -> Evaluation:
+def _describe(subject: Subject, job: Run, known: JobState | None) -> Evaluation:
     end = _end(job)
-    if end and not (end.signal and told):
+    if end and not (end.signal and known):
         state, reason = "CANCELLED" if end.signal else "FAILED" if end.status else "COMPLETED", end.message
-    elif told:
-        state, reason = told.state, told.reason
+    elif known:
+        state, reason = known.state, known.reason
     else:
         state, reason = "UNKNOWN", "the job left no record of its end"
     if state == "CANCELLED" and job.preparation and (before := _end(job.preparation)) and before.message:
         state, reason = "FAILED", f"preparing failed: {before.message}"
-    scores = {key: value for row in metrics.of_run(job).values() for key, value in row.items() if key[:4] == "val-"}
+    start = workload_of(job).SCORES
+    scores = {key: value for row in metrics.of_run(job).values() for key, value in row.items() if key.startswith(start)}
     return Evaluation(
-        question=question,
+        subject=subject,
         job_id=job.handle.job_id,
         directory=job.address,
         log=paths.address(job.handle.log),
@@ -101,27 +109,27 @@ def _jobs(run: Run) -> list[Run]:
 
 
 def of_run(run: Run, patient: bool = False) -> list[Evaluation]:
-    """The latest answer to each question. The scheduler is asked only while a job's own record leaves it open."""
+    """The latest evaluation of each subject. The scheduler is asked only while a job's own record leaves it open."""
     jobs = _jobs(run)
     if run.host and (unended := [job for job in jobs if not _end(job)]):
         mirror.refresh(run.host, [part.path for job in unended for part in (job, job.preparation) if part])
         jobs = _jobs(run)
     jobs.sort(key=lambda job: job.jobs[0].time)
-    latest = {msgspec.json.decode(job.jobs[0].args[0], type=Question): job for job in jobs}
+    latest = {msgspec.json.decode(job.jobs[0].args[0], type=Subject): job for job in jobs}
     began = {asked: job.events[0].time for asked, job in latest.items() if job.events}
     for asked, when in began.items():
         if history.was_abandoned(run, asked.step, when):
             del latest[asked]
     # A job that was stopped may have been preempted, and be in the queue again.
-    told = _asked([job for job in latest.values() if not (end := _end(job)) or end.signal], patient)
-    if run.host and (lost := [job.path for job in latest.values() if job.handle.job_id not in told and not _end(job)]):
+    known = _states([job for job in latest.values() if not (end := _end(job)) or end.signal], patient)
+    if run.host and (lost := [job.path for job in latest.values() if job.handle.job_id not in known and not _end(job)]):
         mirror.refresh(run.host, lost)
     # Read again: a job may have ended between the first reading and the scheduler's answer.
-    return [_describe(asked, Run(job.path), told.get(job.handle.job_id)) for asked, job in sorted(latest.items())]
+    return [_describe(asked, Run(job.path), known.get(job.handle.job_id)) for asked, job in sorted(latest.items())]
 
 
 def wait(run: Run, tell: Callable[[Evaluation], object]) -> list[Evaluation]:
-    """Until none is active. Each change of state goes to `tell`."""
+    """Wait until no evaluation is active. Each change of state goes to `tell`."""
     found, pause = of_run(run, patient=True), 1.0
     while active := {item.job_id: item for item in found if item.active}:
         deadline = time.monotonic() + (pause := min(pause * 1.5, MAX_POLL_SECONDS))

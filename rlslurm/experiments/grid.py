@@ -8,21 +8,19 @@ from dataclasses import dataclass
 
 import msgspec
 
-from rlslurm import workloads
+from rlslurm import assets, workloads
 from rlslurm.config import overrides
 from rlslurm.config.settings import Request, Settings
 from rlslurm.errors import InputError
 
 MAX_POINTS = 500
-_TOKEN = re.compile(r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|\\.|.""", re.DOTALL)
-_RANGE = re.compile(r"range\(\s*(-?\d{1,18})\s*,\s*(-?\d{1,18})\s*(?:,\s*(-?[1-9]\d{0,17})\s*)?\)", re.ASCII)
 
 
 @dataclass(frozen=True)
 class Cell:
     request: Request
     values: dict[str, str]
-    """Only what varies."""
+    """The keys that vary in the sweep, with their values at this point."""
     seed: int | None
 
     def __str__(self) -> str:
@@ -38,31 +36,12 @@ def _refuse_if_many(count: int) -> None:
         )
 
 
-def _split(text: str) -> list[str]:
-    """At the commas that Hydra would split at: those outside brackets and quotes."""
-    pieces, depth, start = [], 0, 0
-    for token in _TOKEN.finditer(text):
-        depth += (token[0] in ("(", "[", "{")) - (token[0] in (")", "]", "}"))
-        if token[0] == "," and not depth:
-            pieces.append(text[start : token.start()])
-            start = token.end()
-    return [*pieces, text[start:]]
-
-
 def choices(key: str, text: str) -> list[str]:
-    """The values in `a,b,c`, `choice(a,b,c)` or `range(START,STOP[,STEP])`, as Hydra's multirun writes them."""
-    if match := _RANGE.fullmatch(text):
-        numbers = range(*(int(number) for number in match.groups() if number))
-        _refuse_if_many(len(numbers))
-        values = list(map(str, numbers))
-    elif re.match(r"(range|interval|glob|sort|shuffle|tag)\(", text):
-        raise InputError(f"{key}={text} is not a sweep that rlslurm can expand", fix=f"{key}=A,B,C")
-    else:
-        listed = re.fullmatch(r"choice\((.*)\)", text, re.DOTALL)
-        if len(values := _split(listed[1] if listed else text)) == 1:
-            return values
-        values = [value.strip() for value in values]
-    if not values or "" in values:
+    """The values that one key takes in a sweep."""
+    swept = overrides.swept(key, text)
+    _refuse_if_many(len(swept))
+    values = list(map(str, swept))
+    if not values or ("" in values and len(values) > 1):
         raise InputError(f"{key}={text} has an empty value", fix=f"{key}=A,B,C, with no spaces")
     if len(set(values)) < len(values):
         raise InputError(f"{key}={text} has a value twice", fix="--seeds 1,2 repeats each point")
@@ -96,8 +75,9 @@ def seed_keys(settings: Settings) -> list[str]:
 def seeded(settings: Settings, seed: int, keys: Sequence[str]) -> Request:
     """The request with the seed in each of these keys, or else in the workload's."""
     request, words = settings.request, [f"{key}={seed}" for key in keys or seed_keys(settings)]
-    # A client's flags are keys of the job. A SkyRL job's overrides go to its server.
-    flags = [word for word in words if word.startswith("skyrl.options.")]
+    # A key in the workload's own table is a key of the job, and so goes with --set.
+    table = f"{settings.job.workload}." if assets.workload_has(settings.job.workload, "table") else ()
+    flags = [word for word in words if word.startswith(table)]
     others = [word for word in words if word not in flags]
     return msgspec.structs.replace(request, set=(*request.set, *flags), overrides=(*request.overrides, *others))
 

@@ -12,26 +12,18 @@ from typing import Any
 
 import msgspec
 
-from rlslurm import excerpts, extras
-from rlslurm.checks import verl_paths
+from rlslurm import excerpts, extras, workloads
 from rlslurm.errors import InputError
 from rlslurm.finding import Finding
 from rlslurm.runs import snapshot
 from rlslurm.runs.inputs import locate
-from rlslurm.script import code, data, quoting, tasks
+from rlslurm.script import data, quoting, tasks
 from rlslurm.script.plan import Plan
 from rlslurm.script.render import render
-from rlslurm.workloads.verl import reward as verl_reward
-from rlslurm.workloads.verl import versions
+from rlslurm.workloads.base import Reading
 
 # Enough rows to show where a column's types differ.
 SAMPLE_ROWS = 1000
-_SCORED_BY_BOX = (
-    "lighteval/MATH",
-    "DigitalLearningGmbH/MATH-lighteval",
-    "HuggingFaceH4/MATH-500",
-    "hiyouga/geometry3k",
-)
 _BOXED = 'extract = "boxed" in [data], which takes the answer out of the last \\boxed{…}'
 _QUIET = {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "PYTHONDONTWRITEBYTECODE": "1"}
 
@@ -69,15 +61,6 @@ class Preview(msgspec.Struct, frozen=True):
     """The number of training rows whose prompt is also validated on."""
 
 
-def _given(plan: Plan, key: str, absent: Any = None) -> Any:
-    return next((item.value for item in plan.work.overrides if item.key == key), absent)
-
-
-def _table(plan: Plan, key: str) -> dict[str, Any]:
-    inside = (item for item in plan.work.overrides if item.key.startswith(f"{key}."))
-    return {item.key.removeprefix(f"{key}."): item.value for item in inside}
-
-
 def _run(command: list[str], plan: Plan, project: Path, folder: Path, problem: str) -> None:
     """What the user's code prints is shown only if it stops the program."""
     settings = plan.settings
@@ -85,20 +68,16 @@ def _run(command: list[str], plan: Plan, project: Path, folder: Path, problem: s
     env = os.environ | {name: value for name, value in settings.env.items() if value} | _QUIET
     env |= {"HF_DATASETS_CACHE": str(folder / "cache"), "TMPDIR": str(folder), "PYTHONPATH": ":".join(path)}
     env |= {"HF_ENDPOINT": settings.site.hub.endpoint} if settings.site.hub.endpoint else {}
-    env.pop("VERL_USE_EXTERNAL_MODULES", None)  # They would load the whole trainer.
     done = subprocess.run(command, cwd=project, env=env, stdin=subprocess.DEVNULL, capture_output=True)
     if done.returncode:
         killed = [f"it was ended by a signal: {signal.strsignal(-done.returncode)}"] if done.returncode < 0 else []
         raise InputError(problem, *excerpts.telling(done.stderr.decode(errors="replace")), *killed)
 
 
-def _files(plan: Plan, project: Path, folder: Path, rows: int) -> dict[str, list[str]]:
+def _files(plan: Plan, project: Path, folder: Path, rows: int, given: dict[str, list[str]]) -> dict[str, list[str]]:
     """The parquet files of each split: converted here, unless overrides name them."""
     files = {split: [str(folder / f"data/{split}.parquet")] for split in ("train", "test")}
-    for item in plan.work.overrides:
-        if item.key in verl_paths.DATA:
-            split = "train" if item.key == verl_paths.DATA[0] else "test"
-            files[split] = [str(project / os.path.expanduser(text)) for text in verl_paths.paths_in(item)]
+    files |= {split: [str(project / os.path.expanduser(path)) for path in named] for split, named in given.items()}
     if specs := data.sources(plan.settings, plan.work):
         sources = [str(data.on_host(text, project) or text) for text in data.paths(specs)]
         if missing := [source for source in sources if os.path.isabs(source) and not os.path.exists(source)]:
@@ -106,28 +85,14 @@ def _files(plan: Plan, project: Path, folder: Path, rows: int) -> dict[str, list
         recipe = data.recipe(plan.settings, plan.work) | {"sample": max(rows, SAMPLE_ROWS)}
         command = [sys.executable, "-m", "rlslurm.runner", "experiments.sample", json.dumps(recipe)]
         _run([*command, *sources, str(folder / "data")], plan, project, folder, "the data cannot be converted")
-    elif not _given(plan, verl_paths.DATA[0]):
+    elif not given.get("train"):
         raise InputError(f"job {plan.settings.job_name} names no data", fix='[data] source = "questions.csv"')
     return files
 
 
-def _reward(plan: Plan, copy: Path) -> tuple[tuple[str, str] | None, dict[str, Any]]:
-    """The file and function that verl will call, and its arguments. Verl's own has no file."""
-    settings = plan.settings
-    if settings.job.workload != "verl":
-        return None, {}
-    file, function = verl_reward.named(settings)
-    if file:
-        return (str(copy / code.place(file)), function), settings.job.code.reward_kwargs
-    for key in verl_reward.keys_read(versions.of(settings)):
-        if path := _given(plan, f"{key}.path"):
-            return (str(path), _given(plan, f"{key}.name") or "compute_score"), _table(plan, f"{key}.reward_kwargs")
-    return ("", ""), {}
-
-
-def _model(plan: Plan, project: Path) -> str:
+def _model(plan: Plan, project: Path, reading: Reading) -> str:
     cached = locate(render(plan), project).model if plan.work.model and not plan.settings.site.host else None
-    named = str(plan.work.model or _given(plan, "actor_rollout_ref.model.path") or "")
+    named = plan.work.model or reading.model
     return str(cached if cached and os.path.isdir(cached) else data.on_host(named, project) or named) if named else ""
 
 
@@ -139,17 +104,8 @@ def _is_whole_solution(row: Row) -> bool:
     return "\\boxed" in str(row.ground_truth)
 
 
-def _hint(row: Row) -> str:
-    if _is_whole_solution(row):
-        return _BOXED
-    by_box = row.scorer in _SCORED_BY_BOX
-    by_word = row.scorer.startswith(("aime", "math_dapo")) or row.scorer == "math"
-    form = "\\boxed{{{answer}}}" if by_box else "Answer: {answer}" if by_word else "#### {answer}"
-    return f"if the reward expects a form, show it in data.reference: '{form}'"
-
-
-def _findings(plan: Plan, rows: list[Row], failures: dict[str, str], own_reward: bool) -> list[Finding]:
-    found = []
+def _findings(workload: str, reading: Reading, rows: list[Row], failures: dict[str, str]) -> list[Finding]:
+    found, own_reward = [], reading.is_own_reward
     if problem := failures.get("tokenizer"):
         fix = (
             extras.install("transformers")
@@ -158,7 +114,8 @@ def _findings(plan: Plan, rows: list[Row], failures: dict[str, str], own_reward:
         )
         found.append(Finding("note", "tokenizer", "the model's chat template is not applied", (problem,), fix))
     if (problem := failures.get("reward")) and not own_reward:
-        found.append(Finding("note", "reward", "nothing is scored: verl's own rewards need verl here", (problem,)))
+        reason = f"{workload}'s own rewards need {workload} here"
+        found.append(Finding("note", "reward", f"nothing is scored: {reason}", (problem,)))
     elif problem:
         lacking = problem.startswith("ModuleNotFound")
         fix = "pip install it here; the job needs it in its image, code.pip or code.paths" if lacking else ""
@@ -166,17 +123,18 @@ def _findings(plan: Plan, rows: list[Row], failures: dict[str, str], own_reward:
     scores = [(row.reference, row.empty) for row in rows if row.reference and row.empty]
     if errors := [score.error for pair in scores for score in pair if score.error]:
         fix = "code.paths, for a file that it reads" if errors[0].startswith("FileNotFound") else ""
-        fix = fix if own_reward else '[code] reward = "reward.py", or a data.name that verl can score'
+        fix = fix if own_reward else f'[code] reward = "reward.py", or a data.name that {workload} can score'
         found.append(Finding("error", "reward", "the reward function fails", (errors[0],), fix))
-    elif flat := [row for row in rows if _earns_nothing(row)]:
+    elif (flat := [row for row in rows if _earns_nothing(row)]) and (own := workloads.previewing(workload)):
         problem = f"{len(flat)} of {len(scores)} reference answers score no more than an empty response"
-        found.append(Finding("warning", "reward", problem, fix=_hint(flat[0])))
+        fix = f"if the reward expects a form, show it in data.reference: '{own.answer_form(flat[0].scorer)}'"
+        found.append(Finding("warning", "reward", problem, fix=_BOXED if _is_whole_solution(flat[0]) else fix))
     elif not scores and not own_reward and any(map(_is_whole_solution, rows)):
         found.append(Finding("warning", "reward", "the ground truth is a whole solution", fix=_BOXED))
-    limit = _given(plan, "data.max_prompt_length")
-    if type(limit) is int and (long := [row.tokens for row in rows if row.tokens and row.tokens > limit]):
-        problem = f"{len(long)} of these {len(rows)} prompts are longer than data.max_prompt_length, {limit}"
-        found.append(Finding("warning", "prompt", problem, fix=f"data.max_prompt_length={max(long)}, or more"))
+    if (limit := reading.prompt_limit) and type(limit.value) is int:
+        long = [row.tokens for row in rows if row.tokens and row.tokens > limit.value]
+        problem = f"{len(long)} of these {len(rows)} prompts are longer than {limit.key}, {limit.value}"
+        found += [Finding("warning", "prompt", problem, fix=f"{limit.key}={max(long)}, or more")] if long else []
     return found
 
 
@@ -197,25 +155,25 @@ def preview(plan: Plan, project: Path, rows: int = 3, template: bool = True) -> 
             task: dict[str, quoting.Value] = {"JOB_TASK": "preview", "CODE_DIR": str(copy), "RUN_DIR": name}
             (folder / "task").write_text(tasks.for_this_host(render(plan), task), encoding="utf-8")
             command = ["bash", str(folder / "task"), *command]
-        reward, arguments = _reward(plan, copy)
+        workload = workloads.previewing(plan.settings.job.workload)
+        reading = workload.reading(plan, copy) if workload else Reading()
         request = {
-            "files": _files(plan, project, folder, rows),
+            "files": _files(plan, project, folder, rows, reading.files),
             "rows": rows,
-            "prompt_key": _given(plan, "data.prompt_key", "prompt"),
-            "source_key": _given(plan, "data.reward_fn_key", "data_source"),
-            "model": _model(plan, project) if template else "",
+            "prompt_key": reading.prompt_key,
+            "source_key": reading.source_key,
+            "model": _model(plan, project, reading) if template else "",
             "revision": plan.settings.job.model_revision,
-            "template_arguments": _table(plan, "data.apply_chat_template_kwargs"),
-            "reward": reward,
-            "arguments": arguments,
+            "template_arguments": reading.template_arguments,
+            "reward": reading.reward,
+            "arguments": reading.reward_arguments,
+            "unset": reading.unset,
         }
         (folder / "request").write_bytes(msgspec.json.encode(request))
         _run(command, plan, project, folder, "the preview failed")
         result = json.loads((folder / "result").read_text())
         summary = json.loads(file.read_text()) if (file := folder / "data/summary.json").exists() else {"counts": {}}
     found, counts = msgspec.convert(result["rows"], list[Row]), result["counts"]
-    for split, key in zip(("train", "test"), verl_paths.DATA, strict=True):
-        if split in summary["counts"] and not _given(plan, key):
-            counts[split] = summary["counts"][split]
-    findings = _findings(plan, found, result["failures"], bool(reward and reward[0]))
+    counts |= {split: count for split, count in summary["counts"].items() if not reading.files.get(split)}
+    findings = _findings(plan.settings.job.workload, reading, found, result["failures"])
     return Preview(found, counts, findings, summary.get("notes", []), summary.get("dropped", 0))

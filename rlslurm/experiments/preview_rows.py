@@ -1,10 +1,11 @@
-"""Show rows as verl will, and score their reference answers: preview.py REQUEST RESULT, which are JSON files."""
+"""Show rows as the trainer will, and score their reference answers. Arguments: the JSON files REQUEST and RESULT."""
 
 import asyncio
 import importlib.util
 import inspect
 import json
 import math
+import os
 import sys
 import traceback
 from collections import Counter
@@ -13,9 +14,7 @@ from typing import Any
 
 
 def scorer(path: str, name: str) -> Any:
-    """As verl loads it: by its path, outside any package."""
-    if not path:
-        return importlib.import_module("verl.utils.reward_score").default_compute_score
+    """Load the reward function as the trainer does: by its path, outside any package."""
     if path.startswith("pkg://"):
         return getattr(importlib.import_module(path[6:].replace("/", ".")), name)
     spec = importlib.util.spec_from_file_location("custom_module", path.removeprefix("file://"))
@@ -48,7 +47,9 @@ def score(function: Any, row: dict[str, Any], response: str, arguments: dict[str
         return {"error": failure(error)}
     value: Any = result.get("score") if isinstance(result, dict) else result
     if not hasattr(value, "__float__") or not math.isfinite(value):
-        return {"error": f"it gave {result!r:.200}, and verl needs a finite number, or a dict with one as 'score'"}
+        return {
+            "error": f"it gave {result!r:.200}, and the trainer needs a finite number, or a dict with one as 'score'"
+        }
     return {"score": float(value), "parts": result if isinstance(result, dict) else {}}
 
 
@@ -82,10 +83,12 @@ def add_texts(rows: list[dict[str, Any]], request: dict[str, Any]) -> None:
 
 
 def main(request: dict[str, Any]) -> dict[str, Any]:
+    for name in request["unset"]:
+        os.environ.pop(name, None)
     try:
         rows, counts = first_rows(request)
     except (OSError, ValueError, KeyError) as error:
-        sys.exit(f"the data is not parquet in verl's form: {type(error).__name__}: {error}")
+        sys.exit(f"the data is not parquet in the trainer's form: {type(error).__name__}: {error}")
     failures = {}
     try:
         if request["model"]:

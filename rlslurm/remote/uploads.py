@@ -1,24 +1,15 @@
 """Which of a project's files, beside the snapshot of its code, a job on another host needs."""
 
 import os
-import re
 from pathlib import Path
 
-from rlslurm.config.overrides import Override
 from rlslurm.script import data
 from rlslurm.script.plan import Plan
 
 
-def words(item: Override) -> list[str]:
-    """What could be paths in an override's value, which may be a list. Only the job can work out ${…} or a URL."""
-    if not isinstance(item.value, str) or re.search(r"\$|://|\\|\0", item.text):
-        return []
-    return [word.strip() for word in re.findall(r"""[^][,'"\s][^][,'"]*""", item.value)]
-
-
 def names(plan: Plan, project: Path) -> tuple[str, ...]:
     """The job's data, and the files in its command and overrides, where a relative path names one of the project's."""
-    given = [*plan.settings.job.command, *(word for item in plan.work.overrides for word in words(item))]
+    given = [*plan.settings.job.command, *(word for item in plan.work.overrides for word in item.paths)]
     found = [word for word in given if os.path.isfile(project / word)]
     found += [source for source in data.paths(data.sources(plan.settings, plan.work)) if source != "generated"]
     inside = (name for name in map(os.path.normpath, found) if not os.path.isabs(name) and name.split("/")[0] != "..")

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 
 def quoted(text: object) -> str:
     """A value that Hydra reads as this text, whatever punctuation it holds."""
-    return "'" + str(text).replace("'", "\\'") + "'"
+    # Hydra halves backslashes only where they stand before a quote, the closing one included.
+    return "'" + re.sub(r"(\\*)('|\Z)", lambda m: m[1] * 2 + ("\\'" if m[2] else ""), str(text)) + "'"
 
 
 def last(words: Iterable[str], key: str) -> str:
@@ -22,5 +23,5 @@ def given(words: Iterable[str], key: str) -> str:
 
 def items(value: str) -> list[str]:
     """The texts in a list, or the one text of any other value."""
-    found = re.findall(r"""'((?:\\'|[^'])*)'|"([^"]*)"|([^][,'"\s]+)""", value)
+    found = re.findall(r"""'((?:\\'|[^'])*)'|"([^"]*)"|([^][,'"\s](?:[^][,]*[^][,\s])?)""", value)
     return ["".join(item).replace("\\'", "'") for item in found]

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from rlslurm.config import credential_files
-from rlslurm.errors import InputError
+from rlslurm.errors import InputError, NotThere
 from rlslurm.runs import git
 from rlslurm.script.code import place as place_of
 from rlslurm.script.quoting import expand
@@ -162,7 +162,7 @@ def find(named: Iterable[str], project: Path, store: Path) -> Listing:
     for place, text in texts.items():
         path = expand(text, project)
         if not os.path.exists(path):
-            raise InputError(f"the job's code, {path}, does not exist", fix="a path from the working directory")
+            raise NotThere(f"the job's code, {path}, does not exist", fix="a path from the working directory")
         if path.is_dir() and credential_files.is_one(path):
             fix = 'name the one file that the job needs, or pass a variable: secrets = ["NAME"]'
             raise InputError(f"{text} may hold secrets, so it is not copied", fix=fix)

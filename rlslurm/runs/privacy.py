@@ -18,22 +18,18 @@ VARIABLE = "RLSLURM_CLOSED"
 """It tells the script, in chmod's letters."""
 _LETTERS = {access.OPEN: "", access.GROUP_ONLY: "o", access.PRIVATE: "go"}
 # Overrides that name data, weights or code, of which the run's log and checkpoints tell.
-_INPUTS = re.compile(r"data\.(train|val)_files|.*(model|reward_function)\.(model_)?path|trainer\.resume_from_path")
-_ITEM = re.compile(r"""'([^']*)'|"([^"]*)"|([^][,'"\s]+)""")
-
-
-def _in_overrides(plan: Plan) -> Iterator[str]:
-    for item in plan.work.overrides:
-        if _INPUTS.fullmatch(item.key) and item.text.lstrip().startswith("["):
-            yield from map("".join, _ITEM.findall(item.text))
-        elif _INPUTS.fullmatch(item.key) and isinstance(item.value, str):
-            yield item.value
+_INPUTS = re.compile(r".*(\.(train|val)_files|(model|reward_function)\.(model_)?path|\.resume_from_path)")
 
 
 def sources(plan: Plan, project: Path) -> list[Path]:
     """The project, the site's and the job's files, and the code, data and model that they or overrides name."""
-    named = (*code.paths(plan.settings), *data.paths(data.sources(plan.settings, plan.work)), plan.work.model)
-    found = (expand(text, project) for text in (*named, *_in_overrides(plan)) if text)
+    named = (
+        *code.paths(plan.settings, plan.work),
+        *data.paths(data.sources(plan.settings, plan.work)),
+        plan.work.model,
+    )
+    given = (text for item in plan.work.overrides if _INPUTS.fullmatch(item.key) for text in item.texts)
+    found = (expand(text, project) for text in (*named, *given) if text)
     return [project, *plan.settings.files, *filter(os.path.exists, found)]
 
 

@@ -20,7 +20,7 @@ _SHOWN = 10
 
 def paths(plan: Plan) -> tuple[str, ...]:
     """The files and folders that the job names as its own code."""
-    return tuple(named.paths(plan.settings))
+    return tuple(named.paths(plan.settings, plan.work))
 
 
 def _copy(found: code_files.Listing, copy: Path, target: access.Target) -> None:

@@ -82,7 +82,10 @@ def _start(launch: JobToSubmit, facts: Facts, prefix: str, prepare: Submitted | 
     earlier = set() if launch.env["RUN_DIR"] else set(Path(launch.env["CHECKPOINT_DIR"]).glob(f"{prefix}[0-9]*"))
     with privacy.closing(launch) as widening:
         handle = schedulers.get(facts.scheduler).submit(dataclasses.replace(launch, env=launch.env | widening))
-    run = Run(Path(launch.env["RUN_DIR"] or os.path.join(launch.env["CHECKPOINT_DIR"], prefix + handle.job_id)))
+    jobs = [(handle.element(index), args) for index, args in enumerate(launch.elements)] or [(handle, launch.args)]
+    store = Path(launch.env["CHECKPOINT_DIR"])
+    runs = [Run(Path(launch.env["RUN_DIR"] or store / f"{prefix}{one.job_id}")) for one, _ in jobs]
+    run = runs[0]
     # Of another host, the mirror may hold the job of a try that was cut off.
     if run.path in earlier and not run.host:
         schedulers.get(facts.scheduler).cancel(handle)
@@ -91,21 +94,22 @@ def _start(launch: JobToSubmit, facts: Facts, prefix: str, prepare: Submitted | 
             "the new job has been cancelled",
             fix="submit again; give a run a --name, or move the old directories away",
         )
-    job = Event(
-        time=submitted,
-        job_id=handle.job_id,
-        event="submit",
-        log=handle.log,
-        process=handle.process,
-        cluster=handle.cluster,
-        dir=str(launch.directory),
-        project=launch.project,
-        run_dir=str(run.path),
-        env={name: launch.env[name] for name in REMEMBERED if launch.env.get(name)},
-        args=launch.args,
-        options=launch.options,
-        path=paths.split(prepare.run_dir or "")[1] if prepare else "",
-    )
-    record(launch, run, facts, job)
+    for (one, args), own in zip(jobs, runs, strict=True):
+        job = Event(
+            time=submitted,
+            job_id=one.job_id,
+            event="submit",
+            log=one.log,
+            process=one.process,
+            cluster=one.cluster,
+            dir=str(launch.directory),
+            project=launch.project,
+            run_dir=str(own.path),
+            env={name: launch.env[name] for name in REMEMBERED if launch.env.get(name)},
+            args=args,
+            options=launch.options,
+            path=paths.split(prepare.run_dir or "")[1] if prepare else "",
+        )
+        record(launch, own, facts, job)
     log = paths.address(handle.log)
     return Submitted(run.name, handle.job_id, run.address, log, prepare.job_id if prepare else None)

@@ -97,17 +97,17 @@ def _check_target(target: Path, run: Run) -> None:
         inside = any(_CHECKPOINT.fullmatch(part) for part in path.parent.parts)
         if inside or (_CHECKPOINT.fullmatch(path.name) and files.existing([path.parent / "run.json"])):
             raise InputError(
-                f"{paths.address(target)} is {'inside' if inside else 'the place of'} a checkpoint, where verl's "
-                "retention can delete it",
+                f"{paths.address(target)} is {'inside' if inside else 'the place of'} a checkpoint, where the "
+                "trainer's retention can delete it",
                 fix=f"-o {shlex.quote(paths.split(run.path / 'merged' / 'NAME')[1])}",
             )
 
 
 def merge(run: Run, launch: JobToSubmit, step: int | None, target: Path | None) -> tuple[Submitted, Path]:
     """Turn a checkpoint into a Hugging Face model. Give the job, and where the model will be."""
-    if run.facts.workload != "verl":
-        raise InputError(f"run {run.name} is a {run.facts.workload} run, and merge reads only verl's checkpoints")
-    steps = workloads.checkpoints("verl").checkpoints(run.path)
+    if not (merging := workloads.merging(run.facts.workload)):
+        raise InputError(f"run {run.name} is a {run.facts.workload} run, whose checkpoints merge cannot read")
+    steps = workloads.checkpoints(run.facts.workload).checkpoints(run.path)
     if not steps:
         raise InputError(f"run {run.name} has no whole checkpoint")
     if step is not None and step not in steps:
@@ -122,24 +122,13 @@ def merge(run: Run, launch: JobToSubmit, step: int | None, target: Path | None) 
     _check_target(target, run)
     if files.existing([target]) or target.is_symlink():
         raise InputError(f"{shown} exists already", fix="delete it, or name another folder with -o")
-    if not run.host and (closed := [file for file in checkpoint.glob("actor/model*") if not os.access(file, os.R_OK)]):
-        raise InputError(f"you cannot read {closed[0]}")
-    # FSDP's shards are joined on the CPU. Megatron's merger opens a device, unless there is nothing to merge.
-    actor = checkpoint / "actor"
-    fsdp = any(actor.glob("model_world_size_*.pt"))
-    on_device = not fsdp and not any(actor.glob("**/huggingface/*.safetensors"))
-    if on_device and any(actor.glob("adapter_checkpoint/*")):
-        raise InputError(
-            f"{paths.address(actor)} holds only a LoRA adapter in Megatron's own form, which verl's merger cannot read",
-            fix="train with verl 0.9 or later, which also saves the adapter in Hugging Face's form",
-        )
-    on_device = on_device and not any(actor.glob("**/huggingface/adapter/*.safetensors"))
-    devices = ("gpus-per-node", "gres", "constraint") if on_device else ()
+    weights = merging.weights(checkpoint)
+    devices = ("gpus-per-node", "gres", "constraint") if weights.needs_device else ()
     directives = _kept(launch.script, (*_PLACE, *_OUTPUT, "time", "cpus-per-task", "mem", *devices))
     launch = dataclasses.replace(
         launch,
-        args=(str(actor), str(target), "megatron" if on_device else "fsdp"),
-        options=() if on_device else run.facts.prepare_options,
+        args=(str(weights.folder), str(target), weights.form),
+        options=() if weights.needs_device else run.facts.prepare_options,
     )
     files.make(target.parent, fix="-o with a folder of your own")
-    return _start("merge", launch, run.facts, directives, MERGE_NODES="all" if on_device else "head"), shown
+    return _start("merge", launch, run.facts, directives, MERGE_NODES="all" if weights.needs_device else "head"), shown

@@ -1,6 +1,6 @@
 """The interface of a scheduler module."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Protocol
 
@@ -21,6 +21,10 @@ class SubmittedJob:
     host: str = ""
     cluster: str = ""
     """If sbatch was told a cluster: the one that took the job."""
+
+    def element(self, index: int) -> "SubmittedJob":
+        """One element of a job array."""
+        return replace(self, job_id=f"{self.job_id}_{index}", log=f"{self.log.removesuffix('.out')}_{index}.out")
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,8 @@ class JobToSubmit:
     """Where the command was typed, if that is not `directory`."""
     previous: str = ""
     """The run's latest job when this launch was made. Empty for a new run."""
+    elements: tuple[tuple[str, ...], ...] = ()
+    """If the options ask for a job array: the arguments to record for each of its elements."""
 
     @property
     def host(self) -> str:

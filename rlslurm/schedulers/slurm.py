@@ -130,7 +130,7 @@ def _with_token(launch: JobToSubmit) -> tuple[str, str] | None:
         with contextlib.suppress(SchedulerError):
             for job in queue(launch.host, cluster).values():
                 if job.comment.endswith(TOKEN + launch.token):
-                    return job.job_id, cluster
+                    return job.job_id.partition("_")[0], cluster
     return None
 
 
@@ -159,7 +159,9 @@ def _sbatch(launch: JobToSubmit, *options: str) -> tuple[str, str]:
 
 
 def submit(launch: JobToSubmit) -> SubmittedJob:
-    pattern = f"{paths.split(launch.log_dir)[1].replace('%', '%%')}/{launch.name}_%j.out"
+    pattern = (
+        f"{paths.split(launch.log_dir)[1].replace('%', '%%')}/{launch.name}_{'%A_%a' if launch.elements else '%j'}.out"
+    )
     needs = [f"after{'ok' if need.events else 'any'}:{need.handle.job_id}" for need in launch.needs]
     if launch.after:
         pattern = paths.split(launch.after.log)[1].replace("%", "%%")

@@ -6,15 +6,15 @@ import re
 from rlslurm.config.settings import Settings
 from rlslurm.errors import InputError
 from rlslurm.script import quoting
-from rlslurm.workloads.verl import reward as verl_reward
+from rlslurm.workloads.base import Work
 
 
-def paths(settings: Settings) -> list[str]:
-    """The reward's file is the first and the fork the last, where the job has them."""
+def paths(settings: Settings, work: Work) -> list[str]:
+    """The files and folders that go into the snapshot."""
     code = settings.job.code
-    if settings.job.workload != "verl" and (code.reward or code.verl):
+    if work.code is None and (code.reward or code.verl):
         raise InputError(f"code.reward and code.verl are for verl, not {settings.job.workload}", fix="code.paths")
-    return [posixpath.normpath(text) for text in (verl_reward.named(settings)[0], *code.paths, code.verl) if text]
+    return [posixpath.normpath(text) for text in work.code or code.paths if text]
 
 
 def place(path: str) -> str:

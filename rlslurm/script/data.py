@@ -2,24 +2,25 @@
 
 import os
 import re
+from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import msgspec
 
-from rlslurm.config.own import Source
+from rlslurm.config.code_and_data import DataSource
 from rlslurm.config.settings import Settings
 from rlslurm.errors import InputError
+from rlslurm.runner import trainer
 from rlslurm.script.quoting import expand
 from rlslurm.workloads.base import Work
-from rlslurm.workloads.verl import releases
 
 MAPPING = ("prompt", "system", "answer", "answer_pattern", "extract", "reference")
 _LIMITS = ("max_train_rows", "max_test_rows")
 _ONLY_FOR_TRAINING = ("test_source", "train_split", "held_out", "seed", "max_train_rows")
-# verl's own pattern, whose numbers are compared without their commas.
+# The usual pattern for GSM8K, whose numbers are compared without their commas.
 _GSM8K_PATTERN = r"#### (-?[0-9.,]+)"
-# What a metric's name can hold in verl's console lines.
+# What a metric's name can hold in a trainer's step lines.
 _NOT_IN_LABELS = re.compile(r"[^\w./+-]")
 
 
@@ -70,8 +71,8 @@ def label(text: str) -> str:
     return _NOT_IN_LABELS.sub("_", text)
 
 
-def labelled(spec: dict[str, Any], source: str, own_reward: bool) -> dict[str, Any]:
-    """A set that is only validated on. Its `label` heads its scores, and the reward gets its `scorer` as data_source.
+def labelled(spec: dict[str, Any], source: str, scorers: Collection[str] | None) -> dict[str, Any]:
+    """Give a validation set a `label`, which heads its scores, and a `scorer`, which the reward gets as data_source.
 
     Without a scorer it is scored as the training rows are. So the name aime24 does not bring in the reward that verl
     has for every name that starts with aime, which wants another form of answer than the model has learnt.
@@ -82,12 +83,11 @@ def labelled(spec: dict[str, Any], source: str, own_reward: bool) -> dict[str, A
             f"the name {name!r} has {bad[0]!r} in it, which a metric's name cannot hold",
             fix=f'name = "{label(name)}"',
         )
-    known = any(name in release.scorers for release in releases.shipped().values()) if name else False
-    scorer = {"scorer": name} if name and (own_reward or known) else {}
+    scorer = {"scorer": name} if name and (scorers is None or name in scorers) else {}
     return scorer | spec | {"label": name or label(_own_name(source))}
 
 
-def _keys(table: Source, key: str, settings: Settings) -> dict[str, Any]:
+def _keys(table: DataSource, key: str, settings: Settings) -> dict[str, Any]:
     spec = {
         name: value
         for name, value in msgspec.structs.asdict(table).items()
@@ -104,8 +104,7 @@ def _keys(table: Source, key: str, settings: Settings) -> dict[str, Any]:
 
 def _validation(settings: Settings, work: Work, first: dict[str, Any]) -> list[dict[str, Any]]:
     found: dict[str, dict[str, Any]] = {}
-    paths = (item for item in work.overrides if item.key.endswith("custom_reward_function.path") and item.value)
-    own_reward, where = bool(settings.job.code.reward or next(paths, None)), settings.origin("data.validation")
+    where = settings.origin("data.validation")
     for table in settings.job.data.validation:
         spec = _keys(table, "data.validation", settings)
         if useless := [key for key in _ONLY_FOR_TRAINING if key in spec]:
@@ -113,7 +112,7 @@ def _validation(settings: Settings, work: Work, first: dict[str, Any]) -> list[d
                 f"{useless[0]} has no meaning in data.validation ({where}), which is never trained on",
                 fix="test_split chooses its split, and max_test_rows limits its rows",
             )
-        spec = labelled(for_validation(first, spec), spec["source"], own_reward)
+        spec = labelled(for_validation(first, spec), spec["source"], work.scorers)
         if found.setdefault(spec["label"], spec) is not spec:
             raise InputError(
                 f"two entries of data.validation ({where}) are called {spec['label']}, so their scores would be mixed",
@@ -125,10 +124,9 @@ def _validation(settings: Settings, work: Work, first: dict[str, Any]) -> list[d
 def sources(settings: Settings, work: Work) -> list[dict[str, Any]]:
     """Each source with the keys that are set for it, its own or inherited. Those for validation come last."""
     data = settings.job.data
-    if data.validation and (not work.data or "data.val_files" in settings.overrides):
-        rival = (
-            "the override data.val_files takes its place" if work.data or data.source else "the job has no data.source"
-        )
+    rivals = [key for key in trainer.class_of(settings.job.workload).data_keys[1:] if key in settings.overrides]
+    if data.validation and (rivals or not work.data):
+        rival = f"the override {rivals[0]} takes its place" if rivals and data.source else "the job has no data.source"
         raise InputError(
             f"data.validation ({settings.origin('data.validation')}) would not be used: {rival}",
             fix="name all the data in [data]; or --set 'data.validation=[]'",
@@ -162,19 +160,13 @@ def on_host(text: str, project: Path) -> Path | None:
     return path if is_path and text != "generated" else None
 
 
-def media(work: Work) -> dict[str, str]:
-    """The columns of images, videos and sounds, where overrides name them."""
-    keys = {f"data.{kind}_key": kind for kind in ("image", "video", "audio")}
-    return {keys[item.key]: str(item.value) for item in work.overrides if item.key in keys}
-
-
 def recipe(settings: Settings, work: Work) -> dict[str, Any]:
-    """The script resolves the paths, and gives them in the order of `paths`."""
+    """The converter's settings without the paths, which the script resolves and passes in the order of `paths`."""
     blanked = [
         {key: key == "test_source" or value for key, value in spec.items() if key != "source"}
         for spec in sources(settings, work)
     ]
-    common: dict[str, Any] = {"allow_overlap": settings.job.data.allow_overlap, "media": media(work)}
+    common: dict[str, Any] = {"allow_overlap": settings.job.data.allow_overlap}
     common |= {key: value for key, value in work.data_recipe.items() if key not in _LIMITS}
     return {"sources": blanked} | {key: value for key, value in common.items() if value}
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from importlib import import_module
-from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, cast
 
 from rlslurm import assets
@@ -14,8 +13,7 @@ if TYPE_CHECKING:
 
 def _own(workload: str, module: str) -> Any:
     """None if the workload lacks the module. A run made by a later release may also name an unknown workload."""
-    name = f"{__name__}.{workload}.{module}"
-    return import_module(name) if workload in assets.axis("workloads") and find_spec(name) else None
+    return import_module(f"{__name__}.{workload}.{module}") if assets.workload_has(workload, module) else None
 
 
 def _own_or_default(workload: str, module: str) -> Any:
@@ -24,6 +22,22 @@ def _own_or_default(workload: str, module: str) -> Any:
 
 def planning(workload: str) -> base.Planning:
     return cast("base.Planning", import_module(f"{__name__}.{workload}.plan"))
+
+
+def checks(workload: str) -> base.Checks | None:
+    return cast("base.Checks | None", _own(workload, "checks"))
+
+
+def previewing(workload: str) -> base.Previewing | None:
+    return cast("base.Previewing | None", _own(workload, "preview"))
+
+
+def merging(workload: str) -> base.Merging | None:
+    return cast("base.Merging | None", _own(workload, "merge"))
+
+
+def evaluating(workload: str) -> base.Evaluating | None:
+    return cast("base.Evaluating | None", _own(workload, "evaluate"))
 
 
 def checkpoints(workload: str) -> base.Checkpoints:

@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
+
+import msgspec
 
 if TYPE_CHECKING:
     from rlslurm.config.overrides import Override
     from rlslurm.config.settings import Settings
+    from rlslurm.finding import Finding
+    from rlslurm.runs.inputs import Inputs
+    from rlslurm.script.plan import Plan
+    from rlslurm.script.read import Script
 
 
 @dataclass(frozen=True)
@@ -19,14 +26,20 @@ class Work:
     overrides: list[Override]
     model: str = ""
     data: str = ""
-    data_recipe: dict[str, str | int] = field(default_factory=dict)
-    """Laid over the job's [data] table, for the converter."""
+    data_recipe: dict[str, Any] = field(default_factory=dict)
+    """Settings for the converter, which are laid over the job's [data] table."""
+    scorers: Collection[str] | None = ()
+    """The names of validation sets that choose their own reward function. With None, every name does."""
+    code: list[str] | None = None
+    """The paths for the snapshot, if the workload uses more of [code] than its `paths`."""
     total_steps: int | None = None
     reports_steps: bool = True
     """If not, the watchdog is off by default, and the exit status alone says whether the work is done."""
     offline: bool = True
     """Whether the trainer can do without the hubs once its model and data are cached."""
     run_dir: str = ""
+    run_dir_key: str = ""
+    """The override that names `run_dir`, for messages."""
     variables: dict[str, str | int | list[str]] = field(default_factory=dict)
     """Settings of the script, most of them for the workload's `node` module."""
     checks_image: bool = False
@@ -42,6 +55,85 @@ class Planning(Protocol):
 
     def seed_keys(self, settings: Settings) -> list[str]:
         """The overrides, or keys of the job, that seed the trainer. Empty if only the user can know them."""
+
+
+class Checks(Protocol):
+    """The module `checks`."""
+
+    def check(self, plan: Plan, project: Path, inputs: Inputs, run_dir: Path | None) -> Iterable[Finding]:
+        """What would make the trainer fail. `run_dir` is the run's directory, if that is known already."""
+
+    def check_resumption(self, run_dir: Path, script: Script, args: Sequence[str]) -> list[Finding]:
+        """What would keep a run's script, with these arguments, from loading the run's checkpoint."""
+
+
+class Reading(msgspec.Struct, frozen=True):
+    """How a job's trainer reads its data and scores a response."""
+
+    files: dict[str, list[str]] = {}
+    """The files that overrides name in place of the job's data, under "train" and "test"."""
+    model: str = ""
+    """The model that an override names."""
+    prompt_key: str = "prompt"
+    source_key: str = "data_source"
+    template_arguments: dict[str, Any] = {}
+    prompt_limit: Override | None = None
+    """The override that limits the tokens of a prompt."""
+    reward: tuple[str, str] | None = None
+    """The reward's file, or its module as pkg://NAME, and its function."""
+    reward_arguments: dict[str, Any] = {}
+    is_own_reward: bool = False
+    """Whether the function is the user's, and not the trainer's."""
+    unset: tuple[str, ...] = ()
+    """The variables with which importing the reward would load the whole trainer."""
+
+
+class Previewing(Protocol):
+    """The module `preview`."""
+
+    def reading(self, plan: Plan, snapshot: Path) -> Reading: ...
+
+    def answer_form(self, scorer: str) -> str:
+        """The form of response that the trainer's reward for this data_source expects, for data.reference."""
+
+
+class Weights(msgspec.Struct, frozen=True):
+    """The model in a checkpoint. The task `merge` passes `folder` and `form` to the node's Trainer.merge."""
+
+    folder: Path
+    form: str
+    needs_device: bool
+
+
+class Merging(Protocol):
+    """The module `merge`."""
+
+    def weights(self, checkpoint: Path) -> Weights:
+        """Raise InputError if the checkpoint cannot be merged."""
+
+
+class Evaluating(Protocol):
+    """The module `evaluate`. A run's trainer is given other arguments, with which it only validates."""
+
+    WEIGHTS: str
+    """The folder in a checkpoint that holds the model."""
+    LAST_FILE: str
+    """The file in a checkpoint that the trainer writes last."""
+    SCORES: str
+    """The prefix of the metrics that a validation logs."""
+    MAIN_SCORES: str
+    """The prefix of those metrics that `eval` shows in its table."""
+    DEFAULT_SCORER: str
+    """The data_source that the reward gets, if the run's own is not known."""
+
+    def typed(self, words: Sequence[str]) -> tuple[str, ...]:
+        """The user's overrides, sorted. Refuse those that could only fail or undo the evaluation."""
+
+    def arguments(self, script: Script, earlier: Sequence[str], checkpoint: str, words: Sequence[str]) -> list[str]:
+        """The trainer's arguments. `earlier` are those that `resume` gave the run, and `words` are the user's."""
+
+    def scorers(self, script: Script) -> Collection[str] | None:
+        """As in Work."""
 
 
 class Checkpoints(Protocol):

@@ -1,6 +1,13 @@
 # ---- Task: the run's own phases, with the trainer told only to validate. Arguments: NOTE CHECKPOINT OVERRIDE…
 # The note is for `rlslurm eval` to read. An empty checkpoint stands for the model before training.
+# A job array gets --array, and then for each element the number of its arguments and those arguments.
 task::eval() {
+  local index
+  if [[ $1 == --array ]]; then
+    shift
+    for ((index = 0; index < SLURM_ARRAY_TASK_ID; index++)); do shift $(($1 + 1)); done
+    set -- "${@:2:$1}"
+  fi
   run::begin "$@"
   RUN_ARGS=("${@:3}")
   if [[ -d $JOB_PARENT_RUN/inputs ]]; then MOUNTS+=("$JOB_PARENT_RUN/inputs:ro"); fi

@@ -12,12 +12,11 @@ import sys
 
 import pytest
 
-from rlslurm.checks import verl
-from rlslurm.checks.verl_rules import RULES
 from rlslurm.config.settings import Request
 from rlslurm.runs.inputs import Inputs
 from rlslurm.script.plan import make_plan
-from rlslurm.workloads.verl import releases
+from rlslurm.workloads.verl import checks, releases
+from rlslurm.workloads.verl.checks.rules import RULES
 from tests import tiny_model, verl_versions
 from tests.support import ROOT, write
 
@@ -125,7 +124,7 @@ def test_the_checks_refuse_exactly_what_hydra_and_verl_refuse(version, project):
     assert done.returncode == 0, done.stderr
     counts, rules, disagreements = collections.Counter(), set(), []
     for plan, (stage, reason) in zip(plans, json.loads(done.stdout.splitlines()[-1]), strict=True):
-        findings = verl.check(plan, project, Inputs(None, None, None, [], []), None)
+        findings = checks.check(plan, project, Inputs(None, None, None, [], []), None)
         errors = [finding for finding in findings if finding.level == "error" and finding.check in JUDGED]
         counts[stage or "nobody"] += 1
         rules |= {finding.check for finding in errors}

@@ -12,10 +12,11 @@ import pyarrow.parquet
 import pytest
 
 from rlslurm import assets
-from rlslurm.checks import Finding, gate, storage
-from rlslurm.checks.shards import world_size
+from rlslurm.checks import gate, storage
 from rlslurm.checks.storage import free_bytes
 from rlslurm.errors import InputError
+from rlslurm.finding import Finding
+from rlslurm.workloads.verl.checks.shards import world_size
 from tests.support import ROOT, cli, shared, write
 
 ROW = {

@@ -2,7 +2,7 @@
 
 import pytest
 
-from rlslurm.checks.verl_rules import RULES
+from rlslurm.workloads.verl.checks.rules import RULES
 from rlslurm.workloads.verl.releases import shipped
 from tests.support import ROOT, cli
 

@@ -15,11 +15,12 @@ import submitit
 from rlslurm import api, assets
 from rlslurm.errors import InputError
 from rlslurm.executor import RlslurmExecutor
-from rlslurm.experiments import evaluations
+from rlslurm.experiments import eval_data, evaluating, evaluations
 from rlslurm.runs import attach, launch
 from rlslurm.runs.directory import Run
 from rlslurm.runs.inputs import locate
-from rlslurm.script import evaluation
+from rlslurm.script.read import Script
+from rlslurm.workloads.verl import evaluate
 from tests import verl_versions
 from tests.runs.test_launch import SUBMIT, checkpoint
 from tests.support import cli, write
@@ -46,7 +47,7 @@ def test_each_release_of_verl_is_told_to_validate_and_to_write_nothing_of_the_ru
     write("site_configs/v.toml", f'[node]\ndevices = 8\n[environments.verl]\nversion = "{version}"')
     risky = ("trainer.del_local_ckpt_after_load=true", "++trainer.validation_data_dir=/mine")
     plan = api.plan("v", "grpo-qwen3-8b", *risky, set=[f"backend={backend}"])
-    added = evaluation.arguments(api.render(plan), [], "/it's a run/global_step_2", [])
+    added = evaluate.arguments(Script(api.render(plan)), [], "/it's a run/global_step_2", [])
     trainer = verl_versions.compose(version, [*verl_versions.arguments(plan), *added], quick=True).trainer
     assert trainer.val_only and trainer.val_before_train and trainer.resume_from_path == "/it's a run/global_step_2"
     assert (trainer.del_local_ckpt_after_load, trainer.validation_data_dir) == (False, None)
@@ -67,14 +68,15 @@ def test_an_array_has_the_runs_allocation_and_its_waiting_elements_are_not_submi
         (2, "50_0", "PENDING"),
         (4, "50_1", "PENDING"),
     ]
-    (script,) = run.parent.glob("tasks/array-*/50_submission.sh")
-    asked = {line for line in script.read_text().splitlines() if line.startswith("#SBATCH")}
+    options = next(call for call in scene.calls() if "--array=" in call).split()
+    assert {"--array=0-1%1", "--time=00:20:00"} <= set(options) and found[1]["log"].endswith("_50_1.out")
+    asked = set(Path(found[1]["directory"], "job.sbatch").read_text().splitlines())
     same = {
         line
         for line in (run / "job.sbatch").read_text().splitlines()
         if line.startswith(("#SBATCH --no", "#SBATCH --gp"))
     }
-    assert same and asked >= same | {"#SBATCH --array=0-1%1", "#SBATCH --time=20"}
+    assert same and asked >= same
     assert "SLURM_CONF=" in (scene.bin / "sbatch.env").read_text()
     assert evaluated() == found and sum(call.startswith("sbatch") for call in scene.calls()) == 2
 
@@ -118,19 +120,25 @@ def test_bad_input_is_refused_before_the_queue(run, args, message):
     assert not (run.parent / "tasks").exists()
 
 
-def test_a_missing_submitit_gives_the_install_line(run, monkeypatch):
-    monkeypatch.setitem(sys.modules, "submitit", None)
-    assert "pip install 'submitit>=" in cli("eval", "41", status=2).stderr
+def test_an_array_that_slurm_refuses_suggests_plain_jobs(run, scene):
+    scene.answer("sbatch", "sbatch: error: Invalid job array specification", status=1)
+    said = cli("eval", "41", "--step", "all", status=2).stderr
+    assert "Invalid job array" in said and "try: --no-array" in said
 
 
 def test_other_data_is_read_as_the_run_read_its_own_unless_columns_are_named():
     own = ["data.source=mine.csv", "data.prompt=It's {q} for $5", "data.answer=a", "data.max_test_rows=3"]
     script = api.render(api.plan("sunk", "grpo-qwen3-8b", set=own))
-    (spec,) = evaluation.data_specs(script, ["it's new.csv"], [])
+    (spec,) = eval_data.data_specs(script, ["it's new.csv"], [])
     assert spec == {"label": "it_s_new", "prompt": "It's {q} for $5", "answer": "a", "inherited": True}
-    (spec,) = evaluation.data_specs(script, ["new.csv"], ["data.prompt=x", "data.answer=y", "data.name=lighteval/MATH"])
+    (spec,) = eval_data.data_specs(
+        script,
+        ["new.csv"],
+        ["data.prompt=x", "data.answer=y", "data.name=lighteval/MATH"],
+        evaluate.scorers(Script(script)),
+    )
     assert (spec["prompt"], spec["answer"], spec["label"], spec["scorer"]) == ("x", "y", *["lighteval/MATH"] * 2)
-    assert [one["label"] for one in evaluation.data_specs(script, ["a/x.csv", "b/x.csv"], [])] == ["a/x.csv", "b/x.csv"]
+    assert [one["label"] for one in eval_data.data_specs(script, ["a/x.csv", "b/x.csv"], [])] == ["a/x.csv", "b/x.csv"]
 
 
 def test_each_of_several_data_sets_is_converted_under_its_name_and_scored_as_the_run_was(run, project):
@@ -159,7 +167,8 @@ def test_each_of_several_data_sets_is_converted_under_its_name_and_scored_as_the
 
 def test_a_run_that_began_as_an_interactive_job_is_validated_not_held(scene):
     order = attach.interactive(launch.new_run(api.plan("sunk", "grpo-qwen3-8b")), 60)
-    assert "interactive::hold" not in evaluation.script_for(evaluation.for_training(order.launch.script), "n", "p")
+    phases = Script(evaluating.script_for(order.launch.script, "n", "p", "/run", "actor")).phases()
+    assert "train" in phases and "interactive" not in phases
 
 
 def test_the_executor_refuses_a_site_without_slurm_and_several_tasks_on_a_node(run):

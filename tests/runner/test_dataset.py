@@ -11,7 +11,7 @@ import pyarrow.parquet
 import pytest
 
 from rlslurm import api, assets
-from rlslurm.script import evaluation
+from rlslurm.experiments import eval_data
 from tests.runner import steps
 from tests.support import cli, shared, write
 
@@ -191,7 +191,7 @@ def test_a_download_of_gsm8k_is_its_main_config_for_the_job_and_for_check(hub, c
 
 def test_eval_takes_gsm8k_without_a_config(hub):
     hub.add_gsm8k(test=3)
-    recipe = json.dumps({"sources": evaluation.data_specs("", ["openai/gsm8k"], [])})
+    recipe = json.dumps({"sources": eval_data.data_specs("", ["openai/gsm8k"], [])})
     argv = [sys.executable, "-B", assets.TEMPLATES / "programs/dataset.py", recipe, "openai/gsm8k", "out"]
     subprocess.run(argv, env=hub.env | {"HOME": Path.cwd()}, check=True)
     assert pyarrow.parquet.read_table("out/test.parquet").num_rows == 3

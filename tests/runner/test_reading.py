@@ -8,7 +8,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from rlslurm.checks import converter
+from rlslurm.runner.data import objects
 from tests.runner.test_dataset import pairs
 from tests.support import write
 
@@ -100,7 +100,7 @@ def test_a_number_with_a_bare_comma_is_refused_where_rows_leave_out_their_last_c
 
 def test_json_is_read_across_the_blocks_that_it_comes_in(project):
     rows = [{"problem": "x" * (n * 7919 % 5000), "n": n} for n in range(1000)]
-    read = converter.module("objects").read
+    read = objects.read
     assert [row for _, row in read(write("a.json", json.dumps(rows, indent=1)), {})] == rows
     found = list(read(write("a.jsonl", "\n\n".join(map(json.dumps, rows))), {}))
     assert [row for _, row in found] == rows and found[-1][0] == "a.jsonl, line 1999"

@@ -7,7 +7,9 @@ import pyarrow.parquet
 import pytest
 
 from rlslurm import api
-from rlslurm.script import evaluation
+from rlslurm.experiments import eval_data
+from rlslurm.script.read import Script
+from rlslurm.workloads.verl import evaluate
 from tests.runner.test_dataset import pairs
 from tests.support import cli, write
 
@@ -127,8 +129,8 @@ def test_a_built_in_limit_on_validation_rows_cuts_no_named_set_short():
     named = ['data.validation=[{source="a.csv"}]']
     assert (limits(), limits(set=named), limits("data.val_max_samples=9", set=named)) == ([4], [], [9])
     script = api.render(api.plan("local", "grpo-smollm2-135m"))
-    other = evaluation.with_data(script, ["a.csv"], {"sources": []})
-    lifted = ["++data.val_max_samples=-1" in evaluation.arguments(text, [], "", []) for text in (script, other)]
+    other = eval_data.with_data(script, ["a.csv"], {"sources": []})
+    lifted = ["++data.val_max_samples=-1" in evaluate.arguments(Script(text), [], "", []) for text in (script, other)]
     assert lifted == [False, True]
 
 
@@ -174,7 +176,7 @@ def test_a_set_that_names_only_its_answer_is_asked_as_the_training_rows_are(conv
     table += '[[data.validation]]\nsource = "b.csv"\nanswer = "result"'
     found = convert(sheet("a.csv", range(5), "question,solution"), table)
     assert [turn["content"] for turn in found["test"][0]["prompt"]] == ["Hi", "Box it: q9"]
-    [spec] = evaluation.data_specs(api.render(api.plan("local", "job")), ["b.csv"], ["data.answer=result"])
+    [spec] = eval_data.data_specs(api.render(api.plan("local", "job")), ["b.csv"], ["data.answer=result"])
     assert (spec["prompt"], spec["system"], spec["answer"]) == ("Box it: {question}", "Hi", "result")
 
 

@@ -11,6 +11,7 @@ from rlslurm.config.settings import Settings
 from rlslurm.errors import InputError
 from rlslurm.workloads.base import Work
 from rlslurm.workloads.rlinf import sizes
+from rlslurm.workloads.rlinf.table import Rlinf
 
 _LOG_PATH, _NAME, _NODES = "runner.logger.log_path", "runner.logger.experiment_name", "cluster.num_nodes"
 
@@ -26,11 +27,11 @@ def _smoke(settings: Settings) -> Settings:
         # No episode so short succeeds, and the filter would then leave nothing to train on.
         small |= {sizes.STEPS: 2 * chunk, "env.train.max_episode_steps": 2 * chunk, "++algorithm.filter_rewards": False}
     settings = settings.shrunk(small)
-    if not settings.job.rlinf.envs:
+    if not settings.table(Rlinf).envs:
         return settings
     refitted = (sizes.ENVS, sizes.BATCH, sizes.MICRO)
     kept = {key: o for key, o in settings.overrides.items() if key not in refitted or o.origin == overrides.TYPED}
-    job = msgspec.structs.replace(settings.job, rlinf=msgspec.structs.replace(settings.job.rlinf, envs=1))
+    job = msgspec.structs.replace(settings.job, rlinf=msgspec.structs.replace(settings.table(Rlinf), envs=1))
     return replace(settings, overrides=kept, job=job)
 
 
@@ -42,7 +43,7 @@ def _refuse_what_cannot_run(settings: Settings, own_model: bool) -> None:
             f"site {settings.site_name} does not say where RLinf's checkout is",
             fix=f'add to the site: [{table}.rlinf] source = "/path/to/RLinf"',
         )
-    if not job.rlinf.config:
+    if not settings.table(Rlinf).config:
         raise InputError(
             f"job {settings.job_name} names no RLinf config", fix='[rlinf] config = "libero_10_grpo_openvlaoft"'
         )
@@ -76,14 +77,15 @@ def plan(settings: Settings) -> Work:
     return Work(
         command=job.command or ["python3"],
         overrides=[overrides.of(key, value) for key, value in derived.items() if key not in given]
-        + sizes.fitted(settings, job.rlinf)
+        + sizes.fitted(settings, settings.table(Rlinf))
         + [override for key, override in given.items() if key != _LOG_PATH],
         model="" if own_model else job.model,
         total_steps=min((limit for limit in limits if type(limit) is int and limit >= 0), default=None),
         run_dir=str(_value(settings, _LOG_PATH) or ""),
+        run_dir_key=_LOG_PATH,
         variables={
-            "JOB_RLINF_CONFIG": job.rlinf.config,
-            "JOB_RLINF_SCRIPT": job.rlinf.script,
+            "JOB_RLINF_CONFIG": settings.table(Rlinf).config,
+            "JOB_RLINF_SCRIPT": settings.table(Rlinf).script,
             # When a worker fails, RLinf asks Ray's dashboard which others to stop.
             "SITE_DASHBOARD": settings.site.ray.dashboard or "ray.dashboard" not in settings.origins,
         },

@@ -4,9 +4,9 @@ RLinf checks these only once Ray is up, and the last of them after a whole rollo
 """
 
 from rlslurm.config import overrides
-from rlslurm.config.rlinf import Rlinf
 from rlslurm.config.settings import Settings
 from rlslurm.errors import InputError
+from rlslurm.workloads.rlinf.table import Rlinf
 
 ENVS, EPOCHS, GROUP = (f"env.train.{key}" for key in ("total_num_envs", "rollout_epoch", "group_size"))
 BATCH, MICRO = "actor.global_batch_size", "actor.micro_batch_size"

@@ -2,7 +2,6 @@
 
 import json
 import re
-from typing import Any
 
 from rlslurm.config.overrides import Override
 from rlslurm.config.settings import Settings
@@ -10,34 +9,20 @@ from rlslurm.config.table import Scalar
 from rlslurm.errors import InputError
 from rlslurm.workloads.base import Work
 from rlslurm.workloads.skyrl.layout import layout
+from rlslurm.workloads.skyrl.table import Skyrl
 
 EXAMPLES = {"hello": "examples/train/amd/tinker_hello_world.py", "grpo": "examples/train/amd/grpo_client.py"}
 SMOKE_OPTIONS = {"max-train-steps": 1, "num-prompts": 2, "group-size": 2, "max-tokens": 64}
 SMOKE_ROWS = {"max_train_rows": 32, "max_test_rows": 8}
 # The script gives these to SkyRL's clients. The last would rewrite the cached data under other jobs.
 _OWN_OPTIONS = ("base-url", "base-model", "data-dir", "output-dir", "reprepare-data")
-_SCALAR = re.compile(r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|[^][{},:\s][^][{},:]*""")
-
-
-def _value(override: Override) -> Any:
-    """The value with its lists and tables read too."""
-    if not override.text.lstrip().startswith(("[", "{")):
-        return override.value
-    try:
-        return json.loads(_SCALAR.sub(lambda word: json.dumps(Override("", word[0]).value), override.text))
-    except (ValueError, RecursionError):
-        raise InputError(
-            f"{override.key} is not a whole list or table",
-            f"{override.text!r:.200} comes from {override.origin}",
-            fix="[1,a,'b:c'] or {name:1}, with quotes round text that has punctuation in it",
-        ) from None
 
 
 def _backend_config(settings: Settings) -> list[Override]:
     """The server's flat keys, each with its value as JSON."""
     job, given = settings.job, [item for item in settings.overrides.values() if item.prefix != "~"]
-    derived = {} if job.skyrl.jax else layout(settings)
-    if job.skyrl.jax:
+    derived = {} if settings.table(Skyrl).jax else layout(settings)
+    if settings.table(Skyrl).jax:
         if stray := next((item for item in given if "." in item.key), None):
             raise InputError(
                 f"the JAX back end has no {stray.key}",
@@ -50,12 +35,12 @@ def _backend_config(settings: Settings) -> list[Override]:
         # A warm runtime would hold every client to the LoRA rank of the readiness check.
         derived["keep_runtime_warm_on_last_unload"] = False
     config = {key: Override(key, json.dumps(value)) for key, value in derived.items()}
-    config |= {item.key: Override(item.key, json.dumps(_value(item)), item.origin) for item in given}
+    config |= {item.key: Override(item.key, json.dumps(item.whole_value), item.origin) for item in given}
     return list(config.values())
 
 
 def _options(settings: Settings) -> dict[str, Scalar]:
-    skyrl = settings.job.skyrl
+    skyrl = settings.table(Skyrl)
     for name in skyrl.options:
         where = f"it comes from {settings.origin(f'skyrl.options.{name}')}"
         if not re.fullmatch(r"\w[\w-]*", name):
@@ -71,7 +56,7 @@ def _options(settings: Settings) -> dict[str, Scalar]:
 
 
 def _check(settings: Settings) -> None:
-    job, name, client = settings.job, settings.job_name, settings.job.skyrl.client
+    job, name, client = settings.job, settings.job_name, settings.table(Skyrl).client
     if not job.model:
         raise InputError(f"job {name} names no model", fix='model = "Qwen/Qwen3-4B-Instruct-2507"')
     if client == "grpo" and not job.data.source:
@@ -80,7 +65,7 @@ def _check(settings: Settings) -> None:
         raise InputError(
             f"job {name} has no client", fix='command = ["python3", "client.py"], or skyrl.client = "none" to serve'
         )
-    if client == "none" and (job.command or job.skyrl.options):
+    if client == "none" and (job.command or settings.table(Skyrl).options):
         raise InputError(
             f'job {name} has a command or skyrl.options, but skyrl.client is "none"', fix='skyrl.client = "command"'
         )
@@ -94,7 +79,7 @@ def _check(settings: Settings) -> None:
 
 def plan(settings: Settings) -> Work:
     _check(settings)
-    job, skyrl, options = settings.job, settings.job.skyrl, _options(settings)
+    job, skyrl, options = settings.job, settings.table(Skyrl), _options(settings)
     flags = [
         f"--{name}" + ("" if value is True else f"={value}") for name, value in options.items() if value is not False
     ]
@@ -120,4 +105,4 @@ def plan(settings: Settings) -> Work:
 
 def seed_keys(settings: Settings) -> list[str]:
     """The GRPO client has a flag for it. The hello client's seeds are fixed."""
-    return ["skyrl.options.seed"] if settings.job.skyrl.client == "grpo" else []
+    return ["skyrl.options.seed"] if settings.table(Skyrl).client == "grpo" else []

@@ -7,6 +7,7 @@ from typing import Any
 from rlslurm.config import overrides
 from rlslurm.config.overrides import Override
 from rlslurm.config.settings import Settings
+from rlslurm.workloads.verl import versions
 
 ACTOR, ROLLOUT, REF, MODEL = (f"actor_rollout_ref.{role}" for role in ("actor", "rollout", "ref", "model"))
 _REFERENCE = re.compile(r"\$\{(oc\.select:)?(\.?[\w.]+)(?:,([\w.-]*))?\}")
@@ -17,7 +18,7 @@ class Unknown(Exception):
 
 
 def backend_of(settings: Settings) -> str:
-    """The job's, unless verl's own way to choose one was used."""
+    """The job's `backend`, unless an override or the command chooses one in verl's own way."""
     engine = settings.overrides.get("model_engine")
     if engine and engine.value in ("dp", "megatron"):
         return "megatron" if engine.value == "megatron" else "fsdp"
@@ -32,7 +33,7 @@ def ancestry(key: str) -> list[str]:
 
 @dataclass(frozen=True)
 class Config:
-    version: tuple[int, ...]
+    version: versions.Version
     defaults: dict[str, Any]
     given: dict[str, Override]
 
@@ -40,8 +41,8 @@ class Config:
         """The value and the key that it is written under, following OmegaConf's plain references."""
         for _ in range(10):
             # A table that is given whole merges with the defaults, so it hides only the keys that it names.
-            tables = (self.given[table].text.strip() for table in ancestry(key)[1:] if table in self.given)
-            if any(not text.startswith("{") or key.rpartition(".")[2] in text for text in tables):
+            tables = (self.given[table] for table in ancestry(key)[1:] if table in self.given)
+            if any(not table.is_table or key.rpartition(".")[2] in table.text for table in tables):
                 break
             value = self.given[key].value if key in self.given else self.defaults.get(key)
             if not (isinstance(value, str) and "${" in value):
@@ -63,7 +64,7 @@ class Config:
         return self._lookup(key)[0]
 
     def get(self, key: str, absent: Any = None) -> Any:
-        """For a key that only some releases have."""
+        """The value of a key that only some releases have."""
         return self[key] if self.has(key) else absent
 
     def count(self, key: str, absent: int | None = None) -> int:

@@ -8,6 +8,7 @@ from rlslurm.config.overrides import Override
 from rlslurm.config.settings import Settings
 from rlslurm.workloads.verl import layout
 from rlslurm.workloads.verl.config import MODEL
+from rlslurm.workloads.verl.table import Verl
 
 # A built-in job's saving, without which a requeue loses all, and what its model and its data need.
 _KEPT = re.compile(
@@ -29,7 +30,7 @@ def laid_over(settings: Settings) -> dict[str, Override]:
 def derived(settings: Settings) -> dict[str, Override]:
     """A critic follows the job's model. The example's batch sizes are not known, so a micro-batch is taken as it is."""
     values: dict[str, object] = {"critic.model.path": f"${{{MODEL}.path}}"}
-    if (size := settings.job.verl.micro_batch) and settings.origin("verl.micro_batch") not in settings.built_in_jobs:
+    if (size := settings.table(Verl).micro_batch) and settings.origin("verl.micro_batch") not in settings.built_in_jobs:
         for key in layout.MICRO.values():
             # verl refuses the older key together with its successor.
             values |= {} if key in settings.overrides else {key: "null", f"{key}_per_gpu": size}
@@ -40,5 +41,5 @@ def replaced(settings: Settings, given: list[Override]) -> tuple[str, ...]:
     """Lines that say what the example does not decide, beside what the user wrote."""
     model, data = settings.overrides.get(f"{MODEL}.path"), settings.overrides.get("data.train_files")
     inputs = f"{model.text if model else settings.job.model} and {data.text if data else settings.job.data.source}"
-    added = " ".join(str(item) for item in given if item.origin.endswith("(built in)"))
+    added = " ".join(str(item) for item in given if item.built_in)
     return (f"in place of its own model and data, it gets {inputs}", *([f"built-in files add {added}"] * bool(added)))

@@ -2,6 +2,7 @@
 
 import math
 
+from rlslurm.workloads.verl import versions
 from rlslurm.workloads.verl.config import ACTOR, REF, ROLLOUT, Config, Unknown
 
 CRITIC = "critic"
@@ -29,7 +30,7 @@ def is_megatron(config: Config) -> bool:
 
 def uses_engines(config: Config) -> bool:
     """Whether the workers are those that replaced verl's FSDP and Megatron workers."""
-    return config.version >= (0, 8) or config.get("trainer.use_legacy_worker_impl") == "disable"
+    return config.version in versions.ONLY_ENGINES or config.get("trainer.use_legacy_worker_impl") == "disable"
 
 
 def is_v1(config: Config) -> bool:

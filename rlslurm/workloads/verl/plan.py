@@ -1,7 +1,8 @@
-"""verl: the trainer's command, and the overrides that follow from the allocation, the backend and the version."""
+"""The plan for verl: its command, and the overrides that follow from the allocation, the backend and the version."""
 
 import contextlib
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -13,22 +14,23 @@ from rlslurm.workloads.base import Work
 from rlslurm.workloads.verl import example, layout, releases, reward, smoke, versions
 from rlslurm.workloads.verl.config import ACTOR, MODEL, REF, ROLLOUT, Config, Unknown, ancestry, backend_of
 from rlslurm.workloads.verl.node import COMMAND
+from rlslurm.workloads.verl.table import Verl
 
 MEGATRON_CONFIG = "--config-name=ppo_megatron_trainer"
-# From this version on, Megatron is a config group, and its own config file is deprecated.
-_ENGINE_GROUP = (0, 8)
+RUN_DIR = "trainer.default_local_dir"
 _SEEDS = ("data.seed", f"{ROLLOUT}.seed", f"{ACTOR}.data_loader_seed", "critic.data_loader_seed")
 _ENGINE_SEEDS = (f"{ACTOR}.fsdp_config.seed", f"{ACTOR}.megatron.seed")
 
 
 def seed_keys(settings: Settings) -> list[str]:
     # An example script chooses the backend for itself.
-    wanted = _SEEDS if settings.job.verl.example else _SEEDS + _ENGINE_SEEDS
+    wanted = _SEEDS if settings.table(Verl).example else _SEEDS + _ENGINE_SEEDS
     known = releases.closest(versions.name_of(settings)).defaults(backend_of(settings))
     keys = [key for key in wanted if key in known]
     if "data.seed" not in known:
-        # Old releases read these without listing them. From 0.6 on, the rollout's config refuses unlisted keys.
-        keys += ["++data.seed", *([f"++{ROLLOUT}.seed"] if versions.of(settings) < (0, 6) else [])]
+        # Old releases read these without listing them.
+        is_strict = versions.of(settings) in versions.STRICT_ROLLOUT_KEYS
+        keys += ["++data.seed", *([] if is_strict else [f"++{ROLLOUT}.seed"])]
     return keys
 
 
@@ -40,7 +42,7 @@ def _config(settings: Settings, derived: dict[str, Any]) -> Config:
 
 def _applies(override: Override, release: str, chosen: str) -> bool:
     """Built-in files give a worker's settings for each backend and version, and a run takes those that it has."""
-    if not override.origin.endswith("(built in)") or not override.key.startswith(("actor_rollout_ref.", "critic.")):
+    if not override.built_in or not override.key.startswith(("actor_rollout_ref.", "critic.")):
         return True
     if override.key.endswith(".strategy"):
         return (override.text == "megatron") == (chosen == "megatron")
@@ -52,12 +54,12 @@ def _applies(override: Override, release: str, chosen: str) -> bool:
 def _for_any_version(override: Override, chosen: str) -> Override:
     """Hydra refuses a plain override of a key that the image's verl may lack."""
     everywhere = all(override.key in releases.names(name, chosen) for name in releases.shipped())
-    ours = override.origin.endswith("(built in)") and not override.prefix
+    ours = override.built_in and not override.prefix
     return replace(override, prefix="++") if ours and not everywhere else override
 
 
 def _followers(config: Config) -> dict[str, Any]:
-    """Settings that have to be the actor's, where verl's default is something else."""
+    """The settings that must equal the actor's, where verl's default does not."""
     derived: dict[str, Any] = {}
     with contextlib.suppress(Unknown):
         critic = [layout.CRITIC] if layout.uses_critic(config) else []
@@ -78,7 +80,7 @@ def _micro_batches(config: Config, limit: int | None) -> dict[str, int]:
             # verl refuses the older key together with its successor.
             if config[key] is not None or (role == layout.CRITIC and not layout.uses_critic(config)):
                 continue
-            # Before 0.8, Megatron's workers need these even where batches are dynamic.
+            # The legacy Megatron workers need these even where batches are dynamic.
             if not layout.is_dynamic(config, role) or layout.is_megatron(config):
                 derived[f"{key}_per_gpu"] = 1  # For a layout that has no share, which the checks then explain.
                 derived[f"{key}_per_gpu"] = layout.largest_divisor(layout.share(config, role), limit or 1)
@@ -88,7 +90,7 @@ def _micro_batches(config: Config, limit: int | None) -> dict[str, int]:
 def _launch(settings: Settings) -> tuple[list[str], dict[str, str]]:
     """The command, and the override that chooses the backend if one does."""
     job = settings.job
-    if job.verl.example.split():
+    if settings.table(Verl).example.split():
         if job.command:
             raise InputError(f"job {settings.job_name} has both a command and verl.example", fix="keep one of them")
         if not (settings.software.source or job.code.verl):
@@ -103,7 +105,7 @@ def _launch(settings: Settings) -> tuple[list[str], dict[str, str]]:
     chosen = "model_engine" in settings.overrides or any(word.startswith(("--config-name", "-cn")) for word in command)
     if job.backend == "fsdp" or chosen:
         return command, {}
-    if versions.of(settings) >= _ENGINE_GROUP:
+    if versions.of(settings) in versions.MEGATRON_ENGINE:
         return command, {"model_engine": "megatron"}
     return [*command, MEGATRON_CONFIG], {}
 
@@ -114,16 +116,22 @@ def _reports_steps(config: Config) -> bool:
 
 
 def _names_a_hub_model(override: Override) -> bool:
-    """Such as a critic or a reward model, which the script does not cache."""
+    """Whether it names a model that the script does not cache, such as a critic or a reward model."""
     names_model = re.search(r"(model[._]path|tokenizer(_path)?|config_path|adapter_path)$", override.key)
     return bool(names_model and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", str(override.value or "")))
 
 
+def media(given: Iterable[Override]) -> dict[str, str]:
+    """The columns of images, videos and sounds, where overrides name them."""
+    keys = {f"data.{kind}_key": kind for kind in ("image", "video", "audio")}
+    return {keys[item.key]: str(item.value) for item in given if item.key in keys}
+
+
 def plan(settings: Settings) -> Work:
-    job, is_smoke, script = settings.job, settings.request.smoke, settings.job.verl.example.split()
+    job, is_smoke, script = settings.job, settings.request.smoke, settings.table(Verl).example.split()
     release, chosen = releases.closest(versions.name_of(settings)).version, backend_of(settings)
     kept = {key: item for key, item in settings.overrides.items() if _applies(item, release, chosen)}
-    if job.data.validation and (cap := kept.get("data.val_max_samples")) and cap.origin.endswith("(built in)"):
+    if job.data.validation and (cap := kept.get("data.val_max_samples")) and cap.built_in:
         del kept[cap.key]  # verl would draw that many rows from all sets together, and could miss one.
     if not versions.name_of(settings):
         kept = {key: _for_any_version(item, chosen) for key, item in kept.items()}
@@ -137,7 +145,8 @@ def plan(settings: Settings) -> Work:
         raise InputError(f"job {settings.job_name} names no data", fix='[data] source = "openai/gsm8k"')
 
     command, engine = _launch(settings)
-    loggers = ["console", *(["wandb"] if job.wandb else []), *(["file"] if versions.of(settings) >= (0, 6) else [])]
+    wanted = {"console": True, "wandb": job.wandb, "file": versions.of(settings) in versions.FILE_LOGGER}
+    loggers = [name for name in wanted if wanted[name]]
     derived: dict[str, Any] = engine | {
         "trainer.nnodes": job.nodes,
         "trainer.n_gpus_per_node": settings.site.node.devices,
@@ -148,26 +157,30 @@ def plan(settings: Settings) -> Work:
     if is_smoke:
         settings = settings.shrunk(smoke.values(_config(settings, derived), bool(script)))
     if not script:
-        derived |= _micro_batches(_config(settings, derived), job.verl.micro_batch)
+        derived |= _micro_batches(_config(settings, derived), settings.table(Verl).micro_batch)
     config = _config(settings, derived)
 
     # Checkpoints are found in the run directory, so naming one names the other. A smoke run keeps out of the job's.
-    named = config.given.get("trainer.default_local_dir")
+    named = config.given.get(RUN_DIR)
     run_dir = named.value if named and (not is_smoke or named.origin == overrides.TYPED) else ""
     # The fully asynchronous trainer ignores this key.
     total = None if "fully_async" in " ".join(command) else config.given.get("trainer.total_training_steps")
     record = settings.software.version not in releases.shipped() and not job.command and not job.code.verl
+    rows = smoke.rows(config, job.data.max_train_rows, job.data.max_test_rows) if is_smoke else {}
     return Work(
         command=command,
         overrides=[item for item in config.given.values() if item is not named],
         model="" if own_model else job.model,
         data="" if own_data else job.data.source,
-        data_recipe=smoke.rows(config, job.data.max_train_rows, job.data.max_test_rows) if is_smoke else {},
+        data_recipe={"media": media(config.given.values()), **rows},
+        scorers=reward.scorers(bool(job.code.reward), config.given.values()) if job.data.validation else (),
+        code=[settings.reward[0], *job.code.paths, job.code.verl],  # The node expects this order.
         total_steps=total.value if total and type(total.value) is int else None,
         reports_steps=_reports_steps(config),
         # An example may name models of its own, such as a reward model.
         offline=not script and not any(map(_names_a_hub_model, config.given.values())),
         run_dir=str(run_dir or ""),
+        run_dir_key=RUN_DIR,
         variables={
             "VERL_EXAMPLE": script,
             "VERL_KEYS": releases.record_name(settings) if record else "",

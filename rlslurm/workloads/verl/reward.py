@@ -1,33 +1,21 @@
 """How a job's reward function reaches verl."""
 
-import re
+from collections.abc import Iterable
 
 from rlslurm.config import overrides
 from rlslurm.config.overrides import Override
 from rlslurm.config.settings import Settings
 from rlslurm.errors import InputError
+from rlslurm.workloads.verl import releases, versions
 
 OLD, NEW = "custom_reward_function", "reward.custom_reward_function"
-# 0.7.1 reads the new key, and copies the old one over it. 0.9 accepts the old key and ignores it.
-NEW_SINCE, OLD_IGNORED_SINCE = (0, 7, 1), (0, 9)
 
 
-def named(settings: Settings) -> tuple[str, str]:
-    """The reward's file and function, or two empty texts."""
-    text = settings.job.code.reward
-    match = re.fullmatch(r"(.+\.py)(?::([A-Za-z_]\w*))?", text, re.ASCII)
-    if text and not match:
-        raise InputError(
-            f"code.reward = {text!r} is not a Python file, with or without a function",
-            f"it comes from {settings.origin('code.reward')}",
-            fix='reward = "reward.py", or "reward.py:my_score"',
-        )
-    return (match[1], match[2] or "compute_score") if match else ("", "")
-
-
-def keys_read(version: tuple[int, ...]) -> list[str]:
-    """The one that wins comes first."""
-    return [NEW] if version >= OLD_IGNORED_SINCE else [OLD] if () < version < NEW_SINCE else [OLD, NEW]
+def keys_read(version: versions.Version) -> list[str]:
+    """The keys under which this verl looks for a reward function. The one that wins comes first."""
+    if version in versions.OLD_REWARD_KEY_IGNORED:
+        return [NEW]
+    return [OLD] if version in versions.ONLY_OLD_REWARD_KEY else [OLD, NEW]
 
 
 def without_others(settings: Settings, given: dict[str, Override]) -> dict[str, Override]:
@@ -36,7 +24,7 @@ def without_others(settings: Settings, given: dict[str, Override]) -> dict[str, 
         return given
     rivals = [item for key, item in given.items() if key.removeprefix("reward.").partition(".")[0] == OLD]
     for item in rivals:
-        if not item.origin.endswith("(built in)"):
+        if not item.built_in:
             raise InputError(
                 f"both code.reward and {item.key} ({item.origin}) describe the reward function",
                 fix='reward = "FILE:FUNCTION" and reward_kwargs in [code], without the override',
@@ -44,7 +32,7 @@ def without_others(settings: Settings, given: dict[str, Override]) -> dict[str, 
     return {key: item for key, item in given.items() if item not in rivals}
 
 
-def variables(settings: Settings, version: tuple[int, ...]) -> dict[str, str | int | list[str]]:
+def variables(settings: Settings, version: versions.Version) -> dict[str, str | int | list[str]]:
     """An old verl gets both keys, since VERL_TAG or VERL_VERSION can swap in one that would ignore the old."""
     arguments = settings.job.code.reward_kwargs
     if arguments and not settings.job.code.reward:
@@ -53,9 +41,16 @@ def variables(settings: Settings, version: tuple[int, ...]) -> dict[str, str | i
         return {}
     origin = "code.reward_kwargs"
     return {
-        "VERL_REWARD_KEYS": [NEW] if version >= NEW_SINCE else [OLD, NEW],
+        "VERL_REWARD_KEYS": [NEW] if version in versions.NEW_REWARD_KEY else [OLD, NEW],
         "VERL_REWARD_SETTINGS": [
-            str(overrides.of("name", named(settings)[1])),
+            str(overrides.of("name", settings.reward[1])),
             *(str(overrides.of(f"reward_kwargs.{name}", value, origin)) for name, value in arguments.items()),
         ],
     }
+
+
+def scorers(has_code_reward: bool, given: Iterable[Override]) -> set[str] | None:
+    """The names of data that verl has a reward function for. It is None if the job has a function of its own."""
+    if has_code_reward or any(item.key.endswith(f"{OLD}.path") and item.value for item in given):
+        return None
+    return {name for release in releases.shipped().values() for name in release.scorers}

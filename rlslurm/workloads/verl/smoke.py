@@ -31,7 +31,7 @@ def _batch(config: Config, typed: dict[str, int], samples: int) -> int:
 
 
 def values(config: Config, example: bool) -> dict[str, Any]:
-    """An example script has settings of its own, so there each one that matters is stated."""
+    """The overrides of a smoke run. An example script has settings of its own, so it is given all that matter."""
     typed = {
         key: item.value
         for key, item in config.given.items()

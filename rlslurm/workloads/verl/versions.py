@@ -1,19 +1,69 @@
-"""Which version of verl a job has."""
+"""Which version of verl a job has, and the table of all that differs between versions, except for their keys."""
 
 import re
 
+import msgspec
+
 from rlslurm.config.settings import Settings
 
+Version = tuple[int, ...]
+"""It is empty if the version is not known."""
 
-def number(version: str) -> tuple[int, ...]:
-    return tuple(int(part) for part in re.findall(r"\d{1,9}", version)[:3])
+
+class Trait(msgspec.Struct, frozen=True):
+    """Something that is true of a range of versions. `version in trait` is false for an unknown version."""
+
+    about: str
+    since: Version = ()
+    before: Version = ()
+
+    def __contains__(self, version: Version) -> bool:
+        return bool(version) and self.since <= version and (not self.before or version < self.before)
+
+
+# The config.
+FILE_LOGGER = Trait("There is a logger `file`, which writes metrics as JSON lines.", since=(0, 6))
+STRICT_ROLLOUT_KEYS = Trait("The rollout's config refuses keys that it does not list.", since=(0, 6))
+ENGINE_GROUP = Trait("`model_engine` is a config group.", since=(0, 7))
+MEGATRON_ENGINE = Trait("`model_engine=megatron` replaces the config file ppo_megatron_trainer.", since=(0, 8))
+FSDP_TURBO = Trait("There is a strategy `fsdp_turbo`.", since=(0, 9, 1))
+HF_ROLLOUT = Trait("There is a rollout `hf`, and not yet `trtllm`.", before=(0, 6))
+
+# The reward function. From 0.7.1 until 0.9 both keys are read, and the old one wins.
+NEW_REWARD_KEY = Trait("reward.custom_reward_function is read.", since=(0, 7, 1))
+ONLY_OLD_REWARD_KEY = Trait("Only custom_reward_function is read.", before=NEW_REWARD_KEY.since)
+OLD_REWARD_KEY_IGNORED = Trait("custom_reward_function is accepted and ignored.", since=(0, 9))
+
+# The workers.
+OPTIONAL_ENGINES = Trait("The engine workers exist, though a job may have to ask for them.", since=(0, 7))
+ONLY_ENGINES = Trait("The engine workers have replaced the FSDP and Megatron workers.", since=(0, 8))
+LEGACY_WORKERS = Trait("The FSDP and Megatron workers exist.", since=(0, 5), before=ONLY_ENGINES.since)
+AGENT_WORKERS = Trait("An asynchronous rollout splits a step's samples among agent workers.", since=(0, 5))
+RESERVES_CPUS = Trait("Three CPUs are reserved for each device.", since=(0, 7))
+DELETES_BEFORE_SAVING = Trait("The oldest checkpoint is deleted before the next is saved.", before=(0, 6))
+
+# What verl tests as it starts.
+VALIDATES_DYNAMIC_BATCHES = Trait("Batch sizes are tested against devices even if batches are dynamic.", before=(0, 6))
+VALIDATES_MEGATRON_CRITIC = Trait("A Megatron critic's global micro-batch must cover all devices.", before=(0, 6))
+VALIDATES_REF_PADDING = Trait("The reference's sequence parallelism needs use_remove_padding.", before=(0, 6))
+VALIDATES_CRITIC_PADDING = Trait("The critic's sequence parallelism needs use_remove_padding.", before=(0, 8))
+
+# The rollout with vLLM.
+PREFILL_HOLDS_SEQUENCE = Trait("Chunked prefill needs room for a whole sequence.", since=(0, 5), before=(0, 6))
+REFUSES_LONG_SEQUENCES = Trait("A sequence longer than the model's context is refused at the start.", before=(0, 6))
+REFUSES_LONG_MODEL_LEN = Trait("A max_model_len over the model's context is refused at the start.", since=(0, 7))
+EXPANDABLE_SEGMENTS = Trait("vLLM's sleep mode works with PyTorch's expandable segments.", since=(0, 6))
+
+
+def number(name: str) -> Version:
+    return tuple(int(part) for part in re.findall(r"\d{1,9}", name)[:3])
 
 
 def name_of(settings: Settings) -> str:
-    """The version of the job's fork, or else the site's; "" where neither says."""
-    own = settings.job.code
-    return (own.verl and own.verl_version) or settings.software.version
+    """The version of the job's fork, or else the site's. It is empty if neither states one."""
+    code = settings.job.code
+    return (code.verl and code.verl_version) or settings.software.version
 
 
-def of(settings: Settings) -> tuple[int, ...]:
+def of(settings: Settings) -> Version:
     return number(name_of(settings))

@@ -7,9 +7,7 @@ from rlslurm.errors import InputError
 from rlslurm.finding import Finding
 from rlslurm.remote import paths
 from rlslurm.runs.directory import Run
-from rlslurm.script.read import Script
-from rlslurm.workloads.verl import checkpoints as verl_checkpoints
-from rlslurm.workloads.verl.checkpoints import MODE, PATH
+from rlslurm.workloads.verl.checkpoints import MODE, PATH, checkpoints, start
 
 
 def of_step(step: Path, devices: int) -> list[Finding]:
@@ -31,25 +29,18 @@ def of_step(step: Path, devices: int) -> list[Finding]:
 
 
 def world_size(run_dir: Path, devices: int) -> list[Finding]:
-    """For the checkpoint that a run would go on from."""
-    steps = verl_checkpoints.checkpoints(run_dir)
+    """Check the checkpoint that a run would resume from."""
+    steps = checkpoints(run_dir)
     return of_step(run_dir / f"global_step_{steps[-1]}", devices) if steps else []
 
 
 def displaced(run_dir: Path, mode: str, path: str, project: Path) -> list[Finding]:
-    """For a new run in a folder that has checkpoints already, and that is told to start from somewhere else."""
-    if Run(run_dir).exists() or not verl_checkpoints.checkpoints(run_dir):
+    """Check a new run that is told to start from somewhere else, though its folder has checkpoints."""
+    if Run(run_dir).exists() or not checkpoints(run_dir):
         return []
     words = [f"{MODE}={mode}", *([f"{PATH}={path}"] if mode == "resume_path" else [])]
     try:
-        verl_checkpoints.start(run_dir, words, project, look_inside=False)
+        start(run_dir, words, project, look_inside=False)
     except InputError as error:
         return [Finding("error", "resume", error.problem, (f"it is in {run_dir}",), error.fix)]
     return []
-
-
-def devices(run_dir: Path, script: str, args: tuple[str, ...]) -> list[Finding]:
-    """For a run's own script with more overrides, of which the last of a key wins."""
-    words = *Script(script).words("JOB_OVERRIDES"), *args
-    sizes = dict(re.findall(r"\btrainer\.(nnodes|n_gpus_per_node)=(\d{1,9})\b", " ".join(words)))
-    return world_size(run_dir, int(sizes["nnodes"]) * int(sizes["n_gpus_per_node"])) if len(sizes) == 2 else []

@@ -1,17 +1,18 @@
-"""Settings that verl takes, and that are likely to waste the run."""
+"""Settings that verl accepts, but that are likely to waste the run."""
 
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from rlslurm.checks.verl_case import Case
 from rlslurm.finding import Finding
+from rlslurm.workloads.verl import versions
+from rlslurm.workloads.verl.checks.known import Setup
 from rlslurm.workloads.verl.config import ROLLOUT, Config, Unknown
 from rlslurm.workloads.verl.layout import SAMPLES
 
 
 @dataclass(frozen=True)
-class Advice:
+class Pitfall:
     key: str
     applies: Callable[[Config], bool]
     problem: str
@@ -19,53 +20,59 @@ class Advice:
     cause: str | None = None
 
 
-ADVICE = (
-    Advice(
+PITFALLS = (
+    Pitfall(
         "trainer.save_freq",
         lambda c: c["trainer.save_freq"] in (-1, 0),
         "no checkpoint is ever saved, so nothing can be resumed or merged",
         "trainer.save_freq=20",
         "time-limit",
     ),
-    Advice(
+    Pitfall(
         "trainer.max_actor_ckpt_to_keep",
-        lambda c: () < c.version < (0, 6) and c["trainer.max_actor_ckpt_to_keep"] == 1,
+        lambda c: c.version in versions.DELETES_BEFORE_SAVING and c["trainer.max_actor_ckpt_to_keep"] == 1,
         "this verl deletes a checkpoint before it saves the next, so a kill in between leaves none",
         "trainer.max_actor_ckpt_to_keep=2",
         "checkpoint-corrupt",
     ),
-    Advice(
+    Pitfall(
         "data.filter_overlong_prompts",
         lambda c: not c.flag("data.filter_overlong_prompts") and c["data.truncation"] == "error",
         "one prompt over data.max_prompt_length ends the run, however late it comes",
         "data.filter_overlong_prompts=true",
         "prompt-too-long",
     ),
-    Advice(
+    Pitfall(
         SAMPLES,
         lambda c: c["algorithm.adv_estimator"] == "grpo" and c.count(SAMPLES) == 1,
         "GRPO compares a prompt's samples with one another, and there is only one",
         f"{SAMPLES}=8",
     ),
-    Advice(
+    Pitfall(
         "custom_reward_function.path",
-        lambda c: c.version >= (0, 9) and bool(c["custom_reward_function.path"]),
+        lambda c: c.version in versions.OLD_REWARD_KEY_IGNORED and bool(c["custom_reward_function.path"]),
         "this verl takes custom_reward_function.path, and ignores it",
         "reward.custom_reward_function.path",
     ),
 )
 
 
-def check(case: Case) -> Iterator[Finding]:
-    config, settings = case.config, case.plan.settings
-    for advice in ADVICE:
+def check(setup: Setup) -> Iterator[Finding]:
+    config, settings = setup.config, setup.plan.settings
+    for pitfall in PITFALLS:
         with contextlib.suppress(Unknown):
-            if advice.applies(config):
-                yield Finding("warning", "advice", advice.problem, case.sources(advice.key), advice.fix, advice.cause)
+            if pitfall.applies(config):
+                yield Finding(
+                    "warning", "advice", pitfall.problem, setup.sources(pitfall.key), pitfall.fix, pitfall.cause
+                )
     with contextlib.suppress(Unknown):
         for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"):
             expandable = "expandable_segments:True" in settings.env.get(name, "")
-            if expandable and config.version < (0, 6) and config[f"{ROLLOUT}.name"] == "vllm":
+            if (
+                expandable
+                and config.version not in versions.EXPANDABLE_SEGMENTS
+                and config[f"{ROLLOUT}.name"] == "vllm"
+            ):
                 where = f"{name} comes from {settings.origin(f'env.{name}')}"
                 problem = "expandable segments break the sleep mode of older vLLM"
                 yield Finding("warning", "advice", problem, (where,), "leaving it out", "expandable-segments")

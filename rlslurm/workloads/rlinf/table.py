@@ -18,3 +18,6 @@ class Rlinf(Table, frozen=True):
     batch: Size = 0
     micro_batch: Size = 0
     eval_envs: Size = 0
+
+
+TABLE = Rlinf

@@ -10,13 +10,13 @@ from rlslurm.workloads.verl.releases import Release
 
 
 @dataclass(frozen=True)
-class Case:
+class Setup:
     plan: Plan
     project: Path
     config: Config
     release: Release | None
     model: dict[str, Any]
-    """The model's config.json; empty where it is not at hand."""
+    """The model's config.json. It is empty if that is not at hand."""
 
     def size(self, name: str, absent: int | None = None) -> int:
         """A number from the model's config.json."""

@@ -1,4 +1,4 @@
-"""A job's [data] before it is converted: local files go through the very code that the job will run on them."""
+"""Try the conversion of a job's [data] on this host, with the code that the job will run."""
 
 import functools
 import itertools
@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from rlslurm.checks import converter, datafiles
+from rlslurm.checks import datafiles
 from rlslurm.checks.datafiles import Columns, Contents, Unreadable
 from rlslurm.finding import Finding
 from rlslurm.runner.data.sources import data_files
@@ -21,7 +21,7 @@ MAX_BYTES, MAX_ROWS, FIRST_ROWS = 16 << 20, 200_000, 1000
 
 
 @dataclass(frozen=True)
-class Survey:
+class Conversion:
     rows: int | None = None
     """An upper bound on the number of training rows."""
     splits: dict[str, Contents] = field(default_factory=dict)
@@ -39,11 +39,11 @@ def _files(text: str, spec: dict[str, Any], project: Path) -> list[Path] | None:
     if path is None or not os.access(path, os.R_OK):
         return None
     files: list[Path] = data_files(path, spec)
-    return files if all(map(converter.can_read, files)) else None
+    return files if all(map(datafiles.can_read, files)) else None
 
 
 def _at_hand(spec: dict[str, Any], project: Path) -> dict[str, Any] | None:
-    """A source, less its part that only the job can read."""
+    """A source without the part that only the job can read. It is None if that is all of it."""
     other = spec.get("test_source")
     has_other = bool(other) and _files(str(other), spec, project) is not None
     alone = {key: value for key, value in spec.items() if key != "test_source"}
@@ -53,7 +53,7 @@ def _at_hand(spec: dict[str, Any], project: Path) -> dict[str, Any] | None:
 
 
 def _parquet_rows(files: list[Path]) -> int | None:
-    """None unless all are parquet files, which tell their length."""
+    """The number of rows in the files, if all of them are parquet files."""
     try:
         return sum(map(datafiles.parquet_rows, files)) if all(file.suffix == ".parquet" for file in files) else None
     except Unreadable:
@@ -61,7 +61,7 @@ def _parquet_rows(files: list[Path]) -> int | None:
 
 
 @functools.lru_cache(maxsize=16)
-def _convert(request: str, files: tuple[Path, ...], names: Columns, _stamp: object) -> Survey:
+def _convert(request: str, files: tuple[Path, ...], names: Columns, _stamp: object) -> Conversion:
     recipe, paths = json.loads(request)
     size = sum(os.path.getsize(file) for file in files if os.path.exists(file))
     whole = size <= MAX_BYTES and (_parquet_rows([f for f in files if f.suffix == ".parquet"]) or 0) <= MAX_ROWS
@@ -73,22 +73,24 @@ def _convert(request: str, files: tuple[Path, ...], names: Columns, _stamp: obje
         groups = itertools.groupby(split.rows(), key=lambda item: item[0])
         splits = {name: datafiles.of_rows((row for _, row in rows), names) for name, rows in groups}
     except SystemExit as refusal:
-        return Survey(findings=(Finding("error", "data", str(refusal)),))
+        return Conversion(findings=(Finding("error", "data", str(refusal)),))
     if whole:
         notes = [note for note in split.notes if "; " in note or note.startswith("not read")]
-        return Survey(split.counts["train"], splits, True, findings=tuple(Finding("note", "data", n) for n in notes))
+        return Conversion(
+            split.counts["train"], splits, True, findings=tuple(Finding("note", "data", n) for n in notes)
+        )
     problem = f"the data is large, so only the first {FIRST_ROWS:,} rows of each source were checked"
     finding = Finding("unknown", "data", problem, fix="rlslurm preview, which reads all of it")
-    return Survey(_parquet_rows(list(files)), splits, findings=(finding,))
+    return Conversion(_parquet_rows(list(files)), splits, findings=(finding,))
 
 
-def survey(specs: list[dict[str, Any]], recipe: dict[str, Any], project: Path, names: Columns) -> Survey:
+def convert(specs: list[dict[str, Any]], recipe: dict[str, Any], project: Path, names: Columns) -> Conversion:
     """`recipe` has the settings that hold for all of these sources."""
     parts = [_at_hand(spec, project) for spec in specs]
     local = [part for part in parts if part]
     files = tuple(file for spec in local for text in data.paths([spec]) for file in _files(text, spec, project) or ())
     paths = [str(data.on_host(text, project)) for text in data.paths(local)]
-    found = _convert(json.dumps([recipe | {"sources": local}, paths]), files, names, converter.stamp(files))
+    found = _convert(json.dumps([recipe | {"sources": local}, paths]), files, names, datafiles.stamp(files))
 
     counts, trained = [found.rows], [spec for spec in specs if "label" not in spec]
     for spec, part in zip(trained, parts, strict=False):

@@ -9,7 +9,6 @@ from rlslurm.finding import Finding
 from rlslurm.script.plan import Plan
 from rlslurm.script.quoting import expand
 from rlslurm.workloads.verl import releases, versions
-from rlslurm.workloads.verl import reward as verl_reward
 
 
 def _package(plan: Plan, project: Path) -> Path:
@@ -30,13 +29,13 @@ def check(plan: Plan, project: Path) -> Iterator[Finding]:
         problem = f"the fork says that it is verl {own}, and the job's keys are chosen for {assumed or 'the newest'}"
         yield Finding("warning", "code", problem, fix=f'[code] verl_version = "{own}"')
     reads_old = 'config.get("custom_reward_function")' in _text(package / "trainer/ppo/reward.py")
-    if settings.job.code.reward and reads_old and versions.of(settings) >= verl_reward.NEW_SINCE:
+    if settings.job.code.reward and reads_old and versions.of(settings) in versions.NEW_REWARD_KEY:
         problem = "the fork reads the reward function from the key of verl before 0.7.1, so it would ignore yours"
         yield Finding("error", "code", problem, fix='[code] verl_version = "0.7.0", or the older one that it is')
 
 
 def keys(plan: Plan, project: Path) -> Iterator[Finding]:
-    """Without Hydra, only a name that is nowhere in the fork's config files is surely wrong."""
+    """Hydra is not at hand, so a key is refused only if a part of it is in none of the fork's config files."""
     words = set(re.findall(r"\w+", _text(*_package(plan, project).glob("trainer/config/**/*.yaml"))))
     yield Finding("unknown", "keys", "override keys were only looked for in the fork's config files, by name")
     for item in plan.work.overrides if words else ():

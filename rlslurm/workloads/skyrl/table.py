@@ -11,3 +11,6 @@ class Skyrl(Table, frozen=True):
     jax: bool = False
     listen: Literal["loopback", "network"] = "loopback"
     timeout: Count = 1800
+
+
+TABLE = Skyrl

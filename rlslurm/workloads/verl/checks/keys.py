@@ -1,4 +1,4 @@
-"""Hold each override against verl's keys as Hydra would, and against their types and values, as Hydra would not."""
+"""Check each override's key as Hydra would. Also check its type and its value, which Hydra does not."""
 
 import contextlib
 import difflib
@@ -10,7 +10,7 @@ from rlslurm.config.overrides import Override
 from rlslurm.errors import nearest
 from rlslurm.finding import Finding, Level
 from rlslurm.script.plan import Plan
-from rlslurm.workloads.verl import releases
+from rlslurm.workloads.verl import releases, versions
 from rlslurm.workloads.verl.config import ACTOR, MODEL, ROLLOUT, Config, Unknown, ancestry, backend_of
 from rlslurm.workloads.verl.releases import Release
 
@@ -27,11 +27,11 @@ _OPEN = re.compile(r"override_|kwargs|env_vars")
 _REGISTRIES = ("adv_estimator", "loss_mode", "rollout.name", "strategy")
 
 
-def chooses_group(item: Override, version: tuple[int, ...]) -> bool:
+def chooses_group(item: Override, version: versions.Version) -> bool:
     """Whether the override swaps a whole file of the config for one whose keys are not known."""
     if item.key == "model_engine":
-        return item.value not in ("dp", "megatron") and version >= (0, 7)
-    group = item.key in _GROUPS and not item.text.lstrip().startswith("{") and "+" in item.prefix
+        return item.value not in ("dp", "megatron") and version in versions.ENGINE_GROUP
+    group = item.key in _GROUPS and not item.is_table and "+" in item.prefix
     return not item.key.startswith("hydra") and (group or "@" in item.key or "/" in item.key)
 
 
@@ -40,16 +40,10 @@ def _finding(item: Override, problem: str, fix: str, level: Level = "error", cau
 
 
 def _syntax(item: Override) -> Finding | None:
-    """Only what is plainly outside Hydra's grammar."""
-    if re.search(r"[\\(]|\$\{", item.text):
-        return None
-    bare = re.sub(r"""'[^']*'|"[^"]*\"""", "q", item.text)
-    while (outer := re.sub(r"\[[^][{}]*\]|\{[^][{}]*\}", "b", bare)) != bare:
-        bare = outer
-    if bad := re.search(r"[^\w/:+.$%*@?|\s-]", bare, re.ASCII):
+    if bad := item.stray_character:
         quoted = f"{item.prefix}{item.key}='{item.text}'" if not re.search("['\"]", item.text) else "closing the quote"
-        fix = f'{item.prefix}{item.key}=[{item.text}] for a list, or "{quoted}"' if bad[0] == "," else f'"{quoted}"'
-        return _finding(item, f"Hydra cannot read the {bad[0]!r} in the value of {item.key}", fix)
+        fix = f'{item.prefix}{item.key}=[{item.text}] for a list, or "{quoted}"' if bad == "," else f'"{quoted}"'
+        return _finding(item, f"Hydra cannot read the {bad!r} in the value of {item.key}", fix)
     return None
 
 
@@ -61,7 +55,7 @@ def _sibling(key: str, before: Config, likeness: float) -> str:
 
 
 def _suggestion(item: Override, before: Config) -> str:
-    """A key that lacks only its start; else one with a typo; else one that is in another table."""
+    """The override with the key that was most likely meant: a longer one, a similar one, or one in another table."""
     longer = [key for key in before.defaults if key.endswith(f".{item.key}")]
     close = [*filter(None, [_sibling(item.key, before, 0.8)])]
     moved = [key for key in before.defaults if key.endswith(f".{item.key.rpartition('.')[2]}")]
@@ -82,7 +76,7 @@ def _presence(item: Override, before: Config, tables: set[str], release: Release
     outer = ancestry(key)[1:]
     if any(table in before.given or isinstance(before.defaults.get(table), list) for table in outer):
         return None
-    if item.prefix == "+" and not item.text.lstrip().startswith(("[", "{")) and _is_set(key, before, tables):
+    if item.prefix == "+" and not (item.is_list or item.is_table) and _is_set(key, before, tables):
         return _finding(item, f"{key} has a value already, so Hydra refuses to add it", f"++{key}={item.text}")
     if item.prefix == "~" and not _is_set(key, before, tables):
         return _finding(item, f"{key} has no value, so Hydra refuses to delete it", "leaving it out")
@@ -132,12 +126,10 @@ def _type(item: Override, before: Config) -> Finding | None:
 def _choices(plan: Plan, config: Config, release: Release, backend: str) -> dict[str, list[str]]:
     if not release.choices:
         return {}
-    strategies = (
-        ["megatron"] if backend == "megatron" else ["fsdp", "fsdp2", *(["fsdp_turbo"] * (config.version > (0, 9, 0)))]
-    )
+    fsdp = ["fsdp", "fsdp2", *(["fsdp_turbo"] if config.version in versions.FSDP_TURBO else [])]
     choices = release.choices | {
-        f"{ACTOR}.strategy": strategies,
-        f"{ROLLOUT}.name": ["vllm", "sglang", "hf" if config.version < (0, 6) else "trtllm"],
+        f"{ACTOR}.strategy": ["megatron"] if backend == "megatron" else fsdp,
+        f"{ROLLOUT}.name": ["vllm", "sglang", "hf" if config.version in versions.HF_ROLLOUT else "trtllm"],
         "data.truncation": ["error", "left", "middle", "right"],
         "trainer.resume_mode": ["auto", "disable", "resume_path"],
     }
@@ -154,7 +146,7 @@ def _choices(plan: Plan, config: Config, release: Release, backend: str) -> dict
 def _value(item: Override, choices: list[str], version: str) -> Finding | None:
     if "$" in item.text or item.value is None:
         return None
-    words = re.findall(r"[^][,'\"\s]+", item.text) if item.key == "trainer.logger" else [str(item.value)]
+    words = item.texts if item.key == "trainer.logger" else [str(item.value)]
     for word in words:
         if word not in choices:
             fix = f"{item.key}={item.text.replace(word, nearest(word, choices))}"
@@ -173,7 +165,7 @@ def check(plan: Plan, config: Config, release: Release) -> Iterator[Finding]:
     for item in plan.work.overrides:
         found = _syntax(item)
         if item.key == "model_engine":
-            if config.version < ((0, 8) if item.value == "megatron" else (0, 7)):
+            if config.version not in (versions.MEGATRON_ENGINE if item.value == "megatron" else versions.ENGINE_GROUP):
                 found = _finding(item, f"verl {release.version} has no such engine", "--set backend=megatron")
         elif not found and not item.key.startswith("hydra"):
             with contextlib.suppress(Unknown):

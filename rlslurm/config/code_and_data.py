@@ -1,4 +1,4 @@
-"""The tables for a job's own code and data."""
+"""The [code] and [data] tables of a job."""
 
 from typing import Annotated, Any, Literal
 
@@ -16,7 +16,7 @@ class Code(Table, frozen=True):
     pip: list[str] = []
 
 
-class Source(Table, frozen=True):
+class DataSource(Table, frozen=True):
     source: str = ""
     test_source: str = ""
     config: str = ""
@@ -37,11 +37,11 @@ class Source(Table, frozen=True):
     max_test_rows: Count | None = None
 
 
-class Validation(Source, frozen=True):
+class Validation(DataSource, frozen=True):
     scorer: str = ""
 
 
-class Data(Source, frozen=True):
-    more: Annotated[list[Source], Meta(max_length=100)] = []
+class Data(DataSource, frozen=True):
+    more: Annotated[list[DataSource], Meta(max_length=100)] = []
     validation: Annotated[list[Validation], Meta(max_length=100)] = []
     allow_overlap: bool = False

@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from rlslurm.checks.verl_case import Case, short
 from rlslurm.finding import Level
-from rlslurm.workloads.verl import layout
+from rlslurm.workloads.verl import layout, versions
+from rlslurm.workloads.verl.checks.known import Setup, short
 from rlslurm.workloads.verl.config import ACTOR, MODEL, REF, ROLLOUT, Config
 from rlslurm.workloads.verl.layout import BATCH, CRITIC, MICRO, SAMPLES, WORKERS
 
@@ -18,11 +18,11 @@ ROLLOUT_TP, MODEL_LEN = f"{ROLLOUT}.tensor_model_parallel_size", f"{ROLLOUT}.max
 @dataclass(frozen=True)
 class Breach:
     problem: str
-    sum: str
+    arithmetic: str
     keys: tuple[str, ...]
     """The settings whose origins are shown."""
     knobs: tuple[str, ...] = ()
-    """Those to try other values of, where there is no `fix`."""
+    """If there is no `fix`, other values are tried for these settings."""
     fix: str = ""
     level: Level = "error"
 
@@ -37,8 +37,8 @@ def _length(config: Config) -> tuple[int, str]:
 
 
 def _is_validated(config: Config) -> bool:
-    """From 0.6 on, verl skips its first two tests where batches are dynamic."""
-    return () < config.version < (0, 6) or not layout.is_dynamic(config)
+    """Whether verl tests the batch against the devices as it starts."""
+    return config.version in versions.VALIDATES_DYNAMIC_BATCHES or not layout.is_dynamic(config)
 
 
 def _whole_groups(config: Config, keys: list[str], what: str) -> Iterator[Breach]:
@@ -48,23 +48,23 @@ def _whole_groups(config: Config, keys: list[str], what: str) -> Iterator[Breach
         yield Breach(problem, f"{_product(config, *keys)} = {group}", (*keys, *DEVICES), tuple(keys))
 
 
-def megatron_devices(case: Case) -> Iterator[Breach]:
-    if layout.is_megatron(case.config) and _is_validated(case.config):
-        yield from _whole_groups(case.config, layout.group_keys(case.config), "Megatron")
+def megatron_devices(setup: Setup) -> Iterator[Breach]:
+    if layout.is_megatron(setup.config) and _is_validated(setup.config):
+        yield from _whole_groups(setup.config, layout.group_keys(setup.config), "Megatron")
 
 
-def group_devices(case: Case) -> Iterator[Breach]:
-    if not (layout.is_megatron(case.config) and _is_validated(case.config)):
-        yield from _whole_groups(case.config, layout.group_keys(case.config), "parallel")
+def group_devices(setup: Setup) -> Iterator[Breach]:
+    if not (layout.is_megatron(setup.config) and _is_validated(setup.config)):
+        yield from _whole_groups(setup.config, layout.group_keys(setup.config), "parallel")
 
 
-def rollout_devices(case: Case) -> Iterator[Breach]:
+def rollout_devices(setup: Setup) -> Iterator[Breach]:
     keys = [ROLLOUT_TP, f"{ROLLOUT}.data_parallel_size", f"{ROLLOUT}.pipeline_model_parallel_size"]
-    yield from _whole_groups(case.config, [key for key in keys if case.config.has(key)], "rollout")
+    yield from _whole_groups(setup.config, [key for key in keys if setup.config.has(key)], "rollout")
 
 
-def batch_devices(case: Case) -> Iterator[Breach]:
-    config, micro = case.config, f"{MICRO[ACTOR]}_per_gpu"
+def batch_devices(setup: Setup) -> Iterator[Breach]:
+    config, micro = setup.config, f"{MICRO[ACTOR]}_per_gpu"
     if not _is_validated(config):
         return
     unit, parts, knobs = layout.devices(config), "the number of devices", [BATCH]
@@ -81,8 +81,8 @@ def batch_devices(case: Case) -> Iterator[Breach]:
         yield Breach(problem, arithmetic, (*knobs, SAMPLES, *DEVICES), tuple(knobs))
 
 
-def one_micro_batch(case: Case) -> Iterator[Breach]:
-    config = case.config
+def one_micro_batch(setup: Setup) -> Iterator[Breach]:
+    config = setup.config
     roles = [] if layout.is_dynamic(config) else [ACTOR, ROLLOUT, *([REF] if layout.uses_reference(config) else [])]
     roles += [CRITIC] if layout.uses_critic(config) and not layout.is_dynamic(config, CRITIC) else []
     for role in roles:
@@ -96,8 +96,8 @@ def one_micro_batch(case: Case) -> Iterator[Breach]:
             )
 
 
-def mini_within_batch(case: Case) -> Iterator[Breach]:
-    config = case.config
+def mini_within_batch(setup: Setup) -> Iterator[Breach]:
+    config = setup.config
     for role in layout.trained(config):
         mini = f"{role}.ppo_mini_batch_size"
         if not layout.is_dynamic(config, role) and config.count(BATCH) < config.count(mini):
@@ -105,8 +105,8 @@ def mini_within_batch(case: Case) -> Iterator[Breach]:
             yield Breach(problem, "", (BATCH, mini), (mini, BATCH))
 
 
-def global_micro_batch(case: Case) -> Iterator[Breach]:
-    config = case.config
+def global_micro_batch(setup: Setup) -> Iterator[Breach]:
+    config = setup.config
     for role in layout.trained(config):
         micro, mini = MICRO[role], f"{role}.ppo_mini_batch_size"
         if layout.is_dynamic(config, role) or config[micro] is None:
@@ -115,16 +115,20 @@ def global_micro_batch(case: Case) -> Iterator[Breach]:
             problem = f"{short(mini)} ({config[mini]}) is not a multiple of {short(micro)} ({config[micro]})"
             yield Breach(problem, "", (mini, micro), (micro, mini))
         parallel, devices = config.count(f"{role}.ulysses_sequence_parallel_size", 1), layout.devices(config)
-        exempt = role == CRITIC and layout.is_megatron(config) and not () < config.version < (0, 6)
+        exempt = (
+            role == CRITIC and layout.is_megatron(config) and config.version not in versions.VALIDATES_MEGATRON_CRITIC
+        )
         if config.count(micro) * parallel < devices and not exempt:
             arithmetic = f"{_product(config, micro)} × {parallel} (sequence parallel) < {devices}"
             yield Breach(f"{short(micro)} leaves a device with no sample", arithmetic, (micro, *DEVICES), (micro,))
 
 
-def sequence_padding(case: Case) -> Iterator[Breach]:
-    config, version = case.config, case.config.version
-    models = {ACTOR: MODEL} | ({REF: MODEL} if () < version < (0, 6) else {})
-    models |= {CRITIC: "critic.model"} if () < version < (0, 8) and layout.uses_critic(config) else {}
+def sequence_padding(setup: Setup) -> Iterator[Breach]:
+    config, version = setup.config, setup.config.version
+    models = {ACTOR: MODEL} | ({REF: MODEL} if version in versions.VALIDATES_REF_PADDING else {})
+    models |= (
+        {CRITIC: "critic.model"} if version in versions.VALIDATES_CRITIC_PADDING and layout.uses_critic(config) else {}
+    )
     if layout.is_megatron(config):
         return
     for role, model in models.items():
@@ -133,32 +137,32 @@ def sequence_padding(case: Case) -> Iterator[Breach]:
             yield Breach(f"sequence parallelism needs {short(switch)}", "", (size, switch), fix=f"{switch}=true")
 
 
-def validation_temperature(case: Case) -> Iterator[Breach]:
+def validation_temperature(setup: Setup) -> Iterator[Breach]:
     sample, heat = f"{ROLLOUT}.val_kwargs.do_sample", f"{ROLLOUT}.temperature"
-    if case.config.flag(sample) and isinstance(case.config[heat], int | float) and case.config[heat] <= 0:
+    if setup.config.flag(sample) and isinstance(setup.config[heat], int | float) and setup.config[heat] <= 0:
         yield Breach("sampled validation needs a temperature above zero", "", (sample, heat), fix=f"{heat}=1.0")
 
 
-def devices_allocated(case: Case) -> Iterator[Breach]:
-    settings, (nodes, each) = case.plan.settings, map(case.config.count, DEVICES)
+def devices_allocated(setup: Setup) -> Iterator[Breach]:
+    settings, (nodes, each) = setup.plan.settings, map(setup.config.count, DEVICES)
     has = f"the job has {settings.job.nodes} node(s) of {settings.site.node.devices}"
     fix = f"trainer.nnodes={settings.job.nodes} trainer.n_gpus_per_node={settings.site.node.devices}"
     fix += "; --nodes and node.devices change the allocation, and these two follow"
     if nodes > settings.job.nodes * (settings.site.node.devices // each):
         yield Breach(f"verl is told to use {nodes} × {each} devices, and {has}", "", DEVICES, fix=fix)
     elif nodes * each < settings.devices and not any(
-        key.endswith(".nnodes") for key in {*case.config.given} - {*DEVICES}
+        key.endswith(".nnodes") for key in {*setup.config.given} - {*DEVICES}
     ):
         problem = f"{settings.devices - nodes * each} devices would be idle: verl uses {nodes} × {each}, and {has}"
         yield Breach(problem, "", DEVICES, fix=fix, level="warning")
 
 
-def cpus_per_device(case: Case) -> Iterator[Breach]:
-    site, each = case.plan.settings.site, case.config.count(DEVICES[1])
+def cpus_per_device(setup: Setup) -> Iterator[Breach]:
+    site, each = setup.plan.settings.site, setup.config.count(DEVICES[1])
     key, cpus = ("ray.cpus", site.ray.cpus) if site.ray.cpus else ("node.cpus", site.node.cpus)
     if cpus and cpus < 3 * min(each, site.node.devices):
         problem = f"verl would wait for ever for {3 * each} CPUs on a node, and Ray is given {cpus}"
-        arithmetic = f"it reserves 3 for each of {each} devices; {key} comes from {case.plan.settings.origin(key)}"
+        arithmetic = f"it reserves 3 for each of {each} devices; {key} comes from {setup.plan.settings.origin(key)}"
         yield Breach(problem, arithmetic, (), fix=f"--set ray.cpus={3 * each + 4}")
 
 
@@ -170,15 +174,15 @@ def _per_device(config: Config, role: str) -> tuple[str, tuple[str, ...]]:
     return arithmetic, (mini, SAMPLES, *(key for key in layout.group_keys(config, role) if config.count(key) > 1))
 
 
-def mini_per_device(case: Case) -> Iterator[Breach]:
-    config = case.config
+def mini_per_device(setup: Setup) -> Iterator[Breach]:
+    config = setup.config
     if not (layout.uses_engines(config) or layout.is_megatron(config)) and not layout.share(config, ACTOR):
         arithmetic, keys = _per_device(config, ACTOR)
         yield Breach("a mini-batch has fewer samples than there are devices", arithmetic, keys, keys[:2])
 
 
-def micro_divides_mini(case: Case) -> Iterator[Breach]:
-    config, engines = case.config, layout.uses_engines(case.config)
+def micro_divides_mini(setup: Setup) -> Iterator[Breach]:
+    config, engines = setup.config, layout.uses_engines(setup.config)
     for role in layout.trained(config):
         old, key = MICRO[role], f"{MICRO[role]}_per_gpu"
         if layout.is_dynamic(config, role) and (engines or not config.version):
@@ -198,8 +202,8 @@ def micro_divides_mini(case: Case) -> Iterator[Breach]:
             yield Breach(problem, arithmetic, (key, *keys), (key, keys[0]))
 
 
-def engine_batches(case: Case) -> Iterator[Breach]:
-    config = case.config
+def engine_batches(setup: Setup) -> Iterator[Breach]:
+    config = setup.config
     if not layout.uses_engines(config):
         return
     for role in layout.trained(config):
@@ -222,8 +226,8 @@ def engine_batches(case: Case) -> Iterator[Breach]:
             yield Breach(problem, arithmetic, (key, BATCH, SAMPLES), (key, BATCH))
 
 
-def mini_divides_batch(case: Case) -> Iterator[Breach]:
-    config = case.config
+def mini_divides_batch(setup: Setup) -> Iterator[Breach]:
+    config = setup.config
     for role in layout.trained(config) if layout.uses_engines(config) and not layout.is_v1(config) else ():
         mini = f"{role}.ppo_mini_batch_size"
         if config.count(BATCH) % config.count(mini):
@@ -231,9 +235,9 @@ def mini_divides_batch(case: Case) -> Iterator[Breach]:
             yield Breach(problem, "", (BATCH, mini), (BATCH, mini))
 
 
-def agent_workers(case: Case) -> Iterator[Breach]:
-    config, workers = case.config, layout.agent_workers(case.config)
-    padded = case.plan.settings.env.get("VERL_AUTO_PADDING", "").upper() in ("TRUE", "1")
+def agent_workers(setup: Setup) -> Iterator[Breach]:
+    config, workers = setup.config, layout.agent_workers(setup.config)
+    padded = setup.plan.settings.env.get("VERL_AUTO_PADDING", "").upper() in ("TRUE", "1")
     samples = config.count(BATCH) * config.count(SAMPLES)
     if samples % workers and not padded and config.get(f"{ROLLOUT}.agent.agent_loop_manager_class") is None:
         problem = f"a step's {samples} samples do not divide evenly among {workers} agent workers"
@@ -241,16 +245,16 @@ def agent_workers(case: Case) -> Iterator[Breach]:
         yield Breach(problem, arithmetic, (BATCH, SAMPLES, WORKERS), (WORKERS, BATCH))
 
 
-def prefill_tokens(case: Case) -> Iterator[Breach]:
-    config, budget, chunked = case.config, f"{ROLLOUT}.max_num_batched_tokens", f"{ROLLOUT}.enable_chunked_prefill"
+def prefill_tokens(setup: Setup) -> Iterator[Breach]:
+    config, budget, chunked = setup.config, f"{ROLLOUT}.max_num_batched_tokens", f"{ROLLOUT}.enable_chunked_prefill"
     length, arithmetic = (config.count(MODEL_LEN), "") if config[MODEL_LEN] else _length(config)
     if config[f"{ROLLOUT}.name"] == "vllm" and config.flag(chunked) and config.count(budget) < length:
         problem = f"with chunked prefill, {short(budget)} ({config[budget]}) must hold a whole sequence ({length})"
         yield Breach(problem, arithmetic, (budget, chunked, MODEL_LEN, *LENGTHS), fix=f"{budget}={length}")
 
 
-def dynamic_tokens(case: Case) -> Iterator[Breach]:
-    config, (length, arithmetic) = case.config, _length(case.config)
+def dynamic_tokens(setup: Setup) -> Iterator[Breach]:
+    config, (length, arithmetic) = setup.config, _length(setup.config)
     seen = set()
     for role in [*layout.trained(config), ROLLOUT, *([REF] if layout.uses_reference(config) else [])]:
         key = f"{role}.{'ppo' if role in (ACTOR, CRITIC) else 'log_prob'}_max_token_len_per_gpu"
@@ -266,25 +270,30 @@ def dynamic_tokens(case: Case) -> Iterator[Breach]:
             yield Breach(problem, arithmetic, (key, *LENGTHS), fix=f"{key}={-(-length // parallel)}", level=level)
 
 
-def context_length(case: Case) -> Iterator[Breach]:
-    config, positions = case.config, case.size("max_position_embeddings")
-    (length, arithmetic), old = _length(config), () < config.version < (0, 6)
-    vllm, scaling = config[f"{ROLLOUT}.name"] == "vllm", case.model.get("rope_scaling")
+def context_length(setup: Setup) -> Iterator[Breach]:
+    config, positions = setup.config, setup.size("max_position_embeddings")
+    (length, arithmetic), refuses = _length(config), config.version in versions.REFUSES_LONG_SEQUENCES
+    vllm, scaling = config[f"{ROLLOUT}.name"] == "vllm", setup.model.get("rope_scaling")
     factor = scaling.get("factor") if isinstance(scaling, dict) else None
     limit = int(positions * factor) if isinstance(factor, int | float) and 1 < factor < 1e6 else positions
     if length > limit:
         room = limit - config.count(LENGTHS[0])
         fix = f"{LENGTHS[1]}={room}" if room > 0 else f"{LENGTHS[0]}={limit // 2} {LENGTHS[1]}={limit // 2}"
         problem = f"a sequence of {length} tokens is longer than the model's context of {limit}"
-        yield Breach(problem, arithmetic, LENGTHS, fix=fix, level="error" if old and vllm else "warning")
-    if vllm and config.version >= (0, 7) and config[MODEL_LEN] and config.count(MODEL_LEN) > positions:
+        yield Breach(problem, arithmetic, LENGTHS, fix=fix, level="error" if refuses and vllm else "warning")
+    if (
+        vllm
+        and config.version in versions.REFUSES_LONG_MODEL_LEN
+        and config[MODEL_LEN]
+        and config.count(MODEL_LEN) > positions
+    ):
         problem = f"{short(MODEL_LEN)} is more than the model's max_position_embeddings ({positions})"
         yield Breach(problem, "", (MODEL_LEN,), fix=f"{MODEL_LEN}={positions}")
 
 
-def heads(case: Case) -> Iterator[Breach]:
-    config, count = case.config, case.size("num_attention_heads")
-    shared = case.size("num_key_value_heads", count)
+def heads(setup: Setup) -> Iterator[Breach]:
+    config, count = setup.config, setup.size("num_attention_heads")
+    shared = setup.size("num_key_value_heads", count)
     keys = [ROLLOUT_TP] if config[f"{ROLLOUT}.name"] in ("vllm", "sglang") else []
     for key in (*keys, layout.group_keys(config)[0]):
         size = config.count(key)
@@ -295,7 +304,7 @@ def heads(case: Case) -> Iterator[Breach]:
             )
     # A layout of the user's own may give the first and last stages other numbers of layers.
     if layout.is_megatron(config) and not any("pipeline" in key for key in config.given if "override_" in key):
-        key, layers = layout.group_keys(config)[1], case.size("num_hidden_layers")
+        key, layers = layout.group_keys(config)[1], setup.size("num_hidden_layers")
         if layers % config.count(key):
             yield Breach(
                 f"{short(key)} ({config[key]}) does not divide the model's {layers} layers", "", (key,), (key,)

@@ -1,0 +1,139 @@
+"""Whether the paths in overrides exist, and whether the container can see them."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from rlslurm.checks import storage
+from rlslurm.finding import Absence, Finding, Level
+from rlslurm.remote import account, files, paths, uploads
+from rlslurm.runs import places
+from rlslurm.script import code
+from rlslurm.script.plan import Plan
+from rlslurm.workloads.verl import layout
+from rlslurm.workloads.verl.checks import shards
+from rlslurm.workloads.verl.checks.known import Setup
+from rlslurm.workloads.verl.config import MODEL, Unknown
+from rlslurm.workloads.verl.node import Trainer
+
+DATA = Trainer.data_keys
+MODELS = (f"{MODEL}.path", f"{MODEL}.tokenizer_path", "critic.model.path")
+REWARDS = ("custom_reward_function.path", "reward.custom_reward_function.path")
+RESUME = "trainer.resume_from_path"
+
+
+def texts(setup: Setup, key: str) -> list[str]:
+    """The local paths in a key's override, if it has one."""
+    return setup.config.given[key].paths if key in setup.config.given else []
+
+
+def _mounts(setup: Setup) -> dict[Path, Path]:
+    """Each directory inside the container, with the host's directory that it shows."""
+    settings = setup.plan.settings
+    own = [setup.project, Path(settings.site.node.tmp), *storage.stores(setup.plan, setup.project, None).values()]
+    own += [
+        places.expand(text, setup.project)
+        for text in (setup.plan.work.model, setup.plan.work.data, setup.plan.work.run_dir)
+    ]
+    found = {path: path for path in own}
+    for entry in (*settings.site.container.mounts, *settings.job.mounts):
+        source, *rest = (places.expand(part, setup.project) for part in entry.split(":") if part not in ("ro", "rw"))
+        found[rest[0] if rest else source] = source
+    return found
+
+
+def on_host(setup: Setup, text: str) -> Path | None:
+    """The file that the trainer will find at this path, or None if that is in the image or not there at all."""
+    path = Path(os.path.abspath(setup.project / os.path.expanduser(text)))
+    if setup.plan.settings.site.container.runtime == "none":
+        return path
+    mounts = _mounts(setup)
+    mount = next((folder for folder in (path, *path.parents) if folder in mounts), None)
+    return mounts[mount] / path.relative_to(mount) if mount and not text.startswith("~") else None
+
+
+def _path(setup: Setup, key: str, text: str) -> Iterator[Finding]:
+    where, site = (f"{key} comes from {setup.config.given[key].origin}",), setup.plan.settings.site
+    cause, path, whole = "model-path-missing" if key in MODELS else None, on_host(setup, text), os.path.expanduser(text)
+    if key in MODELS and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", text) and not os.path.exists(setup.project / text):
+        fix = f"--set model={text}, which caches it once, in place of the override"
+        problem = f"every rank would ask the hub for {text}"
+        yield Finding(
+            "warning", "paths", problem, where, fix, "hub-rate-limit" if site.hub.reachable else "hub-unreachable"
+        )
+    elif text.startswith("../") and code.paths(setup.plan.settings, setup.plan.work):
+        problem = f"{text} leaves the project, and a job with its own code runs in a snapshot of that"
+        yield Finding("error", "paths", problem, where, os.path.abspath(setup.project / text), cause)
+    elif path is None and text.startswith("~"):
+        yield Finding("error", "paths", f"in the container, ~ in {text} is not your home", where, whole, cause)
+    elif path is None and os.path.exists(text) and not site.container.flags:
+        folder = text if os.path.isdir(text) else os.path.dirname(text)
+        fix = f"""--set 'mounts={str([*setup.plan.settings.job.mounts, f"{folder}:ro"]).replace("'", '"')}'"""
+        yield Finding("error", "paths", f"{text} is not mounted in the container", where, fix, cause)
+    elif path is None:
+        yield Finding("unknown", "paths", f"{text} is under no mount, so it has to be in the image", where)
+    elif not os.access(path, os.R_OK):
+        if not path.is_relative_to(site.node.tmp) or path.is_relative_to(setup.project) or site.scheduler != "slurm":
+            if os.path.exists(path):
+                yield Finding("error", "paths", f"{path} cannot be read", where, cause=cause)
+            else:
+                yield Absence("error", "paths", f"{path} does not exist", where, cause=cause)
+        else:
+            yield Finding("warning", "paths", f"{path} is not here, so it has to be on each node's own disk", where)
+    elif key.endswith("model.path") and not os.path.isfile(path / "config.json"):
+        inner = sorted(file.parent for file in path.glob("*/config.json"))
+        fix = f"{key}={Path(text, inner[0].name)}" if inner else ""
+        yield Finding("error", "paths", f"{path} is not a model's own folder: it has no config.json", where, fix, cause)
+    elif key in REWARDS and not code.paths(setup.plan.settings, setup.plan.work):
+        problem = f"{text} is read when the job starts, so edits made while it waits will count"
+        yield Finding("note", "paths", problem, where, f'[code] reward = "{text}", which takes a snapshot')
+
+
+def at_remote_site(plan: Plan, project: Path) -> Iterator[Finding]:
+    """Ask the site's host whether it has the paths in overrides, except for the files that `submit` will send."""
+    site, sent = plan.settings.site, uploads.names(plan, project)
+    there = account.directory(site.host, site.storage.root, project)
+    wanted = {
+        places.expand(text, there): item
+        for item in plan.work.overrides
+        for text in item.paths
+        if (item.key in DATA and os.path.normpath(text) not in sent)
+        or (item.key in (*MODELS, RESUME) and text.startswith(("/", "~", ".")))
+    }
+    found = files.existing(list(wanted))
+    # A container may have the path in its image, or from a mount.
+    level: Level = "error" if site.container.runtime == "none" else "warning"
+    for path, item in wanted.items():
+        if path not in found:
+            where = (f"{item.key} comes from {item.origin}",)
+            yield Absence(level, "paths", f"{paths.address(path)} does not exist", where)
+
+
+def inputs(setup: Setup, *more: str) -> Iterator[Finding]:
+    """Check the data, models and reward that overrides name. This does not depend on verl's version."""
+    for key in (*DATA, *MODELS, *REWARDS, *more):
+        # A data class of the user's own may take anything for a file's name.
+        if key not in DATA or "data.custom_cls.path" not in setup.config.given:
+            for text in texts(setup, key):
+                yield from _path(setup, key, text)
+
+
+def check(setup: Setup, run_dir: Path | None) -> Iterator[Finding]:
+    config = setup.config
+    with contextlib.suppress(Unknown):
+        mode = config["trainer.resume_mode"]
+        yield from inputs(setup, *([RESUME] if mode == "resume_path" else []))
+        if "trainer.resume_mode" not in config.given and "global_step_" in str(config[RESUME]):
+            fix = "trainer.resume_mode=resume_path"
+            yield Finding("error", "resume", f"verl would ignore {RESUME}", setup.sources(RESUME), fix)
+        if mode != "auto" and run_dir:
+            yield from shards.displaced(run_dir, str(mode), str(config[RESUME]), setup.project)
+        if mode == "auto" and run_dir:
+            yield from shards.world_size(run_dir, layout.devices(config))
+        elif mode == "resume_path":
+            if "global_step_" not in str(config[RESUME]):
+                yield Finding("error", "resume", f"{RESUME} must name a global_step_N folder", setup.sources(RESUME))
+            for step in filter(None, (on_host(setup, text) for text in texts(setup, RESUME))):
+                yield from shards.of_step(step, layout.devices(config))

@@ -1,0 +1,70 @@
+"""Whether verl can call the function in code.reward. None of the user's code is run."""
+
+import ast
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from rlslurm.errors import nearest
+from rlslurm.finding import Finding
+from rlslurm.script.plan import Plan
+from rlslurm.script.quoting import expand
+
+SAMPLE = ("data_source", "solution_str", "ground_truth", "extra_info")
+
+
+def _bound(tree: ast.Module) -> set[str]:
+    """Every name that the file binds anywhere. It may export fewer."""
+    names = set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            names.add(node.name)
+        elif isinstance(node, ast.alias):
+            names.add(node.asname or node.name)
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            names.add(node.id)
+    return names
+
+
+def _signature(plan: Plan, name: str, takes: ast.arguments) -> Iterator[Finding]:
+    given = [*SAMPLE, *plan.settings.job.code.reward_kwargs]
+    names = [argument.arg for argument in (*takes.args, *takes.kwonlyargs)]
+    needed = [argument.arg for argument in takes.args[: max(len(takes.args) - len(takes.defaults), 0)]]
+    needed += [
+        argument.arg for argument, default in zip(takes.kwonlyargs, takes.kw_defaults, strict=True) if not default
+    ]
+    fix = f"def {name}({', '.join(SAMPLE)}=None, **kwargs)"
+    if refused := [word for word in given if word not in names and not takes.kwarg]:
+        yield Finding(
+            "error", "code", f"verl passes {', '.join(refused)} by name, and {name} does not take it", fix=fix
+        )
+    elif lacking := [word for word in needed if word not in given and not word.startswith("reward_")]:
+        problem = f"{name} needs {', '.join(lacking)}, which verl does not pass"
+        yield Finding("error", "code", problem, fix=f"code.reward_kwargs, or {fix}")
+
+
+def check(plan: Plan, project: Path) -> Iterator[Finding]:
+    text, name = plan.settings.reward
+    # The check of the job's code reports a file that cannot be read.
+    if not (text and os.path.isfile(file := expand(text, project)) and os.access(file, os.R_OK)):
+        return
+    try:
+        tree = ast.parse(file.read_bytes(), file.name)
+    except (SyntaxError, ValueError, RecursionError) as error:
+        # The image's Python may be newer than this one, and 3.12 takes more in an f-string.
+        yield Finding("warning" if "f-string:" in str(error) else "error", "code", f"{file} is not Python: {error}")
+        return
+    if line := next((node.lineno for node in tree.body if isinstance(node, ast.ImportFrom) and node.level), 0):
+        problem = f"{file}, line {line} has a relative import, and verl loads the file outside its package"
+        yield Finding("error", "code", problem, fix="import it by its whole name")
+    functions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)}
+    if not {name, "*", "__getattr__"} & _bound(tree):
+        fix = f'reward = "{text}:{nearest(name, functions)}"' if functions else ""
+        yield Finding("error", "code", f"{file} has no function {name}", fix=fix)
+    # Another reward manager or a decorator may call it in any way.
+    managed = any(
+        re.search(r"reward_manager(\.|$)", item.key) and item.value != "naive" for item in plan.work.overrides
+    )
+    if name in functions and not functions[name].decorator_list and not managed:
+        yield from _signature(plan, name, functions[name].args)
