@@ -10,7 +10,7 @@ from tests.support import ROOT
 
 REPEATS = 15
 DONE = {"event": "exit", "phase": "teardown", "status": 0}
-STEPS = (ROOT / "tests/formats/1/run_demo/metrics/attempt-1.log").read_text()
+STEPS = (ROOT / "benchmarks/verl-steps.txt").read_text()
 
 
 def size(venv):

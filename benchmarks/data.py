@@ -12,7 +12,7 @@ import pyarrow
 import pyarrow.parquet
 
 from benchmarks.measure import cost, in_turn, report, report_ratio, scene
-from rlslurm import api, assets
+from rlslurm import api
 from tests.support import write
 
 MB, GB = 10**6, 10**9
@@ -78,7 +78,9 @@ def sizes(name):
         "convert": (
             sys.executable,
             "-B",
-            assets.TEMPLATES / "programs/dataset.py",
+            "-m",
+            "rlslurm.runner",
+            "runner.data.convert",
             recipe,
             os.path.abspath(name),
             "out",

@@ -1,7 +1,7 @@
 #!/bin/bash
 # Job grpo-qwen3-8b on site sunk. It needs no rlslurm to run.
 # rlslurm-inputs: {"site": "sunk", "job": "grpo-qwen3-8b"}
-# rlslurm-seal: format 2, version 0.2.0, sha256 0b4bc9a2331465b7
+# rlslurm-seal: format 2, version 0.2.0, sha256 cdcc8cf3817efc12
 #SBATCH --job-name=grpo-qwen3-8b
 #SBATCH --nodes=1
 #SBATCH --time=10:00:00
@@ -84,7 +84,7 @@ job() {
   JOB_PHASES=(storage image data model ray train teardown)
 }
 
-# rlslurm-runner 0.2.0 c5d4368778637702
+# rlslurm-runner 0.2.0 a8e0ed0bffc2c386
 # From here on, this text is the same for every job of this workload on this kind of site.
 RUNNER_WORKLOAD=verl
 RUNNER_SCHEDULER=slurm
@@ -1205,6 +1205,10 @@ data::convert_with() { python3 "$STEP_DIR/$1" "${@:2}"; }
 
 # The stamp covers only files that may be read, since the folder may hold the cache too. No program can set a file's
 # ctime back.
+data::stamp() {
+  find -L "$@" -maxdepth 1 -type f -regextype posix-extended -iregex '.*\.([ct]sv|(nd)?jsonl?|parquet)' \
+    -printf '%p %s %T@ %C@\n' | LC_ALL=C sort | sha256sum
+}
 
 # ---- The model: a folder as it is, or a hub's copy in the cache.
 model::ensure() {
@@ -1631,6 +1635,7 @@ import sys
 import time
 from collections import deque
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from rlslurm.runner import processes, ray_node
@@ -1639,6 +1644,15 @@ from rlslurm.runner.job import Failure, Job
 from rlslurm.runner.nodes import BATCH, Message
 
 _SIGNALS = signal.SIGTERM, signal.SIGHUP, signal.SIGINT
+
+
+def device_fault(status: int, step_dir: Path) -> tuple[str, str]:
+    """Whose fault a failed device check is, and why. The check says so last, since drivers write to its stdout too."""
+    file = step_dir / "device-fault"
+    last = ["", *file.read_text(errors="replace").splitlines()][-1] if file.exists() else ""
+    if status in (3, 124) and (fault := re.fullmatch("(unfit|lost|doubt|suspect) (.*)", last)):
+        return fault[1], fault[2]
+    return "doubt", f"it hung or crashed, with status {status}"
 
 
 class Lines:
@@ -1748,12 +1762,8 @@ class Agent:
             self.answer(order, 0)
 
     def report_devices(self, status: int) -> None:
-        """The last line that `devices::check` left says whose fault a failure is. Drivers write there too."""
         if status:
-            file = self.job.step_dir / "device-fault"
-            last = ["", *file.read_text(errors="replace").splitlines()][-1] if file.exists() else ""
-            fault = re.fullmatch("(unfit|lost|doubt|suspect) (.*)", last) if status in (3, 124) else None
-            self.answer(*(fault.group(1, 2) if fault else ("doubt", f"it hung or crashed, with status {status}")))
+            self.answer(*device_fault(status, self.job.step_dir))
         self.answer("devices", status)
 
     def start_ray(self) -> None:

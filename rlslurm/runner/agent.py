@@ -14,6 +14,7 @@ import sys
 import time
 from collections import deque
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from rlslurm.runner import processes, ray_node
@@ -22,6 +23,15 @@ from rlslurm.runner.job import Failure, Job
 from rlslurm.runner.nodes import BATCH, Message
 
 _SIGNALS = signal.SIGTERM, signal.SIGHUP, signal.SIGINT
+
+
+def device_fault(status: int, step_dir: Path) -> tuple[str, str]:
+    """Whose fault a failed device check is, and why. The check says so last, since drivers write to its stdout too."""
+    file = step_dir / "device-fault"
+    last = ["", *file.read_text(errors="replace").splitlines()][-1] if file.exists() else ""
+    if status in (3, 124) and (fault := re.fullmatch("(unfit|lost|doubt|suspect) (.*)", last)):
+        return fault[1], fault[2]
+    return "doubt", f"it hung or crashed, with status {status}"
 
 
 class Lines:
@@ -131,12 +141,8 @@ class Agent:
             self.answer(order, 0)
 
     def report_devices(self, status: int) -> None:
-        """The last line that `devices::check` left says whose fault a failure is. Drivers write there too."""
         if status:
-            file = self.job.step_dir / "device-fault"
-            last = ["", *file.read_text(errors="replace").splitlines()][-1] if file.exists() else ""
-            fault = re.fullmatch("(unfit|lost|doubt|suspect) (.*)", last) if status in (3, 124) else None
-            self.answer(*(fault.group(1, 2) if fault else ("doubt", f"it hung or crashed, with status {status}")))
+            self.answer(*device_fault(status, self.job.step_dir))
         self.answer("devices", status)
 
     def start_ray(self) -> None:

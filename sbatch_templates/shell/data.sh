@@ -32,3 +32,7 @@ data::convert_with() { python3 "$STEP_DIR/$1" "${@:2}"; }
 
 # The stamp covers only files that may be read, since the folder may hold the cache too. No program can set a file's
 # ctime back.
+data::stamp() {
+  find -L "$@" -maxdepth 1 -type f -regextype posix-extended -iregex '.*\.([ct]sv|(nd)?jsonl?|parquet)' \
+    -printf '%p %s %T@ %C@\n' | LC_ALL=C sort | sha256sum
+}

@@ -47,12 +47,12 @@ def dead_node(trial):
 
 def killed_head(trial):
     yield
-    _kill(trial, trial.nodes[0], trial.random.choice(("gcs_server", "raylet", "agent.py", "quick_verl.py", "srun")))
+    _kill(trial, trial.nodes[0], trial.random.choice(("gcs_server", "raylet", "runner.agent", "quick_verl.py", "srun")))
 
 
 def killed_worker(trial):
     yield
-    _kill(trial, trial.nodes[-1], trial.random.choice(("raylet", "agent.py", "ray::Worker")))
+    _kill(trial, trial.nodes[-1], trial.random.choice(("raylet", "runner.agent", "ray::Worker")))
 
 
 def killed_batch_shell(trial):

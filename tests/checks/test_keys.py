@@ -4,15 +4,16 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from rlslurm.config.settings import Request
 from rlslurm.script.plan import make_plan
-from rlslurm.script.render import render
 from rlslurm.workloads.verl.releases import FOLDER, shipped
 from scripts import verl_keys
 from tests import verl_versions
+from tests.runner import step
 from tests.support import ROOT, cli, write
 from tests.workloads.test_verl import OFFERED
 
@@ -98,14 +99,13 @@ def test_a_rule_of_every_release_is_a_warning_for_an_unknown_one(check):
 
 
 def record(site, *assignments, image=""):
-    """Run workload::check from the site's script, as a step would, where verl 0.7.1's files are installed."""
+    """Run the phase `check` from the site's script, as a step would, where verl 0.7.1's files are installed."""
     for part in ("trainer/config", "version"):
         shutil.copytree(verl_versions.package("0.7.1") / part, f"lib/verl/{part}", dirs_exist_ok=True)
     write("lib/verl/__init__.py", "raise SystemExit('verl must not be imported')")
-    step = f"""STEP_DIR=$PWD CONTAINER_DIR=$PWD/images IMAGE={image}; export PYTHONPATH=$PWD/lib
-        mkdir -p images && programs::write && workload::check"""
-    script = render(make_plan(Request(site, "job", assignments))).removesuffix('main "$@"\n') + step
-    done = subprocess.run(["bash", write("step.sh", script)], capture_output=True, text=True)
+    Path("images").mkdir(exist_ok=True)
+    plan, places = make_plan(Request(site, "job", assignments)), {"CONTAINER_DIR": "images", "IMAGE": str(image)}
+    done = step.run(plan, "program runner.tasks check", {"PYTHONPATH": Path("lib").absolute()}, **places)
     assert (done.returncode, done.stderr) == (0, "")
 
 
@@ -120,7 +120,7 @@ def test_an_images_keys_are_recorded_once_and_then_checked(check, project):
     (file,) = (project / "images").iterdir()
     inode = file.stat().st_ino
     assert check("trainer.nnode=2", version="")[0]["problem"] == "verl 0.7.1 has no key trainer.nnode"
-    subprocess.run(["bash", "step.sh"], check=True)
+    record("here", "images.verl.version=", image=image)
     assert file.stat().st_ino == inode
     os.utime(image, (file.stat().st_mtime + 5,) * 2)
     assert check("trainer.nnode=2", version="") == []
@@ -135,7 +135,7 @@ def test_a_venvs_keys_count_until_its_verl_changes(check, project):
 
 
 def test_a_shipped_versions_script_records_nothing():
-    assert "verl_keys" not in cli("render", "--site", "sunk", "grpo-qwen3-8b").stdout
+    assert "check" not in make_plan(Request("sunk", "grpo-qwen3-8b")).variables["JOB_PHASES"]
 
 
 def test_checking_imports_nothing_heavy():

@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 
 from rlslurm import api
-from rlslurm.script import parts, quoting
+from rlslurm.workloads.verl.node import Trainer
 from tests import verl_versions
+from tests.runner import step
 from tests.support import cli, write
 
 GOOD = "def compute_score(data_source, solution_str, ground_truth, extra_info=None): ..."
@@ -25,11 +26,8 @@ def problems(findings):
 def test_the_reward_is_where_each_verl_looks_even_if_that_was_swapped_in(version, believed):
     write("jobs/own.toml", 'extends = "grpo-qwen3-8b"\n[code]\nreward = "a.py:f"\nreward_kwargs = { a = "b c", n = 2 }')
     plan = api.plan("sunk", "own", set=[f"images.verl.version={believed.replace('as it is', version)}"])
-    lines = [f"{name}={quoting.bash(value)}" for name, value in plan.variables.items()]
-    lines += [parts.load(f"shell/{name}").text for name in ("hydra", "verl_reward")]
-    lines += ['CODE=("/it\'s/a.py"); reward::set; printf "%s\\n" "${HYDRA[@]}"']
-    words = subprocess.run(["bash", "-c", "\n".join(lines)], capture_output=True, text=True, check=True).stdout
-    config = verl_versions.compose(version, words.splitlines(), quick=True)
+    words = Trainer(step.job(plan, CODE=["/it's/a.py"])).locations()
+    config = verl_versions.compose(version, [word for word in words if "reward" in word.partition("=")[0]], quick=True)
     source = (verl_versions.package(version) / "trainer/ppo/reward.py").read_text()
     read = config.reward if 'config.reward.get("custom_reward_function")' in source else config
     assert read.custom_reward_function == {"path": "/it's/a.py", "name": "f", "reward_kwargs": {"a": "b c", "n": 2}}
@@ -104,9 +102,7 @@ def test_a_mistake_in_the_table_is_refused(words, message):
     assert message in said and "hunter2" not in said
 
 
-def test_a_script_with_all_of_it_passes_shellcheck_and_others_hold_none_of_it():
+def test_a_script_with_all_of_it_passes_shellcheck():
     own = [REWARD, MAPPED, '--set code.pip=["a>=1"] --set code.verl=~/verl --set container.runtime=none']
     cli("render", "--site", "sunk", "grpo-qwen3-8b", *" ".join(own).split(), "-o", "own.sbatch")
     subprocess.run([Path(sys.executable).with_name("shellcheck"), "own.sbatch"], check=True)
-    plain = cli("render", "--site", "sunk", "grpo-qwen3-8b").stdout
-    assert not [word for word in ("code::overlay", "packages.py", "converter/sheet.py", "VERL_REWARD") if word in plain]

@@ -163,7 +163,7 @@ def test_a_killed_agent_ends_the_job_though_the_other_nodes_live(user, rank):
     user.without_ray().program(WAITS, nodes=2)
     user.wait_for(job := user.submit("job"), "step:1")
     node = user.events(job)[0]["nodes"][rank]
-    (agent,) = (each for each in user.cluster.processes("alice", [node]) if "/programs/agent.py" in each.cmdline)
+    (agent,) = (each for each in user.cluster.processes("alice", [node]) if "/lib runner.agent" in each.cmdline)
     user.run("kill", "-KILL", agent.pid, host=node)
     assert f"on {node}: the script's agent died with status 137" in user.finish(job, "FAILED", 1, timeout=60)
     user.assert_nothing_left()
@@ -173,7 +173,7 @@ def test_a_killed_agent_ends_the_job_though_the_other_nodes_live(user, rank):
 def test_a_killed_agent_leaves_none_of_rays_renamed_processes(user):
     user.program(WAITS)
     user.wait_for(job := user.submit("job"), "step:1")
-    (agent,) = (process for process in user.cluster.processes() if "/programs/agent.py" in process.cmdline)
+    (agent,) = (process for process in user.cluster.processes() if "/lib runner.agent" in process.cmdline)
     user.run("kill", "-KILL", agent.pid, host=agent.host)
     user.finish(job, "FAILED", 1)
     user.assert_nothing_left()

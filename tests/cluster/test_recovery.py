@@ -110,7 +110,7 @@ def test_a_trainer_that_notices_a_dead_node_before_slurm_does_is_retried_without
     user.wait_for(job, "holding")
     worker = starts(user, job)[0]["nodes"][1]
     # Cut off, but known to Slurm as healthy for as long as it takes: as with the usual timeout of 300 s.
-    agents = [str(p.pid) for p in user.cluster.processes("alice", [worker]) if "agent.py" in p.cmdline]
+    agents = [str(p.pid) for p in user.cluster.processes("alice", [worker]) if "runner.agent" in p.cmdline]
     user.run("kill", "-STOP", *agents, host=worker)
     Path(job["run_dir"], "go").touch()
     log = user.finish(job)

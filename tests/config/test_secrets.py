@@ -212,7 +212,9 @@ def test_what_only_looks_like_a_secret_is_used():
 
 def test_a_stored_run_that_holds_a_secret_still_opens_and_resumes(scene):
     """0.2.0 took these."""
-    shutil.copytree(ROOT / "tests/formats/1/run_demo", run := Path("elsewhere/checkpoints/run_demo"))
+    shutil.copytree(
+        ROOT / "tests/formats/slurm-0.2.0/checkpoints/run_stored", run := Path("elsewhere/checkpoints/run_demo")
+    )
     write("site_configs/old.toml", f'storage.root = "elsewhere"\nenv.API_KEY = "{VALUE}"')
     script = (run / "job.sbatch").read_text()
     assert "\nJOB_OVERRIDES=(" in script

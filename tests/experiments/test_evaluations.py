@@ -12,10 +12,11 @@ import pyarrow.parquet
 import pytest
 import submitit
 
-from rlslurm import api, assets
+from rlslurm import api
 from rlslurm.errors import InputError
 from rlslurm.executor import RlslurmExecutor
 from rlslurm.experiments import eval_data, evaluating, evaluations
+from rlslurm.runner import call
 from rlslurm.runs import attach, launch
 from rlslurm.runs.directory import Run
 from rlslurm.runs.inputs import locate
@@ -184,7 +185,7 @@ def test_the_executor_refuses_a_site_without_slurm_and_several_tasks_on_a_node(r
 def test_bytecode_from_another_python_is_refused_and_a_function_by_name_runs(function, status):
     submitit.core.utils.DelayedSubmission(function).dump("7_submitted.pkl")
     env = os.environ | {"SUBMITIT_EXECUTOR": "slurm", "SLURM_JOB_ID": "7"}
-    command = [sys.executable, assets.TEMPLATES / "programs/call.py", "3.2", "."]
+    command = [sys.executable, call.__file__, "kit", "3.2", "."]
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert (done.returncode, "pickled by Python 3.2" in done.stderr) == (status, bool(status))
     assert status or pickle.loads(Path("7_0_result.pkl").read_bytes()) == ("success", os.getcwd())

@@ -6,7 +6,6 @@ checkpoints and log, with its paths moved to /project.
 
 import json
 import shutil
-import zipfile
 from pathlib import Path
 
 import pytest
@@ -14,9 +13,10 @@ import pytest
 from rlslurm.runs import continuity, resuming, status
 from rlslurm.runs.inputs import locate
 from rlslurm.script import drift
-from tests.runs.test_launch import checkpoint
-from tests.support import cli
+from rlslurm.script.read import Script
+from tests.support import cli, write
 
+SUNK = "--site", "sunk", "grpo-qwen3-8b"
 RUN, SCRIPT = Path("checkpoints/run_stored"), Path("train.sbatch")
 
 
@@ -38,7 +38,23 @@ def test_the_run_knows_its_cluster_and_can_be_resumed(project):
     found = status.find("stored")
     assert found.directory.handle.cluster == "testbed"
     launch = resuming.resumption(found, ("trainer.total_training_steps=10",)).launch
-    assert launch.script == (RUN / "job.sbatch").read_text() and not locate(launch.script, project, launch.env).errors
+    stored, new = Script((RUN / "job.sbatch").read_text()), Script(launch.script)
+    assert (stored.format, new.format, new.directives) == (1, 2, stored.directives)
+    assert all(new.words(name) == stored.words(name) for name in ("JOB_OVERRIDES", "JOB_ENV", "SITE_RAY_FLAGS"))
+    inputs = locate(launch.script, project, launch.env)
+    assert not inputs.errors and inputs.data.name == "generated-e609279258f7"
+
+
+def test_the_committed_scripts_settings_give_the_same_cache_entries_as_todays(project):
+    stored, new = (locate(text, project) for text in (SCRIPT.read_text(), cli("render", *SUNK).stdout))
+    assert (stored.image, stored.model) == (new.image, new.model) and stored.image.suffix == ".sqsh"
+
+
+def test_a_running_job_of_the_stored_script_cannot_be_joined(scene):
+    event = {"time": 2e9, "attempt": 3, "job_id": "43", "event": "start", "phase": "train", "nodes": ["n1"]}
+    write(RUN / "events.jsonl", f"{json.dumps(event)}\n{json.dumps(event | {'event': 'phase'})}\n")
+    scene.queue(("43", "RUNNING", "None", "1:00"))
+    assert "a script of format 1" in cli("shell", "stored", status=2).stderr
 
 
 def test_its_site_and_its_job_still_render():
@@ -52,14 +68,9 @@ def test_the_committed_script_is_at_most_stale_until_it_is_edited():
     assert drift.drift(SCRIPT).reason == "was edited after it was rendered"
 
 
-@pytest.mark.parametrize(
-    ("words", "why"),
-    [(["--step", "2"], "this goes back"), (["actor_rollout_ref.model.path=other"], "has trained another model")],
-)
-def test_what_the_runs_own_script_would_get_wrong_is_refused(words, why):
-    checkpoint(RUN, 2, "actor/model.bin")
-    zipfile.ZipFile(RUN / "global_step_2/data.pt", "w").close()
-    assert why in cli("resume", "stored", "--no-check", *words, status=2).stderr
+def test_another_model_is_refused():
+    said = cli("resume", "stored", "--no-check", "actor_rollout_ref.model.path=other", status=2).stderr
+    assert "has trained another model" in said
 
 
 def test_a_new_script_does_not_split_the_data_anew_unless_that_is_asked_for():

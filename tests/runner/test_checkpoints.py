@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from sbatch_templates.programs import checkpoints
+from rlslurm.runner.job import Failure
+from rlslurm.workloads.verl.node import checkpoints
 from tests.support import shared, write
 
 RUN = Path("run")
@@ -23,7 +24,7 @@ def run(project):
 
 
 def resumed(*overrides, new=()):
-    step = int(checkpoints.main(RUN, list(overrides), list(new)).split()[0])
+    step = checkpoints.begin(RUN, list(overrides), list(new))[0].own
     assert checkpoints.tracked(RUN) == (step or None)
     return step
 
@@ -128,7 +129,7 @@ def test_going_back_keeps_its_checkpoint_and_sets_all_that_followed_aside(path):
 def test_a_start_from_elsewhere_sets_the_whole_run_aside(new, start):
     shutil.copytree(RUN / "global_step_3", "other/global_step_3")
     write(RUN / "metrics/attempt-1.log", "17.0 step:1 - a:1\n")
-    assert checkpoints.main(RUN, [], list(new)) == f"0 {start} 0"
+    assert checkpoints.begin(RUN, [], list(new)) == ((0, start, True, [3, 5]), True)
     assert len(aside()) == 2 and not checkpoints.folders(RUN) and not (RUN / "metrics/attempt-1.log").read_text()
 
 
@@ -143,7 +144,7 @@ def test_a_start_from_elsewhere_sets_the_whole_run_aside(new, start):
 )
 def test_a_starting_point_that_cannot_be_used_changes_nothing(new, why):
     before = files()
-    with pytest.raises(checkpoints.CannotStart, match=why):
+    with pytest.raises(Failure, match=why):
         resumed(new=new)
     assert files() == before
 
@@ -155,6 +156,6 @@ def test_checkpoints_that_were_there_before_the_run_are_never_touched(record):
     assert resumed("trainer.max_actor_ckpt_to_keep=1") == 5
     for words in ["trainer.resume_mode=disable"], back_to("run/global_step_3"):
         for old, new in (words, ()), ((), words):
-            with pytest.raises(checkpoints.CannotStart, match="global_step_5, which this run did not make"):
+            with pytest.raises(Failure, match="global_step_5, which this run did not make"):
                 resumed(*old, new=new)
     assert files() == before

@@ -10,9 +10,9 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from rlslurm import api, assets
+from rlslurm import api
 from rlslurm.experiments import eval_data
-from tests.runner import steps
+from tests.runner import caching
 from tests.support import cli, shared, write
 
 SUFFIX = ' Let\'s think step by step and output the final answer after "####".'
@@ -43,13 +43,6 @@ def test_gsm8k_has_verls_rows_and_columns(convert):
                 "reward_model": {"style": "rule", "ground_truth": raw["answer"].split("#### ")[1].replace(",", "")},
                 "extra_info": {"split": split, "index": index, **raw},
             }
-
-
-def test_a_script_holds_only_the_readers_of_its_sources(convert, project):
-    convert("generated")
-    convert(write("a.csv", SHEET), MAPPED)
-    readers = [path for name in ("sheet", "objects", "arrow") for path in project.glob(f"step*/*/converter/{name}.py")]
-    assert readers == [project / "step1/programs/converter/sheet.py"]
 
 
 def test_the_held_out_split_follows_the_seed(convert):
@@ -149,7 +142,7 @@ def test_several_sources_keep_their_names_and_each_has_test_rows(convert):
 
 def from_hub(hub, table, **env):
     write("jobs/job.toml", f'extends = "grpo-smollm2-135m"\n[data]\n{table}')
-    return steps.data(api.plan("local", "job"), hub, **env)
+    return caching.data(api.plan("local", "job"), hub, **env)
 
 
 def test_a_hub_data_set_is_asked_for_by_config_revision_and_split(hub):
@@ -192,7 +185,7 @@ def test_a_download_of_gsm8k_is_its_main_config_for_the_job_and_for_check(hub, c
 def test_eval_takes_gsm8k_without_a_config(hub):
     hub.add_gsm8k(test=3)
     recipe = json.dumps({"sources": eval_data.data_specs("", ["openai/gsm8k"], [])})
-    argv = [sys.executable, "-B", assets.TEMPLATES / "programs/dataset.py", recipe, "openai/gsm8k", "out"]
+    argv = [sys.executable, "-B", "-m", "rlslurm.runner", "runner.data.convert", recipe, "openai/gsm8k", "out"]
     subprocess.run(argv, env=hub.env | {"HOME": Path.cwd()}, check=True)
     assert pyarrow.parquet.read_table("out/test.parquet").num_rows == 3
 

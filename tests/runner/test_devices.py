@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 from ray._private import ray_constants
 
-from rlslurm import assets
-from rlslurm.config.signatures import retry_patterns
-from rlslurm.script import parts
+from rlslurm.runner.agent import device_fault
+from rlslurm.script.runner import Runner
+from tests.runner import step
 from tests.support import ROOT, shared, write
 
 FAKES = ROOT / "tests/cluster/doubles/devices"
@@ -38,16 +38,17 @@ def tool(name, answers):
     write(f"bin/{name}", f'#!/bin/sh\ncase "$*" in\n{cases}*) exit 2 ;;\nesac', 0o755)
 
 
-def shell(accelerator, command, torch=None, **variables):
-    """Run the script's own functions. Python has the fake torch, or none."""
+def shell(accelerator, command, torch=None, workload="ray", **variables):
+    """Run the script's own functions. Python has the fake torch, or none. A fault is given as the agent reports it."""
     write("bin/python3", f'#!/bin/sh\nexec {sys.executable} {"" if torch else "-S"} "$@"', 0o755)
-    text = "\n".join(part.text for part in parts.with_needs([f"accelerators/{accelerator}"]))
-    env = {"PATH": f"{Path.cwd()}/bin:/usr/bin:/bin", "STEP_DIR": assets.TEMPLATES, "NODE": "n1", "SITE_DEVICES": "2"}
-    env |= {"SITE_CHECK_DEVICES": "true", "SITE_ARCHITECTURE": "", "PYTHONDONTWRITEBYTECODE": "1"}
-    env |= {"JOB_FAULTS": json.dumps(retry_patterns())}
+    script = f"set -euo pipefail\njob() {{ :; }}\n{Runner(workload, 'local', 'none', accelerator).text()}\n"
+    env = {"PATH": f"{Path.cwd()}/bin:/usr/bin:/bin"}
     env |= {"PYTHONPATH": FAKES, "FAKE_DEVICES": json.dumps(torch)} if torch else {}
-    script = f'set -euo pipefail\n{text}\nnodes::say() {{ echo "$*"; }}\n{command}'
-    return subprocess.run(["bash", "-c", script], env=env | variables, capture_output=True, text=True, timeout=200)
+    own = {name: variables.pop(name) for name in list(variables) if name.startswith(("SITE", "JOB", "IMAGE", "RUN"))}
+    done = step.run(script, f"ln -sfn $STEP_DIR last; {command}", env | variables, **{"SITE_DEVICES": 2} | own)
+    if done.returncode and command == "accelerator::check":
+        done.stdout = " ".join(device_fault(done.returncode, Path("last"))) + "\n"
+    return done
 
 
 def listing(accelerator):
@@ -238,10 +239,8 @@ def test_one_list_of_visible_devices_is_left_or_none_if_it_would_hide_nothing(ac
 def activate(workload, gpus, arguments="", **variables):
     """Begin a step of this workload on these GPUs of an AMD node, and print its environment."""
     reach(8)
-    start = [parts.load(name).text for name in ("shell/log", "shell/step", f"workloads/{workload}")]
-    command = "\n".join(["set +u", *start, f"wandb::activate() {{ :; }}; RUN_ARGS=({arguments})"])
-    command += "; accelerator::activate; workload::activate; env"
-    return shell("rocm", command, H200, ROCR_VISIBLE_DEVICES=gpus, **variables)
+    command = "accelerator::activate; program runner.tasks enter env"
+    return shell("rocm", command, H200, workload, ROCR_VISIBLE_DEVICES=gpus, RUN_ARGS=arguments.split(), **variables)
 
 
 @pytest.mark.parametrize(("workload", "chooses"), [("verl", True), ("skyrl", True), ("ray", False)])

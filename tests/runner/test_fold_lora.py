@@ -1,13 +1,12 @@
 """`merge` of a LoRA checkpoint, in each form that verl leaves one in, with real peft and a tiny model."""
 
 import json
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from rlslurm.script import parts
+from rlslurm.workloads.verl.node.merge import merge
 from tests import tiny_model, verl_versions
 from tests.support import write
 
@@ -33,9 +32,9 @@ def trained(project):
 
 
 def fold():
-    program = {"__name__": "fold_lora"}
-    exec(parts.program("fold_lora.py"), program)
-    program["main"](Path("run/global_step_2/actor").absolute(), Path("out").absolute())
+    from rlslurm.workloads.verl.node import fold_lora  # It imports torch.
+
+    fold_lora.fold(Path("run/global_step_2/actor").absolute(), Path("out").absolute())
 
 
 def as_the_merger_leaves_it(model):
@@ -109,7 +108,5 @@ def test_the_task_gives_the_trained_model_with_each_verls_own_merger(trained, ve
     )
     monkeypatch.setenv("PYTHONPATH", f"{verl_versions.package(version).parent}:{Path('shim').absolute()}")
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")
-    monkeypatch.setenv("MERGE_FOLD_LORA", parts.program("fold_lora.py"))
-    script = f'{parts.load("tasks/merge").text}\nmerge::run "$PWD/run/global_step_2/actor" fsdp "$PWD/out"'
-    subprocess.run(["bash", "-euo", "pipefail", "-c", script], check=True)
+    merge(Path("run/global_step_2/actor").absolute(), "fsdp", Path("out").absolute())
     assert_is_trained(trained)

@@ -4,7 +4,7 @@ import pytest
 
 from rlslurm import api
 from tests.hub import images
-from tests.runner import steps
+from tests.runner import caching
 from tests.script.golden import OFFERED
 from tests.support import write
 
@@ -29,8 +29,8 @@ def distinct(image, needed, arguments):
 @on_each_image
 def test_each_job_converts_its_data(hub, image):
     hub.add_gsm8k(train=3, test=2)
-    for plan in distinct(image, "data", steps.data_arguments):
-        done, files = steps.data(plan, hub, image)
+    for plan in distinct(image, "data", caching.data_arguments):
+        done, files = caching.data(plan, hub, image)
         assert done.returncode == 0, done.stderr
         if plan.work.data != "generated":
             assert sorted(map(len, files.values())) == [2, 3]
@@ -42,9 +42,9 @@ def test_each_job_converts_its_data(hub, image):
 def test_each_job_downloads_its_model(hub, image):
     # hf_transfer, which some images turn on, takes only files above 50 MB.
     wanted = {"config.json": b"{}", "model.safetensors": bytes(range(256)) * (200 << 10)}
-    for plan in distinct(image, "model", steps.model_arguments):
+    for plan in distinct(image, "model", caching.model_arguments):
         hub.add_model(plan.work.model, wanted | {"onnx/model.onnx": b"x"})
-        done, files = steps.model(plan, hub, image)
+        done, files = caching.model(plan, hub, image)
         assert done.returncode == 0 and files == wanted, done.stderr
         wanted["model.safetensors"] = b"weights"
 
@@ -66,7 +66,7 @@ def test_a_hubs_rows_are_mapped_and_mixed_with_those_of_a_file(hub, image, proje
         more = [{{ source = "{sheet}", prompt = "q", answer = "a" }}]
     """
     write("jobs/job.toml", job)
-    done, files = steps.data(api.plan("sunk", "job"), hub, image)
+    done, files = caching.data(api.plan("sunk", "job"), hub, image)
     assert done.returncode == 0, done.stderr
     starts = {split: [row["prompt"][0]["content"].split()[0] for row in rows] for split, rows in files.items()}
     assert starts == {"train": ["b", "own"], "test": ["test:", "own"]}
@@ -77,6 +77,6 @@ def test_a_hubs_rows_are_mapped_and_mixed_with_those_of_a_file(hub, image, proje
 def test_a_missing_or_wrong_config_is_answered_with_the_key_and_the_choices(hub, image, config):
     hub.add_dataset("team/sums", {name: {"train": [{"question": name}]} for name in ("easy", "hard")})
     plan = api.plan("sunk", "grpo-qwen3-8b", set=["data.source=team/sums", f'data.config="{config}"'])
-    done, _ = steps.data(plan, hub, image)
+    done, _ = caching.data(plan, hub, image)
     said = f"team/sums has no {config or 'default'} config: set data.config to one of ['easy', 'hard']\n"
     assert done.returncode == 1 and done.stderr.endswith(said)

@@ -100,12 +100,11 @@ def test_a_number_with_a_bare_comma_is_refused_where_rows_leave_out_their_last_c
 
 def test_json_is_read_across_the_blocks_that_it_comes_in(project):
     rows = [{"problem": "x" * (n * 7919 % 5000), "n": n} for n in range(1000)]
-    read = objects.read
-    assert [row for _, row in read(write("a.json", json.dumps(rows, indent=1)), {})] == rows
-    found = list(read(write("a.jsonl", "\n\n".join(map(json.dumps, rows))), {}))
+    assert [row for _, row in objects.read(write("a.json", json.dumps(rows, indent=1)), {})] == rows
+    found = list(objects.read(write("a.jsonl", "\n\n".join(map(json.dumps, rows))), {}))
     assert [row for _, row in found] == rows and found[-1][0] == "a.jsonl, line 1999"
     with pytest.raises(SystemExit, match="is not JSON"):
-        list(read(write("a.json", json.dumps(rows)[:-1]), {}))
+        list(objects.read(write("a.json", json.dumps(rows)[:-1]), {}))
 
 
 def test_types_that_differ_far_apart_become_one(read, capsys):

@@ -8,9 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from rlslurm import assets
 from tests.storage.test_offline import SEALED
-from tests.support import write
+from tests.support import ROOT, write
 
 RAY = """
     from types import SimpleNamespace
@@ -42,8 +41,9 @@ BLOCKS = range(11000, 32000, 1000)
 def skipped(nodes, head, ray=RAY + COUNTER):
     write("ray.py", ray)
     write("started", "")
-    env = {"PYTHONPATH": os.getcwd(), "RLSLURM_STEP": os.getcwd(), "RAY_ADDRESS": head}
-    command = [sys.executable, "-BS", assets.TEMPLATES / "programs/ready.py", str(nodes), "GPU", "1"]
+    write("settings", "".join(f"{word}\0" for word in ("STEP_DIR", 1, ".", "NODES", nodes, *range(nodes))))
+    env = {"PYTHONPATH": f"{os.getcwd()}:{ROOT}", "RLSLURM_STEP": os.getcwd(), "RAY_RESOURCE": "GPU"}
+    command = [sys.executable, "-BSm", "rlslurm.runner", "runner.ready", head]
     return len(subprocess.run(command, env=env, capture_output=True, check=True, timeout=60).stdout)
 
 

@@ -5,7 +5,8 @@ import string
 
 import pytest
 
-from sbatch_templates.programs import shaped_reward, word_problems
+from rlslurm.runner.data import word_problems
+from sbatch_templates.programs import shaped_reward
 
 WORKED = "First, 600 * 2 = 1200.\n#### 1200"
 

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from sbatch_templates.programs import word_problems
+from rlslurm.runner.data import word_problems
 
 TRAIN = word_problems.generate("train", 2000)
 TEST = word_problems.generate("test", 200)

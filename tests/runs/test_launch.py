@@ -1,15 +1,15 @@
 """What submit, resume and merge hand to sbatch, and what they refuse."""
 
 import json
-import subprocess
 from pathlib import Path
 
 import pytest
 
 from rlslurm.runs import launch, resuming, status
 from rlslurm.runs.directory import Run
-from rlslurm.script import tasks
+from rlslurm.script.read import Script
 from rlslurm.workloads.verl.config import ACTOR, ROLLOUT
+from rlslurm.workloads.verl.node.merge import merge
 from tests.support import cli, write
 
 SUBMIT = ("submit", "--site", "sunk", "grpo-qwen3-8b", "--no-check", "--json", "--set", "prepare.where=inline")
@@ -127,14 +127,13 @@ def test_merge_takes_a_device_only_where_verls_merger_needs_one(scene, file, bac
     checkpoint(json.loads(cli(*SUBMIT).stdout)["run_dir"], 4, file)
     task = Run(Path(json.loads(cli("merge", "41", "--json").stdout)["run_dir"]))
     assert launch.as_before(task).args[2] == backend
-    assert ("gpus-per-node" in dict(tasks.directives(task.script.read_text()))) == on_device
+    assert bool(Script(task.script.read_text()).option("gpus-per-node")) == on_device
 
 
 def test_merge_copies_the_model_that_megatron_has_already_written():
     write("a b/model/huggingface/model.safetensors", "weights")
     write("a b/model/huggingface/config.json", "{}", 0o640)
-    script = f"source {tasks.parts.assets.TEMPLATES}/tasks/merge.sh; merge::run 'a b' megatron out"
-    subprocess.run(["bash", "-euc", script], check=True)
+    merge(Path("a b"), "megatron", Path("out"))
     assert Path("out/model.safetensors").read_text() == "weights"
     assert Path("out/model.safetensors").stat().st_mode & 0o777 == 0o640
 
@@ -223,5 +222,5 @@ def test_a_prepare_job_keeps_the_sites_place_and_its_four_hours_where_it_can(sce
     write(scene.bin / "sbatch", f'#!/bin/sh\n[ "$1" != --test-only ] || exit {int(not fits)}\necho 41', 0o755)
     place = "slurm.options=['--reservation=rl', '--exclude=n4', '--nice=5']"
     job = json.loads(cli("prepare", "--json", "--site", "sunk", "grpo-qwen3-8b", "--smoke", "--set", place).stdout)
-    asked = dict(tasks.directives(Path(job["run_dir"], "job.sbatch").read_text()))
+    asked = {line.name: line.option for line in Script(Path(job["run_dir"], "job.sbatch").read_text()).directives}
     assert {"reservation", "exclude"} <= set(asked) and "nice" not in asked and ("time-min" not in asked) == fits

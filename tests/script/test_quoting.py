@@ -9,7 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rlslurm import assets
-from rlslurm.script.quoting import ShellPath, bash
+from rlslurm.runner import hydra
+from rlslurm.script.quoting import ShellPath, assignments, bash
+from rlslurm.script.read import Script
 from tests.support import cli
 
 NASTY = st.sampled_from(["'", '"', "$(x)", "`", "\\", "\n", "\r", " ", "%j", "~", "*", "!", "&", "é", "{a,b}", "#"])
@@ -22,11 +24,14 @@ def run(script, **env):
     return subprocess.run(["bash", "-euc", script], env=env, capture_output=True, check=True).stdout.decode()
 
 
-@given(st.lists(TEXT, max_size=8))
-def test_words_survive_the_script_and_the_trip_to_a_step(words):
-    script = f'A={bash(words)}; eval "$(declare -p A)"; for word in "${{A[@]}}"; do printf "%s\\0" "$word"; done'
+@given(st.lists(TEXT | TEXT.map(lambda text: text * 30), max_size=8), st.booleans())
+def test_words_survive_the_script_the_trip_to_a_step_and_being_read_back(words, packed):
+    setting = assignments({"A": words, "B": "".join(words)}, "  ", packed)
+    script = f'{setting}\neval "$(declare -p A B)"; printf "%s\\0" "${{A[@]}}" "$B"'
     assert "\r" not in script and "\n#" not in script
-    assert run(script).split("\0")[:-1] == words
+    assert run(script).split("\0")[:-1] == [*words, "".join(words)]
+    read = Script(f"job() {{\n{setting}\n}}\n\n# rlslurm-runner 0\nRUNNER_WORKLOAD=ray\n}}\n")
+    assert (read.words("A"), read.value("B")) == (words, "".join(words))
 
 
 @given(TEXT.filter(lambda text: text.isprintable()))
@@ -36,7 +41,7 @@ def test_the_scripts_json_is_json(text):
 
 @given(TEXT.filter(lambda text: text.isprintable() and "\\" not in text))
 def test_a_path_reaches_hydra_whole(text):
-    word = run(f'source {assets.TEMPLATES}/shell/hydra.sh; hydra::set key {bash(text)}; printf %s "$HYDRA"')
+    word = f"key={hydra.quoted(text)}"
     assert OverridesParser.create().parse_override(word).value() == text
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from rlslurm import api
 from tests.script import golden
 from tests.support import cli, write
 
@@ -27,7 +28,9 @@ def test_each_built_in_pair_has_its_golden_script_or_a_refusal(site, job):
 
 def test_rendered_scripts_pass_shellcheck():
     write("jobs/mine.toml", 'workload = "ray"\ncommand = ["echo", "it\'s $HOME ~ `x` \\n “y”"]')
-    requests = [("--site", site, job) for site, job in golden.OFFERED] + [("--site", "local", "mine")]
+    # Jobs of one workload on one site have the same runner.
+    pairs = {(site, api.plan(site, job).settings.job.workload): (site, job) for site, job in golden.OFFERED}
+    requests = [("--site", site, job) for site, job in pairs.values()] + [("--site", "local", "mine")]
     requests += [("--site", "sunk", "mine", "--set", f"container.runtime={name}") for name in ("podman", "none")]
     requests += [("--site", "rocm", "grpo-qwen3-8b", "--set", "container.runtime=pyxis", "--set", "verl.example=a b")]
     for number, request in enumerate(requests):
@@ -65,7 +68,7 @@ def test_devices_are_requested_as_the_site_says(assignments, expected):
 def test_a_smoke_run_is_short_and_keeps_apart():
     full, smoke = cli(*RENDER).stdout, cli(*RENDER, "--smoke").stdout
     assert "--time=01:00:00" in smoke and "JOB_RUN_PREFIX=run_smoke-" in smoke
-    recipes = {line for text in (full, smoke) for line in text.splitlines() if line.startswith("JOB_DATA_RECIPE")}
+    recipes = {line for text in (full, smoke) for line in text.splitlines() if "JOB_DATA_RECIPE=" in line}
     assert len(recipes) == 2
     assert "--time=02:00:00" in directives(*RENDER, "--smoke", "--time", "2h")
 
@@ -131,11 +134,3 @@ def test_a_dry_run_prints_the_script_and_makes_nothing(project):
     arguments = ("--site", "sunk", "grpo-qwen3-8b", "--nodes", "2")
     assert cli("submit", *arguments, "--dry-run", "--no-check").stdout == cli("render", *arguments).stdout
     assert not list(project.iterdir())
-
-
-def test_a_job_with_its_own_reward_data_and_packages_leaves_room_for_settings():
-    write("reward.py", "def compute_score(**sample):\n    return 0")
-    write("rows.csv", "q,a\n1,2")
-    own = 'code = { reward = "reward.py", pip = ["sympy"] }\ndata = { source = "rows.csv", prompt = "q", answer = "a" }'
-    write("jobs/job.toml", f'extends = "grpo-qwen3-8b"\n{own}\nenv.LONG = "{"x" * 12_000}"')
-    assert "converter/sheet.py" in cli("render", "--site", "rocm", "job").stdout

@@ -7,8 +7,10 @@ from pathlib import Path
 
 import pytest
 
+from rlslurm import api
 from rlslurm.errors import InputError
 from rlslurm.runs.directory import Run
+from rlslurm.script import tasks
 from rlslurm.storage import checkpoints
 from tests.support import cli, write
 
@@ -103,7 +105,8 @@ def test_checkpoints_that_were_there_before_the_run_stay(run):
 
 def test_a_run_does_not_go_back_while_a_job_waits_for_a_later_checkpoint(run, scene):
     waiting = scene.run("2")
-    write(waiting / "job.sbatch", f"JOB_PARENT_RUN={run.absolute()}\n{run.absolute()}/global_step_40\n")
+    reads = {"JOB_PARENT_RUN": str(run.absolute()), "JOB_MODEL": f"{run.absolute()}/global_step_40"}
+    write(waiting / "job.sbatch", tasks.with_settings(api.render(api.plan("sunk", "grpo-qwen3-8b")), reads))
     scene.queue(("2", "PENDING", "Priority", "1:00"))
     checkpoints.refuse_if_needed(Run(run), [50, 60], Path.cwd())
     with pytest.raises(InputError, match="job 2 needs global_step_40"):

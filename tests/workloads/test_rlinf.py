@@ -1,7 +1,6 @@
 """The RLinf workload: its overrides, its sizes and its checkpoints."""
 
 import re
-import subprocess
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -9,9 +8,11 @@ from hypothesis import strategies as st
 
 from rlslurm.config.settings import Request
 from rlslurm.errors import InputError
-from rlslurm.script import parts
+from rlslurm.runner import hydra
+from rlslurm.runner.job import Job
 from rlslurm.script.plan import make_plan
 from rlslurm.workloads.rlinf.checkpoints import checkpoints
+from rlslurm.workloads.rlinf.node import Trainer
 from rlslurm.workloads.rlinf.sizes import BATCH, CHUNK, ENVS, EPOCHS, EVAL_ENVS, GROUP, MICRO, STEPS
 from tests.support import cli, write
 
@@ -149,12 +150,12 @@ def test_the_log_path_names_the_run_directory():
 
 
 def test_the_dashboard_is_on_unless_the_site_turns_it_off():
-    assert work().variables["JOB_RLINF_DASHBOARD"] is True
-    assert work(sets=["ray.dashboard=false"]).variables["JOB_RLINF_DASHBOARD"] is False
+    assert work().variables["SITE_DASHBOARD"] is True
+    assert work(sets=["ray.dashboard=false"]).variables["SITE_DASHBOARD"] is False
 
 
 def test_progress_gives_the_step_and_the_total():
-    matches = re.finditer(work().progress, "│ Global Step:   12/1000 │ Progress: ░░ │   1.2% │")
+    matches = re.finditer(Trainer.progress, "│ Global Step:   12/1000 │ Progress: ░░ │   1.2% │")
     assert [(match.lastgroup, match[match.lastgroup]) for match in matches] == [("step", "12"), ("total_steps", "1000")]
 
 
@@ -162,10 +163,10 @@ def test_script_and_status_agree_on_the_last_whole_checkpoint(project):
     run = project / "a run [1]"
 
     def resumes_from():
-        code = f'{parts.load("workloads/rlinf").text}\nrlinf::find_checkpoint; printf %s "$RESUME"'
-        env = {"RUN_DIR": str(run), "JOB_RLINF_DASHBOARD": "true"}
-        return subprocess.run(["/bin/bash", "-euc", code], env=env, capture_output=True, text=True, check=True).stdout
+        words = Trainer(Job({"RUN_DIR": [str(run)], "JOB_RLINF_CONFIG": ["a"]})).command().words
+        return hydra.given(words, "runner.resume_dir")
 
+    run.mkdir()
     assert (checkpoints(run), resumes_from()) == ([], "")
     for step in ("9", "10", "2", "12.old", "013"):
         write(run / f"x/checkpoints/global_step_{step}/actor/dcp_checkpoint/.metadata", "whole")

@@ -1,21 +1,20 @@
 """What the skyrl workload derives and refuses, and how its session with a server can end."""
 
 import json
-import os
 import re
 import socket
-import subprocess
 import sys
 
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from rlslurm import workloads
+from rlslurm import api, workloads
 from rlslurm.config.settings import Request, resolve
 from rlslurm.errors import InputError
-from rlslurm.workloads import skyrl
 from rlslurm.workloads.skyrl.layout import COLOCATE, ENGINES, LOCAL, NODES, PER_NODE, WIDTHS
+from rlslurm.workloads.skyrl.node import Trainer
+from tests.runner import step
 from tests.support import ROOT, cli, write
 
 TENSOR, PIPELINE, _ = WIDTHS
@@ -151,7 +150,7 @@ def test_what_cannot_run_is_refused(plan, arguments, message):
     ],
 )
 def test_progress_is_read_from_each_clients_lines(line, facts):
-    matches = re.finditer(skyrl.PROGRESS, line)
+    matches = re.finditer(Trainer.progress, line)
     assert {key: text for match in matches for key, text in match.groupdict().items() if text} == facts
 
 
@@ -169,19 +168,10 @@ def test_the_client_runs_only_once_the_server_has_made_a_model(project, engine, 
     write("uv", f"#!{sys.executable}\n" + (ROOT / "tests/cluster/doubles/tinker_server.py").read_text(), 0o755)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    done = subprocess.run(
-        [sys.executable, ROOT / "sbatch_templates/programs/tinker_session.py", "--backend=fsdp", "--host=127.0.0.1"]
-        + [f"--port={port}", "--log=log", f"--timeout={timeout}", "--notice=", "--", client, "ran"],
-        env={
-            "PATH": f"{project}:{os.defpath}",
-            "ENGINE": engine,
-            "TINKER_BASE_URL": f"http://127.0.0.1:{port}",
-            "MODEL_PATH": "model",
-            "RUN_DIR": str(project),
-        },
-        capture_output=True,
-        text=True,
-        timeout=120,
+    code = (
+        f"ENGINE={engine} program workloads.skyrl.node.session --host=127.0.0.1 --port={port} --log=log -- {client} ran"
     )
+    env = {"PATH": f"{project}:{step.PATH}", "TINKER_BASE_URL": f"http://127.0.0.1:{port}"}
+    done = step.run(api.plan("rocm", "tinker-smoke"), code, env, MODEL_PATH="model", SKYRL_TIMEOUT=timeout)
     assert done.returncode == status and all(message in done.stdout for message in messages), done
     assert (project / "ran").exists() == (status == 0)

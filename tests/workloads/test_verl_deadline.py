@@ -8,8 +8,9 @@ import time
 
 import pytest
 
-from rlslurm.script import parts
+from rlslurm import api
 from tests import verl_versions
+from tests.runner import step
 from tests.support import ROOT, write
 
 MLP, SAGEMAKER = (f"{cloud}_CURRENT_CAPACITY_BLOCK_EXPIRATION_TIMESTAMP" for cloud in ("MLP", "SAGEMAKER"))
@@ -29,9 +30,8 @@ def verl_saves(version, env, longest, monkeypatch):
 @pytest.mark.parametrize("version", verl_versions.VERSIONS)
 @pytest.mark.parametrize(("left", "saves"), [(500, True), (5000, False)])
 def test_an_attempts_first_step_is_saved_near_the_limit(version, left, saves, monkeypatch):
-    script = f"{parts.load('workloads/verl').text}\nworkload::activate; env"
-    given = {"END_TIME": str(int(time.time()) + left), "PATH": "/usr/bin:/bin"}
-    lines = subprocess.run(["bash", "-c", script], env=given, capture_output=True, text=True).stdout.splitlines()
+    plan, end = api.plan("sunk", "grpo-qwen3-8b"), int(time.time()) + left
+    lines = step.run(plan, "program runner.tasks enter env", END_TIME=end).stdout.splitlines()
     env = dict(line.split("=") for line in lines if "_EXPIRATION_" in line)
     assert verl_saves(version, env, 0, monkeypatch) == saves
 

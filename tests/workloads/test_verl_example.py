@@ -1,14 +1,13 @@
 """A job that names one of verl's example scripts, run by its real script's own functions."""
 
 import json
-import subprocess
 
 import pytest
 
 from rlslurm.config.settings import Request
 from rlslurm.script.plan import make_plan
-from rlslurm.script.render import render
 from tests import verl_versions
+from tests.runner import step
 from tests.support import cli, write
 
 TRAINER = "python3 -m verl.trainer.main_ppo own=1"
@@ -39,24 +38,19 @@ def run(project):
     write("check out/examples/b/run_other.sh", "python3 -m verl.trainer.main_generation")
     write("check out/examples/b/run_early.sh", f"set -e\nfalse\n{TRAINER}")
 
-    def run(words, function):
+    def run(words, program, *arguments):
         plan = make_plan(Request("here", "grpo-qwen3-8b", (f"verl.example={words}",)))
-        step = f"""
-            PHASE=train NODE=n1 STEP_DIR=$PWD RUN_DIR=$PWD/run CONTAINER_DIR=$PWD
-            export PYTHONPATH=$PWD/lib
-            export RLSLURM_CODE=$(declare -p PHASE NODE STEP_DIR RUN_DIR "${{SHARED[@]}}"; declare -f)
-            {function}"""
-        script = render(plan).removesuffix('main "$@"\n') + step
-        return subprocess.run(["bash", write("step.sh", script)], capture_output=True, text=True)
+        return step.run(plan, f"program {program}", {"PYTHONPATH": project / "lib"}, RUN_ARGS=arguments, VERL_KEYS="")
 
     return run
 
 
 @pytest.mark.parametrize("style", STYLES)
 def test_our_arguments_arrive_whole_and_the_status_is_the_trainers(run, project, style):
-    done = run(f"A/ run_{style} x", '"${JOB_COMMAND[@]}" "path=\'/a b/*\'" last=2')
+    done = run(f"A/ run_{style} x", "runner.watch ''", "path='/a b/*'", "last=2")
     assert done.returncode == 3, done.stderr
-    assert json.loads((project / "argv.json").read_text()) == ["own=1", "path='/a b/*'", "last=2"]
+    own, *ours = json.loads((project / "argv.json").read_text())
+    assert [own, *ours[-2:]] == ["own=1", "path='/a b/*'", "last=2"] and "trainer.nnodes=1" in ours
 
 
 @pytest.mark.parametrize(
@@ -70,13 +64,13 @@ def test_our_arguments_arrive_whole_and_the_status_is_the_trainers(run, project,
     ],
 )
 def test_a_bad_search_fails_before_training(run, words, said):
-    done = run(words, "workload::check")
+    done = run(words, "runner.tasks check")
     assert done.returncode == 1 and said in done.stderr
 
 
 def test_an_example_that_stops_early_fails(run):
-    done = run("early", '"${JOB_COMMAND[@]}"')
-    assert done.returncode == 1 and "ended before it started the trainer" in done.stderr
+    done = run("early", "runner.watch ''")
+    assert done.returncode == 1 and "ended before it started the trainer" in done.stdout
 
 
 def test_an_example_needs_a_checkout():

@@ -1,13 +1,10 @@
 """A validation set is scored by another name than its own, by each verl's own loaders of rewards."""
 
-import os
-import subprocess
-import sys
-
 import pytest
 
 from rlslurm import api
 from tests import verl_versions
+from tests.runner import step
 from tests.support import write
 
 PROBE = """
@@ -46,11 +43,10 @@ async def later(data_source, **rest): return data_source
     [pytest.param(name, marks=() if name == "0.9.1" else pytest.mark.long) for name in verl_versions.VERSIONS],
 )
 def test_verls_rewards_and_the_users_get_the_scorer_of_a_validation_set(project, version):
-    for path, text in api.plan("sunk", "grpo-qwen3-8b", set=['data.validation=[{source="a.csv"}]']).programs.items():
-        write(path, text)
     write("reward.py", REWARD)
     write("image/sitecustomize.py", "import sys; sys.image_was_customized = True")
-    folders = ("programs/ray_guard", "plugins", "image", verl_versions.package(version).parent)
-    env = os.environ | {"PYTHONPATH": ":".join(str(project / folder) for folder in folders)}
-    done = subprocess.run([sys.executable, "-c", PROBE], env=env, capture_output=True, text=True)
+    plan = api.plan("sunk", "grpo-qwen3-8b", set=['data.validation=[{source="a.csv"}]'])
+    env = {"PYTHONPATH": f"{project}/image:{verl_versions.package(version).parent}"}
+    guarded = f"PYTHONPATH=$RLSLURM_STEP/lib/rlslurm/runner/ray_guard:$PYTHONPATH python3 {write('probe.py', PROBE)}"
+    done = step.run(plan, f"program runner.tasks enter bash -c '{guarded}'", env)
     assert done.returncode == 0, done.stderr
