@@ -1,7 +1,7 @@
 #!/bin/bash
 # Job grpo-qwen3-8b on site sunk. It needs no rlslurm to run.
 # rlslurm-inputs: {"site": "sunk", "job": "grpo-qwen3-8b"}
-# rlslurm-seal: format 2, version 0.2.0, sha256 cdcc8cf3817efc12
+# rlslurm-seal: format 2, version 0.2.0, sha256 6e73caf5b80698ee
 #SBATCH --job-name=grpo-qwen3-8b
 #SBATCH --nodes=1
 #SBATCH --time=10:00:00
@@ -84,7 +84,7 @@ job() {
   JOB_PHASES=(storage image data model ray train teardown)
 }
 
-# rlslurm-runner 0.2.0 a8e0ed0bffc2c386
+# rlslurm-runner 0.2.0 d1b913ec54575973
 # From here on, this text is the same for every job of this workload on this kind of site.
 RUNNER_WORKLOAD=verl
 RUNNER_SCHEDULER=slurm
@@ -3709,11 +3709,12 @@ TRACKER = "latest_checkpointed_iteration.txt"
 # The W&B client prints this whatever the trainer.
 WANDB_LINK = r"View run .*?at:? (?P<wandb_url>https?://[!-~]{1,300})"
 # verl's console lines, which any program can print: "step:3 - reward:0.5".
-# Its fully asynchronous rollouter inherits the line "Total training steps", where that counts rows times epochs.
+STEP_LINE = r"(?<![\w/])step:(?P<step>\d{1,12}) - "
+# verl's fully asynchronous rollouter inherits the line "Total training steps", where that counts rows times epochs.
 # Its own total is in weight versions, as its step lines and checkpoints are.
 STEP_LINES = "|".join(
     (
-        r"\bstep:(?P<step>\d{1,12}) - ",
+        STEP_LINE,
         r"(?:^(?!.*\(FullyAsync).*Total training steps|Rollouter] required_samples .* total_train_steps): "
         r"(?P<total_steps>\d{1,12})",
         r"Rollouter] (?:Total rollout steps: (?P<total_samples>\d{1,12})|(?P<sampled_all>Streaming process completed))",
@@ -3998,7 +3999,7 @@ from rlslurm.runner import retry
 from rlslurm.runner import trainer as trainers
 from rlslurm.runner.job import Failure, Job, exit_status, log
 
-COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+COLOUR = re.compile(r"\x1b\[[0-9;?]{0,40}[A-Za-z]")
 _CRASH = re.compile(r"^Traceback \(most recent call|: No module named |: command not found$")
 _NAN_WARNING = "nan-gradients: the gradient norm was not finite three steps running"
 

@@ -6,16 +6,18 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from rlslurm import checks
+from rlslurm.checks import resumption
 from rlslurm.config.settings import Request
 from rlslurm.errors import InputError
 from rlslurm.finding import Finding
-from rlslurm.runs import attach, launch, logs
+from rlslurm.runs import attach, continuity, launch, logs
 from rlslurm.runs import metrics as run_metrics
 from rlslurm.runs import status as statuses
 from rlslurm.runs.status import Status
 from rlslurm.runs.submission import Submitted
 from rlslurm.script.plan import Plan, make_plan
 from rlslurm.script.render import render
+from rlslurm.storage import checkpoints
 
 __all__ = ["Finding", "InputError", "Plan", "Status", "Submitted"]
 __all__ += ["check", "metrics", "plan", "render", "status", "submit", "wait"]
@@ -56,6 +58,15 @@ def order(
         found = checks.run(plan, Path.cwd(), wanted.run.path if wanted.run else None)
         checks.gate(checks.excuse_absences(found) if wanted.launch.needs else found, tell)
     return wanted if idle_seconds is None else attach.interactive(wanted, idle_seconds)
+
+
+def check_resumption(
+    run: Status, wanted: launch.RunToSubmit, *, checked: bool, rendered: bool = False
+) -> tuple[continuity.Outlook, list[Finding]]:
+    """Check a run's next job, in a sweep or not. One that would do harm is refused even if not `checked`."""
+    outlook = continuity.check(run, wanted.launch)
+    checkpoints.refuse_if_needed(run.directory, outlook.displaced, Path.cwd())
+    return outlook, resumption.check(run.directory.path, wanted.launch, rendered) if checked else []
 
 
 def submit(

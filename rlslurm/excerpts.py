@@ -18,11 +18,16 @@ def _filled(text: str) -> list[str]:
     return [line.strip() for line in text.splitlines() if line.strip()]
 
 
+def exceptions(output: str) -> list[list[str]]:
+    """The lines of the message of each Python exception in the output, which must end with a new line."""
+    return [_filled(message) for message in _EXCEPTION.findall(output)]
+
+
 def telling(output: str) -> list[str]:
     """The start of the first error, that of the last exception if there is one, and the last line."""
     output = output[-100_000:].rstrip() + "\n"
-    if messages := _EXCEPTION.findall(output):
-        found = [line for text in (messages[0], messages[-1]) for line in _filled(text)[:_MOST_LINES]]
+    if messages := exceptions(output):
+        found = messages[0][:_MOST_LINES] + messages[-1][:_MOST_LINES]
     else:
         rest = itertools.dropwhile(lambda line: not _ERROR.search(line) or _WARNING.search(line), output.splitlines())
         found = [line.strip() for line in itertools.takewhile(str.strip, rest)][:_MOST_LINES]

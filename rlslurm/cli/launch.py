@@ -6,15 +6,13 @@ from pathlib import Path
 import click
 
 from rlslurm import api, checks
-from rlslurm.checks import resumption
 from rlslurm.cli import completion, options, output, sweep
 from rlslurm.cli.monitor import follow_to_end
 from rlslurm.config import units
 from rlslurm.errors import InputError
 from rlslurm.experiments import sweeps
-from rlslurm.runs import continuity, launch, resuming, status, tasks
+from rlslurm.runs import launch, resuming, status, tasks
 from rlslurm.runs.submission import Submitted
-from rlslurm.storage import checkpoints
 
 
 def _report(
@@ -125,12 +123,10 @@ def resume(
     typed = (*(words[1:] if named else words), *(() if step is None else resuming.from_step(found, step)))
     order = resuming.resumption(found, typed, time, new_data)
     order = resuming.rendered_again(order, assignments) if render else order
-    notes = continuity.check(found, order.launch)
-    checkpoints.refuse_if_needed(found.directory, continuity.displaced(found.directory, order.launch), Path.cwd())
-    if not no_check:
-        checks.gate(resumption.check(found.directory.path, order.launch, render), output.say)
-    job = launch.submit(order, output.say)
-    for note in notes:
+    outlook, findings = api.check_resumption(found, order, checked=not no_check, rendered=render)
+    checks.gate(findings, output.say)
+    job = launch.submit(order, output.say, (lambda *_: None) if outlook.is_cached else launch.prepare_if_cold)
+    for note in outlook.notes:
         output.say(note)
     _report(job, follow, as_json, by_path=found.argument != shlex.quote(found.run))
 

@@ -138,7 +138,7 @@ def room() -> int:
 
 
 def widths(headings: Sequence[str], rows: Iterable[Sequence[Cell]]) -> list[int]:
-    """Of each column of a table, with its gap."""
+    """The width of each column of a table, with its gap."""
     sizes = [0] * len(headings)
     for row in rows:
         lengths = [len(cell if isinstance(cell, str) else cell[0]) for cell in row]
@@ -157,7 +157,7 @@ def _parts(sizes: Sequence[int], repeated: int) -> list[list[int]]:
 
 
 def show_wide_table(headings: Sequence[str], rows: Sequence[Sequence[Cell]], repeated: int = 1) -> None:
-    """In as many parts as the terminal needs, each with the first columns again."""
+    """Print a table in as many parts as the terminal needs, and repeat the first columns in each."""
     for number, part in enumerate(_parts(widths(headings, rows), repeated)):
         if number:
             show()

@@ -26,12 +26,12 @@ _NARROWEST, _HEIGHT, _TITLE_LINES = 38, 11, 4
 
 
 def _finite(points: Points) -> Iterator[tuple[int, float]]:
-    """Axes need a finite range too."""
+    """The points that can be drawn. The limit keeps the range of an axis finite too."""
     return (point for point in points if abs(point[1]) < 1e300)
 
 
 def thinned(points: Points, most: int) -> tuple[list[float], list[float]]:
-    """Steps and values; where there are too many to draw, the means of neighbours."""
+    """The steps and values to draw. Where there are too many, neighbours are averaged."""
     finite, size, steps, values = _finite(points), math.ceil(len(points) / most) or 1, [], []
     while group := list(itertools.islice(finite, size)):
         steps.append(statistics.fmean([step for step, _ in group]))
@@ -44,12 +44,12 @@ def drawable(curves: Sequence[Curve]) -> list[Curve]:
 
 
 def _title(curve: Curve, width: int) -> list[str]:
-    """On several lines if need be, since both the validation set and the metric matter."""
+    """A title may take several lines, since both the validation set and the metric matter."""
     return textwrap.wrap(harmless(curve.title), width, break_on_hyphens=False)[:_TITLE_LINES]
 
 
 def _labels(ticks: Sequence[float]) -> list[str]:
-    """With the fewest digits that tell them apart."""
+    """Labels with the fewest digits that tell them apart."""
     tries = ([f"{tick:.{digits}g}" for tick in ticks] for digits in range(4 if max(ticks) >= 999 else 3, 9))
     return next((labels for labels in tries if len(set(labels)) == len(ticks)), [f"{tick:.3g}" for tick in ticks])
 

@@ -11,7 +11,7 @@ from rlslurm.cli import output
 from rlslurm.config import units
 from rlslurm.monitor import curves
 from rlslurm.monitor.progress import Progress
-from rlslurm.runs import metrics, timeline, validation
+from rlslurm.runs import metrics, step_lines, timeline, validation
 from rlslurm.runs.status import Status
 
 _STYLES = {"COMPLETED": "green", "RUNNING": "cyan", "PENDING": "yellow", "COMPLETING": "cyan", "CANCELLED": "dim"}
@@ -58,6 +58,11 @@ def heading(curve: curves.Curve) -> str:
     if curve.heading == curve.key and curve.key not in curves.HEADLINES:
         return curve.key
     return set_heading(name) if (name := validation.set_of(curve.key)) else curve.heading.upper()
+
+
+def checkpoint_names(run: Status) -> list[str]:
+    saved = workloads.checkpoints(run.directory.facts.workload if run.run_dir else "")
+    return [saved.name(step) for step in run.checkpoints]
 
 
 def title(run: Status) -> str:
@@ -149,7 +154,7 @@ def one_run(reached: Progress) -> None:
         "time left": run.time_left,
         "time spent": ", ".join(f"{name} {units.brief(seconds)}" for name, seconds in time_spent(run).items()),
         "device-hours": hours(reached),
-        "checkpoints": ", ".join(f"global_step_{step}" for step in run.checkpoints),
+        "checkpoints": ", ".join(checkpoint_names(run)),
         "W&B": run.wandb_url,
         "directory": run.run_dir,
         "log": run.log,
@@ -160,13 +165,13 @@ def one_run(reached: Progress) -> None:
         _last_steps(run, rows)
 
 
-def _last_steps(run: Status, rows: metrics.Rows) -> None:
+def _last_steps(run: Status, rows: step_lines.Rows) -> None:
     """A table of these rows, under the last validation if that was earlier."""
     scores = {step: validation.scores(row) for step, row in rows.items()}
     if run.validation_step is not None and run.validation_step not in rows:
         scores = dict(sorted((scores | {run.validation_step: run.validation}).items()))
     sets, cells = score_columns(list(scores.values()))
-    columns = workloads.metrics(run.directory.facts.workload).COLUMNS
+    columns = workloads.metrics(run.directory.facts.workload).columns()
     names = [name for name in columns if name != "validation"]
     table = []
     for step, validated in zip(scores, cells, strict=True):

@@ -22,7 +22,7 @@ _LEVELS = "▁▂▃▄▅▆▇█"
 
 
 def sparkline(values: list[float], width: int) -> str:
-    """The whole run, from its lowest to its highest. Where it is too long, neighbours are averaged."""
+    """Bars for the whole run, scaled from its lowest value to its highest. In a long run, neighbours are averaged."""
     size = math.ceil(len(values) / width) or 1
     parts = (values[start : start + size] for start in range(0, len(values), size))
     means = [sum(value / 4 / len(part) for value in part) for part in parts]  # A quarter, so that no range overflows.
@@ -45,7 +45,7 @@ def _checkpoint(run: Progress) -> str:
     if not (saved := run.status.checkpoints):
         return ""
     behind = (run.status.step or 0) - saved[-1]
-    return f"global_step_{saved[-1]}" + (f", {behind} step{'s' * (behind > 1)} ago" if behind > 0 else "")
+    return views.checkpoint_names(run.status)[-1] + (f", {behind} step{'s' * (behind > 1)} ago" if behind > 0 else "")
 
 
 def _scores(status: Status) -> dict[str, str]:

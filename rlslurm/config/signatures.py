@@ -10,6 +10,7 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta, structs
 
+from rlslurm import assets
 from rlslurm.config import layers
 from rlslurm.config.table import Table
 from rlslurm.errors import InputError
@@ -87,6 +88,11 @@ def regex(line: str, capture: bool = True) -> str:
     return "".join(parts)
 
 
+@cache
+def _shared() -> Signatures:
+    return _read(BUILT_IN)
+
+
 def _read(file: Path) -> Signatures:
     try:
         return msgspec.convert(layers.read(file), Signatures)
@@ -134,8 +140,15 @@ def _extend(base: Signatures, file: Path) -> Signatures:
 
 
 @cache
-def built_in() -> Signatures:
-    return _read(BUILT_IN)
+def built_in(workload: str = "*") -> Signatures:
+    """The shared file, extended by the signatures.toml of one workload, or by default of every workload."""
+    merged = shared = _shared()
+    for file in sorted(assets.WORKLOADS.glob(f"{workload}/{BUILT_IN.name}")):
+        merged = _extend(merged, file)
+    # A workload's kinds come last in their stage.
+    stages = list(dict.fromkeys(kind.stage for kind in (*shared.kinds.values(), *merged.kinds.values())))
+    kinds = sorted((shared.kinds | merged.kinds).items(), key=lambda item: stages.index(item[1].stage))
+    return structs.replace(merged, kinds=dict(kinds))
 
 
 def load(files: Iterable[str | Path] = ()) -> Signatures:
@@ -159,7 +172,7 @@ def watched(signatures: Signatures) -> list[str]:
 
 
 def watched_by_site(site_file: str | Path) -> list[str]:
-    """Those that a site's file adds or changes. The user's and the project's files play no part in a script."""
+    """The watched kinds that a site's file adds or changes. No other file of the user's affects a script."""
     kinds, known = load([site_file]).kinds, built_in().kinds
     changed = (name for name in kinds if kinds[name] != known.get(name) and (kinds[name].watch or name in known))
     return [f"{name} {kinds[name].retry} {kinds[name].watch}" for name in changed]

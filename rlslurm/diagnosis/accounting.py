@@ -13,7 +13,7 @@ from rlslurm.schedulers import slurm
 
 @dataclass(frozen=True)
 class Record:
-    """A line of sacct: the job's own, or a step's."""
+    """A line of sacct: the job's own, or a Slurm step's."""
 
     name: str
     state: str
@@ -26,7 +26,7 @@ class Record:
 
 
 def records(job_id: str, directory: str = "", cluster: str = "") -> list[Record]:
-    """The job, then its steps. None where there is no accounting, or the id is now that of a job from elsewhere."""
+    """The job, then its Slurm steps. It is empty without accounting, or if another job has the id by now."""
     if not re.fullmatch(slurm.JOB_ID, job_id):
         return []
     host, directory = paths.split(directory)

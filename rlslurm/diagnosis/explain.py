@@ -1,4 +1,4 @@
-"""Explain a run, from its scheduler's word, its events and its log."""
+"""Explain a run, from its state in the scheduler, its events and its log."""
 
 import contextlib
 import os
@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from rlslurm.config import signatures
 from rlslurm.config.signatures import Signatures
-from rlslurm.diagnosis import accounting, logfile, report, trainer_settings
+from rlslurm.diagnosis import accounting, logfile, report
 from rlslurm.diagnosis.accounting import Record
 from rlslurm.diagnosis.hits import Hit
 from rlslurm.diagnosis.logfile import Log
@@ -23,6 +23,7 @@ from rlslurm.runs import logs, places
 from rlslurm.runs import status as statuses
 from rlslurm.runs.directory import Run
 from rlslurm.runs.status import Status
+from rlslurm.script.read import Script
 
 # Slurm ends a job whose log it cannot open with this made-up signal.
 _NO_LOG_SIGNAL = 53
@@ -51,7 +52,7 @@ def _signatures(run: Run | None, site_file: Path | None = None) -> Signatures:
     return signatures.load(signatures.extensions(site_file))
 
 
-def _said(text: str, **words: str) -> Hit:
+def _outside(text: str, **words: str) -> Hit:
     """Evidence from outside the log."""
     return Hit(0, logfile.plain(text.encode(errors="replace")).replace("\n", " "), words=words)
 
@@ -64,12 +65,12 @@ def _settle(
         return verdict
     if status.active:
         return verdict if verdict.cause != UNKNOWN or any("died" in h.marks for h in verdict.evidence) else Conclusion()
-    states = {status.state: _said(f"Slurm: job {status.job_id} {status.state}")}
+    states = {status.state: _outside(f"Slurm: job {status.job_id} {status.state}")}
     # A step's own line tells of memory or a node when the job as a whole only FAILED.
     for record in reversed(records):
         if record.state in (status.state, "OUT_OF_MEMORY", "NODE_FAIL"):
             single = re.fullmatch(r"[\w.-]+", record.nodes)
-            states[record.state] = _said(str(record), **({"node": record.nodes} if single else {}))
+            states[record.state] = _outside(str(record), **({"node": record.nodes} if single else {}))
     for name, kind in known.kinds.items():
         for state in set(kind.states) & set(states):
             if kind.rank == "cause" or verdict.cause is None or verdict.cause == UNKNOWN and not _crashed(verdict):
@@ -82,13 +83,13 @@ def _settle(
         )
     signal = status.exit_code == 128 + _NO_LOG_SIGNAL or any(r.exit_code == f"0:{_NO_LOG_SIGNAL}" for r in records)
     if log is None and (signal or re.match("JobLaunchFailure|RaisedSignal:53", status.reason or "")):
-        return Conclusion("log-dir-unwritable", [states[status.state], _said(f"there is no log at {status.log}")])
-    last = [_said(line) for line in log.last_lines(3)] if log else []
+        return Conclusion("log-dir-unwritable", [states[status.state], _outside(f"there is no log at {status.log}")])
+    last = [_outside(line) for line in log.last_lines(3)] if log else []
     ended = f"the job ended as {status.state}" + (f": {status.reason}" if status.reason else "")
     # Slurm's words for it, before 23.02 and since.
     if last and re.match("JobLaunchFailure|RaisedSignal", status.reason or ""):
         ended = "a signal killed the batch script itself, so it left no last word"
-    return Conclusion(UNKNOWN, [_said(ended), *last, states[status.state]])
+    return Conclusion(UNKNOWN, [_outside(ended), *last, states[status.state]])
 
 
 def _crashed(verdict: Conclusion) -> bool:
@@ -96,7 +97,7 @@ def _crashed(verdict: Conclusion) -> bool:
 
 
 def _pending(status: Status, known: Signatures) -> Diagnosis:
-    reason = _said(status.reason or "").text
+    reason = _outside(status.reason or "").text
     wait = next((wait for wait in known.waits if re.match(wait.reason, reason)), None)
     evidence = [f"squeue: job {status.job_id} PENDING, reason {reason or 'None'}"]
     if wait is None:
@@ -107,16 +108,24 @@ def _pending(status: Status, known: Signatures) -> Diagnosis:
     return Diagnosis(cause=wait.cause, summary=f"pending: {wait.summary}{start}", evidence=evidence, fix=fix)
 
 
+def _overrides(run: Run) -> dict[str, str]:
+    words: list[str] = []
+    with contextlib.suppress(OSError):
+        words += Script(run.script.read_text(errors="replace")).words("JOB_OVERRIDES")
+    words += run.jobs[-1].args if run.jobs else ()
+    return {key.lstrip("+"): value for key, _, value in (word.partition("=") for word in words)}
+
+
 def _subject(status: Status, run: Run | None) -> Subject:
     if run is None:
-        return Subject(words={"stacks": "the run's stacks/ folder"})
+        return Subject()
     # A name finds the run only from where it was submitted.
     near = run.jobs and os.path.realpath(run.jobs[-1].dir) == os.path.realpath(os.curdir)
     return Subject(
         resume="" if status.active else run.name if near else run.address,
-        settings=trainer_settings.of_run(run),
-        words={"stacks": f"{run.address}/stacks/attempt-{status.attempt}"},
-        verl=run.facts.workload == "verl",
+        overrides=_overrides(run),
+        stacks=f"{run.address}/stacks/attempt-{status.attempt}",
+        workload=run.facts.workload,
     )
 
 
@@ -154,7 +163,7 @@ def _open(stack: contextlib.ExitStack, file: str | None) -> Log | None:
 
 
 def _end_of_log(status: Status) -> str | None:
-    """A file that ends as the log of an ended run does. From another host that is fetched once."""
+    """A local file with the end of an ended run's log. From another host, that end is fetched once."""
     if not status.log or not status.host:
         return status.log
     copy = paths.at(*paths.split(f"{status.log}.end-of-{status.job_id}-{status.attempt}"))

@@ -8,6 +8,7 @@ from msgspec import structs
 
 from rlslurm.config.signatures import HOLE, Signatures, anchor, regex
 from rlslurm.diagnosis.logfile import BLOCK, Log
+from rlslurm.runs import step_lines
 
 # What `log` and `die` write, in sbatch_templates/shell/log.sh.
 DIED = re.compile(r"\d\] error: phase (?P<phase>\S+) on (?P<node>[^:]{1,300}): (?P<message>.*)")
@@ -40,11 +41,16 @@ class Hit:
     """Where in the line the best match begins."""
 
 
+def _progress(signatures: Signatures) -> tuple[str, ...]:
+    """The lines that show a training step: every workload's, and those that a signatures file adds."""
+    return *(each.sign for each in step_lines.formats()), *signatures.marks.progress
+
+
 def _rules(signatures: Signatures) -> Iterator[tuple[str, str, str]]:
     for name, kind in signatures.kinds.items():
         for role, lines in (("line", kind.lines), ("hint", kind.hints), ("clears", kind.cleared_by)):
             yield from ((line, role, name) for line in lines)
-    for name, lines in structs.asdict(signatures.marks).items():
+    for name, lines in (structs.asdict(signatures.marks) | {"progress": _progress(signatures)}).items():
         yield from ((line, "mark", name) for line in lines)
 
 
@@ -73,17 +79,17 @@ def _classify(place: int, text: str, rules: list[tuple[str, str, str, str]], sig
 
 def last_steps(log: Log, signatures: Signatures, count: int) -> list[int]:
     """Where the last lines that show progress are."""
-    patterns = {regex(line).encode(): anchor(line).encode() for line in signatures.marks.progress}
+    patterns = {regex(line).encode(): anchor(line).encode() for line in _progress(signatures)}
     if log.end - log.start < 2 * _NEAR_THE_END or log.part(log.end - _NEAR_THE_END, log.end).last(patterns, 1):
         return log.last(patterns, count)
-    # Each pattern costs a pass over the log. Take those that its start has, or else only verl's.
+    # Each pattern costs a pass over the log. Take those that its start has, or else only the most common.
     head = log.part(log.start, log.start + _NEAR_THE_END)
     used = {pattern: needle for pattern, needle in patterns.items() if head.last({pattern: needle}, 1)}
     return log.last(used or dict([next(iter(patterns.items()))]), count)
 
 
 def find(log: Log, signatures: Signatures, steps: list[int]) -> list[Hit]:
-    """The lines that mean something, from shortly before the last step on. The job got over all earlier ones."""
+    """The lines that mean something, from shortly before the last training step on. The job survived the rest."""
     rules = [(anchor(line), line, role, name) for line, role, name in _rules(signatures)]
     sought = (needle for needle, _, role, name in rules if (role, name) != ("mark", "harmless"))
     needles = {needle.encode() for needle in (*_NEEDLES, *sought)}

@@ -1,5 +1,6 @@
 """Find things in a log of any size and any bytes, in bounded memory."""
 
+import codecs
 import contextlib
 import os
 import re
@@ -14,19 +15,24 @@ from pathlib import Path
 
 from rlslurm.config.signatures import regex
 from rlslurm.errors import InputError
+from rlslurm.runner.watch import COLOUR
 
 BLOCK = 1 << 20
 LONGEST_LINE = 8192
 _SCREENED = 32 * BLOCK
 # Of a line that repeats, the first ones name the cause and the last ones tell how it ended.
 _FIRST, _LAST = 30, 10
-_ESCAPE = re.compile(r"\x1b\[[0-9;?]{0,40}[A-Za-z]")
 _CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+# Files that would seem to hold nothing: their first bytes, what they are, and what to do.
+_NOT_TEXT = (
+    ((b"\x1f\x8b\x08", b"\x28\xb5\x2f\xfd", b"\xfd7zX", b"PK\x03\x04"), "compressed", "unpack it, or pipe it to `{}`"),
+    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "UTF-16 text", "iconv -f utf-16 -t utf-8 FILE | {}"),
+)
 
 
 def plain(data: bytes) -> str:
     """Text without colours or control characters. A carriage return ends a line."""
-    text = _ESCAPE.sub("", data.decode(errors="replace")).replace("\r\n", "\n").replace("\r", "\n")
+    text = COLOUR.sub("", data.decode(errors="replace")).replace("\r\n", "\n").replace("\r", "\n")
     return _CONTROL.sub(" ", text)
 
 
@@ -115,7 +121,7 @@ class Log:
 
 
 @contextlib.contextmanager
-def opened(path: str | Path) -> Iterator[Log]:
+def opened(path: str | Path, command: str = "why") -> Iterator[Log]:
     """A log as it is now. A pipe is first copied to a file, since a log is read from its end."""
     with contextlib.ExitStack() as stack:
         stream = stack.enter_context(open(path, "rb"))
@@ -129,7 +135,7 @@ def opened(path: str | Path) -> Iterator[Log]:
             descriptor = stream.fileno()
         else:
             raise InputError(f"{path} is neither a file nor a pipe")
-        magic = os.pread(descriptor, 4, 0)
-        if magic.startswith((b"\x1f\x8b\x08", b"\x28\xb5\x2f\xfd", b"\xfd7zX", b"PK\x03\x04")):
-            raise InputError(f"{path} is compressed", fix="unpack it, or pipe it to `rlslurm why --log -`")
+        for first_bytes, what, fix in _NOT_TEXT:
+            if os.pread(descriptor, 4, 0).startswith(first_bytes):
+                raise InputError(f"{path} is {what}", fix=fix.format(f"rlslurm {command} --log -"))
         yield Log(descriptor, 0, os.fstat(descriptor).st_size)

@@ -7,7 +7,7 @@ from rlslurm.config.signatures import HOLE, FailureKind, Signatures, built_in
 _HEAD = """\
 # Failures
 
-<!-- Generated from rlslurm/config/signatures.toml: python -m rlslurm.diagnosis.manual > docs/failures.md -->
+<!-- Generated from the signatures.toml files: python -m rlslurm.diagnosis.manual > docs/failures.md -->
 
     rlslurm why [RUN]            a run, or any Slurm job id; the default is the latest run
     rlslurm why --log FILE       any verl, Ray or Slurm log; - reads a pipe
@@ -26,7 +26,8 @@ the fix has new values for them. It exits with 1 if it names a cause, 0 if there
 
 ## How the cause is chosen
 
-1. Only the last attempt counts, and in it only what follows the last training step. The job got over the rest.
+1. Only the last attempt counts, and in it only what follows the last training step. The job recovered from
+   earlier errors.
 2. The first line of a known kind wins. Dead actors and cancelled steps are never a cause.
 3. A symptom, such as a collective's timeout, counts only if there is no cause and no earlier uncaught exception.
 4. An ending, such as the time limit, counts only if nothing went wrong before it.
@@ -72,7 +73,7 @@ A line is exact text that may be anywhere in a line of the log. In it `{}` is an
 | `summary`, `fix` | what happened and what to do; a new kind needs both |
 | `lines` | lines that show the kind |
 | `hints` | lines that show it only if no other error follows |
-| `cleared_by` | lines that show that the job got over it |
+| `cleared_by` | lines that show that the job recovered from it |
 | `rank` | `cause` (the default), `symptom` or `ending`, as above |
 | `states` | Slurm's states that mean this kind |
 | `retry` | `no` (the default), `yes`, or `elsewhere` to exclude the node too |
@@ -102,7 +103,7 @@ def render(signatures: Signatures) -> str:
             "",
             f"### {stage}",
             "",
-            "| id | what happened | it is | how | if it happens |",
+            "| id | what happened | what rlslurm does | how | if it happens |",
             "|---|---|---|---|---|",
         ]
         lines += [_row(name, kind) for name, kind in kinds]

@@ -2,6 +2,7 @@
 
 import re
 
+from rlslurm import excerpts
 from rlslurm.diagnosis.hits import Hit
 from rlslurm.diagnosis.logfile import LONGEST_LINE, Log
 
@@ -13,6 +14,7 @@ _ERROR = re.compile(
 )
 # Slurm and Pyxis say only that a task failed. The script's own last word is quoted anyway.
 _RELAYED = re.compile(r"^srun: |^pyxis: |^\[[\d :-]{19}\] |slurmstepd[\w.-]*: error: |error: (?:pyxis|spank): ")
+_TRACEBACK = "Traceback (most recent call last):\n"
 _RAISED_FROM = "The above exception was the direct cause of the following exception:"
 
 
@@ -32,8 +34,8 @@ def of_failed_command(log: Log, hit: Hit) -> list[Hit]:
 
 def of_exception(log: Log, hit: Hit) -> list[Hit]:
     """The first exception of the chain that ends in this one, which libraries wrap in their own vaguer ones."""
-    tracebacks = log.text(hit.place - _REACH, hit.place).split("Traceback (most recent call last):\n")[1:-1]
-    first = ""
+    tracebacks = log.text(hit.place - _REACH, hit.place).split(_TRACEBACK)[1:-1]
+    first: list[str] = []
     while tracebacks and tracebacks[-1].rstrip().endswith(_RAISED_FROM):
-        first = next((line for line in tracebacks.pop().split("\n") if line[:1].strip()), "")
-    return [Hit(hit.place, first, marks={"exception"})] if first else []
+        first = [line for lines in excerpts.exceptions(_TRACEBACK + tracebacks.pop()) for line in lines]
+    return [Hit(hit.place, line, marks={"exception"}) for line in first[:1]]

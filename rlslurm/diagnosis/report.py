@@ -8,11 +8,13 @@ from pathlib import Path
 
 import msgspec
 
+from rlslurm import assets, workloads
 from rlslurm.config.signatures import HOLE, Signatures, built_in
-from rlslurm.diagnosis import advice, logfile, trainer_settings
+from rlslurm.diagnosis import logfile
 from rlslurm.diagnosis.hits import DIED
 from rlslurm.diagnosis.logfile import BLOCK, LONGEST_LINE, Log
 from rlslurm.diagnosis.verdict import UNKNOWN, Conclusion, judge
+from rlslurm.workloads.readback import Incident, Remedy
 
 _ATTEMPT = rb", attempt \d{1,9}, on "
 _WIDTH = 400
@@ -57,12 +59,13 @@ class Subject:
 
     resume: str = ""
     """The word by which `rlslurm resume` finds the run, if it can be resumed."""
-    settings: dict[str, str] = field(default_factory=dict)
-    words: dict[str, str] = field(default_factory=dict)
-    verl: bool = True
+    overrides: dict[str, str] = field(default_factory=dict)
+    stacks: str = "the run's stacks/ folder"
+    workload: str = ""
+    """Empty for a log or a job that is not a run's."""
 
 
-def excerpt(text: str, focus: int = 0) -> str:
+def _excerpt(text: str, focus: int = 0) -> str:
     start = focus - 100 if len(text) > _WIDTH and focus > _WIDTH - 150 else 0
     shown = _SECRET.sub("***", text[start : start + _WIDTH]).strip()
     return ("…" if start else "") + shown + ("…" if len(text.rstrip()) > start + _WIDTH else "")
@@ -88,7 +91,7 @@ def summary(verdict: Conclusion, signatures: Signatures) -> str:
         return "the job failed, and its log does not say why"
     first = verdict.evidence[0].text
     died = DIED.search(first)
-    return excerpt(died["message"] if died else re.sub(r"^\([^()]*pid=[^()]*\) +", "", first))
+    return _excerpt(died["message"] if died else re.sub(r"^\([^()]*pid=[^()]*\) +", "", first))
 
 
 def _died(verdict: Conclusion) -> re.Match[str] | None:
@@ -124,17 +127,28 @@ def _named(node: str, verdict: Conclusion, log: Log) -> str:
     return died["node"] if (died := _died(verdict)) and died["node"] in others else node
 
 
-def _fix(cause: str, case: advice.Case, signatures: Signatures, subject: Subject) -> tuple[str, list[str], str | None]:
+def _remedy(incident: Incident, workload: str) -> Remedy:
+    """Only the run's own trainer takes overrides. Any may know a truer cause, since a plain command can run it."""
+    for name in assets.axis("workloads"):
+        adviser = workloads.adviser(name)
+        if adviser and (found := adviser.advise(incident)) and (found.cause or workload in ("", name)):
+            return found
+    return Remedy()
+
+
+def _fix(
+    cause: str, worked_out: Remedy, words: dict[str, str], signatures: Signatures, subject: Subject
+) -> tuple[str, list[str], str | None]:
+    """The fix in words, the overrides in it, and the command that applies them."""
     if cause == UNKNOWN:
         return "No rule knows this failure. Start from the lines above, and the log before them.", [], None
     kind = signatures.kinds[cause]
-    worked_out = advice.ADVISERS[cause](case) if cause in advice.ADVISERS and subject.verl else None
     # A site that has reworded a fix knows better.
-    if worked_out is None or kind.fix != built_in().kinds[cause].fix:
-        worked_out = advice.Advice(HOLE.sub(lambda hole: case.words.get(hole[1]) or f"the {hole[1]}", kind.fix))
+    if not worked_out.text or kind.fix != built_in().kinds[cause].fix:
+        worked_out = Remedy(HOLE.sub(lambda hole: words.get(hole[1]) or f"the {hole[1]}", kind.fix))
     overrides = [f"{key}={value}" for key, value in worked_out.overrides.items()]
     if subject.resume and _OWN_KEY.search(worked_out.text):
-        worked_out = advice.Advice(f"{worked_out.text} `resume --set KEY=VALUE` changes such a key for this run.")
+        worked_out = Remedy(f"{worked_out.text} `resume --set KEY=VALUE` changes such a key for this run.")
     if subject.resume and (overrides or kind.retry != "no"):
         command = shlex.join(["rlslurm", "resume", subject.resume, *overrides])
         return f"{worked_out.text}\n{command}", overrides, command
@@ -142,24 +156,23 @@ def _fix(cause: str, case: advice.Case, signatures: Signatures, subject: Subject
 
 
 def describe(verdict: Conclusion, log: Log | None, signatures: Signatures, subject: Subject) -> Diagnosis:
-    evidence = list(dict.fromkeys(excerpt(hit.text, hit.focus) for hit in verdict.evidence))
+    evidence = list(dict.fromkeys(_excerpt(hit.text, hit.focus) for hit in verdict.evidence))
     if verdict.cause is None:
         return Diagnosis(summary=summary(verdict, signatures), evidence=evidence)
-    words, settings, context = dict(subject.words), subject.settings, ""
+    words, texts = {"stacks": subject.stacks}, []
     for hit in reversed(verdict.evidence):
         words |= hit.words
     if log and verdict.evidence:
-        first = verdict.evidence[0]
+        at, head_end = verdict.evidence[0].place, log.start + BLOCK
         words["node"] = _named(_node(verdict, log) or "", verdict, log)
-        context = log.text(first.place - 2 * LONGEST_LINE, first.place) + first.text
-        settings = (
-            trainer_settings.of_log(log, first.place) | settings if verdict.cause in advice.ADVISERS else settings
-        )
-    cause = verdict.cause
-    # If the other ranks' shards are there, this one went to some node's own disk.
-    if cause == "checkpoint-world-size" and words.get("size") in advice.saved_sizes(words):
-        cause = "checkpoint-not-shared"
-    fix, overrides, command = _fix(cause, advice.Case(settings, words, context), signatures, subject)
+        texts = [
+            log.text(at - 2 * LONGEST_LINE, at) + verdict.evidence[0].text,
+            log.text(log.start, head_end),
+            log.text(max(at - BLOCK // 8, head_end), at + BLOCK // 8),
+        ]
+    remedy = _remedy(Incident(verdict.cause, subject.overrides, words, *texts), subject.workload)
+    cause = remedy.cause or verdict.cause
+    fix, overrides, command = _fix(cause, remedy, words, signatures, subject)
     died = _died(verdict)
     return Diagnosis(
         cause=cause,
@@ -184,11 +197,10 @@ def earlier(found: list[tuple[int, Log]], signatures: Signatures) -> list[Attemp
 
 
 def of_log(path: str | Path, signatures: Signatures) -> Diagnosis:
-    """Any log, ours or not."""
+    """Explain any log, whether or not one of our scripts wrote it."""
     with logfile.opened(path) as whole:
         found = attempts(whole)
         log = found[-1][1]
-        subject = Subject(words={"stacks": "the run's stacks/ folder"})
-        diagnosis = describe(judge(log, signatures), log, signatures, subject)
+        diagnosis = describe(judge(log, signatures), log, signatures, Subject())
         name = logfile.plain(os.fsencode(path))
         return msgspec.structs.replace(diagnosis, log=name, earlier_attempts=earlier(found[:-1], signatures))

@@ -11,6 +11,7 @@ from rlslurm import workloads
 from rlslurm.experiments.sweeps import Point, Sweep
 from rlslurm.runs import metrics, validation
 from rlslurm.runs.status import Status
+from rlslurm.workloads.readback import Keep
 
 VALIDATION = "validation"
 Last = tuple[int | None, dict[str, float]]
@@ -79,14 +80,14 @@ def _order(score: float | None, reach: float, minimize: bool) -> tuple[float, fl
 
 
 def _reader(name: str, columns: dict[str, str]) -> Callable[[str], str | None]:
-    """Gives a name to each metric that counts towards `name`: a column, a trainer's metric, or a validation set."""
+    """A function that labels each metric that counts towards `name`: a column, a metric or a validation set."""
     if name == VALIDATION and name in columns:
         return validation.set_of
     pattern = re.compile(columns.get(name, re.escape(name)))
     return functools.cache(lambda key: name if pattern.fullmatch(key) or validation.set_of(key) == name else None)
 
 
-def _last(status: Status, readers: dict[str, Callable[[str], str | None]], keep: metrics.Keep) -> dict[str, Last]:
+def _last(status: Status, readers: dict[str, Callable[[str], str | None]], keep: Keep) -> dict[str, Last]:
     found: dict[str, Last] = dict.fromkeys(readers, (None, {}))
     for step, row in metrics.Steps(status.directory).rows(keep) if status.run_dir else ():
         for name, reader in readers.items():
@@ -96,12 +97,12 @@ def _last(status: Status, readers: dict[str, Callable[[str], str | None]], keep:
 
 
 def _after_training(found: list[Last]) -> list[Last]:
-    """Without the scores at step 0, which are the untrained model's."""
+    """Drop the scores at step 0, which are the untrained model's."""
     return [last if last[0] else (None, {}) for last in found]
 
 
 def _parts(found: list[Last]) -> list[str]:
-    """What each run's mean is over: every set, unless no run has them all, and then those that all runs have."""
+    """The sets to average over. These are all sets if some run has them all, or else those that every run has."""
     present = [values for _, values in found if values]
     every = list({name: None for values in present for name in values})
     if any(len(values) == len(every) for values in present):
@@ -110,8 +111,8 @@ def _parts(found: list[Last]) -> list[str]:
 
 
 def rank(sweep: Sweep, states: list[Status]) -> Ranking:
-    """By the sweep's metric; without one, by validation if any run has validated after training, else by reward."""
-    columns = workloads.metrics(sweep.workload).COLUMNS
+    """Rank by the sweep's metric. The default is validation if any run has validated after training, or else reward."""
+    columns = workloads.metrics(sweep.workload).columns()
     choices = [sweep.metric] if sweep.metric else [name for name in (VALIDATION, "reward") if name in columns]
     readers = {VALIDATION: validation.set_of} | {name: _reader(name, columns) for name in choices}
     names = set(columns)

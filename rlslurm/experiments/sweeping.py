@@ -9,21 +9,19 @@ from pathlib import Path
 import msgspec
 
 from rlslurm import access, api, checks
-from rlslurm.checks import resumption
 from rlslurm.config import overrides, secrets
 from rlslurm.config.settings import Request, resolve
 from rlslurm.errors import InputError
 from rlslurm.experiments import grid, sweeps
 from rlslurm.experiments.sweeps import Point, Sweep
 from rlslurm.remote import account
-from rlslurm.runs import claims, continuity, launch, places, resuming
+from rlslurm.runs import claims, launch, places, resuming
 from rlslurm.runs import status as statuses
 from rlslurm.runs.directory import Run
 from rlslurm.runs.launch import RunToSubmit, Tell
 from rlslurm.runs.status import Status
 from rlslurm.runs.submission import Submitted
 from rlslurm.script.plan import Plan, make_plan
-from rlslurm.storage import checkpoints
 
 _ERRORS_SHOWN = 3
 
@@ -228,14 +226,10 @@ def resume(
             except InputError as error:
                 tell(error.problem)
                 continue
-            for note in continuity.check(status, order.launch):
+            outlook, found = api.check_resumption(status, order, checked=checked)
+            for note in outlook.notes:
                 tell(f"run {status.run}: {note}")
-            checkpoints.refuse_if_needed(
-                status.directory, continuity.displaced(status.directory, order.launch), Path.cwd()
-            )
-            if checked:
-                found = resumption.check(status.directory.path, order.launch)
-                checks.gate([finding for finding in found if finding.level != "note"], tell)
+            checks.gate([finding for finding in found if finding.level != "note"], tell)
             wanted.append((point, order))
     if active:
         tell(f"{len(active)} run(s) are still queued or running, and stay as they are")

@@ -6,15 +6,15 @@ import json
 import os
 from collections.abc import Sequence
 
+from rlslurm import workloads
 from rlslurm.errors import InputError
 from rlslurm.runs import snapshot
 from rlslurm.runs.directory import Run
 from rlslurm.script.read import Script
 
 _VARIABLES = {"JOB_MODEL": "model", "JOB_DATA": "data.source", "JOB_COMMAND": "command"}
-_VARIABLES |= {"IMAGE_REFERENCE": "image", "JOB_PIP": "code.pip"}
-_VARIABLES |= {"JOB_CODE": "code"}
-_LISTS = {"JOB_OVERRIDES": "", "JOB_ENV": "env.", "IMAGE_ARGS": "", "VERL_REWARD_SETTINGS": "reward."}
+_VARIABLES |= {"IMAGE_REFERENCE": "image", "JOB_PIP": "code.pip", "JOB_CODE": "code"}
+_LISTS = {"JOB_OVERRIDES": "", "JOB_ENV": "env.", "IMAGE_ARGS": ""}
 
 
 def _pairs(words: Sequence[str], prefix: str = "") -> dict[str, str]:
@@ -54,25 +54,28 @@ def _files(run: Run) -> dict[str, str]:
 
 
 def settings(run: Run) -> dict[str, str]:
-    """As of its latest job. The site and job files may have changed since, so they are not read."""
+    """The settings of the run's latest job. The site and job files may have changed since, so they are not read."""
     facts, script = run.facts, Script("")
     found = {"site": facts.site, "job": facts.job}
     if facts.nodes and facts.devices:
         found |= {"nodes": str(facts.nodes), "node.devices": str(facts.devices // facts.nodes)}
     with contextlib.suppress(OSError, InputError):
         script = Script(run.script.read_text(errors="replace"))
+        if nodes := script.option("nodes"):
+            found.setdefault("nodes", nodes)
         found |= _pairs(script.header(run.name).request.set)
+    lists = _LISTS | workloads.metrics(facts.workload).COMPARED
     for name, words in script.settings.items():
         if name in _VARIABLES and any(words):
             found[_VARIABLES[name]] = " ".join(words)
         elif name == "JOB_DATA_RECIPE":
             found |= _data("".join(words))
-        elif name in _LISTS:
-            found |= _pairs(words, _LISTS[name])
+        elif name in lists:
+            found |= _pairs(words, lists[name])
     return found | _code(run) | _files(run) | _pairs(run.jobs[-1].args if run.jobs else ())
 
 
 def differences(runs: Sequence[dict[str, str]]) -> dict[str, list[str | None]]:
-    """Each setting that is not the same in all, with its value in each. Those with no settings have no say."""
+    """Each setting in which the runs differ, with its value in each. A bare log has no settings, and is ignored."""
     keys = {key: None for run in runs for key in run}
     return {key: [run.get(key) for run in runs] for key in keys if len({run.get(key) for run in runs if run}) > 1}

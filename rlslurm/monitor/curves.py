@@ -9,30 +9,11 @@ from pathlib import Path
 
 from rlslurm.errors import InputError, nearest
 from rlslurm.monitor.points import Points
-from rlslurm.runs import validation
-from rlslurm.runs.metrics import Keep, Row
+from rlslurm.runs import step_lines, validation
+from rlslurm.workloads.readback import Keep, Row
 
-# A heading, then what verl, SkyRL, RLinf and plain programs call it. The first pattern that a run has wins.
-HEADLINES = {
-    "reward": ("critic/score/mean", "rollout/avg_reward", "reward/avg_raw_reward", "env/success_once", "reward"),
-    "validation": (
-        "val-core/.*/mean@.*",
-        "val/test_score/.*",
-        "eval/all/avg_score",
-        "eval/success_once",
-    ),
-    "KL": (
-        "actor/kl_loss",
-        "actor/reward_kl_penalty",
-        "critic/kl",
-        "actor/ppo_kl",
-        "policy/policy_kl",
-        "train/actor/approx_kl",
-    ),
-    "loss": ("train/total_loss:sum", "loss"),
-    "length": ("response_length/mean", "generate/avg_num_tokens", "env/episode_len"),
-    "seconds": ("timing_s/step", "timing/step", "time/step_seconds", "time/step"),
-}
+HEADLINES = {name: step_lines.names(name) for name in ("reward", "validation", "KL", "loss", "length", "seconds")}
+"""The metrics that are shown by default. Under each heading, the first pattern that a run has is used."""
 _HEADLINE = re.compile("|".join(pattern for patterns in HEADLINES.values() for pattern in patterns))
 is_headline = functools.lru_cache(4096)(_HEADLINE.fullmatch)
 
@@ -43,12 +24,12 @@ class MetricSource:
 
     name: str
     rows: Callable[[Keep], Iterable[tuple[int, Row]]]
-    """Reads its steps, in order."""
+    """Reads its training steps, in order."""
     settings: dict[str, str] = field(default_factory=dict)
     damaged: set[int] = field(default_factory=set)
-    """Filled by reading: the steps with a line that could not be read."""
+    """The steps with a line that could not be read. It is filled while `rows` is read."""
     folder: Path | None = None
-    """A run's directory."""
+    """The directory, if this is a run."""
 
 
 @dataclass(frozen=True)
@@ -56,13 +37,13 @@ class Curve:
     heading: str
     key: str
     points: list[Points]
-    """For each source."""
+    """The metric's values in each source."""
 
     @property
     def title(self) -> str:
         if self.heading == self.key:
             return self.key
-        return f"{self.heading}: {self.key.removeprefix(f'val-core/{validation.set_of(self.key)}/')}"
+        return f"{self.heading}: {validation.without_set(self.key)}"
 
 
 def validation_heading(name: str) -> str:
@@ -85,7 +66,7 @@ def _fits(key: str, pattern: str) -> bool:
 
 
 def matcher(patterns: Sequence[str]) -> Keep:
-    """Wants the keys that fit any of these shell patterns; with none, every key."""
+    """A filter for the keys that fit any of these shell patterns. With no pattern, it takes every key."""
     return functools.lru_cache(4096)(lambda key: not patterns or any(_fits(key, pattern) for pattern in patterns))
 
 

@@ -8,7 +8,8 @@ from collections.abc import Iterable, Iterator, Sequence
 import msgspec
 
 from rlslurm.monitor.curves import MetricSource
-from rlslurm.runs.metrics import Keep, every
+from rlslurm.runs.step_lines import every
+from rlslurm.workloads.readback import Keep
 
 
 def _objects(sources: Sequence[MetricSource], keep: Keep, named: bool) -> Iterator[dict[str, float | str]]:
@@ -19,7 +20,7 @@ def _objects(sources: Sequence[MetricSource], keep: Keep, named: bool) -> Iterat
 
 
 def _text(text: str) -> str:
-    """Without the stray surrogates of a file name that is not UTF-8."""
+    """The text without the stray surrogates of a file name that is not UTF-8."""
     return text.encode(errors="replace").decode()
 
 

@@ -2,8 +2,8 @@
 
 import re
 from collections import deque
-from dataclasses import dataclass, field
 
+from rlslurm import workloads
 from rlslurm.diagnosis.logfile import plain
 from rlslurm.errors import InputError
 from rlslurm.monitor import curves
@@ -22,11 +22,9 @@ _NOISE = re.compile(
     | ^(?:\[?\d{4}-\d\d-\d\d\ [\d:,.]+\]?\s+)?(?:INFO|SUCC|DEBUG)\b | \ NCCL\ INFO\b
     | ^\[\d{4}-[-\d\ :,]+\]\[[\w.]+\]\[INFO\]
     | \d%\|[^|]*\|\ *\d | \[\d+:\d\d[:\d]*[,<][^]]*(?:/s|s/it)\]\s*$
-    | ^ray\ init\ kwargs: | ^\[Gloo\]\ Rank | ^Using\ blocking\ ray\.get\ inside | ^DeprecationWarning:
+    | ^\[Gloo\]\ Rank | ^Using\ blocking\ ray\.get\ inside | ^DeprecationWarning:
     | Failed\ to\ determine\ local\ IP\ via | hostname\ of\ the\ client\ socket\ cannot
     | to\ the\ metrics\ exporter\ agent
-    | ^\ ['"].*(?:\bnp\.\w+\(|'val-(?:core|aux)/) | ^step:\d+\ -\ fully_async/
-    | ^\[FullyAsyncTrainer\]\ sample\ collected
     """,
     re.VERBOSE,
 )
@@ -34,8 +32,6 @@ _GRAVE = re.compile(r"Error\b|Exception\b|Traceback|\bFailed to (?!determine loc
 _PYTHON_WARNING = re.compile(r"\S+:\d+: (\w*Warning): (.*)")
 _HARMLESS_WARNING = re.compile(r"(?:Future|Deprecation)Warning|engine is not available|is deprecated")
 _WARNING = re.compile(r"\W{0,2}(?:WARNING|Warning)\b")
-# pprint chooses the quotes by what fits on a line.
-_DUMP = re.compile(r"""\{'actor_rollout_ref':|\(?['"](?:Initial|Final) validation metrics""")
 
 
 def start_of(run: Run, attempt: int) -> Event:
@@ -53,13 +49,14 @@ def require_node(run: Run, node: str, attempt: Event | None) -> None:
         raise InputError(f"this log of run {run.name} has no node {node!r}", f"its nodes are {', '.join(nodes)}")
 
 
-@dataclass
 class _Quiet:
-    """Knows the noise of several lines, which other workers' lines may interrupt."""
+    """Drops noise. It has state because some noise takes several lines, which other workers' lines may interrupt."""
 
-    indented: dict[str, int] = field(default_factory=dict)
-    """For each worker, how many more indented lines belong to noise."""
-    warned: set[str] = field(default_factory=set)
+    def __init__(self) -> None:
+        self.noise = re.compile("|".join(line for each in workloads.all_metrics() for line in each.NOISE))
+        self.dump = re.compile("|".join(line for each in workloads.all_metrics() for line in each.DUMPS))
+        self.indented: dict[str, int] = {}  # For each worker, how many more indented lines belong to noise.
+        self.warned: set[str] = set()
 
     def _is_new(self, warning: str) -> bool:
         if (shape := re.sub(r"\d+", "", warning)[:200]) in self.warned:
@@ -68,14 +65,18 @@ class _Quiet:
             self.warned.add(shape)
         return True
 
+    def _is_noise(self, text: str) -> bool:
+        return bool(_NOISE.search(text) or self.noise.search(text) or _WARNING.match(text) and not self._is_new(text))
+
     def __call__(self, worker: str, text: str) -> str | None:
         if (left := self.indented.pop(worker, 0)) and text.startswith(" ") and not text.startswith('  File "'):
             self.indented[worker] = left - 1
             return None
-        if "step:" in text and (found := step_lines.parse_line(text, curves.is_headline)) and found[1]:
-            step, row = found
-            return f"step {step}: " + ", ".join(f"{name} {row[k]:.4g}" for k, name in curves.headlines(row).items())
-        if _DUMP.match(text):
+        first = step_lines.opening(text) if "step:" in text else None
+        if first and (row := first.read(first.text, curves.is_headline)):
+            shown = (f"{name} {row[key]:.4g}" for key, name in curves.headlines(row).items())
+            return f"step {first.step}: {', '.join(shown)}"
+        if self.dump.match(text):
             self.indented[worker] = 100_000
             return None
         text = _REPEATED.sub("", text)
@@ -85,7 +86,7 @@ class _Quiet:
             return message if not _HARMLESS_WARNING.search(message) and self._is_new(message) else None
         if _GRAVE.search(text):
             return text
-        return None if _NOISE.search(text) or _WARNING.match(text) and not self._is_new(text) else text
+        return None if self._is_noise(text) else text
 
 
 class LogFilter:
@@ -147,7 +148,7 @@ class LogFilter:
         return text
 
     def finish(self) -> bytes:
-        """The rest, at the log's end."""
+        """The lines that are still held back when the log ends."""
         line, self.pending = self.pending, b""
         if not (text := self._line(line) if line else b"") or self.backlog <= 0:
             return self._release() + text

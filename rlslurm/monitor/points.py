@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 
-from rlslurm.runs.metrics import Row
+from rlslurm.workloads.readback import Row
 
 
 class Points:

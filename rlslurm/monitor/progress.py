@@ -13,6 +13,7 @@ from rlslurm.monitor import curves
 from rlslurm.runs import metrics, timeline, validation
 from rlslurm.runs.directory import Run
 from rlslurm.runs.status import Status
+from rlslurm.workloads.readback import Row
 
 _RECENT_STEPS = 20
 _REWARD = "|".join(curves.HEADLINES["reward"])
@@ -28,22 +29,22 @@ class Progress(msgspec.Struct, frozen=True):
 
 
 def eta_seconds(status: Status, run: Run) -> int | None:
-    """By the clock over this attempt's last steps, which takes in the validation and saving between them."""
+    """The time to the last step, at the pace of this attempt's recent steps. That includes validation and saves."""
     if status.state != "RUNNING" or status.phase != "train" or not status.total_steps:
         return None
-    # The fully asynchronous trainer logs a step on several lines.
+    # A trainer may log one step on several lines.
     lines = itertools.groupby(timeline.steps(run, status.attempt, last_first=True), key=lambda step: step.number)
     if not (steps := [next(same) for _, same in itertools.islice(lines, _RECENT_STEPS + 1)]):
         return None
-    (began, first, _), (logged, last, took) = steps[-1], steps[0]
-    if not (pace := (logged - began) / (last - first) if last > first else took) or pace < 0:
+    (began, first, _), (logged, last, _) = steps[-1], steps[0]
+    if not (pace := (logged - began) / (last - first) if last > first else steps[0].took) or pace < 0:
         return None
     seconds = pace * (status.total_steps - last) - min(max(time.time() - logged, 0), pace)
     return round(max(seconds, 0)) if seconds < _TEN_YEARS else None
 
 
 def device_hours(status: Status, run: Run) -> float | None:
-    """Held by all attempts, whether or not they trained."""
+    """The device-hours that all attempts have held, whether or not they trained."""
     seconds = sum(spent for name, spent in timeline.breakdown(run, status.active).items() if name != "queue")
     return round(seconds * run.facts.devices / 3600, 4) if run.facts.devices else None
 
@@ -57,7 +58,7 @@ class _Seen(msgspec.Struct):
     rewards: dict[int, float] = {}
     validated: tuple[int | None, validation.Scores] = (None, {})
 
-    def add(self, rows: Iterable[tuple[int, metrics.Row]]) -> None:
+    def add(self, rows: Iterable[tuple[int, Row]]) -> None:
         for step, row in rows:
             self.step = step
             if (reward := metrics.pick(row, _REWARD)) is not None and math.isfinite(reward):
@@ -108,7 +109,7 @@ class Reader:
 
 
 def of(status: Status) -> Progress:
-    """For a status that was just taken. It leaves out the rewards, for which every step must be read."""
+    """The progress for a fresh status. It leaves out the rewards, for which every step would have to be read."""
     if not status.run_dir:
         return Progress(status)
     return Progress(status, {}, eta_seconds(status, status.directory), device_hours(status, status.directory))

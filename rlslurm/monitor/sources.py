@@ -9,7 +9,7 @@ from rlslurm.errors import InputError
 from rlslurm.experiments import ranking, sweeps
 from rlslurm.monitor import compare, log_index
 from rlslurm.monitor.curves import MetricSource
-from rlslurm.runs import metrics
+from rlslurm.runs import metrics, step_lines
 from rlslurm.runs import status as statuses
 from rlslurm.runs.status import Status
 
@@ -27,7 +27,7 @@ def _best_first(name: str) -> list[Status]:
 
 
 def of_runs(names: Sequence[str]) -> tuple[list[MetricSource], str | None]:
-    """By default the latest run. If one sweep is all that is named, its name comes too."""
+    """The sources for these names, or for the latest run; and the sweep's name, if one sweep is all that was named."""
     found: list[Status] = []
     for name in names:
         found += _best_first(name) if sweeps.exists(name) else [statuses.last_known(name)]
@@ -47,7 +47,7 @@ def is_large(file: str) -> bool:
 @contextlib.contextmanager
 def of_log(file: str) -> Iterator[MetricSource]:
     with log_index.indexed("/dev/stdin" if file == "-" else file) as index:
-        if next(index.rows(metrics.every), None) is None:
+        if next(index.rows(step_lines.every), None) is None:
             raise InputError(
                 f"there are no metrics in {'the pipe' if file == '-' else file}",
                 "looked for verl's console lines (step:1 - name:0.5), JSON Lines with a step, and SkyRL's and RLinf's",

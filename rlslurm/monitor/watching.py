@@ -1,4 +1,4 @@
-"""Keep an eye on runs until they end, with few questions to the scheduler."""
+"""Follow runs until they end, with few questions to the scheduler."""
 
 import contextlib
 import time
@@ -46,13 +46,13 @@ class Watched:
                 cause = last.cause if last and same else explain.one_line(run)
                 self.runs.append(msgspec.structs.replace(run, cause=cause))
 
-    def _turns(self) -> int:
+    def _starts_and_exits(self) -> int:
         directories = (run.directory for run in self.runs if run.run_dir)
         return sum(event.event in ("start", "exit") for run in directories for event in run.events)
 
     def ticks(self) -> Iterator[list[progress.Progress]]:
-        """The runs again and again, until none is active. Their directories are read each time."""
-        reader, asked, pause, turns = progress.Reader(), time.monotonic(), ASK_SECONDS, self._turns()
+        """Yield the runs at intervals, until none is active. Their directories are read each time."""
+        reader, asked, pause, count = progress.Reader(), time.monotonic(), ASK_SECONDS, self._starts_and_exits()
         if any(run.state == "COMPLETING" for run in self.runs):
             pause = TICK_SECONDS
         while self.runs:
@@ -61,8 +61,8 @@ class Watched:
                 return
             time.sleep(TICK_SECONDS)
             # When an attempt starts or ends, the state is about to change.
-            if (now := self._turns()) != turns:
-                pause, turns = TICK_SECONDS, now
+            if (now := self._starts_and_exits()) != count:
+                pause, count = TICK_SECONDS, now
             if time.monotonic() - asked >= pause:
                 with contextlib.suppress(SchedulerError):  # A busy controller says nothing about the job.
                     self._ask()

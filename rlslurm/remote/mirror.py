@@ -7,15 +7,12 @@ import os
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
+from rlslurm import assets, workloads
 from rlslurm.remote import paths, transport
+from rlslurm.runner.trainer import TRACKER
 
 LINKS = ".rlslurm"
-COPIED = ("*.json", "events.jsonl", "job.sbatch", "latest_*.txt", "jobs/*.json", "metrics/*", "metrics.log")
-# Of these only the names matter, so the mirror has them as empty files.
-LISTED: tuple[str, ...] = ("global_step_*/*", "global_step_*/*/*", "global_step_*/actor/huggingface/*.safetensors")
-LISTED += ("global_step_*/actor/*/*", "global_step_*/actor/*/huggingface/*.safetensors")
-LISTED += ("global_step_*/actor/model/huggingface/adapter/*.safetensors",)
-LISTED += ("*/checkpoints/global_step_*/actor/dcp_checkpoint/.metadata",)
+COPIED = ("*.json", "events.jsonl", "job.sbatch", TRACKER, "jobs/*.json", "metrics/*")
 # These only grow, so just their new end is fetched, with enough of the old to show that it is still the same file.
 _GROWING, OVERLAP = (".jsonl", ".log", ".out"), 4096
 
@@ -72,10 +69,12 @@ def _lines(items: Iterable[object]) -> str:
 def refresh(host: str, runs: Collection[Path], homes: Collection[Path] = (), listed: bool = True) -> None:
     """In one round trip, update these runs, and find those that were submitted from these directories."""
     paths.make_root()
-    names = LISTED if listed else ()
-    have = {file: file.stat() for run in runs for file in _files(run, COPIED)}
+    # Which workload a run has is not known until it has been fetched.
+    copied = [*COPIED, *(name for workload in workloads.all_metrics() for name in workload.FILES)]
+    names = [name for workload in assets.axis("workloads") if listed for name in workloads.checkpoints(workload).LISTED]
+    have = {file: file.stat() for run in runs for file in _files(run, copied)}
     known = (f"{stat.st_size} {int(stat.st_mtime)} {offset(file)} {file}" for file, stat in have.items())
-    answer = transport.fields(host, transport.program("refresh"), *map(_lines, (COPIED, names, homes, runs, known)))
+    answer = transport.fields(host, transport.program("refresh"), *map(_lines, (copied, names, homes, runs, known)))
     gone, again = set(have).union(*(_files(run, names) for run in runs)), False
     for kind, name, first, start, data in zip(*[iter(answer)] * 5, strict=True):
         path = paths.at(host, name)

@@ -15,11 +15,12 @@ TRACKER = "latest_checkpointed_iteration.txt"
 # The W&B client prints this whatever the trainer.
 WANDB_LINK = r"View run .*?at:? (?P<wandb_url>https?://[!-~]{1,300})"
 # verl's console lines, which any program can print: "step:3 - reward:0.5".
-# Its fully asynchronous rollouter inherits the line "Total training steps", where that counts rows times epochs.
+STEP_LINE = r"(?<![\w/])step:(?P<step>\d{1,12}) - "
+# verl's fully asynchronous rollouter inherits the line "Total training steps", where that counts rows times epochs.
 # Its own total is in weight versions, as its step lines and checkpoints are.
 STEP_LINES = "|".join(
     (
-        r"\bstep:(?P<step>\d{1,12}) - ",
+        STEP_LINE,
         r"(?:^(?!.*\(FullyAsync).*Total training steps|Rollouter] required_samples .* total_train_steps): "
         r"(?P<total_steps>\d{1,12})",
         r"Rollouter] (?:Total rollout steps: (?P<total_samples>\d{1,12})|(?P<sampled_all>Streaming process completed))",

@@ -18,7 +18,7 @@ from rlslurm.runner import retry
 from rlslurm.runner import trainer as trainers
 from rlslurm.runner.job import Failure, Job, exit_status, log
 
-COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+COLOUR = re.compile(r"\x1b\[[0-9;?]{0,40}[A-Za-z]")
 _CRASH = re.compile(r"^Traceback \(most recent call|: No module named |: command not found$")
 _NAN_WARNING = "nan-gradients: the gradient norm was not finite three steps running"
 

@@ -11,6 +11,7 @@ from typing import TypeVar
 
 import msgspec
 
+from rlslurm import workloads
 from rlslurm.errors import InputError
 from rlslurm.remote import paths
 from rlslurm.schedulers.base import SubmittedJob
@@ -226,8 +227,8 @@ class Run:
         """Oldest attempt first; within one, the console's lines before the exact JSON Lines."""
         attempts = sorted({event.attempt for event in self.events})
         files = (self.path / "metrics" / f"attempt-{n}.{suffix}" for n in attempts for suffix in ("log", "jsonl"))
-        # RLinf appends to its one file in every attempt.
-        return list(filter(_is_readable, (*files, self.path / "metrics.log")))
+        shared = (self.path / name for workload in workloads.all_metrics() for name in workload.FILES)
+        return list(filter(_is_readable, (*files, *shared)))
 
     def note_deletion(self, path: Path, by: str) -> None:
         message = f"{by}, by {user_name(os.getuid())}"

@@ -1,9 +1,10 @@
-"""A run's one line of history: which of the steps that it trained still lead to its latest weights."""
+"""Which of the steps that a run has trained still lead to its latest weights, and which it has abandoned."""
 
 import math
 import re
 from pathlib import Path
 
+from rlslurm import workloads
 from rlslurm.runs.directory import Event, Run
 
 _ATTEMPT = re.compile(r"attempt-(\d+)\.")
@@ -22,10 +23,10 @@ def _first_logged(run: Run, attempt: int) -> float:
 def _restarts(run: Run) -> list[tuple[Event, float]]:
     """Each event at which training began, and the last of the earlier steps that it built on."""
     found: list[tuple[Event, float]] = []
+    unrecorded = workloads.checkpoints(run.facts.workload).UNRECORDED_START
     for event in run.events:
         found += [(event, step) for step in (event.from_step, event.back_to) if step is not None]
-        # A script of format 1 may have recorded the last checkpoint's step, and started from an earlier one.
-        if event.event == "start" and any("resume_mode=resume_path" in word for word in event.args):
+        if event.event == "start" and unrecorded and any(unrecorded in word for word in event.args):
             found.append((event, _first_logged(run, event.attempt)))
     return found
 
@@ -47,7 +48,7 @@ def metric_files(run: Run) -> dict[Path, float]:
 
 
 def _shared_file_end(run: Run) -> float:
-    """RLinf has one file for all attempts. It counts as far as the latest attempt that trained has come."""
+    """A file that all attempts append to counts up to the last step of the latest attempt that trained."""
     began = [(event.attempt, event.from_step) for event in run.events if event.from_step is not None]
     if len(began) < 2:
         return math.inf

@@ -1,4 +1,4 @@
-"""A run's metrics, one row per step of its line of history."""
+"""A run's metrics: one row for each training step that leads to its latest weights."""
 
 import itertools
 import os
@@ -11,11 +11,8 @@ from typing import BinaryIO
 
 from rlslurm.runs import history, step_lines
 from rlslurm.runs.directory import Run
-from rlslurm.runs.step_lines import Keep as Keep
-from rlslurm.runs.step_lines import Row as Row
-from rlslurm.runs.step_lines import Rows as Rows
-from rlslurm.runs.step_lines import every as every
-from rlslurm.runs.step_lines import merge as merge
+from rlslurm.runs.step_lines import Rows, decoded, every, merge
+from rlslurm.workloads.readback import Keep, Row
 
 TAIL_BYTES = 64 * 1024
 # `last_with` serves lists of runs, so it reads no more of a file than some thousands of steps.
@@ -28,8 +25,8 @@ def pick(row: dict[str, float], pattern: str) -> float | None:
     return next((value for key, value in row.items() if re.fullmatch(pattern, key)), None)
 
 
-def _decoded(data: bytes) -> list[str]:
-    return data.decode(errors="replace").split("\n")
+def _lines(data: bytes) -> list[str]:
+    return decoded(data).split("\n")
 
 
 def _records(stream: BinaryIO) -> Iterator[tuple[int, int, int]]:
@@ -40,9 +37,9 @@ def _records(stream: BinaryIO) -> Iterator[tuple[int, int, int]]:
         nonlocal position
         for line in stream:
             position += len(line)
-            yield line.decode(errors="replace")
+            yield decoded(line)
 
-    ends = ((step, position) for step, _ in step_lines.parse(lines(), step_lines.nothing))
+    ends = ((first.step, position) for first, _ in step_lines.scan(lines()))
     for step, found in itertools.groupby(ends, key=lambda pair: pair[0]):
         end = max(end for _, end in found)
         yield step, start, end
@@ -66,7 +63,7 @@ class Steps:
         return array("q", itertools.chain.from_iterable(places))
 
     def rows(self, keep: Keep = every) -> Iterator[tuple[int, Row]]:
-        """In the order of their steps."""
+        """Each training step with its metrics, in order."""
         files, numbers, streams = list(self.files), iter(self._places), dict[int, BinaryIO]()
         try:
             places = zip(numbers, numbers, numbers, numbers, strict=True)
@@ -78,7 +75,7 @@ class Steps:
                             streams.pop(next(iter(streams))).close()
                         streams[number] = files[number].open("rb")
                     streams[number].seek(start)
-                    texts.append(_decoded(streams[number].read(end - start)))
+                    texts.append(_lines(streams[number].read(end - start)))
                 if (row := merge(*texts, keep=keep).get(step)) is not None:
                     yield step, row
         finally:
@@ -93,7 +90,7 @@ def _end(stream: BinaryIO, last: float) -> int:
 
 
 def _before(stream: BinaryIO, end: int, size: int) -> bytes:
-    """The whole lines among so many bytes."""
+    """The whole lines in the `size` bytes before `end`."""
     stream.seek(start := max(end - size, 0))
     data = stream.read(end - start)
     return data.partition(b"\n")[2] if start else data
@@ -101,9 +98,9 @@ def _before(stream: BinaryIO, end: int, size: int) -> bytes:
 
 def _tail(file: Path, last: float, keep: Keep) -> Rows:
     with file.open("rb") as stream:
-        rows = merge(_decoded(_before(stream, stream.seek(0, os.SEEK_END), TAIL_BYTES)), keep=keep)
+        rows = merge(_lines(_before(stream, stream.seek(0, os.SEEK_END), TAIL_BYTES)), keep=keep)
         if rows and min(rows) > last:  # The file ends with many abandoned steps.
-            rows = merge(_decoded(_before(stream, _end(stream, last), TAIL_BYTES)), keep=keep)
+            rows = merge(_lines(_before(stream, _end(stream, last), TAIL_BYTES)), keep=keep)
     return {step: row for step, row in rows.items() if step <= last}
 
 
@@ -125,7 +122,7 @@ def _marked(stream: BinaryIO, signs: Iterable[bytes]) -> Iterator[bytes]:
         stream.seek(start := max(end - TAIL_BYTES, 0))
         data = stream.read(end - start + 100)  # A sign may lie across the end.
         if (at := max(data.rfind(sign) for sign in signs)) >= 0:
-            # RLinf's table goes on for some lines.
+            # A step that is printed as a table goes on for some lines.
             stream.seek(start + at)
             stream.readlines(_TABLE_BYTES)
             yield _before(stream, stream.tell(), stream.tell() - start + TAIL_BYTES)
@@ -139,7 +136,7 @@ def last_with(run: Run, signs: tuple[bytes, ...], keep: Keep) -> tuple[int | Non
             break
         with file.open("rb") as stream:
             for text in _marked(stream, signs):
-                if found := {n: row for n, row in merge(_decoded(text), keep=keep).items() if row and n <= last}:
+                if found := {n: row for n, row in merge(_lines(text), keep=keep).items() if row and n <= last}:
                     rows[max(found)] = found[max(found)] | rows.get(max(found), {})
                     break
     return max(rows.items(), key=lambda item: item[0], default=(None, {}))

@@ -1,13 +1,15 @@
-"""The order that takes a run up again: its own script, or that script rendered anew."""
+"""The job that resumes a run: its own script, or that script rendered again."""
 
 import dataclasses
 from pathlib import Path
 
 import msgspec
 
+from rlslurm import workloads
 from rlslurm.config import overrides
 from rlslurm.errors import InputError
 from rlslurm.remote import paths
+from rlslurm.runner import trainer
 from rlslurm.runs import privacy
 from rlslurm.runs.directory import Run
 from rlslurm.runs.launch import RunToSubmit, as_before, time_options
@@ -16,12 +18,9 @@ from rlslurm.schedulers.base import JobToSubmit
 from rlslurm.script.plan import Plan, make_plan
 from rlslurm.script.read import Script
 from rlslurm.script.render import render
-from rlslurm.workloads.verl.checkpoints import MODE, PATH
 
 # run.json is written once, and the snapshot is taken once.
 _FIXED = ("workload", "scheduler", "nodes", "devices")
-_STARTING_POINT = (MODE, PATH, "runner.resume_dir")
-_DATA = {"data.train_files", "data.val_files"}
 
 
 def _key(word: str) -> str:
@@ -46,7 +45,8 @@ def plan_of(launch: JobToSubmit, assignments: tuple[str, ...] = ()) -> Plan:
 def from_step(status: Status, step: int) -> tuple[str, ...]:
     """The overrides that take a run back to one of its checkpoints, or with 0 to the start."""
     run = status.directory
-    if run.facts.workload not in ("verl", "rlinf"):
+    saved = workloads.checkpoints(run.facts.workload)
+    if not saved.START_KEYS:
         raise InputError(
             f"run {run.name} is a {run.facts.workload} run, whose checkpoints are its own program's affair"
         )
@@ -55,16 +55,12 @@ def from_step(status: Status, step: int) -> tuple[str, ...]:
             f"run {run.name} has no whole checkpoint at step {step}",
             fix=f"--step with one of {', '.join(map(str, (0, *status.checkpoints)))}",
         )
-    if run.facts.workload == "rlinf":
-        folder = next(run.path.glob(f"*/checkpoints/global_step_{step}"), None) if step else None
-        return (f"++{overrides.of('runner.resume_dir', paths.split(folder)[1] if folder else 'null')}",)
-    if not step:
-        return (f"{MODE}=disable",)
-    return f"{MODE}=resume_path", str(overrides.of(PATH, paths.split(run.path / f"global_step_{step}")[1]))
+    folder = dict(saved.step_folders(run.path))[step] if step else None
+    return saved.going_back(paths.split(folder)[1] if folder else None)
 
 
 def with_new_data(order: RunToSubmit) -> RunToSubmit:
-    """The same order, to read the data's source again in place of the data that the run has had."""
+    """The same job, but it reads the data's source again in place of the data that the run has had."""
     launch = dataclasses.replace(order.launch, env=order.launch.env | {"RUN_NEW_DATA": "1"})
     return dataclasses.replace(order, launch=launch)
 
@@ -81,9 +77,11 @@ def resumption(
     if status.active:
         raise InputError(f"run {status.run} is still {status.state}", fix=status.how_to_stop)
     launch = as_before(status.directory)
-    # Where an earlier job was told to start has no say once it has started there and the run has a checkpoint.
+    workload = status.directory.facts.workload
+    start_keys = workloads.checkpoints(workload).START_KEYS
+    # An earlier job's starting point stops counting once that job has started there and the run has a checkpoint.
     settled = status.checkpoints and _has_started_training(status.directory)
-    still_going_back = not settled and any(_key(word) in _STARTING_POINT for word in launch.args)
+    still_going_back = not settled and any(_key(word) in start_keys for word in launch.args)
     is_done = status.total_steps and status.total_steps <= max(status.checkpoints, default=0)
     if is_done and not words and not still_going_back:
         raise InputError(
@@ -92,10 +90,12 @@ def resumption(
         )
     options = time_options(time_limit) or launch.options
     added = overrides.typed(words)
-    dropped = {*added, *(_STARTING_POINT if settled or MODE in added else ())}
+    dropped = {*added, *(start_keys if settled or added.keys() & start_keys[:1] else ())}
     args = (*(word for word in launch.args if _key(word) not in dropped), *map(str, added.values()))
     order = RunToSubmit(dataclasses.replace(launch, args=args, options=options), status.directory.facts)
-    return with_new_data(order) if new_data or _DATA & added.keys() else order
+    return (
+        with_new_data(order) if new_data or (added and added.keys() & trainer.class_of(workload).data_keys) else order
+    )
 
 
 def _code(text: str) -> list[str]:
@@ -104,7 +104,7 @@ def _code(text: str) -> list[str]:
 
 
 def rendered_again(order: RunToSubmit, assignments: tuple[str, ...]) -> RunToSubmit:
-    """The same order, with a script from the site and the job as they are now, and these `--set`s."""
+    """The same job, with a script from the site and the job as they are now, and these `--set`s."""
     launch = order.launch
     if is_interactive(launch):
         raise InputError("an interactive run cannot be rendered again", fix="a new run")

@@ -1,117 +1,138 @@
-"""The lines in which trainers print a step's metrics."""
+"""Find the training steps in a log, in any workload's format or as JSON Lines, and read their metrics."""
 
 import contextlib
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from functools import cache
+from typing import Any, NamedTuple
 
 import msgspec
 
-Row = dict[str, float]
+from rlslurm import workloads
+from rlslurm.runner.watch import COLOUR
+from rlslurm.workloads.readback import CONSOLE, VALUE, Keep, Row, StepFormat
+
 Rows = dict[int, Row]
-Keep = Callable[[str], object]
-"""Whether a metric is wanted, by its name."""
-_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
-_STEP = re.compile(r"(?<![\w/])step:(\d{1,12}) - ")
-# How nearly every line in a run's metrics begins.
-_PLAIN_START = re.compile(r'\{"step": ?(\d{1,12}),|\d+\.\d step:(\d{1,12}) - ')
-_NUMBER = r"(?:np\.\w+\(|tensor\()?(-?(?:nan|inf|\d+\.?\d*(?:[eE][-+]?\d+)?))"
-_VALUE = re.compile(_NUMBER + r"(?:[\s,)]|$)")
-# SkyRL: its GRPO client and its trainer print a dictionary, the trainer on the lines below; hello prints key=value.
-_DICT_STEP = re.compile(r"\b(?:Train step|Step) (\d{1,12}):\s*(?=\{|$)")
-_DICT_ITEM = re.compile(rf"'([^']{{1,300}})': '?{_NUMBER}[',)}}]")
-_HELLO_STEP = re.compile(r"(?:^| ) step (\d{1,12})/\d+ (?=\w+=)")
-_TABLE_STEP = re.compile(r"│ Global Step: +(\d{1,12})/")
-_TABLE_HEADING = re.compile(r"├─+ ([^─]+) ─")
-# What RLinf's table takes off the names under each heading.
-_TABLE_PREFIXES = {"Time": "time", "Environment": "env", "Rollout": "rollout", "Evaluation": "eval"}
-_TABLE_PREFIXES |= {"Replay Buffer": "replay_buffer", "Training": "train"}
+# Nearly every line of JSON begins like this, and need not be decoded for its step.
+_JSON_START = re.compile(r'\{"step": ?(\d{1,12}),')
+
+
+class Opening(NamedTuple):
+    """The line on which a step's metrics begin."""
+
+    step: int
+    text: str
+    """What follows the step's number; for JSON, the whole line."""
+    format: StepFormat | None = None
+    """None for JSON."""
+
+    def is_last(self, text: str) -> bool:
+        return not (self.format and self.format.end) or bool(re.search(self.format.end, text))
+
+    def holds(self, line: str) -> bool:
+        """Whether a later line that opens no step of its own belongs to this one."""
+        return self.format is not None and self.format.body in line
+
+    def read(self, text: str, keep: Keep) -> Row | None:
+        """None if this was no step after all, or its JSON is broken."""
+        if self.format is None:
+            return _json_row(text, keep)
+        return None if self.format.end and not text.strip() else self.format.read(text, keep)
 
 
 def every(key: str) -> bool:
     return True
 
 
-def nothing(key: str) -> bool:
-    return False
+def decoded(data: bytes) -> str:
+    return data.decode("utf-8-sig", errors="replace")
 
 
-def _values(items: Iterable[str], separator: str, keep: Keep) -> Row:
-    # The name of a validation set may hold the separator.
-    pairs = [item.rpartition(separator) if item[:4] == "val-" else item.partition(separator) for item in items]
-    return {key: float(value[1]) for key, _, text in pairs if keep(key) and (value := _VALUE.match(text))}
+@cache
+def formats() -> dict[StepFormat, re.Pattern[str]]:
+    """Every workload's formats, the most common one first, each with its compiled `start`."""
+    own = (each for workload in workloads.all_metrics() for each in workload.FORMATS)
+    return {each: re.compile(each.start) for each in (CONSOLE, *own)}
+
+
+@cache
+def names(heading: str) -> tuple[str, ...]:
+    """Every workload's patterns for the metric under a heading. A bare name such as "reward" is the last resort."""
+    found = {name: None for workload in workloads.all_metrics() for name in workload.NAMES.get(heading, ())}
+    return tuple(sorted(found, key=lambda name: name == heading))
 
 
 def _number(value: object) -> float | None:
     if isinstance(value, str):
-        return float(match[1]) if (match := _VALUE.fullmatch(value.strip())) else None
+        return float(match[1]) if (match := VALUE.fullmatch(value.strip())) else None
     if isinstance(value, bool) or not isinstance(value, int | float):
         return None
     return value if abs(value) < 2**63 else float(value)
 
 
-def _json(text: str) -> Any:
+_BROKEN = ValueError, KeyError, AttributeError, TypeError, OverflowError, RecursionError
+
+
+def _json(line: str) -> Any:
+    text = line.rstrip().removesuffix(",")
     try:
         return msgspec.json.decode(text)
     except ValueError:
         return json.loads(text)  # It is slower, and takes NaN and Infinity.
 
 
-def _items(text: str, keep: Keep) -> Row:
-    return {key: float(value) for key, value in _DICT_ITEM.findall(text) if key != "step" and keep(key)}
-
-
-def parse_line(line: str, keep: Keep = every) -> tuple[int, Row] | None:
-    """A step and its metrics, from a line of verl's or SkyRL's console or of a JSON Lines file."""
-    if keep is nothing and (step := _PLAIN_START.match(line)):
-        return int(step[1] or step[2]), {}
-    if (line := line.lstrip("\ufeff")).lstrip().startswith('{"'):
-        with contextlib.suppress(ValueError, KeyError, AttributeError, TypeError, OverflowError, RecursionError):
-            row = _json(line.rstrip().removesuffix(","))
-            items = row.get("data", row).items()
-            values = [(key, value if type(value) is float else _number(value)) for key, value in items if keep(key)]
-            if 0 <= (number := int(row["step"])) < 10**12:
-                return number, {key: value for key, value in values if value is not None and key != "step"}
-        return None
-    if step := _STEP.search(line := _COLOUR.sub("", line)):
-        return int(step[1]), _values(line[step.end() :].split(" - "), ":", keep)
-    if (step := _DICT_STEP.search(line)) and line[step.end() :]:
-        return int(step[1]), _items(line[step.end() :], keep)
-    if step := _HELLO_STEP.search(line):
-        return int(step[1]), _values(line[step.end() :].split(), "=", keep)
+def _json_row(line: str, keep: Keep) -> Row | None:
+    with contextlib.suppress(*_BROKEN):
+        row = _json(line)
+        items = row.get("data", row).items()
+        values = [(key, value if type(value) is float else _number(value)) for key, value in items if keep(key)]
+        return {key: value for key, value in values if value is not None and key != "step"}
     return None
 
 
-def parse(lines: Iterable[str], keep: Keep = every) -> Iterator[tuple[int, Row]]:
-    """Steps with some of their metrics, from any log: single lines, SkyRL's dictionaries and RLinf's Metric Table."""
-    table, prefix, dictionary = None, None, None
+def opening(line: str) -> Opening | None:
+    if start := _JSON_START.match(line):
+        return Opening(int(start[1]), line)
+    if line.lstrip().startswith('{"'):
+        with contextlib.suppress(*_BROKEN):
+            if 0 <= (step := int(_json(line)["step"])) < 10**12:
+                return Opening(step, line)
+        return None
+    line = COLOUR.sub("", line)
+    for each, pattern in formats().items():
+        if start := pattern.search(line):
+            return Opening(int(start[1]), line[start.end() :], each)
+    return None
+
+
+def scan(lines: Iterable[str]) -> Iterator[tuple[Opening, str]]:
+    """For each line that is part of a step, as soon as it is read: the step's opening, and the line's text."""
+    unfinished = None
     for line in lines:
-        if found := parse_line(line, keep):
-            yield found
-            continue
-        line = _COLOUR.sub("", line)
-        if start := _DICT_STEP.search(line):
-            dictionary = int(start[1])
-        elif dictionary is not None and "': " in line:
-            yield dictionary, _items(line, keep)
-            dictionary = None if line.rstrip().endswith("}") else dictionary
-        elif start := _TABLE_STEP.search(line):
-            table, prefix = int(start[1]), None
-            yield table, {}
-        elif table is None or "╰" in line or "╭" in line:
-            table = dictionary = None
-        elif heading := _TABLE_HEADING.search(line):
-            prefix = _TABLE_PREFIXES.get(heading[1].partition("/")[0])
-        elif prefix:
-            # RLinf cuts a long cell short with "…", and such a value is left out.
-            yield table, _values((f"{prefix}/{cell}" for cell in line.split("│")[1:-1]), "=", keep)
+        if found := opening(line):
+            yield found, found.text
+            # A step on one line may interrupt another trainer's table.
+            unfinished = unfinished if found.is_last(found.text) else found
+        elif unfinished and unfinished.holds(text := COLOUR.sub("", line)):
+            yield unfinished, text
+            unfinished = None if unfinished.is_last(text) else unfinished
+        else:
+            unfinished = None
+
+
+def _gathered(lines: Iterable[str]) -> Iterable[tuple[Opening, list[str]]]:
+    found: dict[int, tuple[Opening, list[str]]] = {}
+    for first, text in scan(lines):
+        found.setdefault(id(first), (first, []))[1].append(text)  # Two openings may be equal.
+    return found.values()
 
 
 def merge(*logs: Iterable[str], keep: Keep = every) -> Rows:
-    """Per step and key the last value wins: a resumed run logs its first step again, with validation alone."""
+    """For each step and key the last value wins: a resumed run logs its first step again, with validation alone."""
     rows: Rows = {}
     for lines in logs:
-        for step, values in parse(lines, keep):
-            rows.setdefault(step, {}).update(values)
+        for first, texts in _gathered(lines):
+            if (row := first.read("\n".join(texts), keep)) is not None:
+                rows.setdefault(first.step, {}).update(row)
     return dict(sorted(rows.items()))

@@ -3,25 +3,29 @@
 import itertools
 import math
 import os
-import re
 import time
 from collections import Counter
 from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
-from rlslurm.runs import history
+from rlslurm.runs import history, metrics, step_lines
 from rlslurm.runs.directory import Run
 
 ORDER = ("queue", "image", "data", "model", "ray", "trainer start", "training", "lost to restarts", "other")
-_TOOK = re.compile(rb"(?:timing_s/step:(?:np\.\w+\()?|time/step_seconds': )(\d{1,12}(?:\.\d+)?(?:e-\d+)?)")
 _BLOCK, _LONGEST_LINE = 1 << 16, 1 << 20
 
 
-class Step(NamedTuple):
+class LoggedStep(NamedTuple):
     logged: float
     number: int
-    took: float | None
-    """The seconds that the trainer says it took."""
+    line: bytes
+
+    @property
+    def took(self) -> float | None:
+        """The seconds that the trainer says it took."""
+        row = step_lines.merge([step_lines.decoded(self.line)]).get(self.number, {})
+        seconds = metrics.pick(row, "|".join(step_lines.names("seconds")))
+        return seconds if seconds is not None and 0 <= seconds < 1e12 else None
 
 
 def _backwards(stream: BinaryIO) -> Iterator[bytes]:
@@ -33,13 +37,12 @@ def _backwards(stream: BinaryIO) -> Iterator[bytes]:
     yield rest
 
 
-def steps(run: Run, attempt: int, last_first: bool = False) -> Iterator[Step]:
-    """An attempt's steps. Only those that are asked for are read, however long the run."""
+def steps(run: Run, attempt: int, last_first: bool = False) -> Iterator[LoggedStep]:
+    """An attempt's training steps. Only those that are asked for are read, however long the run."""
     if file := run.step_log(attempt):
         with file.open("rb") as stream:
             for match in filter(None, map(history.STAMPED.match, _backwards(stream) if last_first else stream)):
-                took = _TOOK.search(match.string)
-                yield Step(float(match[1]), int(match[2]), float(took[1]) if took else None)
+                yield LoggedStep(float(match[1]), int(match[2]), match.string)
 
 
 def _training(run: Run, attempt: int, begin: float, end: float, kept: float) -> Counter[str]:

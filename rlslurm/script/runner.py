@@ -113,7 +113,7 @@ class Runner:
         plugins = [name for part in self.parts() for name in part.facts.get("plugins", [])]
         for name in (*plugins, *trainer.class_of(self.workload).plugins):
             found |= parts.plugin(name)
-        found["faults"] = "\n".join(signatures.watched(signatures.built_in()))
+        found["faults"] = "\n".join(signatures.watched(signatures.built_in(self.workload)))
         return {path: text.strip() for path, text in (found | self.more_files).items()}
 
     def text(self) -> str:

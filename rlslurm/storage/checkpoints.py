@@ -10,10 +10,7 @@ from rlslurm import workloads
 from rlslurm.errors import InputError
 from rlslurm.runs.directory import Run, user_name
 from rlslurm.storage import disk, needs
-from rlslurm.workloads.verl import checkpoints as verl_checkpoints
 
-# verl's, and RLinf's.
-_FOLDERS = ("global_step_*", "[!.]*/checkpoints/global_step_*")
 _DELETING = ".deleting-"
 
 
@@ -22,7 +19,7 @@ class Checkpoint:
     step: int
     path: Path
     kept: str
-    """Why it stays, if it does."""
+    """The reason to keep it, or an empty text if it can go."""
 
 
 def _is_a_namesake(match: re.Match[str], run: Run) -> bool:
@@ -38,7 +35,8 @@ def _readers(run: Run, project: Path, merged: bool = False) -> dict[int | None, 
     With `merged`, a step's model in merged/ counts as that step.
     """
     unless = "" if merged else "(?!/merged/)"
-    pattern = re.compile(rf"/{re.escape(run.path.name)}(?![\w.+@-]){unless}(?:\S*?/global_step_(\d+))?")
+    folder = re.escape(workloads.checkpoints(run.facts.workload).name(""))
+    pattern = re.compile(rf"/{re.escape(run.path.name)}(?![\w.+@-]){unless}(?:\S*?/{folder}(\d+))?")
     readers: dict[int | None, str] = {}
     for need in needs.survey(project, [run.path.parent]).active:
         own = need.run is not None and os.path.samefile(need.run.path, run.path)
@@ -48,20 +46,21 @@ def _readers(run: Run, project: Path, merged: bool = False) -> dict[int | None, 
 
 
 def refuse_if_needed(run: Run, steps: list[int], project: Path) -> None:
-    """Before these checkpoints, and the models that were merged from them, are set aside."""
+    """Refuse to set checkpoints aside while a queued job needs one, or a model that was merged from one."""
     readers = _readers(run, project, merged=True) if steps and not run.host else {}
     if step := next((step for step in steps if step in readers), None):
-        problem = f"job {readers[step]} needs global_step_{step}, which going back would set aside"
+        name = workloads.checkpoints(run.facts.workload).name(step)
+        problem = f"job {readers[step]} needs {name}, which going back would set aside"
         raise InputError(problem, fix="wait until that job has ended, or cancel it")
 
 
-def _inside(run: Run, start: str = "") -> list[Path]:
-    """The checkpoints' folders, less those that a link leads to from outside the run."""
-    found = (path for pattern in _FOLDERS for path in run.path.glob(pattern.replace("global", f"{start}global")))
-    return [path for path in found if path.parent.resolve().is_relative_to(run.path.resolve())]
+def _inside(run: Run, prefix: str = "") -> list[tuple[int, Path]]:
+    """Each checkpoint's step and folder, but for those outside the run that a link leads to."""
+    found = workloads.checkpoints(run.facts.workload).step_folders(run.path, prefix)
+    return [(step, path) for step, path in found if path.parent.resolve().is_relative_to(run.path.resolve())]
 
 
-def _anothers(path: Path) -> str:
+def _other_owner(path: Path) -> str:
     """Another user's queue cannot be seen, so any job of theirs may be about to read their checkpoint."""
     with contextlib.suppress(FileNotFoundError):  # The trainer has just deleted it.
         if (uid := path.lstat().st_uid) != os.getuid():
@@ -76,16 +75,15 @@ def plan(run: Run, keep: int, every: int | None, project: Path) -> list[Checkpoi
             f"run {run.name} is on {run.host}, and `cache` works only on this host's files",
             fix=f"on {run.host}, install rlslurm and run `rlslurm cache thin` there",
         )
-    named = ((path.name.rpartition("_")[2], path) for path in _inside(run))
-    folders = sorted((int(step), path) for step, path in named if step.isdecimal())
-    whole = workloads.checkpoints(run.facts.workload).checkpoints(run.path)
+    saved, folders = workloads.checkpoints(run.facts.workload), _inside(run)
+    whole = saved.checkpoints(run.path)
     last: list[int] = []
     for step in reversed(whole):
-        if len(last) < keep and verl_checkpoints.is_readable(run.path / f"global_step_{step}"):
+        if len(last) < keep and all(saved.is_readable(path) for number, path in folders if number == step):
             last.append(step)
     if not last:
         raise InputError(f"run {run.name} has no whole checkpoint, so none is deleted")
-    readers, found = _readers(run, project), verl_checkpoints.found_before(run.path)
+    readers, found = _readers(run, project), saved.found_before(run.path)
 
     def kept(step: int) -> str:
         if step <= found:
@@ -98,14 +96,14 @@ def plan(run: Run, keep: int, every: int | None, project: Path) -> list[Checkpoi
             return f"job {job} needs it"
         return "--every" if every and step % every == 0 and step in whole else ""
 
-    left = _inside(run, _DELETING)  # By an interrupted `delete`.
-    return [Checkpoint(0, path, _anothers(path)) for path in left] + [
-        Checkpoint(step, path, kept(step) or _anothers(path)) for step, path in folders
+    left = _inside(run, _DELETING)  # An interrupted `delete` leaves these.
+    return [Checkpoint(0, path, _other_owner(path)) for _, path in left] + [
+        Checkpoint(step, path, kept(step) or _other_owner(path)) for step, path in folders
     ]
 
 
 def delete(checkpoint: Checkpoint, run: Run) -> None:
-    """It is renamed first, so that half of it never passes for a whole one."""
+    """The folder is renamed first, so that half of it never passes for a whole one."""
     path = checkpoint.path
     run.note_deletion(path, "rlslurm cache thin")
     disk.remove(path.rename(path.with_name(_DELETING + path.name.removeprefix(_DELETING))))

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
+from functools import cache
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from rlslurm import assets
+from rlslurm.workloads import readback
 
 if TYPE_CHECKING:
     from rlslurm.workloads import base
+
+T = TypeVar("T")
 
 
 def _own(workload: str, module: str) -> Any:
     """None if the workload lacks the module. A run made by a later release may also name an unknown workload."""
     return import_module(f"{__name__}.{workload}.{module}") if assets.workload_has(workload, module) else None
-
-
-def _own_or_default(workload: str, module: str) -> Any:
-    return _own(workload, module) or _own("ray", module)
 
 
 def planning(workload: str) -> base.Planning:
@@ -40,9 +40,28 @@ def evaluating(workload: str) -> base.Evaluating | None:
     return cast("base.Evaluating | None", _own(workload, "evaluate"))
 
 
-def checkpoints(workload: str) -> base.Checkpoints:
-    return cast("base.Checkpoints", _own_or_default(workload, "checkpoints"))
+def _over_defaults(defaults: T, module: object) -> T:
+    vars(defaults).update(
+        {name: getattr(module, name) for name in dir(defaults) if name[0] != "_" and hasattr(module, name)}
+    )
+    return defaults
 
 
-def metrics(workload: str) -> base.Metrics:
-    return cast("base.Metrics", _own_or_default(workload, "metrics"))
+@cache
+def checkpoints(workload: str) -> readback.Checkpoints:
+    return _over_defaults(readback.Checkpoints(), _own(workload, "checkpoints"))
+
+
+@cache
+def metrics(workload: str) -> readback.Metrics:
+    return _over_defaults(readback.Metrics(), _own(workload, "metrics") or _own("ray", "metrics"))
+
+
+@cache
+def all_metrics() -> list[readback.Metrics]:
+    """Every workload's. A bare log, and a run of a plain command, may be any trainer's."""
+    return [metrics(workload) for workload in assets.axis("workloads")]
+
+
+def adviser(workload: str) -> readback.Adviser | None:
+    return cast("readback.Adviser | None", _own(workload, "advice"))

@@ -1,4 +1,4 @@
-"""The interface of each module in a workload's folder."""
+"""The interfaces of the modules that a workload needs before the queue. readback.py has those for afterwards."""
 
 from __future__ import annotations
 
@@ -134,17 +134,3 @@ class Evaluating(Protocol):
 
     def scorers(self, script: Script) -> Collection[str] | None:
         """As in Work."""
-
-
-class Checkpoints(Protocol):
-    """The module `checkpoints`."""
-
-    def checkpoints(self, run_dir: Path) -> list[int]:
-        """The steps that have a whole checkpoint, in order."""
-
-
-class Metrics(Protocol):
-    """The module `metrics`."""
-
-    COLUMNS: dict[str, str]
-    """The metrics that `status` shows, "reward" first: a heading, and a pattern for the trainer's name."""

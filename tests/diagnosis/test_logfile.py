@@ -81,10 +81,12 @@ def test_a_log_can_be_piped():
         (["--log", "."], "Is a directory"),
         (["--log", "/dev/zero"], "neither a file nor a pipe"),
         (["--log", "job.log.gz"], "is compressed"),
+        (["--log", "wide.log"], "iconv -f utf-16 -t utf-8 FILE | rlslurm why --log -"),
         (["run", "--log", "job.log.gz"], "not both"),
         (["job.log.gz"], "rlslurm why --log job.log.gz"),
     ],
 )
 def test_bad_input_is_refused(args, complaint):
     Path("job.log.gz").write_bytes(gzip.compress(OOM.encode()))
+    Path("wide.log").write_text(OOM, "utf-16")
     assert complaint in cli("why", *args, status=2).stderr

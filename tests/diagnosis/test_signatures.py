@@ -1,20 +1,17 @@
 """The signatures know the real wordings, can be extended, and agree with the script's patterns and the manual."""
 
 import csv
-import json
-import os
 import re
-import subprocess
-import sys
 
 import pytest
 
-from rlslurm.assets import TEMPLATES
 from rlslurm.config import signatures
-from rlslurm.config.signatures import built_in, retry_patterns
+from rlslurm.config.signatures import built_in
 from rlslurm.diagnosis import manual
-from rlslurm.workloads import rlinf, skyrl
-from rlslurm.workloads.base import STEP_LINES
+from rlslurm.runner import trainer
+from rlslurm.runner.job import Job
+from rlslurm.runner.watch import COLOUR, Watcher
+from rlslurm.script.runner import Runner
 from tests.diagnosis.logs import OOM, TIMEOUT, of_lines, step, why
 from tests.diagnosis.wordings import WORDINGS
 from tests.support import ROOT, cli, shared, write
@@ -28,31 +25,34 @@ retry = "elsewhere"
 """
 EVICTED = "LustreError: 167-0: This client was evicted by OST0004; in progress operations will fail"
 STEPS = [
-    (STEP_LINES, "(TaskRunner pid=1) step:{} - critic/score/mean:0.3"),
-    (rlinf.PROGRESS, "│ Global Step: {:4d}/1000 │ Progress: ░░░░ │  0.1% │"),
-    (skyrl.PROGRESS, "2026-01-01 10:00:00,123 INFO Train step {}: {{'rollout/avg_reward': 0.25}}"),
-    (skyrl.PROGRESS, "      step {}/400 tokens=16 loss=3.5"),
+    ("verl", "(TaskRunner pid=1) step:{} - critic/score/mean:0.3"),
+    ("rlinf", "│ Global Step: {:4d}/1000 │ Progress: ░░░░ │  0.1% │"),
+    ("skyrl", "2026-01-01 10:00:00,123 INFO Train step {}: {{'rollout/avg_reward': 0.25}}"),
+    ("skyrl", "      step {}/400 tokens=16 loss=3.5"),
 ]
 
 
-def retry_verdicts(*lines, site_file=None, progress=STEP_LINES):
-    """What the script's watch.py tells the batch script as a trainer prints these lines. A step clears a verdict."""
-    write("output", "\n".join(lines) + "\n")
-    watch = [sys.executable, TEMPLATES / "programs/watch.py", "n1", "steps", progress]
-    argv = ["sh", "-c", '"$@" 3>&1 >/dev/null', "sh", *watch, json.dumps(retry_patterns(site_file)), "cat", "output"]
-    said = subprocess.check_output(argv, text=True, env=os.environ | {"RLSLURM_STEP": "."})
-    return re.findall(r"^@rlslurm n1 fault (\w*)", said, re.MULTILINE)
+def retry_verdicts(*lines, site_file=None, workload="verl"):
+    """The faults that a job's Watcher reports as its trainer prints these lines. A training step clears a fault."""
+    write("faults", Runner(workload, "slurm", "none", "cpu").files()["faults"])
+    site_faults = signatures.watched_by_site(site_file) if site_file else []
+    job = Job({"STEP_DIR": ["."], "RUN_DIR": ["."], "SITE_FAULTS": site_faults})
+    reports = []
+    watcher = Watcher(job, trainer.class_of(workload).progress, lambda *report: reports.append(report))
+    for line in lines:
+        watcher.read(line)
+    return [text.partition(" ")[0] for kind, text in reports if kind == "fault"]
 
 
 def retry_verdict(line, site_file=None):
     return next(iter(retry_verdicts(line, site_file=site_file)), None)
 
 
-@pytest.mark.parametrize(("progress", "line"), STEPS)
-def test_a_step_of_any_trainer_shows_that_an_earlier_fault_has_passed(progress, line):
+@pytest.mark.parametrize(("workload", "line"), STEPS)
+def test_a_step_of_any_trainer_shows_that_an_earlier_fault_has_passed(workload, line):
     steps = [line.format(number) for number in range(1, 301)]
-    assert retry_verdicts(TIMEOUT, *steps, OOM, progress=progress) == ["yes", "", "never"]
-    assert retry_verdicts(*steps, TIMEOUT, OOM, progress=progress) == ["yes"]
+    assert retry_verdicts(TIMEOUT, *steps, OOM, workload=workload) == ["transient", "", "none"]
+    assert retry_verdicts(*steps, TIMEOUT, OOM, workload=workload) == ["transient"]
     assert of_lines(OOM, *steps, "OSError: [Errno 28] No space left on device")["cause"] == "disk-full"
     assert of_lines(OOM, *steps)["cause"] is None
 
@@ -98,15 +98,14 @@ def test_the_script_retries_only_what_the_table_says():
     for cause, lines in WORDINGS.items():
         kind = built_in().kinds[cause]
         verdicts = set(retry_verdicts(*(text for line in lines for text in (line, step(1))))) - {""}
-        assert verdicts <= {kind.retry.replace("no", "never")}, cause
+        assert verdicts <= {{"no": "none", "yes": "transient", "elsewhere": "node"}[kind.retry]}, cause
         assert not kind.watch or verdicts, cause
-    assert {retry_verdict(line) for line in WORDINGS["gpu-fault"]} == {"elsewhere"}
-    assert max(map(len, retry_patterns().values())) < 400
+    assert {retry_verdict(line) for line in WORDINGS["gpu-fault"]} == {"node"}
 
 
 def test_nothing_in_a_real_healthy_log_decides_a_retry():
     for log in shared("samples/verl").glob("*.log"):
-        assert not retry_verdicts(log.read_text())
+        assert not retry_verdicts(*COLOUR.sub("", log.read_text()).split("\n"))
 
 
 @pytest.mark.parametrize("place", ["signatures.toml", "../user/rlslurm/signatures.toml"])
@@ -123,20 +122,20 @@ def test_a_site_adds_a_kind_and_its_retry():
     write("site_configs/mine.toml", 'signatures = "more.toml"')
     write("job.log", EVICTED)
     assert why("--log", "job.log", "--site", "mine")["cause"] == "lustre-evicted"
-    assert retry_verdict(EVICTED, file) == "elsewhere"
+    assert retry_verdict(EVICTED, file) == "node"
 
 
 def test_a_known_kind_gains_lines_and_takes_a_fix():
     file = write("signatures.toml", '[kinds.gpu-oom]\nlines = ["XPU is full"]\nfix = "Ask for an H200."')
     for line in ("XPU is full", OOM):
         found = of_lines(line)
-        assert (found["cause"], found["fix"], retry_verdict(line, file)) == ("gpu-oom", "Ask for an H200.", "never")
+        assert (found["cause"], found["fix"], retry_verdict(line, file)) == ("gpu-oom", "Ask for an H200.", "none")
 
 
 def test_a_site_turns_a_retry_on_or_off():
     file = write("more.toml", '[kinds.compile-cache-race]\nretry = "yes"\n[kinds.nccl-timeout]\nretry = "no"')
-    assert retry_verdict(WORDINGS["compile-cache-race"][0], file) == "yes"
-    assert retry_verdict(WORDINGS["nccl-timeout"][0], file) == "never"
+    assert retry_verdict(WORDINGS["compile-cache-race"][0], file) == "transient"
+    assert retry_verdict(WORDINGS["nccl-timeout"][0], file) == "none"
 
 
 def test_a_site_calls_a_line_harmless():

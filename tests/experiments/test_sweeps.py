@@ -2,6 +2,7 @@
 
 import json
 import re
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -166,6 +167,19 @@ def logged(jobs, *texts):
         event = {"time": 1, "attempt": 1, "job_id": job["job_id"], "event": "exit", "status": 0}
         write(Path(job["run_dir"], "events.jsonl"), json.dumps(event))
         write(Path(job["run_dir"], "metrics/attempt-1.log"), text)
+
+
+def test_a_sweep_does_not_go_back_while_a_job_waits_for_one_of_its_checkpoints(scene):
+    jobs = answer("sweep", "--site", "sunk", "grpo-qwen3-8b", "--seeds", "1,2", "--no-check", "--set", "storage.root=.")
+    logged(jobs, "", "")
+    saved = Path(jobs[1]["run_dir"], "global_step_4")
+    zipfile.ZipFile(write(saved / "data.pt", ""), "w").close()
+    write(saved / "actor/weights", "")
+    write(scene.run("90") / "job.sbatch", f"trainer.resume_from_path={saved}")
+    scene.queue(("90", "PENDING", "Priority", "1:00"))
+    before = submitted(scene)
+    error = cli("resume", "sweep1", "trainer.resume_mode=disable", "--no-check", status=2).stderr
+    assert "job 90 needs global_step_4" in error and submitted(scene) == before
 
 
 def test_runs_are_ranked_by_their_last_value_and_settings_by_their_mean_over_seeds(scene):

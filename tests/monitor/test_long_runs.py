@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from rlslurm.cli import main
-from rlslurm.runs import metrics
+from rlslurm.runs import metrics, step_lines
 from rlslurm.runs.directory import Run
 from tests.cluster.doubles.rlinf_trainer import table
 from tests.support import cli, write
@@ -33,7 +33,7 @@ def test_steps_in_any_order_and_form_are_merged_as_if_all_were_read_at_once(scen
     texts = ["".join(form(step=step, key=key, value=value) for form, step, key, value in each) for each in attempts]
     for number, text in enumerate(texts, 1):
         (run / f"metrics/attempt-{number}.log").write_text(text)
-    expected = metrics.merge(*(text.splitlines() for text in texts))
+    expected = step_lines.merge(*(text.splitlines() for text in texts))
     assert list(metrics.Steps(Run(run)).rows()) == list(expected.items())
 
 

@@ -17,7 +17,7 @@ from rlslurm.cli import plots
 from rlslurm.monitor import log_index
 from rlslurm.monitor.curves import Curve
 from rlslurm.monitor.points import Points
-from rlslurm.runs import metrics
+from rlslurm.runs import step_lines
 from tests.cluster.doubles.rlinf_trainer import table
 from tests.support import cli, shared, write
 
@@ -43,7 +43,7 @@ def saved(data, name="log"):
 @pytest.mark.parametrize("name", [*(f"verl/{name}" for name in VERL), *(f"verl-gpu/{name}.log" for name in PUBLIC)])
 def test_real_logs_give_every_metric_and_plot(name):
     file = shared(f"samples/{name}")
-    expected = metrics.merge(file.read_text().splitlines())
+    expected = step_lines.merge(file.read_text().splitlines())
     assert rows("--log", file) == [
         {"step": step} | {key: None if math.isnan(value) else value for key, value in row.items()}
         for step, row in expected.items()
@@ -116,7 +116,7 @@ def test_the_quick_scan_finds_what_reading_each_line_does_across_its_blocks(tmp_
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(log_index, "LONGEST_RECORD", 80)
         with log_index.indexed(str(file)) as index:
-            assert dict(index.rows(metrics.every)) == metrics.merge(text.splitlines())
+            assert dict(index.rows(step_lines.every)) == step_lines.merge(text.splitlines())
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
-from rlslurm.runs import metrics
+from rlslurm.runs import metrics, step_lines
 from rlslurm.runs.directory import Run
 from tests.cluster.doubles.rlinf_trainer import table
 from tests.diagnosis.test_logfile import DRIVES_A_TERMINAL
@@ -16,7 +16,7 @@ from tests.support import cli, shared, write
 
 
 def read(*files):
-    return metrics.merge(*(shared(f"samples/{file}").read_text(errors="replace").splitlines() for file in files))
+    return step_lines.merge(*(shared(f"samples/{file}").read_text(errors="replace").splitlines() for file in files))
 
 
 def success(step, total=1000):
@@ -56,7 +56,7 @@ def test_a_resumed_runs_validation_does_not_erase_the_step_that_it_repeats():
 
 def test_wrapped_numbers_are_read_and_other_text_is_not():
     lines = ["(TaskRunnerV1 pid=7) step:3 - a:np.float64(0.5) - b:tensor(-1e-05, device='cuda:0') - c:text - d:1x"]
-    assert metrics.merge([*lines, '{"step": 4, "data": {"a"', '{"data": {}}']) == {3: {"a": 0.5, "b": -1e-05}}
+    assert step_lines.merge([*lines, '{"step": 4, "data": {"a"', '{"data": {}}']) == {3: {"a": 0.5, "b": -1e-05}}
 
 
 def test_rlinfs_table_gives_the_names_that_rlinf_logs_elsewhere():
@@ -69,7 +69,7 @@ def test_rlinfs_table_gives_the_names_that_rlinf_logs_elsewhere():
         "Training/Critic": {"critic/value_loss": "0.0080"},
         "Training/Other": {"loss": "tensor(0.25)"},
     }
-    assert metrics.merge(table(7, 1000, sections).splitlines()) == {
+    assert step_lines.merge(table(7, 1000, sections).splitlines()) == {
         7: {
             "time/step": 812.3,
             "time/env/interact": 12000,
@@ -89,14 +89,14 @@ def test_rlinfs_table_gives_the_names_that_rlinf_logs_elsewhere():
 def test_a_value_that_was_cut_short_is_left_out():
     text = table(1, 2, {"Time": {"a" * 33: "1.25e-07", "b": 1, "c": 0.125}})
     assert "=1.25…" in text
-    assert metrics.merge(text.splitlines()) == {1: {"time/b": 1, "time/c": 0.125}}
-    assert metrics.merge(text[: text.index("0.125") + 3].splitlines()) == {1: {"time/b": 1}}
+    assert step_lines.merge(text.splitlines()) == {1: {"time/b": 1, "time/c": 0.125}}
+    assert step_lines.merge(text[: text.index("0.125") + 3].splitlines()) == {1: {"time/b": 1}}
 
 
 def test_a_table_is_read_among_other_output():
     lines = [f"\x1b[36m0: \x1b[0m{line}" for line in success(5).splitlines()]
     lines.insert(7, "(EnvWorker pid=9) seed=3")
-    assert metrics.merge([*lines, "│other=1 │"]) == {5: {"env/success_once": 0.005}}
+    assert step_lines.merge([*lines, "│other=1 │"]) == {5: {"env/success_once": 0.005}}
 
 
 def test_the_tail_of_a_long_rlinf_run_has_only_its_last_whole_tables(project):

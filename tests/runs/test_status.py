@@ -100,8 +100,9 @@ def test_time_is_put_down_to_phases_and_to_work_done_twice(scene):
 def test_a_long_runs_steps_read_the_same_from_either_end(scene, ending):
     lines = (f"{n}.0 step:{n} - x:{'9' * (70000 if n % 50 == 0 else n)} - timing_s/step:{n}" for n in range(500))
     run = Run(scene.run("1", DONE, steps="\n".join(lines) + ending))
-    assert list(timeline.steps(run, 1)) == [(n, n, n) for n in range(500)]
-    assert list(timeline.steps(run, 1, last_first=True)) == [(n, n, n) for n in reversed(range(500))]
+    found = list(timeline.steps(run, 1))
+    assert [(step.logged, step.number, step.took) for step in found] == [(n, n, n) for n in range(500)]
+    assert [step[:2] for step in timeline.steps(run, 1, last_first=True)] == [step[:2] for step in reversed(found)]
 
 
 @pytest.mark.parametrize("ending", ["", "\n"])

@@ -1,8 +1,3 @@
-"""The checkpoints of any command."""
+"""Only the command knows what it saves, and where it goes on from."""
 
-from pathlib import Path
-
-
-def checkpoints(run_dir: Path) -> list[int]:
-    """Only the command knows what it saves."""
-    return []
+STARTS_OVER = False

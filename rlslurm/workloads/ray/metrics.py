@@ -1,3 +1,6 @@
-"""The metrics of any command."""
+"""The metrics of any command, which may well be verl."""
 
-COLUMNS = {"reward": "reward|critic/score/mean", "loss": "loss"}
+from rlslurm.workloads.verl import metrics as verl
+
+NAMES = {"reward": ("reward", *verl.NAMES["reward"]), "loss": ("loss",)}
+COLUMNS = ("reward", "loss")

@@ -10,17 +10,19 @@ from rlslurm.runner import hydra, trainer
 from rlslurm.runner.job import Failure, log, put_on_python_path
 
 RESUME_KEY = "runner.resume_dir"
+STEP_LINE = r"Global Step: +(?P<step>\d{1,12})"
+FOLDERS = "[!.]*/checkpoints/global_step_*"
 # PyTorch renames this file into place once every rank has written its shard.
-_WHOLE = "actor/dcp_checkpoint/.metadata"
+WHOLE = "actor/dcp_checkpoint/.metadata"
 _COUNT = """import sys
 from ray._private.accelerators import get_accelerator_manager_for_resource as manager
 print(manager(sys.argv[1]).get_current_node_num_accelerators())"""
 
 
-def checkpoints(run_dir: Path, mark: str = _WHOLE) -> list[tuple[int, Path]]:
+def checkpoints(run_dir: Path, mark: str = WHOLE) -> list[tuple[int, Path]]:
     """The step and the folder of each whole checkpoint, in order. RLinf keeps no tracker file."""
     found = []
-    for folder in run_dir.glob("[!.]*/checkpoints/global_step_*"):
+    for folder in run_dir.glob(FOLDERS):
         step = re.fullmatch("global_step_([1-9][0-9]{0,11})", folder.name)
         # The folders code and work lead into the project.
         if step and folder.parents[1].name not in ("code", "work") and (folder / mark).exists():
@@ -29,7 +31,7 @@ def checkpoints(run_dir: Path, mark: str = _WHOLE) -> list[tuple[int, Path]]:
 
 
 class Trainer(trainer.Trainer):
-    progress = r"Global Step: +(?P<step>\d{1,12})|/(?P<total_steps>\d{1,12}) . Progress: |" + trainer.WANDB_LINK
+    progress = STEP_LINE + r"|/(?P<total_steps>\d{1,12}) . Progress: |" + trainer.WANDB_LINK
     settings = {"JOB_RLINF_CONFIG": "", "JOB_RLINF_SCRIPT": ""}
     override_keys = {"JOB_NODES": "cluster.num_nodes", "JOB_TOTAL_STEPS": "runner.max_steps"}
     model_key = "actor.model.model_path"
@@ -86,7 +88,7 @@ class Trainer(trainer.Trainer):
         run, asked = self.job.run_dir, hydra.given(arguments, RESUME_KEY)
         if not hydra.last(arguments, RESUME_KEY) or not (saved := checkpoints(run)):
             return
-        if asked and not Path(asked, _WHOLE).exists():
+        if asked and not Path(asked, WHOLE).exists():
             raise Failure(f"{asked} is not a whole checkpoint")
         step = next((step for step, folder in saved if asked and folder.samefile(asked)), 0)
         if step < (trainer.inherited_step(run) or 0):

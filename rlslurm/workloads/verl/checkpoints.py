@@ -2,17 +2,22 @@
 
 from pathlib import Path
 
+from rlslurm.config import overrides
 from rlslurm.errors import InputError
-from rlslurm.runner import hydra
 from rlslurm.runner.job import Failure
 from rlslurm.workloads.verl.node.checkpoints import MODE, PATH, Start, choose, found_before, is_readable
 from rlslurm.workloads.verl.node.checkpoints import saved_steps as checkpoints
 
-__all__ = ["MODE", "PATH", "Start", "checkpoints", "found_before", "is_readable", "named_path", "start"]
+__all__ = ["MODE", "PATH", "Start", "checkpoints", "found_before", "is_readable", "going_back", "start"]
+
+_FILES = ("*", "*/*", "actor/*/*", "actor/huggingface/*.safetensors", "actor/*/huggingface/*.safetensors")
+LISTED = tuple(f"global_step_*/{glob}" for glob in (*_FILES, "actor/model/huggingface/adapter/*.safetensors"))
+START_KEYS = (MODE, PATH)
+UNRECORDED_START = "resume_mode=resume_path"
 
 
-def named_path(words: list[str]) -> str:
-    return hydra.given(words, PATH)
+def going_back(folder: str | None) -> tuple[str, ...]:
+    return (f"{MODE}=resume_path", str(overrides.of(PATH, folder))) if folder else (f"{MODE}=disable",)
 
 
 def start(run_dir: Path, words: list[str], home: Path, look_inside: bool) -> Start:
