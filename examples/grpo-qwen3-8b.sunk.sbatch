@@ -1,7 +1,7 @@
 #!/bin/bash
 # Job grpo-qwen3-8b on site sunk. It needs no rlslurm to run.
 # rlslurm-inputs: {"site": "sunk", "job": "grpo-qwen3-8b"}
-# rlslurm-seal: format 2, version 0.2.0, sha256 6e73caf5b80698ee
+# rlslurm-seal: format 2, version 0.2.0, sha256 ce8ca3eee9b3f761
 #SBATCH --job-name=grpo-qwen3-8b
 #SBATCH --nodes=1
 #SBATCH --time=10:00:00
@@ -84,7 +84,7 @@ job() {
   JOB_PHASES=(storage image data model ray train teardown)
 }
 
-# rlslurm-runner 0.2.0 d1b913ec54575973
+# rlslurm-runner 0.2.0 527db0e876367675
 # From here on, this text is the same for every job of this workload on this kind of site.
 RUNNER_WORKLOAD=verl
 RUNNER_SCHEDULER=slurm
@@ -204,7 +204,7 @@ share() { SHARED+=("$@"); }
 settings::override() {
   local word value=
   for word in "${@:2}"; do
-    if [[ $word =~ ^\+*"$1"=[\'\"]?(.*[^\'\"])[\'\"]?$ ]]; then value=${BASH_REMATCH[1]}; fi
+    if [[ $word == *"$1"=* && $word =~ ^\+*"$1"=[\'\"]?(.*[^\'\"])[\'\"]?$ ]]; then value=${BASH_REMATCH[1]}; fi
   done
   printf '%s\n' "$value"
 }
@@ -669,7 +669,7 @@ access::begin() {
 
 # ---- Where things are kept, and whether every node can reach them.
 storage::name() {
-  local name text
+  local name text given=()
   : "${DATA_DIR:=$SITE_ROOT/data}" "${MODEL_DIR:=$SITE_ROOT/models}" "${CONTAINER_DIR:=$SITE_ROOT/images}"
   : "${CHECKPOINT_DIR:=$SITE_ROOT/checkpoints}"
   : "${RUN_DIR:=${JOB_RUN_DIR:-$CHECKPOINT_DIR/$JOB_RUN_PREFIX${RUN_SUFFIX:-$JOB_ID}}}" "${WANDB_DIR:=$RUN_DIR}"
@@ -679,9 +679,12 @@ storage::name() {
     text=${!name}$PWD
     [[ ${text//[![:ascii:]]/} != *[[:cntrl:]\\]* && $text != *\$\{* ]] ||
       die "$name or the working directory has a control character, a backslash or \${ in it"
-    printf -v "$name" %s "$(realpath -ms -- "${!name}")"
-    MOUNTS+=("${!name}")
+    given+=("${!name}")
   done
+  for name in "${STORES[@]}"; do
+    IFS= read -r "${name?}"
+    MOUNTS+=("${!name}")
+  done < <(realpath -ms -- "${given[@]}")
   share "${STORES[@]}"
 }
 
@@ -736,7 +739,7 @@ storage::expose() {
 }
 
 # ---- The cache. An entry is built once, under a lock and a temporary name, and renamed when whole.
-cache::key() { printf '%s\0' "$@" | sha256sum | cut -c1-12; }
+cache::key() { printf '%.12s\n' "$(printf '%s\0' "$@" | sha256sum)"; }
 
 # cache::stamp PATH: changes whenever a file at or under PATH does.
 cache::stamp() { find -L "$1" -name .git -prune -o -type f -printf '%p %s %T@\n' | LC_ALL=C sort; }
@@ -747,7 +750,8 @@ cache::ensure() {
   local lock status=0
   if [[ $JOB_TASK == locate ]]; then
     locate::answer entry "$entry"
-    storage::trust "$entry"
+    # The task has judged the folders above the entry already.
+    if [[ -L $entry || -e $entry && ! -O $entry ]]; then storage::trust "$entry"; fi
     return
   fi
   event cache "\"path\":$(json "$entry")"
@@ -815,7 +819,8 @@ cache::discard() { rm -rf "$PARTIAL"; }
 # A task, such as an evaluation, has the run that it works for in JOB_PARENT_RUN.
 experiment::has_trained() {
   local -r run=${JOB_PARENT_RUN:-$RUN_DIR}
-  [[ -e $run/latest_checkpointed_iteration.txt || -n $(find "$run/metrics" -name 'attempt-*.log' 2>/dev/null) ]]
+  local -r logs=("$run"/metrics/attempt-*.log)
+  [[ -e $run/latest_checkpointed_iteration.txt || -e ${logs[0]} ]]
 }
 
 experiment::has_begun() {
@@ -1548,11 +1553,13 @@ shell::keep_awake() {
   done &) &>/dev/null
 }
 
-# ---- Task: say where the image, the data and the model are, or will be. It builds and creates nothing.
+# ---- Task: say where the image, the data and the model are or will be, and which secrets are set. It creates nothing.
 # Each answer is a kind and a text, both ended by NUL.
 task::locate() {
   PHASE=locate NODE=$HOSTNAME JOB_ID=0 SUBMIT_DIR=$PWD MOUNTS=() RUN_ARGS=("$@") RUN_RESTARTS=0
   storage::name
+  credentials::load
+  printf 'secret\0%s\0' "${PASSED[@]}"
   locate::ask conflict experiment::check
   locate::ask error storage::trust "${MOUNTS[@]}" "$MODEL_DIR/huggingface" ${JOB_CODE:+"$CHECKPOINT_DIR/code"}
   locate::ask error locate::image

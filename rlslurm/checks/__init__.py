@@ -5,13 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from rlslurm import workloads
-from rlslurm.checks import code, credentials, remote, slurm, storage
+from rlslurm.checks import code, credentials, slurm, storage
 from rlslurm.errors import InputError
 from rlslurm.finding import LEVELS, Absence, Finding
 from rlslurm.remote import account
 from rlslurm.runs.inputs import locate
 from rlslurm.script.plan import Plan
-from rlslurm.script.render import render
 
 
 def gate(findings: list[Finding], tell: Callable[[str], object]) -> None:
@@ -29,10 +28,15 @@ def gate(findings: list[Finding], tell: Callable[[str], object]) -> None:
         raise InputError("\n".join([*map(str, errors), closing]).removeprefix("error: "))
 
 
-def without_slurm(plan: Plan, script: str, project: Path, run_dir: Path | None) -> list[Finding]:
+def without_slurm(plan: Plan, project: Path, run_dir: Path | None) -> list[Finding]:
     site = plan.settings.site
     there = account.directory(site.host, site.storage.root, project)
-    inputs = remote.inputs(plan, script, project, there) if site.host else locate(script, project)
+    if site.host:
+        from rlslurm.checks import remote
+
+        inputs = remote.inputs(plan, project, there)
+    else:
+        inputs = locate(plan, project)
     run_dir = run_dir or storage.named_run(plan, there)
     own = workloads.checks(plan.settings.job.workload)
     return [
@@ -49,9 +53,9 @@ def gravest_first(found: list[Finding]) -> list[Finding]:
 
 def run(plan: Plan, project: Path, run_dir: Path | None = None) -> list[Finding]:
     """All findings, the gravest first. `run_dir` is the run's directory, where that is known already."""
-    script, site = render(plan), plan.settings.site
+    site = plan.settings.site
     there = account.directory(site.host, site.storage.root, project)
-    return gravest_first([*without_slurm(plan, script, project, run_dir), *slurm.check(plan, there, script)])
+    return gravest_first([*without_slurm(plan, project, run_dir), *slurm.check(plan, there)])
 
 
 def excuse_absences(findings: list[Finding]) -> list[Finding]:

@@ -5,14 +5,17 @@ from pathlib import Path
 
 from rlslurm.errors import InputError
 from rlslurm.finding import Finding, refusal
-from rlslurm.runs import code_files
 from rlslurm.script import code
 from rlslurm.script.plan import Plan
 
 
 def check(plan: Plan, project: Path) -> Iterator[Finding]:
+    if not (named := code.paths(plan.settings, plan.work)):
+        return
+    from rlslurm.runs import code_files
+
     try:
-        found = code_files.find(code.paths(plan.settings, plan.work), project, project / "checkpoints")
+        found = code_files.find(named, project, project / "checkpoints")
     except InputError as error:
         yield refusal(error, "code")
         return

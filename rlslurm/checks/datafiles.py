@@ -4,10 +4,11 @@ import functools
 import os
 from array import array
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from rlslurm.runner.data import objects
 from rlslurm.runner.data.mapping import MEDIA, Mapping
@@ -20,8 +21,7 @@ class Unreadable(Exception):
     """The file is not what its name says."""
 
 
-@dataclass(frozen=True)
-class Columns:
+class Columns(msgspec.Struct, frozen=True):
     """The names of the columns that the trainer reads."""
 
     prompt: str = "prompt"
@@ -29,8 +29,7 @@ class Columns:
     media: tuple[tuple[str, str], ...] = ()
 
 
-@dataclass(frozen=True)
-class Contents:
+class Contents(msgspec.Struct, frozen=True):
     rows: int | None
     """An upper bound on the number of rows."""
     columns: frozenset[str]

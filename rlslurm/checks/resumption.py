@@ -30,8 +30,7 @@ def check(run_dir: Path, launch: JobToSubmit, rendered: bool = False) -> list[Fi
     # The script's derived values stay as they are, so the arguments are laid over the plan, not planned with.
     merged = overrides.merge([*plan.work.overrides, *(overrides.parse(word, overrides.TYPED) for word in launch.args)])
     given = replace(plan, work=replace(plan.work, overrides=list(merged.values())))
-    script = render(plan)
-    old = [] if rendered else without_slurm(plan, script, project, run_dir)
-    new = [finding for finding in without_slurm(given, script, project, run_dir) if finding not in old]
+    old = [] if rendered else without_slurm(plan, project, run_dir)
+    new = [finding for finding in without_slurm(given, project, run_dir) if finding not in old]
     # If the site or the job has changed since, the plan may not be the script's.
-    return gravest_first(found + soften(new, sure=Script(script).settings == Script(launch.script).settings))
+    return gravest_first(found + soften(new, sure=Script(render(plan)).settings == Script(launch.script).settings))

@@ -43,11 +43,12 @@ def is_elsewhere(plan: Plan) -> bool:
     return bool(plan.settings.site.host) or (plan.settings.site.scheduler == "slurm" and not shutil.which("sbatch"))
 
 
-def check(plan: Plan, project: Path, script: str) -> Iterator[Finding]:
+def check(plan: Plan, project: Path) -> Iterator[Finding]:
     if is_elsewhere(plan) and not plan.settings.site.host:
         yield Finding("unknown", "slurm", "there is no sbatch here, so Slurm and the site's storage were not asked")
     elif plan.settings.site.scheduler == "slurm":
-        yield from verdict(script, project, plan.settings.site.host)
+        request = "".join(f"#SBATCH {directive}\n" for directive in plan.directives)
+        yield from verdict(f"#!/bin/bash\n{request}true\n", project, plan.settings.site.host)
 
 
 def verdict(script: str, project: Path, host: str, options: tuple[str, ...] = ()) -> Iterator[Finding]:

@@ -4,9 +4,11 @@ import functools
 import itertools
 import json
 import os
-from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
+
+import msgspec
+from msgspec.structs import replace
 
 from rlslurm.checks import datafiles
 from rlslurm.checks.datafiles import Columns, Contents, Unreadable
@@ -20,11 +22,10 @@ KNOWN_ROWS = {"openai/gsm8k": 7473, "generated": 2000}
 MAX_BYTES, MAX_ROWS, FIRST_ROWS = 16 << 20, 200_000, 1000
 
 
-@dataclass(frozen=True)
-class Conversion:
+class Conversion(msgspec.Struct, frozen=True):
     rows: int | None = None
     """An upper bound on the number of training rows."""
-    splits: dict[str, Contents] = field(default_factory=dict)
+    splits: dict[str, Contents] = {}
     """The rows that were converted here, under "train" and "test"."""
     whole: bool = False
     """Whether those are all the rows."""

@@ -1,6 +1,5 @@
 """Read a file and all that it extends, as layers of values that know their origin."""
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +18,7 @@ _QUOTE = 'put text, times and sizes in straight quotes: time = "36:00:00"'
 _PASTED = {"```": "remove the lines with Markdown's ```", "\xa0": "replace its no-break spaces with plain ones"}
 
 
-@dataclass(frozen=True)
-class Layer:
+class Layer(msgspec.Struct, frozen=True):
     values: dict[Key, Any]
     origin: str
     built_in: bool = False

@@ -1,8 +1,9 @@
 """Find a site or a job by name or by path."""
 
 import os
-from dataclasses import dataclass
 from pathlib import Path
+
+import msgspec
 
 from rlslurm import assets
 from rlslurm.config.schema import Job, Site
@@ -10,8 +11,7 @@ from rlslurm.config.table import Table
 from rlslurm.errors import InputError, nearest
 
 
-@dataclass(frozen=True)
-class Kind:
+class Kind(msgspec.Struct, frozen=True):
     """Sites, or jobs."""
 
     noun: str

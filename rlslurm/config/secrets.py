@@ -7,8 +7,9 @@ from typing import Any
 
 from rlslurm.errors import InputError
 
+# No pattern is compiled until it is used: that would slow the start of every command.
 # Names are matched in snake case. These words mean a secret wherever they stand.
-_CERTAIN = re.compile(
+_CERTAIN = (
     r"pass(word|wd|phrase)|api_?(key|token)|(^|_)(secret|access|private|auth)_?key|(^|_)(hf|hub|access|auth)_?token(_|$)"
     r"|(^|_)(secrets?|credentials?|authorization|pwd|(github|gh|gitlab|git|azure)_pat)$"
     r"|(^|_)(db|smtp|proxy|redis|mysql|ftp|user|admin)_pass$|clientsecret$"
@@ -16,33 +17,33 @@ _CERTAIN = re.compile(
 # These mean one at the end of a variable's name, and anywhere in a name whose value looks random.
 _LIKELY = "pass|pw|bearer|jwt|cookie"
 # All the values in a table of such a name are secrets.
-_VAULTS = re.compile(r"(^|_)(api_?(key|token)s?|secrets|credentials|passwords)$")
+_VAULTS = r"(^|_)(api_?(key|token)s?|secrets|credentials|passwords)$"
 # A name with such an ending says something about a secret, and holds none.
-_ABOUT = re.compile(
+_ABOUT = (
     r"_(path|file|dir|env|var|variable|name|id|url|header|prefix|len|length|type|mode|pattern|prompt|column|field"
     r"|limit|count|budget|weight|timeout|user(name)?|region|endpoint)$|^(max|min|num)_"
 )
 # What stands before `token` where a tokenizer's is meant.
-_TOKENIZERS = re.compile(
+_TOKENIZERS = (
     r"(^|_)(pad|padding|eos|bos|eot|eod|eom|unk|sep|cls|mask|stop|start|end|begin|special|image|img|video|audio|vision"
     r"|action|think|thinking|answer|tool|call|step|turn|yes|no|good|bad|true|false|positive|negative|placeholder|prefix"
     r"|suffix|middle|split|separator|delimiter|first|last|next|new|per|max|min|mean|open|close|target|label)_token$"
 )
 # What stands before `key` where a service's is meant, and where a column's or a table's is.
-_SERVICES = re.compile(
+_SERVICES = (
     r"(^|_)(open_?ai|open_?router|anthropic|claude|gemini|google|azure|aws|s3|hf|huggingface|wandb|swanlab|comet|mlflow"
     r"|modelscope|dashscope|deepseek|mistral|cohere|together|groq|serper|serp|tavily|e2b|tinker|judge|llm|service"
     r"|subscription|license|app|client|account|master|admin|signing|encryption|api)_?key$"
 )
-_COLUMNS = re.compile(
+_COLUMNS = (
     r"(^|_)(prompt|question|answer|response|solution|input|output|label|target|text|messages?|system|tools|image|video"
     r"|audio|camera|state|action|obs|unnorm|reward|fn|score|metric|source|data|dataset|model|teacher|choice|truth|cache"
     r"|sort|group|index|id|primary|partition|public|pub|lookup|config|ib|p|recv|gpg|host)_key$"
 )
-_PLACEHOLDER = re.compile(r"|true|false|none|null|empty|(tml-)?dummy|unused|not[-_]needed|\?\?\?", re.IGNORECASE)
-_NUMBER = re.compile(r"[-+]?\d{1,9}(\.\d*)?(e[-+]?\d+)?", re.IGNORECASE)
-_RANDOM = re.compile(r"(?=[A-Za-z]{0,99}\d)(?=\d{0,99}[A-Za-z])[A-Za-z0-9]{20}")
-_PATH = re.compile(r"(~|\.{0,2})/[\w./-]*|[\w./-]+\.(json|txt|pem|toml|ya?ml)")
+_PLACEHOLDER = r"(?i)|true|false|none|null|empty|(tml-)?dummy|unused|not[-_]needed|\?\?\?"
+_NUMBER = r"(?i)[-+]?\d{1,9}(\.\d*)?(e[-+]?\d+)?"
+_RANDOM = r"(?=[A-Za-z]{0,99}\d)(?=\d{0,99}[A-Za-z])[A-Za-z0-9]{20}"
+_PATH = r"(~|\.{0,2})/[\w./-]*|[\w./-]+\.(json|txt|pem|toml|ya?ml)"
 # A user's name may be an e-mail address, and a password may hold a slash. A port, a variable or a digest is neither.
 _AFTER_USER = r":(?!\$[{(A-Za-z_]|\{|\d*[/?#])"
 _FORMS = {
@@ -57,15 +58,15 @@ _FORMS = {
     "a login": r"\bwandb login( --\w+)* [\w-]{40}|\bcurl\b[^\n|;&]{0,500} (-u ?|--user[= ])['\"]?[\w.@-]+:[^\s$'\"]",
 }
 # `name=value` anywhere, `name: value` in a table or a header, and `--name value`.
-_PAIR = re.compile(
+_PAIR = (
     r"""(?<![\w.-])(?=(?:([\w.-]{1,200})=(?!=)|(?:^|(?<=[{,"']))\s{0,9}([\w.-]{1,200})["']?\s{0,9}:\s{0,9}"""
     r"""|(--[\w.-]{1,200}) +(?!-))("[^"]{0,999}"|'[^']{0,999}'|[^\s,&;}"']{0,999}))"""
 )
-_COMPUTED = re.compile(r"""["']?([$`{]|[\w.]+[(\[])""")
-_FROM_ENVIRONMENT = re.compile(r"\$\{\s*(?:oc\.)?env:\s*['\"]?(\w+)")
+_COMPUTED = r"""["']?([$`{]|[\w.]+[(\[])"""
+_FROM_ENVIRONMENT = r"\$\{\s*(?:oc\.)?env:\s*['\"]?(\w+)"
 # Text for people or for a model, in which "password=…" is only words.
 _PROSE = ("description", "prompt", "system", "answer", "answer_pattern", "reference")
-_PROMPT = re.compile(r"(^|_)(prompt|instructions?|rubric)$")
+_PROMPT = r"(^|_)(prompt|instructions?|rubric)$"
 # It stands for a value that is not known.
 _ANY = "some-value"
 
@@ -85,21 +86,21 @@ def is_name(name: str) -> bool:
 def _is_secret(name: str, value: str, variable: bool) -> bool:
     """`variable` is for the environment, where a key is more often a service's than a column's."""
     snake, value = _snake(name), value.strip().strip("'\"")
-    if _PLACEHOLDER.fullmatch(value) or _ABOUT.search(snake) or name == "PWD":
+    if re.fullmatch(_PLACEHOLDER, value) or re.search(_ABOUT, snake) or name == "PWD":
         return False
-    table, is_random = _snake(name.rpartition(".")[0]), bool(_RANDOM.search(value))
-    is_path = bool(_PATH.fullmatch(value)) and not is_random
-    if _CERTAIN.search(snake):
+    table, is_random = _snake(name.rpartition(".")[0]), bool(re.search(_RANDOM, value))
+    is_path = bool(re.fullmatch(_PATH, value)) and not is_random
+    if re.search(_CERTAIN, snake):
         return not is_path
-    if is_path or _NUMBER.fullmatch(value):
+    if is_path or re.fullmatch(_NUMBER, value):
         return False
-    if _VAULTS.search(table) or _SERVICES.search(f"{table}_key" if snake == "key" else snake):
+    if re.search(_VAULTS, table) or re.search(_SERVICES, f"{table}_key" if snake == "key" else snake):
         return True
     if re.search(r"(^|_)token$", snake):
         # A tokenizer's is a short word, such as Yes, or has marks around it.
         is_text = re.fullmatch(r"[A-Za-z]{1,5}", value) or not re.fullmatch(r"\w[!-~]*|[\w.:+/=~-]+", value, re.ASCII)
-        return not (_TOKENIZERS.search(snake) or is_text)
-    if _COLUMNS.search(snake):
+        return not (re.search(_TOKENIZERS, snake) or is_text)
+    if re.search(_COLUMNS, snake):
         return False
     if is_random:
         return bool(re.search(rf"(^|_)({_LIKELY}|auth|keys?|tokens?|secret)(_|$)", snake))
@@ -109,9 +110,9 @@ def _is_secret(name: str, value: str, variable: bool) -> bool:
 
 def _in_text(text: str) -> Iterator[str]:
     """The names in a command, a URL or a table's text that are given a secret, and not a way to get one."""
-    for pair in _PAIR.finditer(text):
+    for pair in re.finditer(_PAIR, text):
         name, value = pair[1] or pair[2] or pair[3], pair[4]
-        if not _COMPUTED.match(value) and _is_secret(name, value, variable=False):
+        if not re.match(_COMPUTED, value) and _is_secret(name, value, variable=False):
             yield name
 
 
@@ -134,7 +135,7 @@ def _find(name: str, value: Any, variable: bool = False, prose: bool = False) ->
         for what, form in _FORMS.items():
             if re.search(form, text):
                 yield f"{what} in {name}", name if variable else ""
-        if not prose and not _PROMPT.search(_snake(name)):
+        if not prose and not re.search(_PROMPT, _snake(name)):
             yield from ((f"{inner} in {name}", name if variable else inner) for inner in _in_text(text))
 
 
@@ -189,7 +190,7 @@ def refuse_word(word: str, origin: str) -> None:
 
 def refuse_lookup(text: str, origin: str, passed: Sequence[str] = ()) -> None:
     """Hydra can read a variable itself, but verl and RLinf then print the config and send it to W&B."""
-    for name in _FROM_ENVIRONMENT.findall(text):
+    for name in re.findall(_FROM_ENVIRONMENT, text):
         if name in passed or _is_secret(name, _ANY, variable=True):
             raise InputError(
                 f"{name} is a secret, and {origin} would put it in the trainer's config, which is printed to the log",

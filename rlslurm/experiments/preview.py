@@ -19,7 +19,6 @@ from rlslurm.runs import snapshot
 from rlslurm.runs.inputs import locate
 from rlslurm.script import data, quoting, tasks
 from rlslurm.script.plan import Plan
-from rlslurm.script.render import render
 from rlslurm.workloads.base import Reading
 
 # Enough rows to show where a column's types differ.
@@ -91,7 +90,7 @@ def _files(plan: Plan, project: Path, folder: Path, rows: int, given: dict[str, 
 
 
 def _model(plan: Plan, project: Path, reading: Reading) -> str:
-    cached = locate(render(plan), project).model if plan.work.model and not plan.settings.site.host else None
+    cached = locate(plan, project).model if plan.work.model and not plan.settings.site.host else None
     named = plan.work.model or reading.model
     return str(cached if cached and os.path.isdir(cached) else data.on_host(named, project) or named) if named else ""
 
@@ -153,7 +152,7 @@ def preview(plan: Plan, project: Path, rows: int = 3, template: bool = True) -> 
         if own := snapshot.paths(plan):
             copy = snapshot.take(own, project, folder, lambda message: None)
             task: dict[str, quoting.Value] = {"JOB_TASK": "preview", "CODE_DIR": str(copy), "RUN_DIR": name}
-            (folder / "task").write_text(tasks.for_this_host(render(plan), task), encoding="utf-8")
+            (folder / "task").write_text(tasks.for_this_host(plan, task), encoding="utf-8")
             command = ["bash", str(folder / "task"), *command]
         workload = workloads.previewing(plan.settings.job.workload)
         reading = workload.reading(plan, copy) if workload else Reading()

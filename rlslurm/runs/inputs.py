@@ -11,6 +11,7 @@ from pathlib import Path
 from rlslurm.errors import InputError
 from rlslurm.remote import files, paths, transport
 from rlslurm.script import tasks
+from rlslurm.script.plan import Plan
 
 
 @dataclass(frozen=True)
@@ -24,13 +25,15 @@ class Inputs:
     """The cache entries that the script would have to build."""
     errors: list[str]
     """Why the script would fail before it built anything."""
+    secrets: tuple[str, ...] = ()
+    """The names of the secrets that the script finds, in its environment or in saved logins."""
     conflict: InputError | None = None
     """Why the script would refuse to go on with the run in its RUN_DIR."""
     absent: tuple[str, ...] = ()
     """Those of the errors that name an input which does not exist."""
 
 
-def locate(script: str, project: Path, env: dict[str, str] | None = None, args: Sequence[str] = ()) -> Inputs:
+def locate(script: str | Plan, project: Path, env: dict[str, str] | None = None, args: Sequence[str] = ()) -> Inputs:
     """Ask the script itself, so that cache keys are computed in one place."""
     code = os.fsencode(f"set -- {shlex.join(args)}\n" + tasks.for_this_host(script, {"JOB_TASK": "locate"}))
     if host := paths.host_of(project):
@@ -56,6 +59,7 @@ def locate(script: str, project: Path, env: dict[str, str] | None = None, args: 
         found.get("model"),
         [entry for entry in entries if entry not in built],
         errors + ([done.stderr.decode(errors="replace").strip()] if done.returncode else []),
+        tuple(text for kind, text in answers if kind == "secret"),
         InputError(said["conflict"], fix=said["conflict-fix"]) if "conflict" in said else None,
         tuple(text for kind, text in answers if kind == "absent"),
     )

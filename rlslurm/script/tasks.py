@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from rlslurm import __version__
-from rlslurm.script import quoting, read, upgrade
+from rlslurm.script import quoting, read, render, upgrade
+from rlslurm.script.plan import Plan
 from rlslurm.script.quoting import Value
 from rlslurm.script.read import Script
 
@@ -35,10 +36,15 @@ def with_settings(
     return f"{top}{replace(runner, scheduler=scheduler or runner.scheduler).text()}\n"
 
 
-def for_this_host(text: str, settings: dict[str, Value]) -> str:
-    """The bash for a task that starts no Slurm step, and so needs none of the programs."""
-    script = Script(text)
-    return f'{_top(script, settings, ())}{upgrade.runner_for(script).shell()}\nmain "$@"\n'
+def for_this_host(job: str | Plan, settings: dict[str, Value]) -> str:
+    """The bash for a task that starts no Slurm step, and so needs none of the programs. `job` is a script or a plan."""
+    if isinstance(job, Plan):
+        top = f"set -euo pipefail\njob() {{\n{render.settings(job)}\n{quoting.assignments(settings)}\n}}\n"
+        runner = job.runner
+    else:
+        script = Script(job)
+        top, runner = _top(script, settings, ()), upgrade.runner_for(script)
+    return f'{top}{runner.shell()}\nmain "$@"\n'
 
 
 def upgraded(text: str) -> str:

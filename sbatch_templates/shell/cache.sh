@@ -1,5 +1,5 @@
 # ---- The cache. An entry is built once, under a lock and a temporary name, and renamed when whole.
-cache::key() { printf '%s\0' "$@" | sha256sum | cut -c1-12; }
+cache::key() { printf '%.12s\n' "$(printf '%s\0' "$@" | sha256sum)"; }
 
 # cache::stamp PATH: changes whenever a file at or under PATH does.
 cache::stamp() { find -L "$1" -name .git -prune -o -type f -printf '%p %s %T@\n' | LC_ALL=C sort; }
@@ -10,7 +10,8 @@ cache::ensure() {
   local lock status=0
   if [[ $JOB_TASK == locate ]]; then
     locate::answer entry "$entry"
-    storage::trust "$entry"
+    # The task has judged the folders above the entry already.
+    if [[ -L $entry || -e $entry && ! -O $entry ]]; then storage::trust "$entry"; fi
     return
   fi
   event cache "\"path\":$(json "$entry")"

@@ -2,7 +2,8 @@
 # A task, such as an evaluation, has the run that it works for in JOB_PARENT_RUN.
 experiment::has_trained() {
   local -r run=${JOB_PARENT_RUN:-$RUN_DIR}
-  [[ -e $run/latest_checkpointed_iteration.txt || -n $(find "$run/metrics" -name 'attempt-*.log' 2>/dev/null) ]]
+  local -r logs=("$run"/metrics/attempt-*.log)
+  [[ -e $run/latest_checkpointed_iteration.txt || -e ${logs[0]} ]]
 }
 
 experiment::has_begun() {

@@ -5,7 +5,7 @@ share() { SHARED+=("$@"); }
 settings::override() {
   local word value=
   for word in "${@:2}"; do
-    if [[ $word =~ ^\+*"$1"=[\'\"]?(.*[^\'\"])[\'\"]?$ ]]; then value=${BASH_REMATCH[1]}; fi
+    if [[ $word == *"$1"=* && $word =~ ^\+*"$1"=[\'\"]?(.*[^\'\"])[\'\"]?$ ]]; then value=${BASH_REMATCH[1]}; fi
   done
   printf '%s\n' "$value"
 }

@@ -1,6 +1,6 @@
 # ---- Where things are kept, and whether every node can reach them.
 storage::name() {
-  local name text
+  local name text given=()
   : "${DATA_DIR:=$SITE_ROOT/data}" "${MODEL_DIR:=$SITE_ROOT/models}" "${CONTAINER_DIR:=$SITE_ROOT/images}"
   : "${CHECKPOINT_DIR:=$SITE_ROOT/checkpoints}"
   : "${RUN_DIR:=${JOB_RUN_DIR:-$CHECKPOINT_DIR/$JOB_RUN_PREFIX${RUN_SUFFIX:-$JOB_ID}}}" "${WANDB_DIR:=$RUN_DIR}"
@@ -10,9 +10,12 @@ storage::name() {
     text=${!name}$PWD
     [[ ${text//[![:ascii:]]/} != *[[:cntrl:]\\]* && $text != *\$\{* ]] ||
       die "$name or the working directory has a control character, a backslash or \${ in it"
-    printf -v "$name" %s "$(realpath -ms -- "${!name}")"
-    MOUNTS+=("${!name}")
+    given+=("${!name}")
   done
+  for name in "${STORES[@]}"; do
+    IFS= read -r "${name?}"
+    MOUNTS+=("${!name}")
+  done < <(realpath -ms -- "${given[@]}")
   share "${STORES[@]}"
 }
 

@@ -1,8 +1,10 @@
-# ---- Task: say where the image, the data and the model are, or will be. It builds and creates nothing.
+# ---- Task: say where the image, the data and the model are or will be, and which secrets are set. It creates nothing.
 # Each answer is a kind and a text, both ended by NUL.
 task::locate() {
   PHASE=locate NODE=$HOSTNAME JOB_ID=0 SUBMIT_DIR=$PWD MOUNTS=() RUN_ARGS=("$@") RUN_RESTARTS=0
   storage::name
+  credentials::load
+  printf 'secret\0%s\0' "${PASSED[@]}"
   locate::ask conflict experiment::check
   locate::ask error storage::trust "${MOUNTS[@]}" "$MODEL_DIR/huggingface" ${JOB_CODE:+"$CHECKPOINT_DIR/code"}
   locate::ask error locate::image

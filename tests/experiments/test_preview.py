@@ -64,7 +64,7 @@ def test_validation_sets_and_dropped_rows_are_shown_and_a_whole_solution_points_
             "error",
             "ValueError: could not convert string to float: '' (reward.py, line 2)",
         ),
-        ("return None", "error", "verl needs a finite number"),
+        ("return None", "error", "needs a finite number"),
         ("return len(open(__file__.replace('reward.py', 'a.parquet'), 'rb').read())", "error", "code.paths"),
         ("return 1\nimport absent", "error", "code.pip"),
         ("return 1\ntry: import absent\nexcept Exception: raise OSError('no tool')", "error", "named 'absent'"),

@@ -1,8 +1,9 @@
 """verl's config without verl: a job's overrides, laid over a release's defaults."""
 
 import re
-from dataclasses import dataclass
 from typing import Any
+
+import msgspec
 
 from rlslurm.config import overrides
 from rlslurm.config.overrides import Override
@@ -31,8 +32,7 @@ def ancestry(key: str) -> list[str]:
     return [".".join(parts[:depth]) for depth in range(len(parts), 0, -1)]
 
 
-@dataclass(frozen=True)
-class Config:
+class Config(msgspec.Struct, frozen=True):
     version: versions.Version
     defaults: dict[str, Any]
     given: dict[str, Override]

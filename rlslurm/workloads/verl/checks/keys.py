@@ -4,7 +4,8 @@ import contextlib
 import difflib
 import re
 from collections.abc import Iterator
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from rlslurm.config.overrides import Override
 from rlslurm.errors import nearest

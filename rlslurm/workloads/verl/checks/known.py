@@ -1,16 +1,16 @@
 """What the checks of a verl job know about it."""
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from rlslurm.script.plan import Plan
 from rlslurm.workloads.verl.config import Config, Unknown
 from rlslurm.workloads.verl.releases import Release
 
 
-@dataclass(frozen=True)
-class Setup:
+class Setup(msgspec.Struct, frozen=True):
     plan: Plan
     project: Path
     config: Config

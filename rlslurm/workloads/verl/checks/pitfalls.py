@@ -2,7 +2,8 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+
+import msgspec
 
 from rlslurm.finding import Finding
 from rlslurm.workloads.verl import versions
@@ -11,8 +12,7 @@ from rlslurm.workloads.verl.config import ROLLOUT, Config, Unknown
 from rlslurm.workloads.verl.layout import SAMPLES
 
 
-@dataclass(frozen=True)
-class Pitfall:
+class Pitfall(msgspec.Struct, frozen=True):
     key: str
     applies: Callable[[Config], bool]
     problem: str

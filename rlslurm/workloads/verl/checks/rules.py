@@ -3,7 +3,9 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+
+import msgspec
+from msgspec.structs import replace
 
 from rlslurm.config import overrides
 from rlslurm.finding import Finding
@@ -16,8 +18,7 @@ from rlslurm.workloads.verl.config import ACTOR, Unknown
 BATCH, PARALLEL = "batch-not-divisible", "tp-not-divisible"
 
 
-@dataclass(frozen=True)
-class Rule:
+class Rule(msgspec.Struct, frozen=True):
     name: str
     test: Callable[[Setup], Iterator[Breach]]
     cause: str | None = None

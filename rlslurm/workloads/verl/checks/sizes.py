@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+
+import msgspec
 
 from rlslurm.finding import Level
 from rlslurm.workloads.verl import layout, versions
@@ -15,8 +16,7 @@ LENGTHS = ("data.max_prompt_length", "data.max_response_length")
 ROLLOUT_TP, MODEL_LEN = f"{ROLLOUT}.tensor_model_parallel_size", f"{ROLLOUT}.max_model_len"
 
 
-@dataclass(frozen=True)
-class Breach:
+class Breach(msgspec.Struct, frozen=True):
     problem: str
     arithmetic: str
     keys: tuple[str, ...]
