@@ -14,7 +14,7 @@ ON_CLUSTER := $(if $(IS_ROOT),tests/cluster/bed/with-cluster)
 # More than one for each core, and Ray runs into its own start-up timeouts.
 WORKERS ?= 2
 
-.PHONY: demo test test-long bench chaos lint lock system golden
+.PHONY: demo test test-long bench chaos lint docs reference lock system golden
 
 demo: .venv/local
 	@mkdir -p demo
@@ -22,7 +22,7 @@ demo: .venv/local
 	  rlslurm submit --site local grpo-smollm2-135m --set "data.source=$$data" --follow && \
 	  rlslurm status "$$(ls -td checkpoints/run_* | sed -n 1p)"
 
-test: system lint
+test: system lint docs
 	@$(if $(IS_ROOT),true,echo "Not root: the Slurm cluster cannot start, so tests/cluster is left out.")
 	$(ON_CLUSTER) $(BIN)/pytest -n $(WORKERS) --maxschedchunk=1 -m 'not long' $(ARGS)
 
@@ -44,6 +44,12 @@ lint: .venv/dev
 	@# A part's settings are set and read by other parts. The tests check whole scripts, with nothing left out.
 	$(BIN)/shellcheck --shell=bash --exclude=SC2034,SC2153,SC2154 $$(find sbatch_templates -name '*.sh')
 	$(BIN)/shellcheck -x .ci/run tests/cluster/bed/with-cluster $$(find benchmarks scripts tests -name '*.sh')
+
+docs: .venv/dev
+	$(BIN)/mkdocs build --strict
+
+reference: .venv/dev
+	$(BIN)/python -m scripts.manual
 
 golden: .venv/dev
 	$(BIN)/python -m tests.script.golden

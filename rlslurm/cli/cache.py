@@ -79,7 +79,13 @@ def cache(ctx: click.Context, site: str | None, as_json: bool) -> None:
 @click.option(
     "--days", type=click.IntRange(0, 100_000), metavar="N", help="Unused for N days. [default: 30; with ENTRY, 0]"
 )
-@click.option("--kind", "kinds", multiple=True, type=click.Choice(list(entries.STORES)), help="[default: all but code]")
+@click.option(
+    "--kind",
+    "kinds",
+    multiple=True,
+    type=click.Choice(list(entries.STORES)),
+    help="Only this kind. [default: all but code]",
+)
 @_dry_run
 @_yes
 def prune(

@@ -134,7 +134,13 @@ def resume(
 @click.command()
 @options.run
 @click.option("--step", type=click.IntRange(min=1), help="The checkpoint's step. [default: the last whole one]")
-@click.option("-o", "--output", "target", type=click.Path(path_type=Path), help="[default: RUN/merged/global_step_N]")
+@click.option(
+    "-o",
+    "--output",
+    "target",
+    type=click.Path(path_type=Path),
+    help="The folder to make. [default: RUN/merged/global_step_N]",
+)
 @options.follow
 @options.as_json
 def merge(run: str | None, step: int | None, target: Path | None, follow: bool, as_json: bool) -> None:

@@ -12,144 +12,240 @@ from rlslurm.config.table import Amount, Count, Scalar, Table
 
 class Slurm(Table, frozen=True):
     partition: str = ""
+    """sbatch's `--partition`."""
     account: str = ""
+    """sbatch's `--account`."""
     qos: str = ""
+    """sbatch's `--qos`."""
     constraint: str = ""
+    """sbatch's `--constraint`."""
     exclusive: bool = False
+    """Take whole nodes."""
     device_request: Literal["gpus-per-node", "gres", "none"] = "gpus-per-node"
+    """How to ask for devices. With `none` on a cluster where Slurm manages them, Slurm steps would get none."""
     gres: str = ""
+    """The GRES name: by default `gpu`, or `npu` on Ascend. Any but `gpu` is requested with `--gres`."""
     device_type: str = ""
+    """The GRES type, such as `h200`."""
     options: list[str] = []
+    """More long options of sbatch: `["--reservation=rl"]`."""
 
 
 class Node(Table, frozen=True):
     accelerator: str = "cpu"
+    """The kind of device."""
     devices: Annotated[int, Meta(ge=1, le=1024)] = 1
+    """Devices per node. On the CPU, the number of training processes."""
     cpus: Count | None = None
+    """CPUs to request per node. Without it, Slurm decides."""
     memory: str = ""
+    """Memory to request per node. Without it, Slurm decides."""
     interface: str = ""
+    """The network interface for Ray, NCCL, HCCL and Gloo. By default, the one that the node's name resolves to."""
     tmp: str = "/tmp"
+    """A directory on the node's own disk. Its path may be 27 bytes at most, since Ray's sockets go there."""
     architecture: str = ""
+    """AMD's gfx targets, with `;` between them."""
     toolkit: str = ""
+    """Where CANN is: by default `/usr/local/Ascend`."""
     device_memory: str = ""
+    """One device's memory, for `check`'s estimate."""
     check_devices: bool = True
+    """Run the device check in each job."""
 
 
 class Container(Table, frozen=True):
     runtime: str = "none"
+    """The container runtime."""
     mounts: list[str] = []
+    """More mounts: `"/path"`, `"/path:ro"` or `"/source:/target"`."""
     flags: list[str] = []
+    """More flags for the runtime."""
     modules: list[str] = []
+    """Environment modules to load first, with any runtime."""
     venv: str = ""
+    """With runtime `none`: a venv or a conda environment. Without it, `PATH` is used as it is."""
     mirror: str = ""
+    """A registry to ask in place of each image's own."""
 
 
 class Storage(Table, frozen=True):
     root: str = "."
+    """The folder that holds `checkpoints/`, `data/`, `models/`, `images/` and `logs/`."""
     check_shared: bool = True
+    """Refuse storage on a local file system, such as ext4 or xfs."""
     cache_timeout: Count = 14400
+    """Seconds for building a cache entry, or for waiting on another job's build."""
     trusted_users: list[str] = []
+    """Users whose files and links a job accepts in a world-writable folder."""
 
 
 class Ray(Table, frozen=True):
     cpus: Count | None = None
+    """CPUs that Ray may schedule per node: by default `node.cpus`."""
     object_store_memory: str = ""
+    """The size of Ray's object store on each node. Without it, Ray decides."""
     timeout: Count = 600
+    """Seconds for all nodes to start their containers and join."""
     dashboard: bool = False
+    """Start Ray's dashboard, on the head's loopback."""
     trusted_network: bool = False
+    """Say that all who can reach the nodes may run code as you, so that an old Ray is not closed to them."""
     flags: list[str] = []
+    """More flags for `ray start`, on every node."""
 
 
 class Prepare(Table, frozen=True):
     where: Literal["", "job", "login", "inline"] = ""
+    """Where a cold cache is filled: by default `job`, or `login` if `hub.reachable` is false."""
     options: list[str] = []
+    """sbatch options for jobs without accelerators: `["--partition=cpu"]`."""
 
 
 class Hub(Table, frozen=True):
     models: Literal["huggingface", "modelscope"] = "huggingface"
+    """The hub that models come from."""
     endpoint: str = ""
+    """A mirror of Hugging Face, which becomes `HF_ENDPOINT`."""
     reachable: bool = True
+    """Whether compute nodes reach the internet. If not, W&B logs offline."""
 
 
 class Environment(Table, frozen=True):
     """The software of one workload at a site without containers."""
 
     version: str = ""
+    """The trainer's version, for `check` and for derived overrides."""
     source: str = ""
+    """Where the trainer's checkout is."""
     setup: list[str] = []
+    """Lines of one bash script, which stops at its first failure. It runs once, in an image as root, and is cached."""
     args: dict[str, str] = {}
+    """Build arguments, which `setup` also gets as variables."""
     activate: list[str] = []
+    """Shell commands that run at the start of every Slurm step."""
 
 
 class Image(Environment, frozen=True):
     """The software of one workload at a site with containers."""
 
     reference: str = ""
+    """An image in a registry."""
     tag: str = ""
+    """A tag to use in place of the reference's own."""
     file: str = ""
+    """A `.sqsh`, `.sif` or `.tar` on shared storage."""
     repository: str = ""
+    """A git repository with a Dockerfile."""
     commit: str = ""
+    """The hash of the repository's commit to build."""
     dockerfile: str = "Dockerfile"
+    """The Dockerfile's path in the repository."""
     context: str = "."
+    """The build's context in the repository."""
 
 
 class Tuning(Table, frozen=True):
     """What a site changes in every job of one workload."""
 
     overrides: dict[str, Any] = {}
+    """Overrides for the trainer. They beat those of built-in jobs, and lose to the user's."""
     env: dict[str, Scalar] = {}
+    """More variables, as in the job's `env`."""
     plugins: list[str] = []
+    """More plug-ins, as in the job's `plugins`."""
 
 
 class Site(Table, frozen=True):
     extends: str = ""
+    """The name or the file of a site to start from."""
     description: str = ""
+    """A line for `rlslurm sites`."""
     scheduler: str = "slurm"
+    """With `local`, jobs run on the host itself."""
     host: str = ""
+    """The login host as `ssh` knows it, `NAME` or `USER@NAME`, if rlslurm runs on another machine."""
     signatures: str = ""
+    """A file with more failure signatures."""
     slurm: Slurm = field(default_factory=Slurm)
+    """What a job asks of Slurm."""
     node: Node = field(default_factory=Node)
+    """What each compute node has."""
     container: Container = field(default_factory=Container)
+    """How software is run."""
     storage: Storage = field(default_factory=Storage)
+    """Where runs and the cache are kept."""
     ray: Ray = field(default_factory=Ray)
+    """How Ray is started."""
     prepare: Prepare = field(default_factory=Prepare)
+    """How the cache is filled before training."""
     hub: Hub = field(default_factory=Hub)
+    """Where models and data are downloaded from."""
     images: dict[str, Image] = {}
+    """The image of the workload NAME."""
     environments: dict[str, Environment] = {}
+    """The software of the workload NAME, with runtime `none`."""
     workloads: dict[str, Tuning] = {}
+    """What the site changes in every job of the workload NAME."""
     env: dict[str, Scalar] = {}
+    """Variables for every job, as in the job's `env`."""
 
 
 class Recovery(Table, frozen=True):
     requeues: Amount = 100
+    """Requeues at the time limit, per job. 0 turns them off."""
     retries: Amount = 3
+    """Retries after faults, per job."""
     save_seconds: Count | None = None
+    """Time to keep for the last save and any validation: by default a twentieth of the limit, from 20 to 600."""
     first_step_timeout: Amount | None = None
+    """Seconds from the trainer's start, or its first validation, to its first training step: by default 5400. 0 is
+    off."""
     step_timeout: Amount | None = None
+    """Seconds between training steps: by default 1800, or three times the slowest if that is more. 0 is off."""
 
 
 class CommonJob(Table, frozen=True):
     """The keys that a job of any workload has."""
 
     extends: str = ""
+    """The name or the file of a job to start from."""
     description: str = ""
+    """A line for `rlslurm jobs`."""
     sites: list[str] = []
+    """The built-in sites that this file is made for. It is not inherited, and does not limit your own sites."""
     workload: str = "verl"
+    """The trainer, or `ray` for any command."""
     nodes: Annotated[int, Meta(ge=1, le=10_000)] = 1
+    """The number of nodes."""
     time: str = "01:00:00"
+    """The time limit of one attempt."""
     model: str = ""
+    """A hub id, or a folder with a `config.json`."""
     model_revision: str = ""
+    """The model's branch, tag or commit on the hub."""
     backend: Literal["fsdp", "megatron"] = "fsdp"
+    """The trainer's backend."""
     command: list[str] = []
+    """The words of a command to run in place of the trainer's. Overrides are appended."""
     wandb: bool = True
+    """Log to W&B, offline if there is no key."""
     mounts: list[str] = []
+    """More mounts, as in the site's `container.mounts`."""
     secrets: list[str] = []
+    """Names of variables to pass from your shell into the container."""
     plugins: list[str] = []
+    """Modules of `sbatch_templates/programs/` to put on the trainer's `PYTHONPATH`."""
     code: Code = field(default_factory=Code)
+    """Your own code and packages."""
     data: Data = field(default_factory=Data)
+    """The data to train on, and how to read it."""
     recovery: Recovery = field(default_factory=Recovery)
+    """The limits on requeues and retries, and the watchdog's timeouts."""
     overrides: dict[str, Any] = {}
+    """The trainer's keys. Quote one with a plus: `"+a.b" = 1`. The string `"null"` is null."""
     env: dict[str, Scalar] = {}
+    """Variables for Ray and the trainer, taken literally. `""` drops an inherited one."""
 
 
 def _own_tables() -> list[tuple[str, type[Table], Any]]:

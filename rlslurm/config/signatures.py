@@ -21,7 +21,7 @@ Line = Annotated[str, Meta(max_length=300, pattern=r"\A[^\x00-\x1f]*\Z")]
 
 
 class FailureKind(Table, frozen=True):
-    """One way to fail. docs/failures.md describes the keys."""
+    """One way to fail. docs/reference/failures.md describes the keys."""
 
     stage: str = "Site"
     summary: str = ""

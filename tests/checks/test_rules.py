@@ -57,7 +57,8 @@ def test_a_rule_fires_in_its_versions_alone_and_its_fix_works(check, rule, words
 
 def test_every_rule_has_a_case_and_a_row_in_the_manual():
     assert {rule.name for rule in RULES} == {name for name, *_ in CASES}
-    assert [rule.name for rule in RULES if f"| `{rule.name}` |" not in (ROOT / "docs/checks.md").read_text()] == []
+    page = (ROOT / "docs/reference/checks.md").read_text()
+    assert [rule.name for rule in RULES if f"| `{rule.name}` |" not in page] == []
 
 
 def test_v1_tests_the_log_prob_micro_batch_against_the_padded_batch(check):

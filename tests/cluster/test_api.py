@@ -50,5 +50,5 @@ def test_a_chain_of_runs_goes_on_after_a_success_and_stops_at_a_failure(user, sc
 def test_the_manual_names_every_function_of_the_api():
     from rlslurm import api
 
-    documented = re.findall(r"^\| `(\w+)\(", (ROOT / "docs/python.md").read_text(), re.MULTILINE)
+    documented = re.findall(r"^\| `(\w+)\(", (ROOT / "docs/reference/python.md").read_text(), re.MULTILINE)
     assert sorted(documented) == [name for name in api.__all__ if name.islower()]

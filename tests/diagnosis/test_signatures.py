@@ -1,4 +1,4 @@
-"""The signatures know the real wordings, can be extended, and agree with the script's patterns and the manual."""
+"""The signatures know the real wordings, can be extended, and agree with the script's patterns."""
 
 import csv
 import re
@@ -7,14 +7,13 @@ import pytest
 
 from rlslurm.config import signatures
 from rlslurm.config.signatures import built_in
-from rlslurm.diagnosis import manual
 from rlslurm.runner import trainer
 from rlslurm.runner.job import Job
 from rlslurm.runner.watch import COLOUR, Watcher
 from rlslurm.script.runner import Runner
 from tests.diagnosis.logs import OOM, TIMEOUT, of_lines, step, why
 from tests.diagnosis.wordings import WORDINGS
-from tests.support import ROOT, cli, shared, write
+from tests.support import cli, shared, write
 
 LUSTRE = """
 [kinds.lustre-evicted]
@@ -163,12 +162,3 @@ def test_a_bad_file_is_named_with_its_fault(text, complaint):
 
 def test_the_built_in_file_meets_the_rules_for_a_sites():
     assert list(signatures.load([signatures.BUILT_IN]).kinds) == list(built_in().kinds)
-
-
-def test_the_manual_is_what_the_signatures_give():
-    text = (ROOT / "docs/failures.md").read_text()
-    assert text == manual.render(built_in()), "run: python -m rlslurm.diagnosis.manual > docs/failures.md"
-    rows = re.findall(r"^\| `([a-z-]+)` \|.*\| (?:prevented|retried|explained)", text, re.M)
-    assert rows == list(built_in().kinds)
-    write("signatures.toml", re.search(r"```toml\n(.*?)```", text, re.S)[1])
-    assert of_lines(EVICTED)["cause"] == "lustre-evicted"
