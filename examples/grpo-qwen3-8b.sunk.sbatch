@@ -1,7 +1,7 @@
 #!/bin/bash
 # Job grpo-qwen3-8b on site sunk. It needs no rlslurm to run.
 # rlslurm-inputs: {"site": "sunk", "job": "grpo-qwen3-8b"}
-# rlslurm-seal: format 2, version 0.2.0, sha256 ce8ca3eee9b3f761
+# rlslurm-seal: format 2, version 0.2.0, sha256 3ebe6009ae8b17e4
 #SBATCH --job-name=grpo-qwen3-8b
 #SBATCH --nodes=1
 #SBATCH --time=10:00:00
@@ -84,7 +84,7 @@ job() {
   JOB_PHASES=(storage image data model ray train teardown)
 }
 
-# rlslurm-runner 0.2.0 527db0e876367675
+# rlslurm-runner 0.2.0 fa5c711d6327cfc8
 # From here on, this text is the same for every job of this workload on this kind of site.
 RUNNER_WORKLOAD=verl
 RUNNER_SCHEDULER=slurm
@@ -200,13 +200,13 @@ defaults() {
 # ---- Settings. Those in SHARED reach every Slurm step.
 share() { SHARED+=("$@"); }
 
-# settings::override KEY WORD…: the value of the last of these overrides that has the key, without its quotes.
+# settings::override VARIABLE KEY WORD…: set VARIABLE to the value of the last override of the key, without its quotes.
 settings::override() {
-  local word value=
-  for word in "${@:2}"; do
-    if [[ $word == *"$1"=* && $word =~ ^\+*"$1"=[\'\"]?(.*[^\'\"])[\'\"]?$ ]]; then value=${BASH_REMATCH[1]}; fi
+  local word found=
+  for word in "${@:3}"; do
+    if [[ $word == *"$2"=* && $word =~ ^\+*"$2"=[\'\"]?(.*[^\'\"])[\'\"]?$ ]]; then found=${BASH_REMATCH[1]}; fi
   done
-  printf '%s\n' "$value"
+  printf -v "$1" %s "$found"
 }
 
 # The top has each value once, so a setting that is also one of the trainer's overrides is taken from there.
@@ -214,7 +214,7 @@ settings::complete() {
   local pair name
   for pair in "${WORKLOAD_KEYS[@]}"; do
     name=${pair%=*}
-    if [[ -z ${!name} ]]; then printf -v "$name" %s "$(settings::override "${pair#*=}" "${JOB_OVERRIDES[@]}")"; fi
+    if [[ -z ${!name} ]]; then settings::override "$name" "${pair#*=}" "${JOB_OVERRIDES[@]}"; fi
   done
   if ((${#JOB_CODE_IN_SNAPSHOT[@]} == 0)); then JOB_CODE_IN_SNAPSHOT=("${JOB_CODE[@]}"); fi
 }
@@ -827,7 +827,11 @@ experiment::has_begun() {
   [[ $JOB_REPORTS_STEPS == false ]] || ((RUN_RESTARTS)) || experiment::has_trained
 }
 
-experiment::given() { settings::override "$1" "${JOB_OVERRIDES[@]}" "${RUN_ARGS[@]}"; }
+experiment::given() {
+  local value
+  settings::override value "$1" "${JOB_OVERRIDES[@]}" "${RUN_ARGS[@]}"
+  printf '%s\n' "$value"
+}
 
 experiment::data_files() {
   local key
@@ -1560,7 +1564,7 @@ task::locate() {
   storage::name
   credentials::load
   printf 'secret\0%s\0' "${PASSED[@]}"
-  locate::ask conflict experiment::check
+  if [[ -d $RUN_DIR ]]; then locate::ask conflict experiment::check; fi
   locate::ask error storage::trust "${MOUNTS[@]}" "$MODEL_DIR/huggingface" ${JOB_CODE:+"$CHECKPOINT_DIR/code"}
   locate::ask error locate::image
   if [[ -n $JOB_DATA || ${#EVAL_DATA[@]} != 0 ]]; then locate::ask error locate::input data DATA_PATH; fi
@@ -4279,7 +4283,6 @@ END_OF_FILE
 import re
 import shutil
 import sys
-import zipfile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -4317,6 +4320,8 @@ def has_all_files(folder: Path) -> bool:
 
 def is_readable(folder: Path) -> bool:
     """torch's files are zip archives, whose index is written last. So is the metadata of Megatron's shards."""
+    import zipfile
+
     ended = all(any(shard.parent.glob("*metadata*")) for shard in folder.glob("**/*.distcp"))
     return ended and all(map(zipfile.is_zipfile, folder.glob("**/*.pt")))
 

@@ -10,9 +10,6 @@ from typing import Any
 
 import msgspec
 
-from rlslurm.runner.data import objects
-from rlslurm.runner.data.mapping import MEDIA, Mapping
-
 MAX_TEXT_BYTES = 64 << 20
 MAX_COMPARED_ROWS = 500_000
 
@@ -54,6 +51,8 @@ def stamp(files: Iterable[Path]) -> tuple[object, ...]:
 
 
 def of_rows(rows: Iterable[dict[str, Any]], names: Columns) -> Contents:
+    from rlslurm.runner.data.mapping import Mapping
+
     mapping = Mapping({}, dict(names.media))
     count, columns, sources, prompts = 0, set[str](), set[str](), array("Q")
     for row in rows:
@@ -75,6 +74,8 @@ def parquet_rows(file: Path) -> int:
 
 
 def _parquet(file: Path, names: Columns) -> Contents:
+    from rlslurm.runner.data.mapping import MEDIA
+
     parquet, count = import_module("pyarrow.parquet"), parquet_rows(file)
     with parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False) as table:
         columns = frozenset(table.schema_arrow.names)
@@ -91,6 +92,8 @@ def _parquet(file: Path, names: Columns) -> Contents:
 
 @functools.lru_cache(maxsize=64)
 def _read(file: Path, names: Columns, _stamp: object) -> Contents | None:
+    from rlslurm.runner.data import objects
+
     try:
         if file.suffix == ".parquet":
             return _parquet(file, names)

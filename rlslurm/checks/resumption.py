@@ -3,6 +3,8 @@
 from dataclasses import replace
 from pathlib import Path
 
+import msgspec
+
 from rlslurm import workloads
 from rlslurm.checks import gravest_first, slurm, without_slurm
 from rlslurm.config import overrides
@@ -29,7 +31,7 @@ def check(run_dir: Path, launch: JobToSubmit, rendered: bool = False) -> list[Fi
         return [*found, Finding("warning", "resume", "the overrides were not checked", (error.problem,))]
     # The script's derived values stay as they are, so the arguments are laid over the plan, not planned with.
     merged = overrides.merge([*plan.work.overrides, *(overrides.parse(word, overrides.TYPED) for word in launch.args)])
-    given = replace(plan, work=replace(plan.work, overrides=list(merged.values())))
+    given = replace(plan, work=msgspec.structs.replace(plan.work, overrides=list(merged.values())))
     old = [] if rendered else without_slurm(plan, project, run_dir)
     new = [finding for finding in without_slurm(given, project, run_dir) if finding not in old]
     # If the site or the job has changed since, the plan may not be the script's.

@@ -13,8 +13,6 @@ from msgspec.structs import replace
 from rlslurm.checks import datafiles
 from rlslurm.checks.datafiles import Columns, Contents, Unreadable
 from rlslurm.finding import Finding
-from rlslurm.runner.data.sources import data_files
-from rlslurm.runner.data.split import Split
 from rlslurm.script import data
 
 KNOWN_ROWS = {"openai/gsm8k": 7473, "generated": 2000}
@@ -39,6 +37,8 @@ def _files(text: str, spec: dict[str, Any], project: Path) -> list[Path] | None:
     path = data.on_host(text, project)
     if path is None or not os.access(path, os.R_OK):
         return None
+    from rlslurm.runner.data.sources import data_files
+
     files: list[Path] = data_files(path, spec)
     return files if all(map(datafiles.can_read, files)) else None
 
@@ -64,6 +64,10 @@ def _parquet_rows(files: list[Path]) -> int | None:
 @functools.lru_cache(maxsize=16)
 def _convert(request: str, files: tuple[Path, ...], names: Columns, _stamp: object) -> Conversion:
     recipe, paths = json.loads(request)
+    if not paths:
+        return Conversion(0, whole=True)
+    from rlslurm.runner.data.split import Split
+
     size = sum(os.path.getsize(file) for file in files if os.path.exists(file))
     whole = size <= MAX_BYTES and (_parquet_rows([f for f in files if f.suffix == ".parquet"]) or 0) <= MAX_ROWS
     for spec in () if whole else recipe["sources"]:

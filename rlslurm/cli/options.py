@@ -2,10 +2,10 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import click
+import msgspec
 
 from rlslurm.cli import completion
 from rlslurm.config.settings import Request
@@ -26,8 +26,7 @@ site = click.option(
 follow = click.option("-f", "--follow", is_flag=True, help="Follow the log, and end with the run's result.")
 
 
-@dataclass(frozen=True)
-class Asked:
+class Asked(msgspec.Struct, frozen=True):
     """A site, a job and changes to them, as typed."""
 
     site: str | None

@@ -4,8 +4,10 @@ import json
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from typing import Any
+
+import msgspec
+from msgspec.structs import replace
 
 from rlslurm.config import secrets
 from rlslurm.errors import InputError
@@ -18,8 +20,7 @@ _RANGE = r"range\(\s*(-?\d{1,18})\s*,\s*(-?\d{1,18})\s*(?:,\s*(-?[1-9]\d{0,17})\
 DERIVED, TYPED, SMOKE = "derived", "the command line", "--smoke"
 
 
-@dataclass(frozen=True)
-class Override:
+class Override(msgspec.Struct, frozen=True):
     key: str
     text: str
     origin: str = DERIVED

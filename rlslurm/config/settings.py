@@ -1,11 +1,11 @@
 """Lay a site, a job and the command line over one another."""
 
 import re
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import msgspec
+from msgspec.structs import replace
 
 from rlslurm.config import keys, layers, overrides, secrets, units
 from rlslurm.config.keys import Key
@@ -42,8 +42,7 @@ class Request(msgspec.Struct, frozen=True, omit_defaults=True):
         ]
 
 
-@dataclass(frozen=True)
-class Settings:
+class Settings(msgspec.Struct, frozen=True):
     request: Request
     site: Site
     job: Job
@@ -190,7 +189,7 @@ def resolve(request: Request, project: Path) -> Settings:
     origins: dict[str, str] = {}
     site, job = _merge(stacks[SITE], Site, origins), _merge(stacks[JOB], Job, origins)
     if request.smoke and origins.get("time") != "--set" and (units.seconds(job.time) or 0) > SMOKE_SECONDS:
-        job, origins["time"] = msgspec.structs.replace(job, time=units.clock(SMOKE_SECONDS)), overrides.SMOKE
+        job, origins["time"] = replace(job, time=units.clock(SMOKE_SECONDS)), overrides.SMOKE
     for name in job.secrets:
         keys.check_variable(name, origins["secrets"])
     _refuse_secrets([*stacks[SITE], *stacks[JOB]], request.overrides, job.secrets)

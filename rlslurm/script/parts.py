@@ -1,8 +1,9 @@
 """The shell files and plug-ins that a script is made of."""
 
 import re
-from dataclasses import dataclass
 from functools import cache
+
+import msgspec
 
 from rlslurm import assets
 from rlslurm.errors import InputError, nearest
@@ -11,8 +12,7 @@ _FACT = re.compile(r"^#: (\w+) = (.*)\n", re.MULTILINE)
 _PROGRAMS = assets.TEMPLATES / "programs"
 
 
-@dataclass(frozen=True)
-class Part:
+class Part(msgspec.Struct, frozen=True):
     """A shell file. Lines such as `#: needs = container` state facts about it, and stay out of the script."""
 
     name: str

@@ -4,14 +4,14 @@ import getpass
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
+
+import msgspec
 
 from rlslurm.errors import InputError
 
 
-@dataclass(frozen=True)
-class ShellPath:
+class ShellPath(msgspec.Struct, frozen=True):
     """A path in which the script expands a leading ~ and $USER, and nothing else."""
 
     text: str

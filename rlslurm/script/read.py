@@ -1,6 +1,5 @@
 """Read a script back. No other module parses one."""
 
-import hashlib
 import re
 from dataclasses import dataclass
 from functools import cached_property
@@ -37,8 +36,7 @@ class Directive(NamedTuple):
     """As sbatch takes it, such as --nodes=2."""
 
 
-@dataclass(frozen=True)
-class Header:
+class Header(msgspec.Struct, frozen=True):
     request: Request
     version: str
     intact: bool
@@ -68,6 +66,8 @@ def _assignments(text: str) -> dict[str, list[str]]:
 
 
 def digest(text: str) -> str:
+    import hashlib  # It loads OpenSSL, which most commands do not need.
+
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 

@@ -2,8 +2,9 @@
 
 import posixpath
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
+
+import msgspec
 
 from rlslurm import __version__, assets
 from rlslurm.config import signatures
@@ -61,13 +62,12 @@ _SHELL = (
 )
 
 
-@dataclass(frozen=True)
-class Runner:
+class Runner(msgspec.Struct, frozen=True):
     workload: str
     scheduler: str
     runtime: str
     accelerator: str
-    more_files: dict[str, str] = field(default_factory=dict)
+    more_files: dict[str, str] = {}
     """Files for a Slurm step's directory: further plug-ins, and the converter of a run of format 1."""
 
     def defaults(self) -> dict[str, Value]:

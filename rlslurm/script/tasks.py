@@ -1,7 +1,8 @@
 """Make a script for other work in a job's image and storage: the job's own top, more settings, and today's runner."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from rlslurm import __version__
 from rlslurm.script import quoting, read, render, upgrade

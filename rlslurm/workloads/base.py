@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -18,15 +17,14 @@ if TYPE_CHECKING:
     from rlslurm.script.read import Script
 
 
-@dataclass(frozen=True)
-class Work:
+class Work(msgspec.Struct, frozen=True):
     """A workload's share of the plan."""
 
     command: list[str]
     overrides: list[Override]
     model: str = ""
     data: str = ""
-    data_recipe: dict[str, Any] = field(default_factory=dict)
+    data_recipe: dict[str, Any] = {}
     """Settings for the converter, which are laid over the job's [data] table."""
     scorers: Collection[str] | None = ()
     """The names of validation sets that choose their own reward function. With None, every name does."""
@@ -40,7 +38,7 @@ class Work:
     run_dir: str = ""
     run_dir_key: str = ""
     """The override that names `run_dir`, for messages."""
-    variables: dict[str, str | int | list[str]] = field(default_factory=dict)
+    variables: dict[str, str | int | list[str]] = {}
     """Settings of the script, most of them for the workload's `node` module."""
     checks_image: bool = False
     """Whether the job has the phase `check`."""

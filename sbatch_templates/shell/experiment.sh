@@ -10,7 +10,11 @@ experiment::has_begun() {
   [[ $JOB_REPORTS_STEPS == false ]] || ((RUN_RESTARTS)) || experiment::has_trained
 }
 
-experiment::given() { settings::override "$1" "${JOB_OVERRIDES[@]}" "${RUN_ARGS[@]}"; }
+experiment::given() {
+  local value
+  settings::override value "$1" "${JOB_OVERRIDES[@]}" "${RUN_ARGS[@]}"
+  printf '%s\n' "$value"
+}
 
 experiment::data_files() {
   local key

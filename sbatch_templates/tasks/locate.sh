@@ -5,7 +5,7 @@ task::locate() {
   storage::name
   credentials::load
   printf 'secret\0%s\0' "${PASSED[@]}"
-  locate::ask conflict experiment::check
+  if [[ -d $RUN_DIR ]]; then locate::ask conflict experiment::check; fi
   locate::ask error storage::trust "${MOUNTS[@]}" "$MODEL_DIR/huggingface" ${JOB_CODE:+"$CHECKPOINT_DIR/code"}
   locate::ask error locate::image
   if [[ -n $JOB_DATA || ${#EVAL_DATA[@]} != 0 ]]; then locate::ask error locate::input data DATA_PATH; fi

@@ -1,10 +1,9 @@
 """The plan for RLinf: the overrides that follow from the job and its devices."""
 
 import re
-from dataclasses import replace
 from typing import Any
 
-import msgspec
+from msgspec.structs import replace
 
 from rlslurm.config import overrides
 from rlslurm.config.settings import Settings
@@ -31,7 +30,7 @@ def _smoke(settings: Settings) -> Settings:
         return settings
     refitted = (sizes.ENVS, sizes.BATCH, sizes.MICRO)
     kept = {key: o for key, o in settings.overrides.items() if key not in refitted or o.origin == overrides.TYPED}
-    job = msgspec.structs.replace(settings.job, rlinf=msgspec.structs.replace(settings.table(Rlinf), envs=1))
+    job = replace(settings.job, rlinf=replace(settings.table(Rlinf), envs=1))
     return replace(settings, overrides=kept, job=job)
 
 

@@ -1,5 +1,6 @@
 """verl's config without verl: a job's overrides, laid over a release's defaults."""
 
+import functools
 import re
 from typing import Any
 
@@ -26,10 +27,11 @@ def backend_of(settings: Settings) -> str:
     return "megatron" if "ppo_megatron_trainer" in " ".join(settings.job.command) else settings.job.backend
 
 
-def ancestry(key: str) -> list[str]:
+@functools.lru_cache(maxsize=4096)
+def ancestry(key: str) -> tuple[str, ...]:
     """The key, then each table that it is in, from the innermost."""
     parts = key.split(".")
-    return [".".join(parts[:depth]) for depth in range(len(parts), 0, -1)]
+    return tuple(".".join(parts[:depth]) for depth in range(len(parts), 0, -1))
 
 
 class Config(msgspec.Struct, frozen=True):

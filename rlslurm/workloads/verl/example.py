@@ -1,7 +1,8 @@
 """Which of a job's settings are laid over those of one of verl's example scripts."""
 
 import re
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from rlslurm.config import overrides
 from rlslurm.config.overrides import Override

@@ -1,10 +1,12 @@
 """The plan for verl: its command, and the overrides that follow from the allocation, the backend and the version."""
 
 import contextlib
+import itertools
 import re
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import Any
+
+from msgspec.structs import replace
 
 from rlslurm.config import overrides
 from rlslurm.config.overrides import Override
@@ -46,8 +48,8 @@ def _applies(override: Override, release: str, chosen: str) -> bool:
         return True
     if override.key.endswith(".strategy"):
         return (override.text == "megatron") == (chosen == "megatron")
-    every = [releases.names(name, kind) for name in releases.shipped() for kind in ("fsdp", "megatron")]
-    known = next(name for name in ancestry(override.key) if any(name in names for names in every))
+    variants = [(release, chosen), *itertools.product(reversed(releases.shipped()), ("fsdp", "megatron"))]
+    known = next(name for name in ancestry(override.key) if any(name in releases.names(*one) for one in variants))
     return known in releases.names(release, chosen)
 
 

@@ -1,7 +1,7 @@
 """The keys and defaults of verl's releases: those that come with rlslurm, and those recorded in an image."""
 
 import functools
-import hashlib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,7 @@ def flatten(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-class Release(msgspec.Struct, frozen=True):
+class Release(msgspec.Struct, frozen=True, dict=True):
     """A file that scripts/verl_keys.py wrote, or that node/keys.py recorded in an image."""
 
     version: str
@@ -36,8 +36,12 @@ class Release(msgspec.Struct, frozen=True):
     scorers: list[str] = []
     stamp: dict[str, Any] = {}
 
+    @functools.cached_property
+    def _common(self) -> dict[str, Any]:
+        return flatten(self.both)
+
     def defaults(self, backend: str) -> dict[str, Any]:
-        return flatten(self.both) | flatten(self.megatron if backend == "megatron" else self.fsdp)
+        return self._common | flatten(self.megatron if backend == "megatron" else self.fsdp)
 
 
 @functools.cache
@@ -54,16 +58,22 @@ def closest(version: str) -> Release:
     return older[-1] if older else releases[0]
 
 
+def tables(keys: Iterable[str]) -> set[str]:
+    """Every table that holds one of these keys, at any depth."""
+    return {table for inner in {key.rpartition(".")[0] for key in keys} - {""} for table in ancestry(inner)}
+
+
 @functools.cache
 def names(version: str, backend: str) -> frozenset[str]:
     """Every key and table of a shipped release."""
     keys = shipped()[version].defaults(backend)
-    tables = {key.rpartition(".")[0] for key in keys} - {""}
-    return frozenset(keys).union(*map(ancestry, tables))
+    return frozenset(keys) | tables(keys)
 
 
 def record_name(settings: Settings) -> str:
-    """How the name of the file with an image's or environment's recorded keys ends."""
+    """The end of the name of the file that holds the keys recorded in an image or an environment."""
+    import hashlib
+
     container = settings.site.container
     identity = msgspec.json.encode([settings.software, container.venv, container.modules])
     return f"verl-keys-{hashlib.sha256(identity).hexdigest()[:12]}.json"

@@ -160,7 +160,7 @@ def _value(item: Override, choices: list[str], version: str) -> Finding | None:
 def check(plan: Plan, config: Config, release: Release) -> Iterator[Finding]:
     backend = backend_of(plan.settings)
     choices = _choices(plan, config, release, backend)
-    tables = {table for key in config.defaults for table in ancestry(key)[1:]}
+    tables = releases.tables(config.defaults)
     # Hydra applies overrides in order, so each meets the config as those before it have left it.
     before = replace(config, given={})
     for item in plan.work.overrides:

@@ -3,7 +3,6 @@
 import re
 import shutil
 import sys
-import zipfile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -41,6 +40,8 @@ def has_all_files(folder: Path) -> bool:
 
 def is_readable(folder: Path) -> bool:
     """torch's files are zip archives, whose index is written last. So is the metadata of Megatron's shards."""
+    import zipfile
+
     ended = all(any(shard.parent.glob("*metadata*")) for shard in folder.glob("**/*.distcp"))
     return ended and all(map(zipfile.is_zipfile, folder.glob("**/*.pt")))
 
