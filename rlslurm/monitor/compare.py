@@ -61,8 +61,6 @@ def settings(run: Run) -> dict[str, str]:
         found |= {"nodes": str(facts.nodes), "node.devices": str(facts.devices // facts.nodes)}
     with contextlib.suppress(OSError, InputError):
         script = Script(run.script.read_text(errors="replace"))
-        if nodes := script.option("nodes"):
-            found.setdefault("nodes", nodes)
         found |= _pairs(script.header(run.name).request.set)
     lists = _LISTS | workloads.metrics(facts.workload).COMPARED
     for name, words in script.settings.items():

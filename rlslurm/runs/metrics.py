@@ -26,7 +26,7 @@ def pick(row: dict[str, float], pattern: str) -> float | None:
 
 
 def _lines(data: bytes) -> list[str]:
-    return decoded(data).split("\n")
+    return decoded(data).rstrip("\n").split("\n")
 
 
 def _records(stream: BinaryIO) -> Iterator[tuple[int, int, int]]:

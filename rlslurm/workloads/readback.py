@@ -37,9 +37,8 @@ class StepFormat(NamedTuple):
 
 def _console(text: str, keep: Keep) -> Row:
     # The name of a validation set may hold a colon.
-    return numbers(
-        (item.rpartition(":") if item[:4] == "val-" else item.partition(":") for item in text.split(" - ")), keep
-    )
+    pairs = [item.rpartition(":") if item[:4] == "val-" else item.partition(":") for item in text.split(" - ")]
+    return numbers(pairs, keep)
 
 
 CONSOLE = StepFormat(trainer.STEP_LINE, "step:{N} - ", _console)

@@ -171,6 +171,7 @@ def test_keys_are_chosen_by_pattern_and_each_validation_set_has_a_column():
 def test_runs_are_overlaid_with_the_settings_that_differ(scene):
     for job_id, name, more in (("1", "low", ["x.lr=1e-6", "+note='a b$'"]), ("2", "high", ["x.lr=3e-6", "--nodes=2"])):
         run = scene.run(job_id, DONE, name=name, steps=RISING if name == "low" else "step:9 - critic/score/mean:0.9")
+        write(run / "run.json", json.dumps({"job_id": job_id, "nodes": int(job_id), "devices": 8 * int(job_id)}))
         write("jobs/j.toml", 'workload = "ray"\ncommand = ["train"]')
         write(
             run / "job.sbatch",
@@ -183,9 +184,9 @@ def test_runs_are_overlaid_with_the_settings_that_differ(scene):
         ["high", "9", "0.9"],
         [],
         ["SETTING", "low", "high"],
+        ["nodes", "1", "2"],
         ["x.lr", "1e-6", "5e-6"],
         ["note", "'a", "b$'", "-"],
-        ["nodes", "1", "2"],
     ]
     plotted = cli("metrics", "low", "high", "--plot").stdout
     assert "**  low" in plotted and "oo  high" in plotted and "o" in plotted.splitlines()[2]
