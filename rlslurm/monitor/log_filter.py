@@ -73,7 +73,7 @@ class _Quiet:
             self.indented[worker] = left - 1
             return None
         first = step_lines.opening(text) if "step:" in text else None
-        if first and (row := first.read(first.text, curves.is_headline)):
+        if first and (row := first.read(curves.is_headline)):
             shown = (f"{name} {row[key]:.4g}" for key, name in curves.headlines(row).items())
             return f"step {first.step}: {', '.join(shown)}"
         if self.dump.match(text):

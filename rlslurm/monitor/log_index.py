@@ -41,12 +41,11 @@ def _record(data: bytes, at: int) -> tuple[int | None, int, int]:
     start, end = max(data.rfind(b"\r", low, at) + 1, low), _line_end(data, at, limit)
     if not (first := step_lines.opening(decoded(data[start:end]))):
         return None, start, end
-    text = first.text
-    while not first.is_last(text) and end < limit:
+    while not first.is_whole and end < limit:
         following = end + (2 if data.startswith(b"\r\n", end) else 1)
         text = decoded(data[following : (stop := _line_end(data, following, limit))])
         # A table that was cut short ends where the next step begins.
-        if not first.holds(text) or step_lines.opening(text):
+        if step_lines.opening(text) or not first.take(text):
             break
         end = stop
     return first.step, start, end

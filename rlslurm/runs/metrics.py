@@ -39,7 +39,7 @@ def _records(stream: BinaryIO) -> Iterator[tuple[int, int, int]]:
             position += len(line)
             yield decoded(line)
 
-    ends = ((first.step, position) for first, _ in step_lines.scan(lines()))
+    ends = ((text.step, position) for text in step_lines.scan(lines()))
     for step, found in itertools.groupby(ends, key=lambda pair: pair[0]):
         end = max(end for _, end in found)
         yield step, start, end

@@ -4,8 +4,9 @@ import contextlib
 import json
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
@@ -18,24 +19,29 @@ Rows = dict[int, Row]
 _JSON_START = re.compile(r'\{"step": ?(\d{1,12}),')
 
 
-class Opening(NamedTuple):
-    """The line on which a step's metrics begin."""
+@dataclass(eq=False, slots=True)
+class StepText:
+    """What a trainer printed for one training step."""
 
     step: int
-    text: str
-    """What follows the step's number; for JSON, the whole line."""
+    lines: list[str]
+    """The first is what follows the step's number; for JSON, it is the whole line."""
     format: StepFormat | None = None
     """None for JSON."""
 
-    def is_last(self, text: str) -> bool:
-        return not (self.format and self.format.end) or bool(re.search(self.format.end, text))
+    @property
+    def is_whole(self) -> bool:
+        return not (self.format and self.format.end) or bool(re.search(self.format.end, self.lines[-1]))
 
-    def holds(self, line: str) -> bool:
-        """Whether a later line that opens no step of its own belongs to this one."""
-        return self.format is not None and self.format.body in line
+    def take(self, line: str) -> bool:
+        """Add a later line that opens no step of its own, if it belongs to this one."""
+        if belongs := self.format is not None and not self.is_whole and self.format.body in line:
+            self.lines.append(COLOUR.sub("", line))
+        return belongs
 
-    def read(self, text: str, keep: Keep) -> Row | None:
+    def read(self, keep: Keep) -> Row | None:
         """None if this was no step after all, or its JSON is broken."""
+        text = "\n".join(self.lines)
         if self.format is None:
             return _json_row(text, keep)
         return None if self.format.end and not text.strip() else self.format.read(text, keep)
@@ -91,48 +97,41 @@ def _json_row(line: str, keep: Keep) -> Row | None:
     return None
 
 
-def opening(line: str) -> Opening | None:
+def opening(line: str) -> StepText | None:
+    """The step whose metrics begin on this line, if any."""
     if start := _JSON_START.match(line):
-        return Opening(int(start[1]), line)
+        return StepText(int(start[1]), [line])
     if line.lstrip().startswith('{"'):
         with contextlib.suppress(*_BROKEN):
             if 0 <= (step := int(_json(line)["step"])) < 10**12:
-                return Opening(step, line)
+                return StepText(step, [line])
         return None
     line = COLOUR.sub("", line)
     for each, pattern in formats().items():
         if start := pattern.search(line):
-            return Opening(int(start[1]), line[start.end() :], each)
+            return StepText(int(start[1]), [line[start.end() :]], each)
     return None
 
 
-def scan(lines: Iterable[str]) -> Iterator[tuple[Opening, str]]:
-    """For each line that is part of a step, as soon as it is read: the step's opening, and the line's text."""
+def scan(lines: Iterable[str]) -> Iterator[StepText]:
+    """For each line that is part of a step, as soon as it is read: that step's text so far."""
     unfinished = None
     for line in lines:
         if found := opening(line):
-            yield found, found.text
-            # A step on one line may interrupt another trainer's table.
-            unfinished = unfinished if found.is_last(found.text) else found
-        elif unfinished and unfinished.holds(text := COLOUR.sub("", line)):
-            yield unfinished, text
-            unfinished = None if unfinished.is_last(text) else unfinished
+            yield found
+            # A step on one line may interrupt a table.
+            unfinished = unfinished if found.is_whole else found
+        elif unfinished and unfinished.take(line):
+            yield unfinished
         else:
             unfinished = None
-
-
-def _gathered(lines: Iterable[str]) -> Iterable[tuple[Opening, list[str]]]:
-    found: dict[int, tuple[Opening, list[str]]] = {}
-    for first, text in scan(lines):
-        found.setdefault(id(first), (first, []))[1].append(text)  # Two openings may be equal.
-    return found.values()
 
 
 def merge(*logs: Iterable[str], keep: Keep = every) -> Rows:
     """For each step and key the last value wins: a resumed run logs its first step again, with validation alone."""
     rows: Rows = {}
     for lines in logs:
-        for first, texts in _gathered(lines):
-            if (row := first.read("\n".join(texts), keep)) is not None:
-                rows.setdefault(first.step, {}).update(row)
+        for text in dict.fromkeys(scan(lines)):
+            if (row := text.read(keep)) is not None:
+                rows.setdefault(text.step, {}).update(row)
     return dict(sorted(rows.items()))

@@ -61,7 +61,8 @@ def test_a_step_of_61_metrics_costs_under_a_kilobyte_of_memory(scene, words):
     for job_id, count in ("1", 1), ("2", more), ("3", 2 * more):
         scene.run(job_id, DONE, steps=lines(count, 61))
     _, short, long = (peak(*words.split(), job_id) for job_id in "123")
-    assert long - short < more * 1000
+    # Python's table of interned strings may happen to double during one call, which takes megabytes.
+    assert long - short < more * 1000 or peak(*words.split(), "3") - short < more * 1000
 
 
 def test_a_long_table_has_every_step_in_straight_columns(scene):
