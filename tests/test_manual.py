@@ -1,9 +1,9 @@
 """The generated pages are current, and nothing is left out of them for want of a description."""
 
 import re
-from dataclasses import replace
 
 import click
+import msgspec
 import pytest
 
 from rlslurm.config import lookup
@@ -26,7 +26,7 @@ def test_the_generated_pages_are_current():
 
 def test_a_key_without_a_docstring_is_reported():
     with pytest.raises(markdown.Undescribed, match="beads of HalfDescribed"):
-        keys.blocks(replace(lookup.JOB, schema=HalfDescribed))
+        keys.blocks(msgspec.structs.replace(lookup.JOB, schema=HalfDescribed))
 
 
 @pytest.mark.parametrize(

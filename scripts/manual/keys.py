@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from rlslurm.config import json_schema
+from rlslurm.config import json_schema, lookup
 from scripts.manual import markdown
 
 _WORDS = {"string": "text", "integer": "integer", "number": "number", "boolean": "boolean", "object": "table"}
@@ -69,7 +69,7 @@ def _header(path: str, key: dict[str, Any]) -> str:
     return f"[{path}.NAME]" if key.get("type") == "object" else f"[{path}]"
 
 
-def blocks(kind: Any) -> list[str]:
+def blocks(kind: lookup.Kind) -> list[str]:
     schema = json_schema.of(kind)
     described_in: dict[tuple[type, str], str] = {}
 
