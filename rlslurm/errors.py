@@ -29,6 +29,13 @@ class Refused(Unreachable):
     """The host and the user did not accept each other. Trying again could lock the account."""
 
 
+def warn(message: str) -> None:
+    """Write to stderr, unless a program that uses rlslurm has set logging up."""
+    import logging
+
+    logging.getLogger("rlslurm").warning(message)
+
+
 def nearest(word: str, choices: Iterable[str]) -> str:
     """The choice most like `word`, or "" if there are none."""
     return next(iter(difflib.get_close_matches(word[:200], list(choices), n=1, cutoff=0)), "")

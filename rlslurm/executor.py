@@ -15,7 +15,7 @@ from typing import Any
 
 from rlslurm import access, api, assets, extras
 from rlslurm.errors import InputError
-from rlslurm.remote import files
+from rlslurm.remote import hosts
 from rlslurm.runs import launch, privacy, queued
 from rlslurm.schedulers import arrays
 from rlslurm.script import quoting, tasks
@@ -114,7 +114,7 @@ class RlslurmExecutor(submitit.SlurmExecutor):
         self.python = f"exec {shlex.join(['env', *variables, 'bash', str(self._script(order))])}"
         # A caller's additional_parameters add to the site's, and do not replace them.
         more = arrays.parameters(order.launch)["additional_parameters"] | given["additional_parameters"]
-        files.make(Path(order.launch.env["CHECKPOINT_DIR"], "tasks"), fix='set=["storage.root=DIRECTORY"]')
+        hosts.named("").make(Path(order.launch.env["CHECKPOINT_DIR"], "tasks"), fix='set=["storage.root=DIRECTORY"]')
         if prepare := launch.prepare_if_cold(order, _tell):
             needs = (more.get("dependency") or given.get("dependency"), f"afterok:{prepare.job_id}")
             more |= {"dependency": ",".join(filter(None, needs)), "kill_on_invalid_dep": "yes"}

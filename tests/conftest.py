@@ -5,7 +5,7 @@ import os
 import pytest
 from hypothesis import settings
 
-from rlslurm.runs.submission import REMEMBERED
+from rlslurm.runs.submission import remembered
 from tests.hub import on_loopback
 from tests.scene import scene  # noqa: F401
 from tests.support import SHARED
@@ -19,7 +19,7 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def project(tmp_path, monkeypatch):
     """An empty project, which is the working directory."""
-    for name in (*REMEMBERED, "RUN_DIR", "RUN_SUFFIX", "RLSLURM_SITE", "WANDB_API_KEY", "HF_TOKEN"):
+    for name in (*remembered(), "RUN_DIR", "RUN_SUFFIX", "RLSLURM_SITE", "WANDB_API_KEY", "HF_TOKEN"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "user"))
     monkeypatch.setenv("XDG_CONFIG_DIRS", str(tmp_path / "system"))

@@ -8,7 +8,7 @@ from rlslurm import workloads
 from rlslurm.checks import code, credentials, slurm, storage
 from rlslurm.errors import InputError
 from rlslurm.finding import LEVELS, Absence, Finding
-from rlslurm.remote import account
+from rlslurm.remote import hosts
 from rlslurm.runs.inputs import locate
 from rlslurm.script.plan import Plan
 
@@ -30,7 +30,7 @@ def gate(findings: list[Finding], tell: Callable[[str], object]) -> None:
 
 def without_slurm(plan: Plan, project: Path, run_dir: Path | None) -> list[Finding]:
     site = plan.settings.site
-    there = account.directory(site.host, site.storage.root, project)
+    there = hosts.named(site.host).directory(site.storage.root, project)
     if site.host:
         from rlslurm.checks import remote
 
@@ -54,7 +54,7 @@ def gravest_first(found: list[Finding]) -> list[Finding]:
 def run(plan: Plan, project: Path, run_dir: Path | None = None) -> list[Finding]:
     """All findings, the gravest first. `run_dir` is the run's directory, where that is known already."""
     site = plan.settings.site
-    there = account.directory(site.host, site.storage.root, project)
+    there = hosts.named(site.host).directory(site.storage.root, project)
     return gravest_first([*without_slurm(plan, project, run_dir), *slurm.check(plan, there)])
 
 

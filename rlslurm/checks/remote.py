@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from rlslurm.checks import storage
-from rlslurm.remote import files, uploads
+from rlslurm.remote import hosts, uploads
 from rlslurm.runs import submission
 from rlslurm.runs.inputs import Inputs, locate
 from rlslurm.script.plan import Plan
@@ -17,7 +17,7 @@ def inputs(plan: Plan, project: Path, there: Path) -> Inputs:
     server = {name: os.environ[name] for name in ("WANDB_BASE_URL",) if name in os.environ}
     found = locate(plan, there, submission.environment(os.environ | stores) | server)
     if found.model and found.model not in found.missing:
-        files.fetch(found.model / "config.json")
+        hosts.of(there).fetch(found.model / "config.json")
     sent = uploads.names(plan, project)
     errors = [error for error in found.errors if error not in found.absent or not any(name in error for name in sent)]
     return dataclasses.replace(found, data=None, errors=errors)

@@ -11,14 +11,12 @@ from typing import NamedTuple
 
 from rlslurm.checks.slurm import is_elsewhere
 from rlslurm.finding import Absence, Finding, gigabytes
-from rlslurm.remote import paths, transport
+from rlslurm.remote import hosts, paths
 from rlslurm.runs import places
 from rlslurm.runs.inputs import Inputs
 from rlslurm.script.plan import Plan
 
 CACHES = ("DATA_DIR", "MODEL_DIR", "CONTAINER_DIR")
-# The kinds that shell/storage.sh refuses.
-LOCAL_KINDS = "ext[234]|xfs|btrfs|zfs|f2fs|tmpfs|ramfs|overlay"
 NEARLY_FULL = 1 << 30
 
 
@@ -63,7 +61,7 @@ def _here(folder: Path) -> _Place:
 
 
 def _there(host: str, wanted: Iterable[Path]) -> Iterator[_Place]:
-    answer = transport.fields(host, transport.program("storage"), *wanted)
+    answer = hosts.named(host).fields(hosts.program("storage"), *wanted)
     for folder, usable, writable, total, free, kind in zip(*[iter(answer)] * 6, strict=True):
         yield _Place(paths.at(host, folder), usable == "0", writable == "0", int(free) if int(total) else None, kind)
 
@@ -85,7 +83,7 @@ def _folder(plan: Plan, name: str, place: _Place, written: bool) -> Iterator[Fin
     if written and free is not None and free < NEARLY_FULL:
         problem = f"{folder} has only {gigabytes(free)} free"
         yield Finding("warning" if free else "error", "storage", problem, (where,), fix, "disk-full")
-    if settings.site.storage.check_shared and name != "logs" and re.match(LOCAL_KINDS, kind):
+    if settings.site.storage.check_shared and name != "logs" and re.match(places.LOCAL_DISK, kind):
         # No error: a login node may be the file server, and so see as local what the nodes mount.
         yield Finding(
             "warning",

@@ -8,6 +8,7 @@ import click
 
 from rlslurm.cli import completion, options, output
 from rlslurm.errors import InputError
+from rlslurm.remote import paths
 from rlslurm.runs import places, status
 from rlslurm.storage import checkpoints, disk, entries
 from rlslurm.storage.entries import Entry
@@ -39,7 +40,7 @@ def _show(sizes: dict[Entry, int]) -> None:
             entry.kind,
             disk.brief(size),
             time.strftime("%Y-%m-%d", time.localtime(entry.last_used)),
-            (str(entry.path) if several else entry.path.name) + ("" if entry.whole else " (unfinished)"),
+            (entry.address if several else entry.path.name) + ("" if entry.whole else " (unfinished)"),
             entry.kept,
         )
         for entry, size in sizes.items()
@@ -53,7 +54,7 @@ def _show(sizes: dict[Entry, int]) -> None:
 @options.as_json
 @click.pass_context
 def cache(ctx: click.Context, site: str | None, as_json: bool) -> None:
-    """List cached images, data and models, with size and last use: a site's, or those of all your sites."""
+    """List cached images, data and models, with size and last use: a site's, or all those on this machine."""
     if ctx.invoked_subcommand:
         if ctx.get_parameter_source("site") == click.core.ParameterSource.COMMANDLINE or as_json:
             raise InputError(f"options go after `{ctx.invoked_subcommand}`")
@@ -61,7 +62,7 @@ def cache(ctx: click.Context, site: str | None, as_json: bool) -> None:
     sizes = _measure(entries.survey(entries.stores(site, Path.cwd()), Path.cwd()))
     if as_json:
         rows = (
-            {"kind": e.kind, "name": e.path.name, "path": str(e.path), "bytes": size, "last_used": int(e.last_used)}
+            {"kind": e.kind, "name": e.path.name, "path": e.address, "bytes": size, "last_used": int(e.last_used)}
             | {"whole": e.whole, "kept": e.kept or None}
             for e, size in sizes.items()
         )
@@ -70,7 +71,7 @@ def cache(ctx: click.Context, site: str | None, as_json: bool) -> None:
     _show(sizes)
     output.say(f"{disk.brief(sum(sizes.values()))} in all" if sizes else "the cache is empty")
     if not site and (hosts := places.remote_homes(Path.cwd())):
-        output.say(f"this leaves out {', '.join(hosts)}: run `rlslurm cache` there")
+        output.say(f"this leaves out {', '.join(hosts)}: `rlslurm cache --site SITE` lists a site's cache there")
 
 
 @cache.command()
@@ -106,10 +107,10 @@ def prune(
     with output.working("deleting"):
         now = entries.survey(folders, Path.cwd())  # Jobs may have come since the question.
         for entry, size in doomed.items():
-            if entry in now and entries.delete(entry):
+            if entry in now and disk.discard(entry.path, entry.locks, entry.parts):
                 freed += size
                 entries.log_deletion(entry, Path.cwd())
-                output.say(f"deleted {entry.path}")
+                output.say(f"deleted {entry.address}")
             else:
                 output.say(f"{entry.path.name} stays: a job has come for it")
     output.say(f"freed {disk.brief(freed)}")
@@ -138,5 +139,5 @@ def thin(run: str, keep: int, every: int | None, dry_run: bool, yes: bool) -> No
         still = [one for one in checkpoints.plan(directory, keep, every, Path.cwd()) if one in doomed]
         for one in still:
             checkpoints.delete(one, directory)
-            output.say(f"deleted {one.path}")
+            output.say(f"deleted {paths.address(one.path)}")
     output.say(f"deleted {len(still)} checkpoint(s), and freed {disk.brief(sum(doomed[one] for one in still))}")

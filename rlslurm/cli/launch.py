@@ -80,6 +80,7 @@ def submit(
 def prepare(asked: options.Asked, follow: bool, as_json: bool) -> None:
     """Cache a job's image, data and model, holding no accelerator: here, or in a job, as the site says."""
     order = launch.new_run(asked.plan())
+    launch.deliver(order)
     here = order.facts.prepare == "login" or order.facts.scheduler != "slurm"
     _report(tasks.prepare(order.launch, order.facts), follow or here, as_json, task=True, by_path=True)
 

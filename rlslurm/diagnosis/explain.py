@@ -18,7 +18,7 @@ from rlslurm.diagnosis.logfile import Log
 from rlslurm.diagnosis.report import Diagnosis, Subject
 from rlslurm.diagnosis.verdict import UNKNOWN, Conclusion, judge
 from rlslurm.errors import InputError, Unreachable
-from rlslurm.remote import files, mirror, paths
+from rlslurm.remote import hosts, mirror, paths
 from rlslurm.runs import logs, places
 from rlslurm.runs import status as statuses
 from rlslurm.runs.directory import Run
@@ -167,8 +167,9 @@ def _end_of_log(status: Status) -> str | None:
     if not status.log or not status.host:
         return status.log
     copy = paths.at(*paths.split(f"{status.log}.end-of-{status.job_id}-{status.attempt}"))
-    if not copy.exists() and (data := files.read(status.log, -_GLANCE_BYTES)):
-        mirror.store(copy, 0, data)
+    host = hosts.of(copy)
+    if not copy.exists() and (size := host.size(status.log)):
+        mirror.store(copy, 0, host.read(status.log, max(size - _GLANCE_BYTES, 0), _GLANCE_BYTES))
     return str(copy)
 
 

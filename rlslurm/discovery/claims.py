@@ -120,7 +120,7 @@ def _access(partition: Fields, associations: list[Association], groups: list[str
 
 
 def _within_limits(offer: Offer, partition: Fields, node: Fields) -> Offer:
-    """Less what Slurm keeps for itself, and no more than the partition gives one job."""
+    """Take off what Slurm keeps for itself, and keep to what the partition gives one job."""
 
     def numbers(fields: Fields, *keys: str) -> list[int]:
         return [int(fields[key]) for key in keys if fields.get(key, "").isdecimal() and int(fields[key])]
@@ -130,10 +130,10 @@ def _within_limits(offer: Offer, partition: Fields, node: Fields) -> Offer:
     return replace(offer, cpus=cpus, megabytes=min([offer.megabytes - sum(numbers(node, "MemSpecLimit")), *limits]))
 
 
-def _optional(*command: str) -> str:
+def _optional(*command: str, host: str = "") -> str:
     """Not every cluster has an accounting database, and some hide it."""
     with contextlib.suppress(SchedulerError):
-        return slurm.call(*command)
+        return slurm.call(*command, host=host)
     return ""
 
 
@@ -148,12 +148,17 @@ def _groups() -> list[str]:
 
 
 def cluster_name() -> str:
-    name = re.search(r"^ClusterName *= *(\S+)", slurm.call("scontrol", "show", "config"), re.MULTILINE)
+    try:
+        config = slurm.call("scontrol", "show", "config")
+    except slurm.NoSlurm as error:
+        fix = "run `init` on a login node; or write a site with a `host`, and test it from here with `rlslurm doctor`"
+        raise InputError(error.problem, "`init` describes the cluster that it runs on", fix=fix) from None
+    name = re.search(r"^ClusterName *= *(\S+)", config, re.MULTILINE)
     return name[1] if name else "cluster"
 
 
-def has_pyxis() -> bool:
-    return "--container-image" in _optional("srun", "--help")
+def has_pyxis(host: str = "") -> bool:
+    return "--container-image" in _optional("srun", "--help", host=host)
 
 
 def _associations(cluster: str) -> list[Association]:

@@ -1,10 +1,10 @@
 """Probe a site's nodes with the allocation that its jobs ask for."""
 
-import getpass
-import os
 import re
 import shlex
 from pathlib import Path
+
+import msgspec
 
 from rlslurm.config import secrets
 from rlslurm.config.schema import Job, Site
@@ -13,8 +13,9 @@ from rlslurm.discovery import axes, claims, findings, survey
 from rlslurm.discovery.findings import Outcome
 from rlslurm.discovery.survey import ProbeRequest, Report
 from rlslurm.errors import InputError
+from rlslurm.remote import hosts, paths
+from rlslurm.runs import places
 from rlslurm.schedulers import arrays
-from rlslurm.script import quoting
 from rlslurm.script.directives import directives
 
 # Docker's client is there for all; only its daemon knows whether this user may use it.
@@ -27,8 +28,9 @@ _FOR_SRUN = re.compile(
 )
 
 
-def _path(text: str, project: Path) -> Path:
-    return project / os.path.expanduser(quoting.USER.sub(lambda _: getpass.getuser(), text))
+def _path(text: str, directory: Path) -> str:
+    """A path from the site, as its nodes know it."""
+    return paths.split(places.expand(text, directory))[1]
 
 
 def _question(site: Site, project: Path, markers: dict[str, str]) -> ProbeRequest:
@@ -39,7 +41,7 @@ def _question(site: Site, project: Path, markers: dict[str, str]) -> ProbeReques
         modules=container.modules,
         commands={"runtime": [tool, *_VERSION.get(tool, ["--version"])] if tool else survey.has_ray(python)},
         devices={vendor.device_files: vendor.tool} if vendor.device_files else {},
-        folders={**markers, "tmp": str(_path(site.node.tmp, project)), "shm": "/dev/shm"},
+        folders={**markers, "tmp": _path(site.node.tmp, project), "shm": "/dev/shm"},
         urls=[(url, "") for url in (axes.hub_url(site), *(axes.image_urls(site) if tool else []))],
         env={name: str(value) for name, value in site.env.items() if value and name.lower().endswith("_proxy")},
     )
@@ -56,25 +58,29 @@ def examine(name: str, nodes: int, wait: int, project: Path) -> tuple[list[Repor
     site = load_site(name, project)
     for variable, value in site.env.items():  # The probe gets the proxies on its command line.
         secrets.refuse(("env", variable), value, f"site {name}")
-    if site.host:
-        raise InputError(f"doctor cannot probe {site.host} from here", fix="run it there, with a site that has no host")
-    root, extra = _path(site.storage.root, project), []
     if site.scheduler != "slurm" and nodes > 1:
         raise InputError(f"the scheduler {site.scheduler} has one node, and --nodes asks for {nodes}")
+    host, extra = hosts.named(site.host), []
+    project = host.directory(site.storage.root, project)
+    root = places.expand(site.storage.root, project)
+    # A job takes this from the user's shell on its host, unless the site sets it.
+    (endpoint,) = host.fields(r'printf "%s\0" "${HF_ENDPOINT:-}"', login=True)
+    site = msgspec.structs.replace(site, env={"HF_ENDPOINT": endpoint, **site.env})
     with survey.marker(root) as root_marker, survey.marker(project) as project_marker:
         question = _question(site, project, {"root": root_marker, "project": project_marker})
         if site.scheduler != "slurm":
-            reports = survey.here(question)
+            reports = survey.on_host(site.host, question)
         else:
             options, folder = _options(name, site, nodes), project_marker or root_marker
             for_srun = list(filter(_FOR_SRUN.match, options))
-            if not arrays.has_submitit():
-                reports = survey.by_srun(question, for_srun, wait)
+            # submitit would need this Python on the cluster.
+            if site.host or not arrays.has_submitit():
+                reports = survey.by_srun(site.host, question, for_srun, wait)
             elif not (folder and (reports := survey.by_submitit(question, options, folder, wait))):
                 # submitit needs this folder and this Python on the nodes. What is missing is just what to find out.
-                reports = survey.by_srun(question, for_srun, min(wait, survey.MAX_SRUN_WAIT))
+                reports = survey.by_srun(site.host, question, for_srun, min(wait, survey.MAX_SRUN_WAIT))
                 extra = [Outcome("runtime", "warning", "submitit's job gave no result, so the probe ran through srun")]
-    if site.container.runtime == "pyxis" and not claims.has_pyxis():
+    if site.container.runtime == "pyxis" and not claims.has_pyxis(site.host):
         problem = "srun has no --container-image, so Pyxis is not installed"
         extra.append(Outcome("runtime", "error", problem, "container.runtime", "another runtime"))
-    return reports, findings.of(site, root, reports, extra)
+    return reports, findings.of(site, paths.address(root), reports, extra)

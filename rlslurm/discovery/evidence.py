@@ -28,7 +28,7 @@ class Evidence:
     """Candidates for storage.root, the best first."""
     pyxis: bool
     tools: list[str]
-    """On the probed node, or without one on this host."""
+    """The tools on the probed node; or on this host, if no node was probed."""
     venv: str
     """This Python's prefix, if it has Ray on that machine."""
     report: Report | None = None
@@ -45,7 +45,7 @@ def _probe(found: Claims, question: ProbeRequest, roots: dict[str, Path], wait: 
     with contextlib.ExitStack() as stack:
         question.folders.update({root: stack.enter_context(survey.marker(path)) for root, path in roots.items()})
         words = ["--nodes=1", "--ntasks=1", *(f"--{name}={value}" for name, value in options.items() if value)]
-        return survey.by_srun(question, words, wait)[0]
+        return survey.by_srun("", question, words, wait)[0]
 
 
 def gather(cluster: str, partition: str | None, project: Path, wait: int | None) -> Evidence:

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Literal
 
 import msgspec
@@ -34,7 +33,7 @@ def _size(size: int) -> str:
     return f"{size // GB} GB" if size >= GB else f"{size >> 20} MB"
 
 
-def _storage(site: Site, root: Path, report: Report) -> Iterator[Outcome]:
+def _storage(site: Site, root: str, report: Report) -> Iterator[Outcome]:
     folder, key = report.folders["root"], "storage.root"
     if not folder.writable:
         problem = "cannot be written" if folder.seen else "is not shared with this host, or you cannot write to it"
@@ -172,7 +171,7 @@ def _hub(site: Site, report: Report) -> Iterator[Outcome]:
             yield Outcome("hub", "ok", f"{shown} is out of reach, as the site says", "hub.reachable")
 
 
-def of(site: Site, root: Path, reports: list[Report], extra: list[Outcome]) -> list[Outcome]:
+def of(site: Site, root: str, reports: list[Report], extra: list[Outcome]) -> list[Outcome]:
     """By topic. What holds on several nodes is said once."""
     nodes: dict[Outcome, list[str]] = {finding: [] for finding in extra}
     for report in reports:

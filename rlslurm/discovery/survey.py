@@ -1,12 +1,9 @@
 """Run the probe on nodes, and bring back its reports."""
 
 import contextlib
-import os
 import re
 import shlex
-import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,13 +12,17 @@ import msgspec
 
 from rlslurm.discovery import probe
 from rlslurm.errors import SchedulerError
+from rlslurm.remote import hosts
+from rlslurm.runs import places
 from rlslurm.schedulers import arrays, slurm
 from rlslurm.schedulers.base import FINAL, SubmittedJob
 
 # After this wait srun can give up, or the probe finish, within slurm.call's usual timeout.
 MAX_SRUN_WAIT = 60
-# As in shell/storage.sh.
-LOCAL_KINDS = "^(ext[234]|xfs|btrfs|zfs|f2fs|tmpfs|ramfs|overlay)"
+_MAKE_MARKER = r"""folder=$1
+until [[ -e $folder || -L $folder ]]; do folder=$(dirname -- "$folder"); done
+made=$(mktemp -d "$folder/.rlslurm-probe-XXXXXX")
+printf '%s\0' "$made" """
 
 
 class ProbeRequest(msgspec.Struct, frozen=True, kw_only=True):
@@ -44,7 +45,7 @@ class Folder(msgspec.Struct, frozen=True):
 
     @property
     def looks_local(self) -> bool:
-        return bool(re.match(LOCAL_KINDS, self.kind))
+        return bool(re.match(places.LOCAL_DISK, self.kind))
 
 
 class Report(msgspec.Struct, frozen=True, kw_only=True):
@@ -63,7 +64,7 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     """What the node's name resolves to, there."""
     fabric: list[str]
     limits: dict[str, tuple[int, int]]
-    """Soft and hard; below zero for none."""
+    """Each soft and hard limit. One below zero means that there is none."""
     urls: dict[str, str]
     """Why each could not be reached, or ""."""
 
@@ -83,14 +84,12 @@ def has_ray(python: str) -> list[str]:
 @contextlib.contextmanager
 def marker(path: Path) -> Iterator[str]:
     """A new folder as near to `path` as exists, or "" if none can be made. A node that sees it shares that storage."""
+    host = hosts.of(path)
+    (made,) = host.fields(_MAKE_MARKER, path)
     try:
-        parent = next(filter(os.path.lexists, (path, *path.parents)))
-        made = tempfile.TemporaryDirectory(prefix=".rlslurm-probe-", dir=parent, ignore_cleanup_errors=True)
-    except OSError:
-        yield ""
-        return
-    with made as name:
-        yield name
+        yield made
+    finally:
+        host.run('[[ -z $1 ]] || rm -rf -- "$1"', made, check=False)
 
 
 def _command(question: ProbeRequest) -> list[str]:
@@ -108,19 +107,20 @@ def _reports(output: str) -> list[Report]:
     raise SchedulerError("the probe gave no answer", *output.splitlines()[-10:])
 
 
-def here(question: ProbeRequest) -> list[Report]:
-    done = subprocess.run(_command(question), capture_output=True, encoding="utf-8", errors="replace")
-    return _reports(done.stdout + done.stderr)
+def on_host(host: str, question: ProbeRequest) -> list[Report]:
+    """Probe a machine that has no scheduler."""
+    done = hosts.named(host).run('"$@" 2>&1', *_command(question), login=True, check=False)
+    return _reports(done.stdout.decode(errors="replace"))
 
 
-def by_srun(question: ProbeRequest, options: list[str], wait: int = MAX_SRUN_WAIT) -> list[Report]:
+def by_srun(host: str, question: ProbeRequest, options: list[str], wait: int) -> list[Report]:
     """This way needs no shared storage, and no package on either side."""
     command = ["srun", *options, f"--immediate={wait}", "--chdir=/", "--mpi=none", *_command(question)]
-    return _reports(slurm.call(*command, longer=max(0, wait - MAX_SRUN_WAIT)))
+    return _reports(slurm.call(*command, host=host, longer=max(0, wait - MAX_SRUN_WAIT)))
 
 
 def by_submitit(question: ProbeRequest, options: list[str], folder: str, wait: int) -> list[Report]:
-    """As a batch job, like a real run. Gives nothing if it ends without a result from every node."""
+    """Probe in a batch job, like a real run. Give nothing if it ends without a result from every node."""
     import submitit
 
     pairs = (option.removeprefix("--").partition("=") for option in options)

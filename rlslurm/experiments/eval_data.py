@@ -14,7 +14,7 @@ from rlslurm.checks.sources import convert
 from rlslurm.config import layers, overrides, secrets
 from rlslurm.config.lookup import JOB, SITE
 from rlslurm.errors import InputError
-from rlslurm.remote import files, paths
+from rlslurm.remote import hosts, paths
 from rlslurm.runner import hydra, trainer
 from rlslurm.runner.data.sources import data_files
 from rlslurm.runs import continuity
@@ -85,7 +85,7 @@ def _place(source: str, spec: dict[str, Any], base: JobToSubmit) -> tuple[str, s
     path = Path(os.path.abspath(source))
     if source == "generated" or not path.exists():
         is_path = re.search(r"^[/.~]|/.*/|\.(csv|tsv|jsonl?|parquet)$", source)
-        if is_path and not files.existing([paths.join(base.directory, source)]):
+        if is_path and not hosts.named(base.host).existing([paths.join(base.directory, source)]):
             raise InputError(f"--data {source} does not exist")
         return source, ""
     stats = datafiles.stamp(data_files(path, spec))
@@ -93,7 +93,7 @@ def _place(source: str, spec: dict[str, Any], base: JobToSubmit) -> tuple[str, s
     if not base.host:
         return str(path), stamp
     target = base.directory / "eval-data" / stamp
-    files.send(path.parent, [path.name], target)
+    hosts.of(target).send(path.parent, [path.name], target)
     return paths.split(target / path.name)[1], stamp
 
 

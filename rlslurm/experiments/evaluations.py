@@ -9,7 +9,7 @@ import msgspec
 
 from rlslurm import schedulers, workloads
 from rlslurm.errors import InputError, Refused, SchedulerError
-from rlslurm.remote import mirror, paths
+from rlslurm.remote import hosts, paths
 from rlslurm.runs import history, metrics, places
 from rlslurm.runs.directory import Event, Run
 from rlslurm.runs.logs import MAX_POLL_SECONDS
@@ -111,8 +111,8 @@ def _jobs(run: Run) -> list[Run]:
 def of_run(run: Run, patient: bool = False) -> list[Evaluation]:
     """The latest evaluation of each subject. The scheduler is asked only while a job's own record leaves it open."""
     jobs = _jobs(run)
-    if run.host and (unended := [job for job in jobs if not _end(job)]):
-        mirror.refresh(run.host, [part.path for job in unended for part in (job, job.preparation) if part])
+    if unended := [job for job in jobs if not _end(job)]:
+        hosts.named(run.host).refresh([part.path for job in unended for part in (job, job.preparation) if part])
         jobs = _jobs(run)
     jobs.sort(key=lambda job: job.jobs[0].time)
     latest = {msgspec.json.decode(job.jobs[0].args[0], type=Subject): job for job in jobs}
@@ -122,8 +122,8 @@ def of_run(run: Run, patient: bool = False) -> list[Evaluation]:
             del latest[asked]
     # A job that was stopped may have been preempted, and be in the queue again.
     known = _states([job for job in latest.values() if not (end := _end(job)) or end.signal], patient)
-    if run.host and (lost := [job.path for job in latest.values() if job.handle.job_id not in known and not _end(job)]):
-        mirror.refresh(run.host, lost)
+    lost = [job.path for job in latest.values() if job.handle.job_id not in known and not _end(job)]
+    hosts.named(run.host).refresh(lost)
     # Read again: a job may have ended between the first reading and the scheduler's answer.
     return [_describe(asked, Run(job.path), known.get(job.handle.job_id)) for asked, job in sorted(latest.items())]
 

@@ -14,7 +14,8 @@ from rlslurm.config.settings import Request, resolve
 from rlslurm.errors import InputError
 from rlslurm.experiments import grid, sweeps
 from rlslurm.experiments.sweeps import Point, Sweep
-from rlslurm.remote import account
+from rlslurm.finding import Finding
+from rlslurm.remote import hosts
 from rlslurm.runs import claims, launch, places, resuming
 from rlslurm.runs import status as statuses
 from rlslurm.runs.directory import Run
@@ -54,7 +55,7 @@ def named(request: Request, name: str | None, claim: bool) -> Iterator[str]:
     if name is not None and not sweeps.NAME.fullmatch(name):
         raise InputError(f"{name!r} cannot name a sweep", fix="a letter, then up to 59 letters, digits and . _ -")
     site = resolve(msgspec.structs.replace(request, overrides=()), Path.cwd()).site
-    home = account.directory(site.host, site.storage.root, Path.cwd())
+    home = hosts.named(site.host).directory(site.storage.root, Path.cwd())
     with contextlib.ExitStack() as held:
         for chosen in [name] if name else sweeps.free_names(places.store("CHECKPOINT_DIR", site.storage.root, home)):
             try:
@@ -93,19 +94,22 @@ def draft(
         raise InputError(f"{both[0]} is both an override and a --seed-key", fix="give one of them")
     cells = list(grid.cells(request, vary, seeds))
     points, orders = [], []
-    told: list[str] = []
+    warnings: list[Finding] = []
     refused: dict[str, list[grid.Cell]] = {}
     for number, cell in enumerate(cells, 1):
         run = f"{name}-{number:0{len(str(len(cells)))}}"
         try:
-            order = api.order(_plan(cell, run, seed_keys), name=run, checked=checked, tell=told.append)
+            order = api.order(plan := _plan(cell, run, seed_keys), name=run, checked=False)
+            found = checks.run(plan, Path.cwd(), order.run.path if order.run else None) if checked else []
         except InputError as error:
-            refused.setdefault(str(error).partition("\nnothing was submitted")[0], []).append(cell)
+            found = [Finding("error", "settings", error.problem, error.details, error.fix)]
+        warnings += (finding for finding in found if finding.level in ("warning", "unknown"))
+        if errors := [str(finding) for finding in found if finding.level == "error"]:
+            refused.setdefault("\n".join(errors).removeprefix("error: "), []).append(cell)
             continue
         orders.append(order)
         points.append(Point(run=run, run_dir=str(order.run and order.run.path), values=cell.values, seed=cell.seed))
-    for warning in dict.fromkeys(text for text in told if text.startswith(("warning", "unknown"))):
-        tell(warning)
+    checks.gate(list(dict.fromkeys(warnings)), tell)
     if refused:
         problems = [
             f"at {bad[0]}" + (f" and {len(bad) - 1} more" if bad[1:] else "") + f": {problem}"

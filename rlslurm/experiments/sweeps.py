@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 
 from rlslurm.errors import InputError, nearest
-from rlslurm.remote import files
+from rlslurm.remote import hosts
 from rlslurm.runs import claims, naming, places
 from rlslurm.runs import status as statuses
 from rlslurm.runs.directory import Run
@@ -62,14 +62,15 @@ def free_names(store: Path) -> Iterator[str]:
     """Default names that no sweep has here, and that no run has in this CHECKPOINT_DIR, which projects may share."""
     for name in map("sweep{}".format, itertools.count(1)):
         runs = [store / f"run_{name}{end}" for end in ("", "-1", "-01", "-001", "-0001")]
-        if not folder(name).exists() and not files.existing(runs):
+        if not folder(name).exists() and not hosts.of(store).existing(runs):
             yield name
 
 
 @contextlib.contextmanager
 def claimed(name: str) -> Iterator[None]:
     """Keep other commands from submitting to a sweep, or from taking its name."""
-    files.make(folder(name), fix="the same command in a folder of your own: a sweep's record stays where it is typed")
+    fix = "the same command in a folder of your own: a sweep's record stays where it is typed"
+    hosts.named("").make(folder(name), fix=fix)
     try:
         with claims.held(folder(name), f"sweep {name}"):
             yield

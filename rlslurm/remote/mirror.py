@@ -8,7 +8,8 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from rlslurm import assets, workloads
-from rlslurm.remote import paths, transport
+from rlslurm.remote import paths
+from rlslurm.remote.hosts import Host, program
 from rlslurm.runner.trainer import TRACKER
 
 LINKS = ".rlslurm"
@@ -66,7 +67,7 @@ def _lines(items: Iterable[object]) -> str:
     return "".join(f"{item}\n" for item in items)
 
 
-def refresh(host: str, runs: Collection[Path], homes: Collection[Path] = (), listed: bool = True) -> None:
+def refresh(host: Host, runs: Collection[Path], homes: Collection[Path] = (), listed: bool = True) -> None:
     """In one round trip, update these runs, and find those that were submitted from these directories."""
     paths.make_root()
     # Which workload a run has is not known until it has been fetched.
@@ -74,13 +75,13 @@ def refresh(host: str, runs: Collection[Path], homes: Collection[Path] = (), lis
     names = [name for workload in assets.axis("workloads") if listed for name in workloads.checkpoints(workload).LISTED]
     have = {file: file.stat() for run in runs for file in _files(run, copied)}
     known = (f"{stat.st_size} {int(stat.st_mtime)} {offset(file)} {file}" for file, stat in have.items())
-    answer = transport.fields(host, transport.program("refresh"), *map(_lines, (copied, names, homes, runs, known)))
+    answer = host.fields(program("refresh"), *map(_lines, (copied, names, homes, runs, known)))
     gone, again = set(have).union(*(_files(run, names) for run in runs)), False
     for kind, name, first, start, data in zip(*[iter(answer)] * 5, strict=True):
-        path = paths.at(host, name)
+        path = paths.at(host.name, name)
         gone.discard(path)
         if kind == "link":
-            link(paths.at(host, first), path)
+            link(paths.at(host.name, first), path)
         elif kind == "name" and not path.exists():
             store(path, 0, b"")
         elif kind == "data" and store(path, int(start), base64.b64decode(data)):

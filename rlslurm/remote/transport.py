@@ -13,15 +13,13 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from rlslurm import assets
-from rlslurm.errors import InputError, Refused, Unreachable
+from rlslurm.errors import InputError, Refused, Unreachable, warn
 from rlslurm.remote import paths
 from rlslurm.remote.paths import StrPath
 
-_RECEIPT_SECONDS = 150
 RETRY_SECONDS = (0.5, 2, 4)
 _REST_SECONDS = 2
-# What scp too sets aside of a config that was written for logging in.
+# These undo the parts of a config that are meant for logging in. scp does the same.
 _ALWAYS = ("RemoteCommand=none", "ClearAllForwardings=yes", "ForwardX11=no", "PermitLocalCommand=no")
 # bash's profile has been read by now. That of a tcsh or zsh user has not.
 _FIND_SLURM = """type sbatch &>/dev/null || [[ $SHELL == */bash ]] ||
@@ -30,15 +28,8 @@ _reached: set[str] = set()
 _down: dict[str, tuple[float, Unreachable]] = {}
 
 
-def warn(message: str) -> None:
-    """To stderr, unless a program that uses rlslurm has set logging up."""
-    import logging
-
-    logging.getLogger("rlslurm").warning(message)
-
-
 def _socket_folder() -> str:
-    """Not under the home or macOS's TMPDIR, since a socket's path may have only 104 bytes."""
+    """This is not under the home or macOS's TMPDIR, because a socket's path may have only 104 bytes."""
     folder = f"/tmp/rlslurm-ssh-{os.getuid()}"
     Path(folder).mkdir(mode=0o700, exist_ok=True)
     found = os.lstat(folder)
@@ -49,7 +40,7 @@ def _socket_folder() -> str:
 
 @functools.cache
 def _ssh(host: str) -> tuple[str, ...]:
-    """ssh, with a shared connection that notices a dead link, as far as the user's config does not see to that."""
+    """The ssh command. It shares one connection and notices a dead link, unless the user's config sees to that."""
     paths.check_host(host)
     if not shutil.which("ssh"):
         raise InputError(f"ssh is not on PATH, so {host} cannot be reached", fix="install OpenSSH's client")
@@ -118,22 +109,15 @@ printf '{mark}%s %s{mark}' $? "$errors"; exit; }} 3>&1\n"""
 
 
 def run(
-    host: str,
-    code: str,
-    *args: StrPath,
-    env: Mapping[str, str] | None = None,
-    data: bytes = b"",
-    login: bool = True,
-    check: bool = True,
+    host: str, code: str, args: Sequence[StrPath], env: Mapping[str, str], data: bytes, login: bool
 ) -> subprocess.CompletedProcess[bytes]:
-    """Run bash code on the host, with `args` as "$@" and `data` as its input, by default after the user's profile.
+    """Run bash code on the host, and again if the connection breaks. With `login`, the user's profile is read first.
 
     All of it travels on ssh's stdin, so none of it is on a command line. Paths in the mirror arrive as the host's own.
-    If the connection breaks, the code is run again: it must be safe to run twice.
     """
     if host in _down and time.monotonic() < _down[host][0]:
         raise _down[host][1]
-    exports = "".join(f"export {_words(host, [f'{name}={value}'])}\n" for name, value in (env or {}).items())
+    exports = "".join(f"export {_words(host, [f'{name}={value}'])}\n" for name, value in env.items())
     script = f"{exports}set -- {_words(host, args)}\neval {shlex.quote(code)}"
     pauses = list(RETRY_SECONDS)
     while True:
@@ -148,24 +132,4 @@ def run(
                 warn(f"lost the connection to {host}; trying again")
             time.sleep(pauses.pop(0))
     _down.pop(host, None)
-    if check and done.returncode:
-        raise InputError(f"a command failed on {host}", *done.stderr.decode(errors="replace").splitlines()[-10:])
     return done
-
-
-def fields(
-    host: str, code: str, *args: StrPath, env: Mapping[str, str] | None = None, login: bool = False
-) -> list[str]:
-    """What the code prints, where each field ends in a NUL."""
-    return os.fsdecode(run(host, code, *args, env=env, login=login).stdout).split("\0")[:-1]
-
-
-def program(name: str) -> str:
-    return (assets.TEMPLATES / "remote" / f"{name}.sh").read_text(encoding="utf-8")
-
-
-def once(
-    host: str, receipt: Path, code: str, *args: StrPath, env: Mapping[str, str]
-) -> subprocess.CompletedProcess[bytes]:
-    """Run code on the host, or give what it answered when it was first run with this receipt."""
-    return run(host, program("once"), receipt, str(_RECEIPT_SECONDS), code, *args, env=env, check=False)

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from rlslurm.errors import InputError, nearest
-from rlslurm.remote import transport
+from rlslurm.remote import hosts
 from rlslurm.runs.launch import RunToSubmit
 from rlslurm.runs.status import Status
 from rlslurm.script import tasks
@@ -44,4 +44,4 @@ def shell_command(status: Status, node: str | None, command: Sequence[str], tty:
     code = f'set -euo pipefail; {mine}; {clean}; source "$0"; task::shell "$@"'
     step = str(run.path / ".step")
     argv = ["bash", "-c", code, step, node or nodes[0], "1" if tty else "", *command]
-    return transport.command(run.host, argv, tty) if run.host else argv
+    return hosts.named(run.host).command(argv, tty)

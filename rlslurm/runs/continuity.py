@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from rlslurm import workloads
 from rlslurm.errors import InputError
-from rlslurm.remote import files, paths
+from rlslurm.remote import hosts, paths
 from rlslurm.runner import hydra, trainer
 from rlslurm.runs.directory import Run
 from rlslurm.runs.inputs import Inputs, locate
@@ -44,7 +44,7 @@ def _changed_data(run: Run, launch: JobToSubmit) -> bool:
 def _has_lost_its_data(run: Run) -> bool:
     """A run without a copy of its data has it only in the cache."""
     used = data_entries(run)
-    return bool(used) and not files.existing([run.path / "inputs" / "data", used[-1]])
+    return bool(used) and not hosts.named(run.host).existing([run.path / "inputs" / "data", used[-1]])
 
 
 def refuse_lost_data(run: Run, launch: JobToSubmit) -> None:
@@ -63,7 +63,9 @@ def _check_inputs(run: Run, launch: JobToSubmit, inputs: Inputs) -> str:
     """Refuse another model, and other data that was not asked for. Give what the user should know, if anything."""
     before = as_before(run)
     trained, was, now = bool(run.metric_files()), Script(before.script), Script(launch.script)
-    if trained and not files.existing([run.path / "inputs" / "model"]):  # Only its script says what it has had.
+    if trained and not hosts.named(run.host).existing(
+        [run.path / "inputs" / "model"]
+    ):  # Only its script says what it has had.
         if _model(run, before) != _model(run, launch):
             raise InputError(f"run {run.name} has trained another model", fix="a new run for this one")
         if was.value("JOB_DATA") != now.value("JOB_DATA") and not launch.env["RUN_NEW_DATA"]:

@@ -13,12 +13,14 @@ import msgspec
 
 from rlslurm import workloads
 from rlslurm.errors import InputError
-from rlslurm.remote import paths
+from rlslurm.remote import hosts, paths
 from rlslurm.schedulers.base import SubmittedJob
 
 FORMAT = 1
 CLOCK_SKEW_SECONDS = 2
 T = TypeVar("T")
+# A crash may have cut the file's last line short.
+_APPEND = '[[ ! -s $1 || $(tail -c 1 "$1" | wc -l) -eq 1 ]] || echo >>"$1"; cat >>"$1"'
 
 
 class Facts(msgspec.Struct, frozen=True, kw_only=True):
@@ -31,7 +33,7 @@ class Facts(msgspec.Struct, frozen=True, kw_only=True):
     scheduler: str = "slurm"
     nodes: int | None = None
     devices: int | None = None
-    """On all nodes together."""
+    """The number on all nodes together."""
     total_steps: int | None = None
     signatures: str = ""
     """The site's own failure signatures, as the site names them: relative to the directory of submission."""
@@ -119,9 +121,9 @@ class Run:
     """What a run directory holds at the moment of reading. Make a new Run to read it again."""
 
     path: Path
-    """Of a run on another host, its place in the mirror. It may be given as HOST:PATH."""
+    """For a run on another host this is its place in the mirror, though it may be given as HOST:PATH."""
     job_id: str = ""
-    """The job that is to count as the latest, where the scheduler's word has chosen one."""
+    """The job that is to count as the latest, if the scheduler's queue has settled that."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "path", paths.at(*paths.split(self.path)))
@@ -196,7 +198,7 @@ class Run:
         """The user who started the latest job, if that is another user."""
         for file in self.path / "jobs" / f"{self.handle.job_id}.json", Path(self.handle.log or self.path):
             with contextlib.suppress(OSError):
-                return "" if self.host or (uid := file.stat().st_uid) == os.getuid() else user_name(uid)
+                return "" if (uid := file.stat().st_uid) == os.getuid() else user_name(uid)
         return ""
 
     @property
@@ -233,11 +235,8 @@ class Run:
     def note_deletion(self, path: Path, by: str) -> None:
         message = f"{by}, by {user_name(os.getuid())}"
         event = {"time": time.time(), "attempt": self.events[-1].attempt if self.events else 0, "job_id": ""}
-        event |= {"event": "delete", "phase": "", "path": str(path), "message": message}
-        with (self.path / "events.jsonl").open("a+b") as stream:
-            stream.seek(max(stream.tell() - 1, 0))
-            is_torn = stream.read(1) not in (b"", b"\n")
-            stream.write(b"\n" * is_torn + msgspec.json.encode(event) + b"\n")
+        event |= {"event": "delete", "phase": "", "path": paths.split(path)[1], "message": message}
+        hosts.named(self.host).run(_APPEND, self.path / "events.jsonl", data=msgspec.json.encode(event) + b"\n")
 
     def record(self, facts: Facts, script: str, job: Event) -> list[Path]:
         """Note a submission, and give the files. The job may have begun, so nothing here replaces what it wrote."""

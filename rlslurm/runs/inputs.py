@@ -2,14 +2,12 @@
 
 import os
 import shlex
-import subprocess
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from rlslurm.errors import InputError
-from rlslurm.remote import files, paths, transport
+from rlslurm.remote import hosts, paths
 from rlslurm.script import tasks
 from rlslurm.script.plan import Plan
 
@@ -31,26 +29,22 @@ class Inputs:
     """Why the script would refuse to go on with the run in its RUN_DIR."""
     absent: tuple[str, ...] = ()
     """Those of the errors that name an input which does not exist."""
+    entries: tuple[Path, ...] = ()
+    """All the cache entries that the script would use."""
 
 
 def locate(script: str | Plan, project: Path, env: dict[str, str] | None = None, args: Sequence[str] = ()) -> Inputs:
     """Ask the script itself, so that cache keys are computed in one place."""
     code = os.fsencode(f"set -- {shlex.join(args)}\n" + tasks.for_this_host(script, {"JOB_TASK": "locate"}))
-    if host := paths.host_of(project):
-        # Before the first submission, the directory does not exist.
-        done = transport.run(host, 'cd "$1" 2>/dev/null || cd /; bash -s', project, env=env, data=code, check=False)
-    else:
-        with tempfile.TemporaryFile() as file:  # From a pipe, bash reads one byte at a time.
-            file.write(code)
-            file.seek(0)
-            done = subprocess.run(
-                ["bash", "-s"], stdin=file, cwd=project, env=os.environ | (env or {}), capture_output=True
-            )
+    host = hosts.of(project)
+    # Before the first submission to another host, the directory does not exist.
+    start = 'cd "$1" 2>/dev/null || cd /; eval "$(cat)"'
+    done = host.run(start, project, env=env or {}, data=code, login=True, check=False)
     words = os.fsdecode(done.stdout).split("\0")
     answers = list(zip(words[::2], words[1::2], strict=False))
-    found = {kind: paths.at(host, text) for kind, text in answers if text}
-    entries = [paths.at(host, text) for kind, text in answers if kind == "entry" and text]
-    built = files.existing(entries)
+    found = {kind: paths.at(host.name, text) for kind, text in answers if text}
+    entries = [paths.at(host.name, text) for kind, text in answers if kind == "entry" and text]
+    built = host.existing(entries)
     said = dict(answers)
     errors = [text for kind, text in answers if kind == "error"]
     return Inputs(
@@ -62,4 +56,5 @@ def locate(script: str | Plan, project: Path, env: dict[str, str] | None = None,
         tuple(text for kind, text in answers if kind == "secret"),
         InputError(said["conflict"], fix=said["conflict-fix"]) if "conflict" in said else None,
         tuple(text for kind, text in answers if kind == "absent"),
+        tuple(entries),
     )

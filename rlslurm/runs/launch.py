@@ -1,4 +1,4 @@
-"""Make the order for a new run, submit an order, or cancel a run."""
+"""Get a new run ready, submit a run, or cancel one."""
 
 import contextlib
 import dataclasses
@@ -14,8 +14,20 @@ import msgspec
 from rlslurm import schedulers
 from rlslurm.config import units
 from rlslurm.errors import InputError, SchedulerError, Unreachable
-from rlslurm.remote import account, files, mirror, paths, uploads
-from rlslurm.runs import claims, logs, naming, places, privacy, queued, receipts, snapshot, submission, tasks
+from rlslurm.remote import hosts, paths, uploads
+from rlslurm.runs import (
+    claims,
+    job_states,
+    logs,
+    naming,
+    places,
+    privacy,
+    queued,
+    receipts,
+    snapshot,
+    submission,
+    tasks,
+)
 from rlslurm.runs import status as statuses
 from rlslurm.runs.directory import Facts, Run
 from rlslurm.runs.inputs import Inputs, locate
@@ -32,7 +44,7 @@ Tell = Callable[[str], object]
 
 @dataclass(frozen=True)
 class RunToSubmit:
-    """A training job that is ready to be submitted. Making one changes nothing."""
+    """A run's next job, with all that submitting it needs. Making one changes nothing."""
 
     launch: JobToSubmit
     facts: Facts
@@ -40,9 +52,9 @@ class RunToSubmit:
     code: tuple[str, ...] = ()
     """The user's own files and folders, which `submit` copies so that later edits change nothing."""
     project: str = ""
-    """For a site on another host: the project on this one."""
+    """For a new run, the project on this machine."""
     uploads: tuple[str, ...] = ()
-    """What else the job needs from that project."""
+    """The other files that the job needs from that project, which another host has to be sent."""
 
     @property
     def run(self) -> Run | None:
@@ -55,7 +67,7 @@ class RunToSubmit:
 
 
 def _check_path(path: Path, containers: bool) -> None:
-    """Refuse before the queue what the script would refuse after it."""
+    """Refuse a path that the script would refuse, but before the queue and even with --no-check."""
     text = paths.split(path)[1]
     if bad := re.search(r"[\x00-\x1f\x7f\\\ud800-\udfff]|\$\{" + ('|[,:$`"]' if containers else ""), text):
         raise InputError(
@@ -81,7 +93,7 @@ def _run_dir(plan: Plan, name: str | None, checkpoints: Path, project: Path) -> 
 
 def new_run(plan: Plan, name: str | None = None, project: Path | None = None) -> RunToSubmit:
     here, site = project or Path.cwd(), plan.settings.site
-    project = account.directory(site.host, site.storage.root, here)
+    project = hosts.named(site.host).directory(site.storage.root, here)
     checkpoints = places.store("CHECKPOINT_DIR", site.storage.root, project)
     run_dir = _run_dir(plan, name, checkpoints, project)
     for path in (project, run_dir or checkpoints):
@@ -89,23 +101,22 @@ def new_run(plan: Plan, name: str | None = None, project: Path | None = None) ->
     log_dir = places.expand(site.storage.root, project) / "logs"
     closed = privacy.variables(privacy.sources(plan, here), run_dir.parent if run_dir else checkpoints, log_dir)
     env = submission.environment(os.environ | {"CHECKPOINT_DIR": str(checkpoints)} | closed, run_dir)
-    launch = JobToSubmit(render(plan), project, log_dir, plain(plan.settings.job_name), env)
-    launch = dataclasses.replace(launch, project=str(here) if site.host else "")
-    order = RunToSubmit(launch, msgspec.convert(plan.facts, Facts), plan.run_prefix, snapshot.paths(plan))
-    return dataclasses.replace(order, project=str(here), uploads=uploads.names(plan, here)) if site.host else order
+    typed_in = "" if here == project else str(here)
+    launch = JobToSubmit(render(plan), project, log_dir, plain(plan.settings.job_name), env, project=typed_in)
+    facts = msgspec.convert(plan.facts, Facts)
+    return RunToSubmit(launch, facts, plan.run_prefix, snapshot.paths(plan), str(here), uploads.names(plan, here))
 
 
 def refuse_if_taken(order: RunToSubmit) -> None:
     if not (run := order.run):
         return
-    name = shlex.quote(run.name)
+    name, host = shlex.quote(run.name), hosts.named(run.host)
     if places.is_sweep(run.name, Path.cwd()):
         raise InputError(f"a sweep is called {name} already", fix="another --name")
-    if files.existing([run.path / "run.json"]):
-        if run.host and receipts.settle(order.launch):
+    if host.existing([run.path / "run.json"]):
+        if receipts.settle(order.launch):
             raise InputError(f"the try that was cut off did submit run {name}", fix=f"rlslurm status {name}")
-        if run.host:
-            mirror.refresh(run.host, [run.path], listed=False)
+        host.refresh([run.path], listed=False)
         if not naming.Project(Path.cwd()).has(run):
             detail = f"it was submitted from {naming.origin(run) or 'another project'}, which shares this storage"
             raise InputError(f"the run {run.address} exists already", detail, fix="another --name")
@@ -116,11 +127,11 @@ def as_before(run: Run) -> JobToSubmit:
     """The run's own script, in today's format, started as its latest job was."""
     if not run.jobs:
         raise InputError(f"{run.address} has no record of how it was started")
-    last = run.jobs[-1]
-    if not files.existing([Path(last.dir)]):
+    last, host = run.jobs[-1], hosts.named(run.host)
+    if host.run("[[ -x $1 ]]", last.dir, check=False).returncode:
+        if host.existing([Path(last.dir)]):
+            raise InputError(f"the run's jobs work in {paths.address(last.dir)}, which you may not enter")
         raise InputError(f"the run was submitted from {paths.address(last.dir)}, which is gone")
-    if not run.host and not os.access(last.dir, os.X_OK):
-        raise InputError(f"the run's jobs work in {last.dir}, which you may not enter")
     log_dir = places.or_own(Path(last.log).parent if last.event == "submit" else Path(last.dir, "logs"), "logs")
     store = places.or_own(run.store, "checkpoints")
     # Here, the run's record shows who can read it now. On another host, it stays as closed as it was submitted.
@@ -148,7 +159,7 @@ def time_options(time_limit: str | None) -> tuple[str, ...]:
 
 
 def after(order: RunToSubmit, status: Status, must_succeed: bool = True) -> RunToSubmit:
-    """The same order, to start once another run has ended."""
+    """The same run, to start once another run has ended."""
     if not status.active:
         if must_succeed and status.state != "COMPLETED":
             raise InputError(f"run {status.run} is {status.state}, so nothing can follow it", fix="rlslurm why")
@@ -182,7 +193,9 @@ def prepare_if_cold(order: RunToSubmit, tell: Tell) -> Submitted | None:
     if order.launch.needs and inputs.errors:
         tell(f"an input is still to be made by an earlier job, so the job itself will cache {names}")
         return None
-    files.make(*{path.parent for path in inputs.missing}, fix=f"ask its owner to cache {names}")
+    hosts.named(order.launch.host).make(
+        *{path.parent for path in inputs.missing}, fix=f"ask its owner to cache {names}"
+    )
     if order.facts.prepare == "login":
         tell(f"caching {names} on this host first")
         job = tasks.prepare(order.launch, order.facts)
@@ -203,28 +216,33 @@ def prepare_if_cold(order: RunToSubmit, tell: Tell) -> Submitted | None:
     return job
 
 
-def with_snapshot(order: RunToSubmit, tell: Tell) -> RunToSubmit:
-    """The same order, to run on a copy of the user's code as it is now. Another host is sent what it lacks."""
-    launch, project = order.launch, Path(order.project or order.launch.directory)
+def deliver(order: RunToSubmit) -> None:
+    """Give a new run's host its directory of submission, and the project's files that the job reads."""
     if order.project:
-        files.make(launch.directory)
-        # Before anything is submitted, so that `status` looks there whatever becomes of the connection.
-        account.adopt(project, launch.directory)
-        files.send(project, order.uploads, launch.directory)
+        host, project = hosts.named(order.launch.host), Path(order.project)
+        # This comes before any submission, so that `status` looks there whatever becomes of the connection.
+        host.adopt(project, order.launch.directory)
+        host.send(project, order.uploads, order.launch.directory)
+
+
+def with_snapshot(order: RunToSubmit, tell: Tell) -> RunToSubmit:
+    """The same run, on a copy of the user's code as it is now. Its host then has all the files that it needs."""
+    deliver(order)
+    launch = order.launch
     if order.code:
+        project = Path(order.project or launch.directory)
         copy = snapshot.take(order.code, project, Path(launch.env["CHECKPOINT_DIR"]), tell)
-        if launch.host:
-            files.send(copy, ["."], copy, hidden=True)
+        hosts.of(copy).send(copy, ["."], copy, hidden=True)
         launch = dataclasses.replace(launch, env=launch.env | {"CODE_DIR": str(copy)})
     return dataclasses.replace(order, launch=launch, code=(), uploads=())
 
 
 def _refuse_if_closed(run: Run) -> None:
     """A job that cannot write to its run fails as it starts."""
-    written = (run.path / name for name in ("", "jobs", "metrics", "events.jsonl", ".lock"))
-    if not run.host and (closed := [path for path in written if not files.can_write(path)]):
+    written = [run.path / name for name in ("", "jobs", "metrics", "events.jsonl", ".lock")]
+    if closed := hosts.named(run.host).unwritable(written):
         raise InputError(
-            f"you cannot write to {closed[0]}",
+            f"you cannot write to {paths.address(closed[0])}",
             *([f"the run is {run.owner}'s"] if run.owner else []),
             fix=f"cp -r {shlex.quote(run.address)} copy && rlslurm resume ./copy",
         )
@@ -237,9 +255,8 @@ def _alone(order: RunToSubmit) -> Iterator[None]:
         yield
         return
     with claims.held(run.path / "jobs", f"run {run.name}"):
-        if run.host:
-            mirror.refresh(run.host, [run.path], listed=False)
-        if run.handle.job_id != order.launch.previous or statuses.has_just_been_queued(run):
+        hosts.named(run.host).refresh([run.path], listed=False)
+        if run.handle.job_id != order.launch.previous or job_states.has_just_been_queued(run):
             raise InputError(
                 f"run {run.name} has just been given job {run.handle.job_id}, so nothing more was submitted",
                 fix=f"rlslurm status {shlex.quote(run.address)}",
@@ -272,7 +289,7 @@ def _submit(order: RunToSubmit, prepare: Submitted | None) -> Submitted:
     if prepare:
         launch = dataclasses.replace(launch, after=Run(Path(str(prepare.run_dir))).handle)
     try:
-        job = submission.start(launch, order.facts, order.prefix, prepare)
+        job = submission.hand_over(launch, order.facts, order.prefix, prepare)
     except SchedulerError as error:
         if launch.after and not error.fix and not isinstance(error, Unreachable):
             schedulers.get("slurm").cancel(launch.after)
@@ -283,14 +300,14 @@ def _submit(order: RunToSubmit, prepare: Submitted | None) -> Submitted:
     if launch.env.get("CODE_DIR"):
         with contextlib.suppress(OSError):  # The job does not need the link.
             snapshot.link(Path(launch.env["CODE_DIR"]), run.path)
-        files.publish((), [path for path in run.path.iterdir() if path.is_symlink()] if run.host else ())
+        hosts.named(run.host).publish(filter(Path.is_symlink, [run.path / snapshot.LINK]))
     return job
 
 
 def cancel(status: Status) -> None:
     try:
         _cancel(status)
-    except (SchedulerError, PermissionError) as error:
+    except InputError as error:
         if not status.owner:
             raise
         raise InputError(
@@ -303,7 +320,7 @@ def _cancel(status: Status) -> None:
         schedulers.get("slurm").cancel(SubmittedJob(status.job_id, host=status.host or ""))
         return
     run, parts = status.directory, []
-    # The others first: with the end of the job that trains, they could start.
+    # The other jobs go first, because they could start when the one that trains ends.
     for other in (Run(run.path, job_id) for job_id in status.other_job_ids):
         parts += [other, other.preparation]
     for part in filter(None, (*parts, run, run.preparation if status.state == "PENDING" else None)):

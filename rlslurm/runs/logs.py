@@ -1,40 +1,27 @@
 """Read a run's log, or follow it until the run ends."""
 
-import contextlib
-import os
 import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from rlslurm.errors import Refused, SchedulerError, Unreachable
-from rlslurm.remote import files, mirror, paths
+from rlslurm.remote import hosts
 from rlslurm.runs import status as statuses
 from rlslurm.runs.status import Status
 
-_BLOCK = 64 * 1024
+_TAIL_BYTES, _READ_BYTES = 64 << 10, 4 << 20
 MAX_POLL_SECONDS = 30
-REMOTE_POLL_SECONDS = 1.0
 T = TypeVar("T")
 
 
 def size(file: str) -> int | None:
     """None if there is no such file. Here, as below, it may be HOST:PATH."""
-    if paths.host_of(file):
-        return files.size(file)
-    return os.path.getsize(file) if os.path.isfile(file) else None
+    return hosts.of(file).size(file)
 
 
 def local(file: str) -> str:
     """A file on this host that has the log's text. Of a remote log, only what is new is fetched."""
-    return str(files.fetch(file)) if paths.host_of(file) else file
-
-
-def _part(file: str, start: int, length: int) -> bytes:
-    if paths.host_of(file):
-        return files.read(file, start, length)
-    with open(file, "rb") as stream:
-        stream.seek(start)
-        return stream.read(length)
+    return str(hosts.of(file).fetch(file))
 
 
 def tail_offset(file: str, lines: int | None) -> int:
@@ -45,8 +32,8 @@ def tail_offset(file: str, lines: int | None) -> int:
         return end
     end -= 1  # The final new line ends the last line; it does not begin one.
     while end:
-        start = max(end - _BLOCK, 0)
-        block = _part(file, start, end - start)
+        start = max(end - _TAIL_BYTES, 0)
+        block = hosts.of(file).read(file, start, end - start)
         if (found := block.count(b"\n")) >= lines:
             return start + len(block.rsplit(b"\n", lines)[0]) + 1
         lines, end = lines - found, start
@@ -54,22 +41,19 @@ def tail_offset(file: str, lines: int | None) -> int:
 
 
 def read(file: str, offset: int) -> Iterator[bytes]:
-    """The file is opened anew on each call, which is what makes NFS show another node's writes."""
-    if paths.host_of(file):
-        while len(block := files.read(file, offset)) == files.BLOCK:
-            offset += len(block)
-            yield block
-        yield from [block] if block else []
-        return
-    with contextlib.suppress(FileNotFoundError), open(file, "rb") as stream:
-        stream.seek(offset)
-        yield from iter(lambda: stream.read(_BLOCK), b"")
+    """The file's bytes from this offset to its present end."""
+    while block := hosts.of(file).read(file, offset, _READ_BYTES):
+        yield block
+        if len(block) < _READ_BYTES:
+            return
+        offset += len(block)
 
 
 def _event_count(status: Status) -> int:
-    if status.run_dir and status.host:
-        mirror.refresh(status.host, [status.directory.path], listed=False)
-    return sum(event.event in ("start", "exit") for event in status.directory.events) if status.run_dir else 0
+    if not status.run_dir:
+        return 0
+    hosts.of(status.run_dir).refresh([status.directory.path], listed=False)
+    return sum(event.event in ("start", "exit") for event in status.directory.events)
 
 
 def _patiently(work: Callable[[], T], deadline: float | None) -> T:
@@ -123,7 +107,7 @@ def follow(
         _patiently(drain, deadline)
         if deadline is not None and time.monotonic() > deadline:
             raise TimeoutError(f"run {status.run} is still {status.state}")
-        time.sleep(REMOTE_POLL_SECONDS if status.host else 0.25)
+        time.sleep(hosts.named(status.host or "").poll_seconds)
         # The scheduler is asked less and less often, and at once when an attempt starts or ends.
         if (count := _patiently(count_events, deadline)) != events:
             pause, events = 0.25, count

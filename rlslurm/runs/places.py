@@ -1,4 +1,4 @@
-"""Where runs are kept, by the same rules that the script follows."""
+"""Where runs and caches are kept."""
 
 import contextlib
 import os
@@ -7,21 +7,28 @@ from pathlib import Path
 from rlslurm.config.lookup import SITE
 from rlslurm.config.settings import load_site
 from rlslurm.errors import InputError
-from rlslurm.remote import files, paths
-from rlslurm.remote.account import expand as expand
+from rlslurm.remote import hosts, paths
 from rlslurm.remote.mirror import LINKS as LINKS
 from rlslurm.runs.directory import Run
 
+LOCAL_DISK = "^(ext[234]|xfs|btrfs|zfs|f2fs|tmpfs|ramfs|overlay)"
+"""The kinds of file system that a script takes for a disk which other nodes cannot see."""
+
+
+def expand(text: str, project: Path) -> Path:
+    """A path from a site or a job, as the script will see it on the project's host."""
+    return hosts.of(project).expand(text, project)
+
 
 def store(variable: str, root: str, project: Path) -> Path:
-    """DATA_DIR, MODEL_DIR, CONTAINER_DIR or CHECKPOINT_DIR."""
+    """The folder that a script will have as DATA_DIR, MODEL_DIR, CONTAINER_DIR or CHECKPOINT_DIR."""
     folder = {"DATA_DIR": "data", "MODEL_DIR": "models", "CONTAINER_DIR": "images", "CHECKPOINT_DIR": "checkpoints"}
     return paths.join(project, os.environ.get(variable) or expand(root, project) / folder[variable])
 
 
 def or_own(folder: Path, name: str) -> Path:
     """A run's folder for logs or for tasks; or, if the user may not write there, the working directory's."""
-    return folder if paths.host_of(folder) or files.can_write(folder) else Path.cwd() / name
+    return folder if paths.host_of(folder) or not hosts.named("").unwritable([folder]) else Path.cwd() / name
 
 
 def sweeps(project: Path) -> Path:
@@ -39,16 +46,17 @@ def link(run: Run, job_id: str, project: Path) -> None:
         with contextlib.suppress(OSError):
             (project / LINKS).mkdir(exist_ok=True)
             (project / LINKS / job_id).symlink_to(run.path)
-            files.publish((), [project / LINKS / job_id] if run.host else ())
+            hosts.of(project).publish([project / LINKS / job_id])
 
 
-def storage_roots(project: Path) -> set[str]:
+def storage_roots(project: Path, host: str = "") -> set[str]:
+    """The storage.root of each of the project's sites on this host."""
     roots = {"."}
     names = [name for name, file in SITE.available(project).items() if not SITE.is_built_in(file)]
     for name in filter(None, (*names, os.environ.get("RLSLURM_SITE"))):
         with contextlib.suppress(InputError, OSError):  # A broken site must not hide the runs of the others.
             site = load_site(name, project)
-            roots.add("." if site.host else site.storage.root)
+            roots.add(site.storage.root if site.host == host else ".")
     return roots
 
 
@@ -88,9 +96,8 @@ def runs_called(name: str, project: Path) -> list[Run]:
 def runs_near(project: Path, others: set[Path]) -> list[Run]:
     """The runs of this project, of its sites' storage, and of other directories of submission."""
     homes = {project, *others}
-    folders = {store("CHECKPOINT_DIR", root, project) for root in storage_roots(project)} | {
-        h / "checkpoints" for h in homes
-    }
+    folders = {store("CHECKPOINT_DIR", root, project) for root in storage_roots(project)}
+    folders |= {home / "checkpoints" for home in homes}
     found = [path for folder in folders for path in folder.glob("run_*")]
     found += [path for home in homes for path in (home / LINKS).glob("*")]
     found += [Path(os.environ["RUN_DIR"])] if os.environ.get("RUN_DIR") else []

@@ -1,4 +1,4 @@
-"""To whom a run is closed: to all who cannot read what it is made from."""
+"""Close a run to every user who cannot read what it is made from."""
 
 import contextlib
 import os
@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from rlslurm import access
-from rlslurm.remote import files, paths
+from rlslurm.remote import hosts
+from rlslurm.runner import trainer
 from rlslurm.runs.directory import Event, Facts, Run
 from rlslurm.schedulers.base import JobToSubmit
 from rlslurm.script import code, data
@@ -15,10 +16,10 @@ from rlslurm.script.plan import Plan
 from rlslurm.script.quoting import expand
 
 VARIABLE = "RLSLURM_CLOSED"
-"""It tells the script, in chmod's letters."""
+"""This tells the script to whom the run is closed, in chmod's letters."""
 _LETTERS = {access.OPEN: "", access.GROUP_ONLY: "o", access.PRIVATE: "go"}
-# Overrides that name data, weights or code, of which the run's log and checkpoints tell.
-_INPUTS = re.compile(r".*(\.(train|val)_files|(model|reward_function)\.(model_)?path|\.resume_from_path)")
+# Overrides that name weights or code. Like the data, these show in the run's log and checkpoints.
+_INPUTS = re.compile(r".*(model|reward_function)\.(model_)?path|trainer\.resume_from_path")
 
 
 def sources(plan: Plan, project: Path) -> list[Path]:
@@ -28,16 +29,18 @@ def sources(plan: Plan, project: Path) -> list[Path]:
         *data.paths(data.sources(plan.settings, plan.work)),
         plan.work.model,
     )
-    given = (text for item in plan.work.overrides if _INPUTS.fullmatch(item.key) for text in item.texts)
+    data_keys = trainer.class_of(plan.settings.job.workload).data_keys
+    inputs = (item for item in plan.work.overrides if item.key in data_keys or _INPUTS.fullmatch(item.key))
+    given = (text for item in inputs for text in item.texts)
     found = (expand(text, project) for text in (*named, *given) if text)
     return [project, *plan.settings.files, *filter(os.path.exists, found)]
 
 
 def variables(made_from: Iterable[Path], *folders: Path, closed: int = access.OPEN) -> dict[str, str]:
-    """For a launch that writes in these folders, and may be `closed` already."""
+    """The variable for a job that writes in these folders. The job may be `closed` already."""
     made_from = list(made_from)
     for folder in folders:
-        closed |= access.Target(None if paths.host_of(folder) else folder).mask(made_from)
+        closed |= hosts.of(folder).target(folder).mask(made_from)
     return {VARIABLE: _LETTERS[closed]}
 
 
@@ -49,9 +52,9 @@ def mask(launch: JobToSubmit) -> int:
 def closing(launch: JobToSubmit) -> Iterator[dict[str, str]]:
     """Narrow the umask, by which the scheduler makes the log. Give the variable with which the script widens it again.
 
-    On another host, remote/once.sh does that.
+    On another host, remote/once.sh does the same and replaces the variable.
     """
-    if launch.host or not mask(launch):
+    if not mask(launch):
         yield {}
         return
     with access.narrowed(mask(launch)) as own:
@@ -61,8 +64,7 @@ def closing(launch: JobToSubmit) -> Iterator[dict[str, str]]:
 def record(launch: JobToSubmit, run: Run, facts: Facts, job: Event) -> None:
     """Note a submission in the run's directory, on whichever host, and keep that as closed as the launch."""
     if closed := mask(launch):
-        files.make(run.path, closed=closed)
+        hosts.of(run.path).make(run.path, closed=closed)
     with closing(launch):
         written = run.record(facts, launch.script, job)
-    if run.host:
-        files.publish(written, closed=closed)
+    hosts.of(run.path).publish(written, closed)

@@ -13,14 +13,14 @@ import secrets
 from collections.abc import Iterator
 from pathlib import Path
 
-from rlslurm.errors import Unreachable
-from rlslurm.remote import paths, transport
+from rlslurm.errors import Unreachable, warn
+from rlslurm.remote import paths
 from rlslurm.runs import snapshot
 from rlslurm.schedulers.base import JobToSubmit
 
 
 def _fingerprint(launch: JobToSubmit) -> str:
-    """The same when the user repeats a command, unless the code has changed or the run has gone on since."""
+    """A hash that is the same for a repeated command, unless the code has changed or the run has gone on since."""
     digest = hashlib.sha256(
         ascii((launch.script, launch.directory, launch.env | {"CODE_DIR": ""}, launch.args, launch.options)).encode()
     )
@@ -35,9 +35,14 @@ def _run_mark(launch: JobToSubmit) -> str:
     return hashlib.sha256(os.fsencode(launch.env.get("RUN_DIR", ""))).hexdigest()[:12]
 
 
+def _unanswered(launch: JobToSubmit) -> Path | None:
+    """Where tokens wait for their answer. A job for this machine has no connection that could break."""
+    return paths.at(launch.host, "/.unanswered") if launch.host else None
+
+
 def settle(launch: JobToSubmit) -> bool:
-    """The launch's run exists on its host. Say whether a try that was cut off made it, and forget that try."""
-    tries = list(paths.at(launch.host, "/.unanswered").glob(f"{_run_mark(launch)}-*"))
+    """Say whether a try that was cut off made the job's run, which exists, and forget that try."""
+    tries = list(folder.glob(f"{_run_mark(launch)}-*")) if (folder := _unanswered(launch)) else []
     for file in tries:
         file.unlink(missing_ok=True)
     return bool(tries)
@@ -45,11 +50,11 @@ def settle(launch: JobToSubmit) -> bool:
 
 @contextlib.contextmanager
 def submitting_once(launch: JobToSubmit) -> Iterator[JobToSubmit]:
-    """The launch with a token: a new one, or that of the same launch if its outcome never came back."""
-    if launch.token or not launch.host:
+    """Give the job a token: a new one, or that of an earlier try whose answer never came back."""
+    if launch.token or not (folder := _unanswered(launch)):
         yield launch if launch.token else dataclasses.replace(launch, token=secrets.token_hex(8))
         return
-    file = paths.at(launch.host, "/.unanswered") / f"{_run_mark(launch)}-{_fingerprint(launch)}"
+    file = folder / f"{_run_mark(launch)}-{_fingerprint(launch)}"
     paths.make_root()
     file.parent.mkdir(parents=True, exist_ok=True)
     with file.open("a+b", buffering=0) as stream:
@@ -57,7 +62,7 @@ def submitting_once(launch: JobToSubmit) -> Iterator[JobToSubmit]:
         stream.seek(0)
         token, _, code = os.fsdecode(stream.read()).partition(" ")
         if token:
-            transport.warn("an earlier try was cut off; if it made a job, that job is this one")
+            warn("an earlier try was cut off; if it made a job, that job is this one")
         else:
             token, code = secrets.token_hex(8), launch.env.get("CODE_DIR", "")
             stream.write(os.fsencode(f"{token} {code}"))

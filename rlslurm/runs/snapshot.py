@@ -9,12 +9,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 from rlslurm import access
-from rlslurm.remote.paths import host_of
+from rlslurm.remote import hosts
 from rlslurm.runs import code_files, origins
 from rlslurm.script import code as named
 from rlslurm.script.plan import Plan
 
-ORIGIN = "_origin"
+ORIGIN, LINK = "_origin", "code"
 _SHOWN = 10
 
 
@@ -39,7 +39,7 @@ def take(code: tuple[str, ...], project: Path, store: Path, tell: Callable[[str]
     """Copy them to a folder under `store`, which the script then gets as CODE_DIR."""
     found = code_files.find(code, project, store)
     copy = store / "code" / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
-    target = access.Target(None if host_of(store) else copy.parent)
+    target = hosts.of(store).target(copy.parent)
     access.make_folder(copy, target.mask([project]))
     try:
         with contextlib.suppress(FileExistsError):  # It may be another user's.
@@ -68,4 +68,4 @@ def digest(copy: Path) -> str:
 def link(copy: Path, run_dir: Path) -> None:
     """Make the copy a part of the run."""
     with contextlib.suppress(FileExistsError):  # A resumed run has it.
-        (run_dir / "code").symlink_to(os.path.relpath(os.path.realpath(copy), os.path.realpath(run_dir)))
+        (run_dir / LINK).symlink_to(os.path.relpath(os.path.realpath(copy), os.path.realpath(run_dir)))

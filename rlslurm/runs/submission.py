@@ -1,6 +1,7 @@
 """Hand a script to its scheduler, and note that in the run's directory."""
 
 import dataclasses
+import functools
 import os
 import time
 from dataclasses import dataclass
@@ -8,31 +9,22 @@ from pathlib import Path
 
 import msgspec
 
-from rlslurm import schedulers
-from rlslurm.errors import InputError, Unreachable
-from rlslurm.remote import files, paths, transport
+from rlslurm import assets, schedulers
+from rlslurm.errors import InputError, Unreachable, warn
+from rlslurm.remote import hosts, paths
+from rlslurm.runner import trainer
 from rlslurm.runs import privacy, queued, receipts
 from rlslurm.runs.directory import Event, Facts, Run
 from rlslurm.schedulers.base import JobToSubmit
 from rlslurm.script.directives import plain
 
-# The variables that shape a run, and so must be the same when it resumes.
-REMEMBERED = (
-    "DATA_DIR",
-    "CHECKPOINT_DIR",
-    "CONTAINER_DIR",
-    "MODEL_DIR",
-    "WANDB_DIR",
-    "VERL_TAG",
-    "VERL_VERSION",
-    "CODE_DIR",
-    privacy.VARIABLE,
-)
-
 
 @dataclass(frozen=True)
 class Submitted:
-    """The object of `submit --json`. A dry run has no job id or log, nor a name unless it was given one."""
+    """A run whose job is in the queue, as `submit --json` gives it.
+
+    In a dry run `job_id` and `log` are None. So is `run`, unless the user gave a name.
+    """
 
     run: str | None
     job_id: str | None
@@ -41,21 +33,30 @@ class Submitted:
     prepare_job_id: str | None = None
 
 
-def environment(remembered: dict[str, str], run_dir: Path | None = None) -> dict[str, str]:
+@functools.cache
+def remembered() -> tuple[str, ...]:
+    """The variables that shape a run, and so must be the same when it resumes."""
+    trainers = map(trainer.class_of, assets.axis("workloads"))
+    images = (name for one in trainers for name in (one.tag_variable, one.argument_variable) if name)
+    stores = "DATA_DIR", "CHECKPOINT_DIR", "CONTAINER_DIR", "MODEL_DIR", "WANDB_DIR"
+    return (*stores, *dict.fromkeys(images), "CODE_DIR", privacy.VARIABLE)
+
+
+def environment(values: dict[str, str], run_dir: Path | None = None) -> dict[str, str]:
     """Exactly these values for the script's variables, whatever else the user's shell holds."""
     own = {"RUN_DIR": str(run_dir or ""), "RUN_SUFFIX": "", "RUN_NEW_DATA": ""}
-    return {name: remembered.get(name, "") for name in REMEMBERED} | own
+    return {name: values.get(name, "") for name in remembered()} | own
 
 
 def make_folders(launch: JobToSubmit, prefix: str) -> None:
-    """Those that the job and its record go to. What cannot be written is refused now, not after the queue."""
+    """Make the folders for the job's log and its record, so that a closed one is refused before the queue."""
     fix = "--set storage.root=DIRECTORY for a new run; for one that exists, the same command in a folder of your own"
-    folders = [launch.log_dir, *([launch.directory] if launch.host else [])]
+    host, folders = hosts.named(launch.host), [launch.log_dir]
     if launch.env["RUN_DIR"]:
-        files.make(Path(launch.env["RUN_DIR"]), closed=privacy.mask(launch), fix=fix)
+        host.make(Path(launch.env["RUN_DIR"]), closed=privacy.mask(launch), fix=fix)
     else:
         folders.append(Path(launch.env["CHECKPOINT_DIR"], os.path.dirname(prefix)))
-    files.make(*folders, fix=fix)
+    host.make(*folders, fix=fix)
 
 
 def record(launch: JobToSubmit, run: Run, facts: Facts, job: Event) -> None:
@@ -66,18 +67,21 @@ def record(launch: JobToSubmit, run: Run, facts: Facts, job: Event) -> None:
     except Unreachable:  # The same command again sends the record, and submits nothing.
         raise
     except (InputError, OSError) as error:
-        transport.warn(f"warning: job {job.job_id} is queued, but was not noted in {run.address}: {error}")
+        warn(f"warning: job {job.job_id} is queued, but was not noted in {run.address}: {error}")
 
 
 def start(launch: JobToSubmit, facts: Facts, prefix: str, prepare: Submitted | None = None) -> Submitted:
-    """Unless the launch names a RUN_DIR, the script will use CHECKPOINT_DIR/<prefix><job id>."""
-    with receipts.submitting_once(launch) as launch, queued.uninterrupted():
-        # A training job and its preparation are given the same token.
-        return _start(dataclasses.replace(launch, token=f"{launch.token}.{plain(prefix)}"), facts, prefix, prepare)
+    """Submit a job. Unless it names a RUN_DIR, its directory will be CHECKPOINT_DIR/<prefix><job id>."""
+    with receipts.submitting_once(launch) as launch:
+        make_folders(launch, prefix)
+        return hand_over(launch, facts, prefix, prepare)
 
 
-def _start(launch: JobToSubmit, facts: Facts, prefix: str, prepare: Submitted | None) -> Submitted:
-    make_folders(launch, prefix)
+@queued.uninterrupted()
+def hand_over(launch: JobToSubmit, facts: Facts, prefix: str, prepare: Submitted | None) -> Submitted:
+    """The last part of `start`, for a job that has its token and its folders."""
+    # A training job and its preparation are given the same token.
+    launch = dataclasses.replace(launch, token=f"{launch.token}.{plain(prefix)}")
     submitted = time.time()
     earlier = set() if launch.env["RUN_DIR"] else set(Path(launch.env["CHECKPOINT_DIR"]).glob(f"{prefix}[0-9]*"))
     with privacy.closing(launch) as widening:
@@ -86,7 +90,7 @@ def _start(launch: JobToSubmit, facts: Facts, prefix: str, prepare: Submitted | 
     store = Path(launch.env["CHECKPOINT_DIR"])
     runs = [Run(Path(launch.env["RUN_DIR"] or store / f"{prefix}{one.job_id}")) for one, _ in jobs]
     run = runs[0]
-    # Of another host, the mirror may hold the job of a try that was cut off.
+    # The mirror of another host may hold this very job, from a try that was cut off.
     if run.path in earlier and not run.host:
         schedulers.get(facts.scheduler).cancel(handle)
         raise InputError(
@@ -105,7 +109,7 @@ def _start(launch: JobToSubmit, facts: Facts, prefix: str, prepare: Submitted | 
             dir=str(launch.directory),
             project=launch.project,
             run_dir=str(own.path),
-            env={name: launch.env[name] for name in REMEMBERED if launch.env.get(name)},
+            env={name: launch.env[name] for name in remembered() if launch.env.get(name)},
             args=args,
             options=launch.options,
             path=paths.split(prepare.run_dir or "")[1] if prepare else "",

@@ -1,7 +1,6 @@
 """Jobs beside training, in its image and storage: prepare and merge. Each has a directory like a run's."""
 
 import dataclasses
-import os
 import re
 import shlex
 from pathlib import Path
@@ -11,7 +10,7 @@ import msgspec
 from rlslurm import workloads
 from rlslurm.config import units
 from rlslurm.errors import InputError, SchedulerError, nearest
-from rlslurm.remote import files, paths
+from rlslurm.remote import hosts, paths
 from rlslurm.runs import submission
 from rlslurm.runs.directory import Facts, Run
 from rlslurm.runs.inputs import locate
@@ -92,10 +91,10 @@ def prepare(launch: JobToSubmit, facts: Facts) -> Submitted:
 
 def _check_target(target: Path, run: Run) -> None:
     """Refuse a place where a run keeps checkpoints, or will. Their retention and `cache thin` delete what is there."""
-    real = target if run.host else Path(os.path.realpath(target))
+    real = hosts.of(target).real([target])[0]
     for path in {target, real}:
         inside = any(_CHECKPOINT.fullmatch(part) for part in path.parent.parts)
-        if inside or (_CHECKPOINT.fullmatch(path.name) and files.existing([path.parent / "run.json"])):
+        if inside or (_CHECKPOINT.fullmatch(path.name) and hosts.of(path).existing([path.parent / "run.json"])):
             raise InputError(
                 f"{paths.address(target)} is {'inside' if inside else 'the place of'} a checkpoint, where the "
                 "trainer's retention can delete it",
@@ -120,7 +119,7 @@ def merge(run: Run, launch: JobToSubmit, step: int | None, target: Path | None) 
     target = paths.join(launch.directory if run.host else Path.cwd(), target or run.path / "merged" / checkpoint.name)
     shown = Path(paths.address(target))
     _check_target(target, run)
-    if files.existing([target]) or target.is_symlink():
+    if hosts.of(target).existing([target]) or target.is_symlink():
         raise InputError(f"{shown} exists already", fix="delete it, or name another folder with -o")
     weights = merging.weights(checkpoint)
     devices = ("gpus-per-node", "gres", "constraint") if weights.needs_device else ()
@@ -130,5 +129,5 @@ def merge(run: Run, launch: JobToSubmit, step: int | None, target: Path | None) 
         args=(str(weights.folder), str(target), weights.form),
         options=() if weights.needs_device else run.facts.prepare_options,
     )
-    files.make(target.parent, fix="-o with a folder of your own")
+    hosts.of(target).make(target.parent, fix="-o with a folder of your own")
     return _start("merge", launch, run.facts, directives, MERGE_NODES="all" if weights.needs_device else "head"), shown

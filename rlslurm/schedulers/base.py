@@ -1,10 +1,13 @@
 """The interface of a scheduler module."""
 
+import os
+import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Protocol
 
 from rlslurm.remote import paths
+from rlslurm.script.read import Script
 
 # Any other state may still change, so a state that a later Slurm adds counts as active.
 FINAL = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "OUT_OF_MEMORY", "NODE_FAIL", "PREEMPTED", "BOOT_FAIL"}
@@ -13,14 +16,14 @@ FINAL |= {"DEADLINE", "REVOKED", "UNKNOWN"}
 
 @dataclass(frozen=True)
 class SubmittedJob:
-    """One job, as its scheduler knows it."""
+    """What identifies a job that its scheduler has taken."""
 
     job_id: str
     log: str = ""
     process: str = ""
     host: str = ""
     cluster: str = ""
-    """If sbatch was told a cluster: the one that took the job."""
+    """The cluster that took the job, if sbatch was given any to choose from."""
 
     def element(self, index: int) -> "SubmittedJob":
         """One element of a job array."""
@@ -33,11 +36,13 @@ class Dependency:
 
     handle: SubmittedJob
     events: str = ""
-    """If the job must also succeed: its run's events.jsonl."""
+    """The events.jsonl of the job's run, if the job must also succeed."""
 
 
 @dataclass(frozen=True)
 class JobToSubmit:
+    """All that a scheduler is given for one job. A sweep stores these, so the fields keep their names."""
+
     script: str
     directory: Path
     log_dir: Path
@@ -45,7 +50,7 @@ class JobToSubmit:
     env: dict[str, str] = field(default_factory=dict)
     args: tuple[str, ...] = ()
     options: tuple[str, ...] = ()
-    """sbatch's options, over the script's own."""
+    """Options for sbatch, which replace the script's own."""
     after: SubmittedJob | None = None
     """A job that must succeed first, and whose log this one continues."""
     needs: tuple[Dependency, ...] = ()
@@ -67,6 +72,12 @@ class JobToSubmit:
     def receipt(self) -> Path:
         """Where another host keeps its scheduler's answer."""
         return self.log_dir / ".receipts" / self.token
+
+    def variables(self) -> dict[str, str]:
+        """`env`, and the secrets in this shell that the job needs. Another host gets no other variable from here."""
+        names = {"HF_TOKEN", *Script(self.script).words("JOB_SECRETS")}
+        names |= {name for name in os.environ if re.fullmatch(r"WANDB_\w+(?<!_DIR)", name, re.ASCII)}
+        return {name: os.environ[name] for name in sorted(names) if os.environ.get(name)} | self.env
 
 
 @dataclass(frozen=True)

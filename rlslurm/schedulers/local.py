@@ -1,18 +1,15 @@
-"""One host, with no scheduler: a job is a detached bash in a session of its own."""
+"""One host, with no scheduler: a job is a detached bash, with no terminal and a process group of its own."""
 
 import contextlib
 import os
 import secrets
-import signal
-import subprocess
-import sys
 import time
-from pathlib import Path
 
 from rlslurm.errors import SchedulerError
-from rlslurm.remote import account, paths, transport
+from rlslurm.remote import hosts, paths
 from rlslurm.schedulers.base import JobState, JobToSubmit, SubmittedJob
 
+_START_SECONDS = 60
 _WAITING = "rlslurm-waiting"
 # Arguments: a count; that many pairs of a process and, if it must succeed, its events; then the command.
 _WAIT = """
@@ -26,69 +23,38 @@ exec "${@:2}"
 """
 
 
-def _identity(pid: str) -> str:
-    """A live process's id and start time, which a later process with the same id does not share."""
-    try:
-        fields = Path("/proc", pid, "stat").read_text(errors="replace").rpartition(")")[2].split()
-    except OSError:
-        return ""
-    return "" if fields[0] == "Z" else f"{pid}:{fields[19]}"
-
-
-def _alive(handle: SubmittedJob) -> bool:
-    pid = handle.process.partition(":")[0]
-    return pid.isdecimal() and _identity(pid) == handle.process
-
-
 def _living(handles: list[SubmittedJob]) -> dict[str, str]:
     """The command line of each of these processes that is alive, a word to a line."""
-    if handles and (host := handles[0].host):
-        answer = transport.fields(host, transport.program("local"), "living", *(handle.process for handle in handles))
-        return dict(zip(answer[::2], answer[1::2], strict=True))
-    found = {}
-    for handle in filter(_alive, handles):
-        with contextlib.suppress(OSError):
-            words = Path("/proc", handle.process.partition(":")[0], "cmdline").read_text(errors="replace")
-            found[handle.process] = words.replace("\0", "\n")
-    return found
-
-
-def _submit_there(launch: JobToSubmit, job_id: str, log: Path, script: Path, command: list[str]) -> SubmittedJob:
-    env = account.secrets(launch.script) | launch.env | {"RLSLURM_JOB_ID": job_id}
-    args = (str(launch.directory), str(log), str(script), launch.script, *command)
-    done = transport.once(launch.host, launch.receipt, transport.program("local"), "start", *args, env=env)
-    if done.returncode:
-        raise SchedulerError(f"the job did not start on {launch.host}", *os.fsdecode(done.stderr).splitlines())
-    job_id, there, process = os.fsdecode(done.stdout).splitlines()
-    return SubmittedJob(job_id, str(paths.at(launch.host, there)), process, launch.host)
+    if not handles:
+        return {}
+    answer = hosts.named(handles[0].host).fields(hosts.program("local"), "living", *(job.process for job in handles))
+    return dict(zip(answer[::2], answer[1::2], strict=True))
 
 
 def submit(launch: JobToSubmit) -> SubmittedJob:
-    job_id = f"{time.strftime('%Y%m%d_%H%M%S')}_{secrets.token_hex(2)}"
-    log, script = (launch.log_dir / f"{launch.name}_{job_id}.{suffix}" for suffix in ("out", "sh"))
+    job_id, host = f"{time.strftime('%Y%m%d_%H%M%S')}_{secrets.token_hex(2)}", hosts.named(launch.host)
+    log, script = (str(launch.log_dir / f"{launch.name}_{job_id}.{suffix}") for suffix in ("out", "sh"))
     alive = _living([need.handle for need in launch.needs])
     pairs = [
         (need.handle.process.partition(":")[0] if need.handle.process in alive else "gone", need.events)
         for need in launch.needs
     ]
     wait = ["bash", "-c", _WAIT, _WAITING, str(len(pairs)), *(word for pair in pairs for word in pair)] if pairs else []
-    command = [*wait, "bash", str(script), *launch.args]
-    if launch.host:
-        return _submit_there(launch, job_id, log, script, command)
-    script.write_text(launch.script, encoding="utf-8")
-    # The `local` extra is installed beside rlslurm, whether or not its venv is active.
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
-    with log.open("ab") as output:
-        process = subprocess.Popen(
-            command,
-            cwd=launch.directory,
-            env=os.environ | launch.env | {"PATH": path, "RLSLURM_JOB_ID": job_id},
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            start_new_session=True,
-        )
-    return SubmittedJob(job_id, str(log), _identity(str(process.pid)))
+    start = ["bash", "-c", hosts.program("local"), "bash", "start", str(launch.directory), log, script]
+    done = host.call(
+        [*start, host.own_programs, *wait, "bash", script, *launch.args],
+        launch.script,
+        _START_SECONDS,
+        hosts.Hidden(),
+        env=launch.variables() | {"RLSLURM_JOB_ID": job_id},
+        receipt=launch.receipt,
+    )
+    if done.returncode:
+        problem = f"the job did not start on {launch.host or 'this host'}"
+        raise SchedulerError(problem, *os.fsdecode(done.stderr).splitlines())
+    # After a broken connection, these are the first try's.
+    job_id, log, process = os.fsdecode(done.stdout).split("\0")[:3]
+    return SubmittedJob(job_id, str(paths.at(launch.host, log)), process, launch.host)
 
 
 def queue(host: str = "", cluster: str = "") -> dict[str, JobState]:
@@ -113,9 +79,4 @@ def history(handles: list[SubmittedJob]) -> dict[str, JobState]:
 
 
 def cancel(handle: SubmittedJob) -> None:
-    if handle.host:
-        transport.run(handle.host, transport.program("local"), "stop", handle.process, login=False)
-    elif _alive(handle):
-        pid = int(handle.process.partition(":")[0])
-        # A script that was started by hand may share its process group with the user's other work.
-        (os.killpg if os.getpgid(pid) == pid else os.kill)(pid, signal.SIGTERM)
+    hosts.named(handle.host).run(hosts.program("local"), "stop", handle.process)

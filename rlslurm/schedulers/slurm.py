@@ -4,11 +4,10 @@ import contextlib
 import os
 import re
 import shutil
-import subprocess
 from pathlib import Path
 
 from rlslurm.errors import SchedulerError, Unreachable
-from rlslurm.remote import paths
+from rlslurm.remote import hosts, paths
 from rlslurm.schedulers.base import JobState, JobToSubmit, SubmittedJob
 from rlslurm.script.directives import MARK
 from rlslurm.script.read import Script
@@ -31,48 +30,23 @@ _ANSWER_LOST = (
 )
 _ID = re.compile(r"^(?:Submitted batch job )?([0-9]+)(?:(?:;| on cluster )(\S+))?\s*$", re.MULTILINE)
 _RECORD = re.compile(r"^([0-9]+)\|([^|\n]*)\|([A-Z_]+)[^|\n]*\|([0-9]{1,3}):([0-9]{1,3})\|(.*)", re.MULTILINE)
-_TIMED_OUT, _NOT_FOUND = 124, 127
-_Answer = tuple[int, bytes, bytes]
+
+
+class NoSlurm(SchedulerError):
+    """Slurm's commands are not on PATH."""
 
 
 def kept_variables(script: str) -> set[str]:
-    """Slurm's other variables are an outer job's, or change what its commands do or print."""
+    """The variables of Slurm's that its commands may see. The others are an outer job's, or change what they do."""
     given = {line.name for line in Script(script).directives}
     return _KEPT | {name for name, option in _DEFAULTS.items() if option not in given}
 
 
-def _here(command: tuple[str, ...], script: str, env: dict[str, str], cwd: Path | None, timeout: float) -> _Answer:
-    if not shutil.which(command[0]):
-        return _NOT_FOUND, b"", b""
+def _hidden(program: str, script: str) -> hosts.Hidden:
     # Given several clusters, scancel would cancel that id on each. srun cannot work with a token.
-    several = command[0] != "sbatch" and re.search(",|^all$", os.environ.get("SLURM_CLUSTERS", ""))
-    kept = kept_variables(script) - {"SLURM_CLUSTERS" if several else "", "SLURM_JWT" if command[0] == "srun" else ""}
-    env = {name: value for name, value in os.environ.items() if name in kept or not name.startswith(_DROPPED)} | env
-    try:
-        done = subprocess.run(
-            command,
-            input=script.encode(),
-            env=env,
-            cwd=cwd,
-            capture_output=True,
-            timeout=timeout,
-            start_new_session=command[0] == "sbatch",  # Or Ctrl-C would end it before it has named the job.
-        )
-    except subprocess.TimeoutExpired:
-        return _TIMED_OUT, b"", b""
-    return done.returncode, done.stdout, done.stderr
-
-
-def _there(host: str, command: tuple[str, ...], script: str, cwd: Path | None, launch: JobToSubmit | None) -> _Answer:
-    from rlslurm.remote import account, transport
-
-    code = transport.program("slurm")
-    args = (str(TIMEOUT), "|".join(_DROPPED), "|".join(kept_variables(script)), str(cwd or "."), script, *command)
-    if launch:
-        done = transport.once(launch.host, launch.receipt, code, *args, env=account.secrets(script) | launch.env)
-    else:
-        done = transport.run(host, code, *args, check=False)
-    return done.returncode, done.stdout, done.stderr
+    several = "SLURM_CLUSTERS=(all$|.*,)"
+    always = {"sbatch": "=", "srun": f"{several}|SLURM_JWT="}.get(program, several)
+    return hosts.Hidden("|".join(_DROPPED), f"({'|'.join(kept_variables(script))})=", always)
 
 
 def call(
@@ -83,23 +57,19 @@ def call(
     launch: JobToSubmit | None = None,
     longer: int = 0,
 ) -> str:
-    """A command's answer. With a `launch`, it has that one's variables, and is run only once for its token.
+    """Run one of Slurm's commands, which may take `longer` seconds more than usual, and give its answer.
 
-    On this host it may take `longer` seconds more than usual.
+    With a `launch`, the command has that job's variables, and is run only once for its token.
     """
-    if host:
-        status, *said = _there(host, command, script, cwd, launch)
-    else:
-        status, *said = _here(command, script, launch.env if launch else {}, cwd, TIMEOUT + longer)
-    out, err = (text.decode(errors="replace") for text in said)
-    if status == _NOT_FOUND and host:
-        raise SchedulerError(f"{command[0]} is not on PATH on {host}", fix="load Slurm in your login profile there")
-    if status == _NOT_FOUND:
+    env, receipt = (launch.variables(), launch.receipt) if launch else ({}, None)
+    done = hosts.named(host).call(command, script, TIMEOUT + longer, _hidden(command[0], script), cwd, env, receipt)
+    status, out, err = done.returncode, done.stdout.decode(errors="replace"), done.stderr.decode(errors="replace")
+    if status == hosts.NOT_FOUND:
+        if host:
+            raise NoSlurm(f"{command[0]} is not on PATH on {host}", fix="load Slurm in your login profile there")
         fix = "run this on a login node, give the site a `host`, or use --site local"
-        if command[0] in ("scontrol", "sinfo", "srun"):
-            fix = "run this on a login node: `init` and `doctor` do not work through a site's `host`"
-        raise SchedulerError(f"{command[0]} is not on PATH", fix=fix)
-    if status == _TIMED_OUT:
+        raise NoSlurm(f"{command[0]} is not on PATH", fix=fix)
+    if status == hosts.TIMED_OUT:
         raise SchedulerError(f"{command[0]} timed out after {TIMEOUT + longer} s")
     if status:
         raise SchedulerError(f"{command[0]} failed", *(err or out).strip().splitlines()[-10:])
@@ -119,7 +89,7 @@ def on(cluster: str) -> list[str]:
 
 
 def clusters(launch: JobToSubmit) -> str:
-    """Those among which sbatch is told to choose, if any, with commas."""
+    """The clusters among which sbatch is told to choose, if any, separated by commas."""
     named = Script(launch.script).option("clusters", "cluster")
     return named or ("" if launch.host else os.environ.get("SLURM_CLUSTERS", ""))
 

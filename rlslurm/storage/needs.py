@@ -1,27 +1,34 @@
 """What the user's running and waiting jobs may read."""
 
+import contextlib
 import os
 import re
 import shlex
-import subprocess
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from rlslurm.errors import InputError
+from rlslurm.errors import InputError, SchedulerError
+from rlslurm.remote import hosts, paths
+from rlslurm.remote.hosts import Host
 from rlslurm.runs import places, submission
 from rlslurm.runs.directory import Run
+from rlslurm.runs.inputs import locate
 from rlslurm.schedulers import local, slurm
 from rlslurm.schedulers.base import FINAL, JobState
-from rlslurm.script import tasks
 from rlslurm.script.read import Script
+
+_RUNS_IN = r"""shopt -s nullglob
+for folder; do
+  for file in "$folder"/{.,*,tasks/*}/run.json; do [[ ! -f $file ]] || printf '%s\0' "${file%/*}"; done
+done"""
 
 
 @dataclass(frozen=True)
 class Need:
     job_id: str
     text: str
-    """The job's script, its arguments and its cache entries. Whatever is named in it is needed."""
+    """The job's settings, arguments and cache entries, with its host's own paths. All that it names is needed."""
     run: Run | None = None
 
 
@@ -35,16 +42,18 @@ class Needs:
         return next((need.job_id for need in self.active if name in need.text), "")
 
 
-def _entries(job_id: str, script: str, directory: str, env: dict[str, str]) -> str:
-    """Ask the script where its entries are. A job whose directory is gone cannot start."""
-    if not Script(script).format or not os.path.isdir(directory):
-        return ""
+def _inputs(job_id: str, script: str, directory: Path, env: dict[str, str]) -> Iterator[str]:
+    """Ask the script where its inputs are. A job whose directory is gone cannot start."""
+    if not Script(script).format or not hosts.of(directory).existing([directory]):
+        return
     try:
-        code = tasks.for_this_host(script, {"JOB_TASK": "locate"}).encode()
+        found = locate(script, directory, submission.environment(env))
+    except SchedulerError:
+        raise
     except InputError as error:
         raise InputError(f"cannot tell what job {job_id} needs: {error}", fix="wait until it has ended") from None
-    env = os.environ | submission.environment(env)
-    return os.fsdecode(subprocess.run(["bash", "-s"], input=code, cwd=directory, env=env, capture_output=True).stdout)
+    yield from (str(path) for path in (found.image, found.data, found.model, *found.entries) if path)
+    yield from found.errors
 
 
 def _named(text: str) -> str:
@@ -52,32 +61,34 @@ def _named(text: str) -> str:
     if not (script := Script(text)).format:
         return text
     values = (word for name, words in script.settings.items() if name != "JOB_PARENT_RUN" for word in words)
-    return "\n".join((*values, ""))
+    return "\n".join(values)
 
 
 def _own_script(file: Path) -> str:
     """Asking a script runs it, so only the user's own are asked."""
-    own = os.path.isfile(file) and file.stat().st_uid == os.getuid()
-    return file.read_text(encoding="utf-8", errors="replace") if own else ""
+    return hosts.of(file).run('[[ ! -f $1 || ! -O $1 ]] || cat -- "$1"', file).stdout.decode(errors="replace")
 
 
 def _of_run(run: Run) -> Need:
     job, script = run.jobs[-1], _own_script(run.script)
     used = (event.path for event in run.events if event.event == "cache" and event.job_id == job.job_id)
-    texts = (_named(script), *job.args, *job.env.values(), *used, _entries(job.job_id, script, job.dir, job.env))
-    return Need(job.job_id, "\n".join(texts), run)
+    texts = (_named(script), *job.args, *job.env.values(), *used, *_inputs(job.job_id, script, Path(job.dir), job.env))
+    return Need(job.job_id, paths.outgoing(run.host, "\n".join(texts)), run)
 
 
-def _of_job(job_id: str, job: JobState) -> Need:
+def _of_job(host: str, job_id: str, job: JobState) -> Need:
     """A job with no directory yet: from plain sbatch, or from submitit, whose script starts one of ours."""
-    outer = slurm.call("scontrol", "write", "batch_script", job_id, "-")
+    outer = slurm.call("scontrol", "write", "batch_script", job_id, "-", host=host)
     # scontrol exits with 0 either way. An allocation has no script, and a job may just have ended.
     if not re.match("#!|.*(script not specified|Invalid job id)", outer):
         raise InputError(f"cannot tell what job {job_id} needs", outer.strip())
     words = [] if Script(outer).format else list(_words(outer))
     env = dict(word.split("=", 1) for word in words if "=" in word)
-    scripts = [outer, *(_own_script(Path(word)) for word in words if re.fullmatch(r"/.*\.(sh|sbatch)", word))]
-    return Need(job_id, "\n".join(_named(text) + _entries(job_id, text, job.directory, env) for text in scripts))
+    inner = (_own_script(paths.at(host, word)) for word in words if re.fullmatch(r"/.*\.(sh|sbatch)", word))
+    texts = (
+        part for text in (outer, *inner) for part in (_named(text), *_inputs(job_id, text, Path(job.directory), env))
+    )
+    return Need(job_id, paths.outgoing(host, "\n".join(texts)))
 
 
 def _whole(job_id: str) -> str:
@@ -87,29 +98,48 @@ def _whole(job_id: str) -> str:
 
 def _words(script: str) -> Iterator[str]:
     for line in script.splitlines():
-        try:
+        with contextlib.suppress(ValueError):  # A quote may span lines.
             yield from shlex.split(line, comments=True)
-        except ValueError:  # A quote that spans lines.
-            continue
 
 
-def survey(project: Path, stores: Iterable[Path] = ()) -> Needs:
+def _runs_in(host: Host, folders: set[Path]) -> set[Run]:
+    """The runs and tasks in these folders, as they are now."""
+    found = set(host.real([paths.at(host.name, path) for path in host.fields(_RUNS_IN, *folders)]))
+    host.refresh(found, listed=False)
+    return {Run(path) for path in found}
+
+
+def _runs(host: Host, project: Path, others: set[Path], stores: Iterable[Path]) -> list[Run]:
+    """The runs in these stores, of the project, of other directories of submission, and in any store of theirs."""
+    own = {root: host.directory(root, project) for root in places.storage_roots(project, host.name)}
+    homes = {*own.values(), *places.remote_homes(project).get(host.name, ()), *others}
+    folders = {*stores, *(places.store("CHECKPOINT_DIR", root, home) for root, home in own.items())}
+    folders |= {home / name for home in homes for name in ("checkpoints", places.LINKS)}
+    folders |= {paths.join(home, os.environ["RUN_DIR"]) for home in own.values() if os.environ.get("RUN_DIR")}
+    runs = _runs_in(host, folders)
+    more = {run.path.parent for run in runs}
+    more |= {Path(job.dir, job.env["CHECKPOINT_DIR"]) for r in runs for job in r.jobs if "CHECKPOINT_DIR" in job.env}
+    return sorted(runs | _runs_in(host, more - folders), key=lambda run: run.path)
+
+
+def survey(host: Host, project: Path, stores: Iterable[Path] = ()) -> Needs:
     """`stores` are more values of CHECKPOINT_DIR. It is an error if Slurm does not answer."""
-    queue = {_whole(job_id): job for job_id, job in slurm.queue().items() if job.state not in FINAL}
-    near = places.runs_near(project, {Path(job.directory) for job in queue.values()})
-    folders = {*stores, project / "checkpoints", *(run.path.parent for run in near)}
-    folders |= {Path(job.dir, job.env["CHECKPOINT_DIR"]) for r in near for job in r.jobs if "CHECKPOINT_DIR" in job.env}
-    more = (
-        file.parent for folder in folders for inside in ("*", "tasks/*") for file in folder.glob(f"{inside}/run.json")
-    )
-    runs = [Run(Path(path)) for path in sorted({os.path.realpath(path) for path in (*(r.path for r in near), *more)})]
-
-    def is_active(run: Run) -> bool:
-        if run.facts.scheduler != "slurm":
-            return bool(local.history([run.handle]))
-        job = queue.get(_whole(run.handle.job_id))
-        return job is not None and os.path.realpath(job.directory) == os.path.realpath(run.jobs[-1].dir)
-
-    active = [_of_run(run) for run in runs if run.jobs and is_active(run)]
-    known = {_whole(need.job_id) for need in active}
-    return Needs(active + [_of_job(job_id, job) for job_id, job in queue.items() if job_id not in known], runs)
+    no_slurm = None
+    try:
+        queue = {_whole(job_id): job for job_id, job in slurm.queue(host.name).items() if job.state not in FINAL}
+    except slurm.NoSlurm as error:
+        queue, no_slurm = {}, error
+    runs = _runs(host, project, {Path(job.directory) for job in queue.values()}, stores)
+    in_slurm = [run for run in runs if run.jobs and run.facts.scheduler == "slurm"]
+    if no_slurm and in_slurm:
+        raise no_slurm
+    # Slurm reuses ids, so a job is a run's only if it also works in the same directory.
+    queued = {run: job for run in in_slurm if (job := queue.get(_whole(run.handle.job_id)))}
+    real = iter(host.real([Path(path) for run, job in queued.items() for path in (run.jobs[-1].dir, job.directory)]))
+    active = [run for run, recorded, listed in zip(queued, real, real, strict=True) if recorded == listed]
+    outside = [run for run in runs if run.jobs and run.facts.scheduler != "slurm"]
+    states = local.history([run.handle for run in outside])
+    active += [run for run in outside if (state := states.get(run.handle.job_id)) and state.state not in FINAL]
+    known = {_whole(run.handle.job_id) for run in active}
+    unstarted = [_of_job(host.name, job_id, job) for job_id, job in queue.items() if job_id not in known]
+    return Needs([*map(_of_run, active), *unstarted], runs)

@@ -15,7 +15,7 @@ from typing import Literal
 
 from rlslurm import extras
 from rlslurm.errors import InputError
-from rlslurm.remote import paths, transport
+from rlslurm.remote import hosts, paths
 from rlslurm.runs.directory import Run
 from rlslurm.runs.status import Status
 
@@ -23,9 +23,8 @@ State = Literal["waiting", "being written", "uploaded", "uploaded in part", "emp
 Tell = Callable[[str], object]
 # RLinf hands W&B a folder that is named wandb already.
 _PATTERNS = ("wandb/offline-run-*/run-*.wandb*", "wandb/wandb/offline-run-*/run-*.wandb*")
-_LIST = (
-    f'cd "$1" || exit 0; shopt -s nullglob; for f in {" ".join(_PATTERNS)}; do stat --printf "%n\\0%Y\\0" "$f"; done'
-)
+_LIST = rf"""cd "$1" || exit 0; shopt -s nullglob
+for file in {" ".join(_PATTERNS)}; do stat --printf '%n\0%Y\0' "$file"; done"""
 # What the client says of the file of a trainer that was killed. It would never count such a file as done.
 _CUT_SHORT: dict[State, str] = {"uploaded in part": "ends with an incomplete record", "empty": "Failed to read .*EOF"}
 
@@ -40,10 +39,8 @@ class Folder:
 
 def _files(root: Path) -> dict[Path, float]:
     """The client's logs and its marks, with their times of change."""
-    if host := paths.host_of(root):
-        words = transport.fields(host, _LIST, root)
-        return {root / name: float(changed) for name, changed in zip(words[::2], words[1::2], strict=True)}
-    return {file: file.stat().st_mtime for pattern in _PATTERNS for file in root.glob(pattern)}
+    words = hosts.of(root).fields(_LIST, root)
+    return {root / name: float(changed) for name, changed in zip(words[::2], words[1::2], strict=True)}
 
 
 def _wandb_id(run: Run) -> str:
@@ -77,10 +74,10 @@ def folders(status: Status) -> list[Folder]:
 
 def _at_hand(file: Path, scratch: str) -> Path:
     """The file; or, from another host, a copy of its folder."""
-    if not (host := paths.host_of(file)):
+    if not paths.host_of(file):
         return file
     # logs/ holds links to the compute node's own disk.
-    packed = transport.run(host, 'tar -C "$1" -ch --exclude=./logs --ignore-failed-read .', file.parent, login=False)
+    packed = hosts.of(file).run('tar -C "$1" -ch --exclude=./logs --ignore-failed-read .', file.parent)
     (copy := Path(scratch, file.parent.name)).mkdir()
     if subprocess.run(["tar", "-C", copy, "-xf", "-"], input=packed.stdout).returncode:
         raise InputError(f"could not unpack {paths.address(file.parent)} in {scratch}")
@@ -122,9 +119,9 @@ def _client(file: Path, scratch: str, tell: Tell) -> str:
 
 
 def _upload(file: Path, tell: Tell) -> State:
-    host = paths.host_of(file)
-    if not host and not os.access(file.parent, os.W_OK):
-        tell(f"{file.parent} is not yours to write to, so it could not be marked as uploaded")
+    host = hosts.of(file)
+    if host.unwritable([file.parent]):
+        tell(f"{paths.address(file.parent)} is not yours to write to, so it could not be marked as uploaded")
         return "failed"
     with tempfile.TemporaryDirectory(prefix="rlslurm-sync-") as scratch:
         here = _at_hand(file, scratch)
@@ -132,10 +129,8 @@ def _upload(file: Path, tell: Tell) -> State:
         done = _mark(here).exists()  # The client's exit status is 0 either way.
     cut_short = (state for state, words in _CUT_SHORT.items() if re.search(words, said))
     state: State = "uploaded" if done else next(cut_short, "failed")
-    if state != "failed" and host:
-        transport.run(host, 'touch "$1"', _mark(file), login=False)
-    elif state != "failed":
-        _mark(file).touch()
+    if state != "failed":
+        host.run('touch "$1"', _mark(file))
     return state
 
 

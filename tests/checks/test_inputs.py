@@ -11,7 +11,6 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from rlslurm import assets
 from rlslurm.checks import gate, storage
 from rlslurm.checks.storage import free_bytes
 from rlslurm.errors import InputError
@@ -224,7 +223,6 @@ def test_storage_is_checked_for_any_workload(check):
     assert subprocess.check_output(["stat", "-f", "-c", "%T", "/dev/shm"], text=True) == "tmpfs\n"
     local = check("--set storage.check_shared=true --set storage.root=/dev/shm/rl")
     assert only(local, "warning")["problem"].startswith("/dev/shm is on tmpfs")
-    assert f"^({storage.LOCAL_KINDS})" in (assets.TEMPLATES / "shell/storage.sh").read_text()
     assert not Path("/dev/shm/rl").exists()
 
 

@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 from tests.cluster.harness import BED, UIDS, wait_until
-from tests.cluster.user import SMALL
+from tests.cluster.user import LIGHT_RAY, SMALL
 from tests.support import write
 
 UIDS["carol"] = 2003
@@ -51,7 +51,7 @@ Host behind-jump
 HOME = {
     ".cshrc": "echo Welcome to the cluster\n",
     ".login": "echo You have mail\nsetenv PATH $HOME/slurm:$HOME/bin\n",
-    ".bash_profile": "echo Quota: 3%; echo careful >&2; read -r answer; export PATH={venv}:$HOME/bin\n",
+    ".bash_profile": "echo Quota: 3%; echo careful >&2; read -r answer; export PATH={venv}:$HOME/bin\nsource ~/.more\n",
 }
 # With the file `hold`, sbatch keeps its answer back after Slurm has taken the job.
 SBATCH = """
@@ -148,8 +148,13 @@ class Laptop:
         self.storage = self.cluster.workdir("storage", "carol")
         site = f'host = "cluster"\n{site}' + SMALL.replace("[storage]", f'[storage]\nroot = "{self.storage}/$USER"')
         self.write("site_configs/bed.toml", site)
+        (self.home / ".more").write_text("")
         (self.home / "taken").write_text("")
         os.chown(self.home / "taken", UIDS["carol"], UIDS["carol"])
+
+    def without_ray(self):
+        """Until the next project, the account has the stand-in for Ray, with which a job takes a second or two."""
+        (self.home / ".more").write_text(f"export PATH={LIGHT_RAY}:$PATH PYTHONPATH={LIGHT_RAY}\n")
 
     def write(self, relative, text):
         path = write(self.disk / self.name / relative, text)

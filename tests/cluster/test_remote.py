@@ -9,6 +9,7 @@ import pytest
 
 from tests.cluster.harness import wait_until
 from tests.cluster.laptop import Laptop
+from tests.support import ROOT
 
 QUICK = Path(__file__).parent / "doubles" / "quick_verl.py"
 COUNT = """
@@ -19,6 +20,14 @@ COUNT = """
         time.sleep(0.02)
 """
 SECRETS = {"HF_TOKEN": "hf_s3cr3t", "MINE": "s3cr3t '$(of)\nmine"}
+QUICK_JOB = f"""
+    command = ["python3", "{QUICK}"]
+    wandb = false
+    [overrides]
+    actor_rollout_ref.model.path = "none"
+    data = {{ train_files = "none", val_files = "none" }}
+    trainer = {{ total_training_steps = 4, save_freq = 2 }}
+"""
 WAITING = ("--site", "bed", "job", "--set", 'slurm.options=["--hold"]')
 
 
@@ -138,17 +147,7 @@ def test_a_connection_that_breaks_after_sbatch_took_the_job_submits_nothing_twic
 
 @pytest.mark.long
 def test_a_failed_run_is_explained_resumed_evaluated_and_merged(laptop):
-    laptop.write(
-        "jobs/quick.toml",
-        f"""
-        command = ["python3", "{QUICK}"]
-        wandb = false
-        [overrides]
-        actor_rollout_ref.model.path = "none"
-        data = {{ train_files = "none", val_files = "none" }}
-        trainer = {{ total_training_steps = 4, save_freq = 2 }}
-        """,
-    )
+    laptop.write("jobs/quick.toml", QUICK_JOB)
     laptop.write("meddle.py", "if (attempt, step) == (1, 3): raise OSError(28, 'No space left on device')")
     submit = ("submit", "--site", "bed", "quick", "--no-check", "+quick.script=meddle.py", "--name", "a")
     submit += ("--set", "node.devices=2")
@@ -257,3 +256,53 @@ def test_what_is_private_on_the_laptop_is_private_on_the_cluster(laptop, cluster
 
     assert seen_by("carol") >= {"main.py", "words.txt", "job.sbatch", there(job["log"]).name} and not seen_by("bob")
     assert cluster.run(["ls", there(job["log"]).parent], user="bob").returncode == 0
+
+
+def test_doctor_probes_the_clusters_nodes_and_init_refuses(laptop):
+    laptop.without_ray()
+    site = 'extends = "bed"\nhub = { endpoint = "http://127.0.0.1:1", reachable = false }\n'
+    laptop.write("site_configs/far.toml", site + 'node.tmp = "~/absent"')
+    answer = laptop.json("doctor", "--site", "far", "--nodes", "2", status=2)
+    assert len(set(answer["nodes"])) == 2 and set(answer["nodes"]) <= set(laptop.cluster.nodes)
+    assert {finding["key"] for finding in answer["findings"] if finding["level"] == "error"} == {"node.tmp"}
+    assert any(f"cluster:{laptop.storage}/carol " in finding["message"] for finding in answer["findings"])
+    assert not list(laptop.storage.iterdir())
+    assert "try: run `init` on a login node" in laptop.rlslurm("init", status=2).stderr
+
+
+def test_prune_keeps_what_a_waiting_job_needs_and_logs_what_it_deletes(laptop, cluster):
+    laptop.without_ray()
+    laptop.write("data/rows.csv", "question,answer\n" + "".join(f"{n}+1,#### {n + 1}\n" for n in range(50)))
+    laptop.write("jobs/job.toml", 'workload = "ray"\ncommand = ["true"]\ndata.source = "data/rows.csv"')
+    laptop.rlslurm("prepare", "--site", "bed", "job", "--follow")
+    job = laptop.json("submit", *WAITING, "--no-check")
+    (entry,) = laptop.json("cache", "--site", "bed")
+    assert (entry["kind"], entry["kept"]) == ("data", f"job {job['job_id']} needs it") and entry["bytes"]
+    prune = ("cache", "prune", "--site", "bed", "--yes", entry["path"])
+    assert "must stay" in laptop.rlslurm(*prune, status=2).stderr and there(entry["path"]).exists()
+    cluster.run(["scancel", job["job_id"]], user="root")
+    laptop.rlslurm(*prune)
+    assert {path.suffix for path in there(entry["path"]).parent.iterdir()} == {".lock"}
+    assert f"deleted {entry['path']}" in text(laptop.disk / laptop.name / ".rlslurm/deleted.log")
+
+
+def test_a_run_is_thinned_around_a_waiting_job_and_synced(laptop, cluster):
+    laptop.without_ray()
+    laptop.write("jobs/quick.toml", QUICK_JOB)
+    job = laptop.json("submit", "--site", "bed", "quick", "--no-check", "trainer.save_freq=1", "--name", "a")
+    assert cluster.wait_job(job["job_id"], 200) == ("COMPLETED", 0), text(there(job["log"]))
+    run = there(job["run_dir"])
+    (run / "global_step_4/data.pt").write_text("cut short")
+    waiting = laptop.json("submit", *WAITING, "--no-check", f"start={run}/global_step_2")
+    assert f"job {waiting['job_id']} needs it" in laptop.rlslurm("cache", "thin", "a", "--yes").stdout
+    assert sorted(path.name for path in run.glob("*global_step_*")) == [f"global_step_{step}" for step in (2, 3, 4)]
+    deletion = json.loads(text(run / "events.jsonl").splitlines()[-1])
+    assert (deletion["event"], deletion["path"]) == ("delete", str(run / "global_step_1"))
+
+    # This is all that W&B's client leaves of a trainer that is killed as it starts.
+    logged = run / "wandb/offline-run-20260101_000000-a/run-a.wandb"
+    cluster.run(["install", "-D", "/dev/null", logged], user="carol", check=True)
+    laptop.write("server.py", (ROOT / "tests/storage/wandb_server.py").read_text())
+    env = {"WANDB_ERROR_REPORTING": "false", "WANDB_API_KEY": "k" * 40}
+    done = laptop.run("python3", "server.py", "server.json", "rlslurm", "sync", "a", "--json", env=env)
+    assert [row["state"] for row in json.loads(done.stdout)] == ["empty"] and Path(f"{logged}.synced").exists()

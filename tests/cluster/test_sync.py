@@ -57,7 +57,6 @@ def test_a_resumed_remote_run_reaches_wandb_as_one_run(laptop):
     laptop.rlslurm("resume", "--follow")
     assert sync()[1:] == ["uploaded"]
     assert sync() == ["uploaded"] * 2
-    assert "on cluster, install" in laptop.rlslurm("cache", "thin", job["run"], status=2).stderr
     (files,) = json.loads((laptop.disk / laptop.name / "server.json").read_text()).values()
     steps = [json.loads(line)["_step"] for line in files["wandb-history.jsonl"]]
     assert len(steps) > 10 and steps == [*range(1, len(steps) - 3), *range(31, 35)]

@@ -5,7 +5,6 @@ import json
 import socket
 import sys
 import threading
-from pathlib import Path
 
 import msgspec
 import pytest
@@ -100,13 +99,12 @@ def test_the_table_gives_the_key_and_the_fix(hub):
 def test_bad_input_is_refused_before_any_probe():
     write("site_configs/here.toml", 'scheduler = "local"')
     assert "no site was given" in cli("doctor", status=2).output
-    assert "cannot probe login" in cli("doctor", "--site", write("far.toml", 'host = "login"'), status=2).output
     assert "has one node" in cli("doctor", "--site", "here", "--nodes", 2, status=2).output
 
 
 def judged(site, *reports):
     site = msgspec.convert({"node": {"accelerator": "nvidia", "devices": 8}} | site, Site)
-    return [finding for finding in findings.of(site, Path("/data"), list(reports), []) if finding.level != "ok"]
+    return [finding for finding in findings.of(site, "/data", list(reports), []) if finding.level != "ok"]
 
 
 def folders(**changes):

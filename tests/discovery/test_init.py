@@ -9,8 +9,7 @@ import pytest
 
 from rlslurm.config.settings import load_site
 from rlslurm.discovery import axes
-from rlslurm.discovery.survey import LOCAL_KINDS, Folder
-from rlslurm.script import parts
+from rlslurm.discovery.survey import Folder
 from tests.discovery.reports import AMD, ASCEND, LARGE, NVIDIA, gpus, report
 from tests.support import cli, write
 
@@ -115,10 +114,6 @@ def test_scratch_is_chosen_only_if_the_node_sees_it(cluster, tmp_path, monkeypat
         cluster(probed=node(folders={f"{tmp_path}/rlslurm": seen, ".": LARGE}))
         assert init().storage.root == root
     assert not list(tmp_path.rglob(".rlslurm-probe-*"))
-
-
-def test_local_file_systems_are_those_that_a_job_refuses():
-    assert LOCAL_KINDS in parts.load("shell/storage").text
 
 
 def test_without_a_probe_slurms_claims_and_this_hosts_tools_decide(cluster):

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from rlslurm.remote import account, transport
+from rlslurm.remote import hosts, transport
 from tests.support import write
 
 SSH = """
@@ -30,6 +30,6 @@ def ssh(tmp_path, monkeypatch):
     monkeypatch.setattr(transport, "RETRY_SECONDS", (0, 0))
     monkeypatch.setattr(transport, "_reached", set())
     monkeypatch.setattr(transport, "_down", {})
-    for cached in transport._ssh, account._home_and_user, account._real:
+    for cached in transport._ssh, hosts.named:
         cached.cache_clear()
     return folder

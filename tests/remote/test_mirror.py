@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from rlslurm.errors import InputError
-from rlslurm.remote import files, mirror, paths, transport
+from rlslurm.remote import hosts, mirror, paths, sending
 from rlslurm.runs import logs
 from tests.support import cli, write
 
@@ -62,22 +62,24 @@ def test_a_run_is_found_by_its_address_from_anywhere(ssh):
 
 def test_only_the_new_end_of_a_file_is_fetched_unless_it_is_another_file(ssh, monkeypatch):
     file = ended_run(ssh, "a") / "metrics/attempt-1.log"
-    copy, sizes, fields = paths.at("far", file), [], transport.fields
+    far = hosts.named("far")
+    copy, sizes, fields = paths.at("far", file), [], far.fields
 
     def measured(*args):
         sizes.append(sum(map(len, answer := fields(*args))))
         return answer
 
-    monkeypatch.setattr(transport, "fields", measured)
+    monkeypatch.setattr(far, "fields", measured)
     for text in "a" * 100_000, "a" * 100_000 + "more", "b" * 200_000, "b" * 50_000, "":
         file.write_text(text)
-        mirror.refresh("far", [copy.parent.parent])
+        far.refresh([copy.parent.parent])
         assert copy.read_text() == text
     assert sizes[1] < 10_000 < sizes[0]
 
 
 def test_a_log_is_read_in_parts(ssh, monkeypatch):
-    monkeypatch.setattr(files, "BLOCK", 10_000)
+    monkeypatch.setattr("rlslurm.remote.ssh.BLOCK", 10_000)
+    monkeypatch.setattr(logs, "_READ_BYTES", 10_000)
     address, text = f"far:{ssh}/job.out", "".join(f"line {number}\n" for number in range(3000))
     assert not list(logs.read(address, 0)) and not os.path.exists(logs.local(address))
     for now in text, text + "more\n", "another\n":
@@ -91,18 +93,18 @@ def test_files_are_sent_once_and_up_to_a_limit(ssh, project, monkeypatch):
     write("data/a b.csv", "rows")
     write("data/.env", "KEY=1")
     target = paths.at("far", ssh / "sent")
-    files.send(project, ["data"], target)
+    hosts.named("far").send(project, ["data"], target)
     assert [file.name for file in (ssh / "sent").rglob("*")] == ["data", "a b.csv"]
     before = calls(ssh)
-    files.send(project, ["data"], target)
+    hosts.named("far").send(project, ["data"], target)
     assert calls(ssh) == before + 1
     stat = os.stat("data/a b.csv")
     os.utime(write("data/a b.csv", "ROWS"), ns=(stat.st_atime_ns, stat.st_mtime_ns))
-    files.send(project, ["data"], target)
+    hosts.named("far").send(project, ["data"], target)
     assert (sent := ssh / "sent/data/a b.csv").read_text() == "ROWS"
     arrived = sent.stat().st_ctime_ns
-    files.send(project, ["data"], target)
+    hosts.named("far").send(project, ["data"], target)
     assert sent.stat().st_ctime_ns == arrived
-    monkeypatch.setattr(files, "MAX_SENT_BYTES", 3)
+    monkeypatch.setattr(sending, "MAX_SENT_BYTES", 3)
     with pytest.raises(InputError, match="rsync"):
-        files.send(project, ["data"], target)
+        hosts.named("far").send(project, ["data"], target)

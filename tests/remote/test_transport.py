@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from rlslurm.errors import Refused, Unreachable
-from rlslurm.remote import paths, transport
+from rlslurm.remote import hosts, paths
 from tests.support import cli, write
 
 WORDS = ["", "a b", "it's", '"$(touch ran)"', "new\nline", "!x \\ `y`", "é\udcff"]
@@ -23,16 +23,18 @@ def test_a_host_is_only_ever_a_name(ssh, host):
 
 
 def test_words_and_secrets_arrive_as_they_are_and_on_no_command_line(ssh):
-    answer = transport.fields("far", r'printf "%s\0" "$@" "$KEY"', *WORDS, paths.at("far", "/x"), env={"KEY": "s3cr3t"})
+    answer = hosts.named("far").fields(
+        r'printf "%s\0" "$@" "$KEY"', *WORDS, paths.at("far", "/x"), env={"KEY": "s3cr3t"}
+    )
     assert answer == [*WORDS, "/x", "s3cr3t"]
     assert "s3cr3t" not in calls(ssh)[0] and not (ssh / "ran").exists()
-    done = subprocess.run(transport.command("far", ["printf", "%s|", *WORDS]), capture_output=True)
+    done = subprocess.run(hosts.named("far").command(["printf", "%s|", *WORDS]), capture_output=True)
     assert done.stdout.decode(errors="surrogateescape").endswith("|".join(WORDS) + "|")
 
 
 def test_a_profile_neither_eats_the_input_nor_adds_to_the_answer(ssh):
     write(ssh / ".bash_profile", "echo hello; echo mind >&2; read -r line; export FROM=profile")
-    done = transport.run("far", "cat; echo $FROM >&2; exit 255", data=b"\0data\n", check=False)
+    done = hosts.named("far").run("cat; echo $FROM >&2; exit 255", data=b"\0data\n", login=True, check=False)
     assert (done.returncode, done.stdout, done.stderr) == (255, b"\0data\n", b"profile")
     assert len(calls(ssh)) == 1
 
@@ -40,7 +42,7 @@ def test_a_profile_neither_eats_the_input_nor_adds_to_the_answer(ssh):
 def test_a_connection_is_shared_in_the_users_own_way_if_they_have_one(ssh):
     write(ssh / "config", "Host own\n ControlMaster autoask\n ControlPath /mine/%C\n ControlPersist 5\n")
     for host in "plain", "own":
-        transport.run(host, "true", login=False)
+        hosts.named(host).run("true")
     plain, own = calls(ssh)
     assert all(f"-oControl{key}=" in plain for key in ("Master", "Path", "Persist")) and "-oControl" not in own
     assert own.endswith(" -- own")
@@ -49,13 +51,13 @@ def test_a_connection_is_shared_in_the_users_own_way_if_they_have_one(ssh):
 def test_a_script_that_is_cut_short_does_nothing(ssh):
     write(ssh / "before", "exec < <(head -c 300)")
     with pytest.raises(Unreachable):
-        transport.run("far", "touch begun\n" + "true\n" * 200, login=False)
+        hosts.named("far").run("touch begun\n" + "true\n" * 200)
     assert not (ssh / "begun").exists()
 
 
 def test_a_refused_login_is_not_tried_again(ssh):
-    transport.run("far", "true", login=False)
+    hosts.named("far").run("true")
     write(ssh / "before", "echo 'me@far: Permission denied (publickey).' >&2; exit 255")
     with pytest.raises(Refused, match=r"cannot reach far\n  me@far: Permission denied"):
-        transport.run("far", "true", login=False)
+        hosts.named("far").run("true")
     assert len(calls(ssh)) == 2

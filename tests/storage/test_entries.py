@@ -170,12 +170,11 @@ def test_the_snapshot_of_a_sweep_that_is_not_submitted_yet_stays(scene):
     assert os.path.exists(folder)
 
 
-def test_a_site_limits_the_stores_and_a_remote_one_is_refused(cache):
+def test_a_site_limits_the_stores(cache):
     write("site_configs/other.toml", '[storage]\nroot = "other"')
     write("site_configs/far.toml", 'host = "far.invalid"')
     Path("other").mkdir()
     Path("models").rename("other/models")
     assert len(listed()) == 3 and list(listed("--site", "other")) == [f"other/{MODEL}"]
-    assert "on far.invalid, install rlslurm" in cli("cache", "prune", "--site", "far", status=2).stderr
     assert "options go after" in cli("cache", "--site", "other", "prune", "--yes", status=2).stderr
     assert "try: verl_1-0123456789ab.sqsh" in cli("cache", "prune", "verl_1-01234", status=2).stderr

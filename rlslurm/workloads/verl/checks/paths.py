@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rlslurm.checks import storage
 from rlslurm.finding import Absence, Finding, Level
-from rlslurm.remote import account, files, paths, uploads
+from rlslurm.remote import hosts, paths, uploads
 from rlslurm.runs import places
 from rlslurm.script import code
 from rlslurm.script.plan import Plan
@@ -94,7 +94,7 @@ def _path(setup: Setup, key: str, text: str) -> Iterator[Finding]:
 def at_remote_site(plan: Plan, project: Path) -> Iterator[Finding]:
     """Ask the site's host whether it has the paths in overrides, except for the files that `submit` will send."""
     site, sent = plan.settings.site, uploads.names(plan, project)
-    there = account.directory(site.host, site.storage.root, project)
+    there = hosts.named(site.host).directory(site.storage.root, project)
     wanted = {
         places.expand(text, there): item
         for item in plan.work.overrides
@@ -102,7 +102,7 @@ def at_remote_site(plan: Plan, project: Path) -> Iterator[Finding]:
         if (item.key in DATA and os.path.normpath(text) not in sent)
         or (item.key in (*MODELS, RESUME) and text.startswith(("/", "~", ".")))
     }
-    found = files.existing(list(wanted))
+    found = hosts.of(there).existing(list(wanted))
     # A container may have the path in its image, or from a mount.
     level: Level = "error" if site.container.runtime == "none" else "warning"
     for path, item in wanted.items():
