@@ -14,10 +14,12 @@ from pathlib import Path
 from typing import Any
 
 from rlslurm import access, api, assets, extras
+from rlslurm.config import units
 from rlslurm.errors import InputError
 from rlslurm.remote import hosts
 from rlslurm.runs import launch, privacy, queued
-from rlslurm.schedulers import arrays
+from rlslurm.schedulers import slurm
+from rlslurm.schedulers.base import JobToSubmit
 from rlslurm.script import quoting, tasks
 
 try:
@@ -25,8 +27,28 @@ try:
 except ImportError:
     raise ImportError(f"the executor needs submitit; try: {extras.hint('submitit')}") from None
 
-# All pure Python, so the image needs none of them. The last could break the image's own packages if it came first.
+# These are pure Python, so the image needs none of them. The last could break the image's own if it came first.
 _CARRIED = {"submitit": ".", "cloudpickle": ".", "typing_extensions": "spare"}
+_INTEGERS = ("nodes", "ntasks_per_node", "cpus_per_task")
+_TEXTS = ("job_name", "partition", "account", "qos", "constraint", "mem", "gres", "gpus_per_node", "wckey", "exclusive")
+
+
+def _parameters(job: JobToSubmit) -> dict[str, Any]:
+    """A script's allocation, for SlurmExecutor.update_parameters."""
+    words = (word for line in tasks.allocation(job.script) for word in shlex.split(line))
+    pairs = (word.removeprefix("--").partition("=") for word in words)
+    given: dict[str, Any] = {name.replace("-", "_"): value if equals else True for name, equals, value in pairs}
+    named = {name: int(given.pop(name)) for name in _INTEGERS if name in given}
+    named |= {name: given.pop(name) for name in _TEXTS if name in given}
+    return {
+        # submitit's own wckey, like its five minutes, is a default that a cluster may refuse.
+        "wckey": None,
+        "time": -(-(units.seconds(given.pop("time", "")) or 0) // 60),
+        **named,
+        "use_srun": False,
+        # submitit's warning signal would kill a Slurm step. This one is ignored.
+        "additional_parameters": given | {"chdir": job.directory, "export": "ALL", "signal": "B:URG@1"},
+    }
 
 
 def _tell(message: str) -> None:
@@ -77,7 +99,7 @@ class RlslurmExecutor(submitit.SlurmExecutor):
         self._sources = privacy.sources(plan, Path.cwd())
         own = order.launch.env | {"RUN_DIR": "", "WANDB_DIR": ""}
         self._order = dataclasses.replace(order, launch=dataclasses.replace(order.launch, env=own))
-        self.update_parameters(**arrays.parameters(order.launch))
+        self.update_parameters(**_parameters(order.launch))
 
     @classmethod
     def affinity(cls) -> int:
@@ -113,14 +135,14 @@ class RlslurmExecutor(submitit.SlurmExecutor):
         variables = [f"{name}={value}" for name, value in order.launch.env.items()]
         self.python = f"exec {shlex.join(['env', *variables, 'bash', str(self._script(order))])}"
         # A caller's additional_parameters add to the site's, and do not replace them.
-        more = arrays.parameters(order.launch)["additional_parameters"] | given["additional_parameters"]
+        more = _parameters(order.launch)["additional_parameters"] | given["additional_parameters"]
         hosts.named("").make(Path(order.launch.env["CHECKPOINT_DIR"], "tasks"), fix='set=["storage.root=DIRECTORY"]')
         if prepare := launch.prepare_if_cold(order, _tell):
             needs = (more.get("dependency") or given.get("dependency"), f"afterok:{prepare.job_id}")
             more |= {"dependency": ",".join(filter(None, needs)), "kill_on_invalid_dep": "yes"}
         self.parameters = given | {"additional_parameters": more}
         try:
-            with queued.uninterrupted(), arrays.environment(order.launch.script):
+            with queued.uninterrupted(), slurm.for_submitit(order.launch.script):
                 jobs = super()._internal_process_submissions(delayed_submissions)
                 for job in jobs:
                     queued.note(job.job_id, str(job.paths.folder))

@@ -38,13 +38,13 @@ _ANSWERS: tuple[tuple[str, Level, str | None, str], ...] = (
 )
 
 
-def is_elsewhere(plan: Plan) -> bool:
-    """Whether this is some other machine than the site's, so that its disks say nothing about the site's."""
-    return bool(plan.settings.site.host) or (plan.settings.site.scheduler == "slurm" and not shutil.which("sbatch"))
+def is_out_of_reach(plan: Plan) -> bool:
+    """Whether the site is a cluster that this machine neither belongs to nor can connect to."""
+    return not plan.settings.site.host and plan.settings.site.scheduler == "slurm" and not shutil.which("sbatch")
 
 
 def check(plan: Plan, project: Path) -> Iterator[Finding]:
-    if is_elsewhere(plan) and not plan.settings.site.host:
+    if is_out_of_reach(plan):
         yield Finding("unknown", "slurm", "there is no sbatch here, so Slurm and the site's storage were not asked")
     elif plan.settings.site.scheduler == "slurm":
         request = "".join(f"#SBATCH {directive}\n" for directive in plan.directives)

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from rlslurm.checks.slurm import is_elsewhere
+from rlslurm.checks.slurm import is_out_of_reach
 from rlslurm.finding import Absence, Finding, gigabytes
 from rlslurm.remote import hosts, paths
 from rlslurm.runs import places
@@ -100,7 +100,7 @@ def check(plan: Plan, project: Path, inputs: Inputs, run_dir: Path | None) -> It
         kind = Absence if error in inputs.absent else Finding
         yield kind("error", "inputs", error, cause="model-path-missing" if error.startswith("the model") else None)
     host = plan.settings.site.host
-    if is_elsewhere(plan) and not host:
+    if is_out_of_reach(plan):
         return
     logs = places.expand(plan.settings.site.storage.root, project) / "logs"
     wanted = stores(plan, project, run_dir) | {"logs": logs}

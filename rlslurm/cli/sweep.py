@@ -214,7 +214,7 @@ def sweep(
     record = draft.sweep
     jobs = {}
     if not dry_run:
-        # Said for good, and first: after Ctrl-C, `resume` and `cancel` need the name.
+        # The name is printed first and stays on the screen, because `resume` and `cancel` need it after Ctrl-C.
         output.say(f"sweep {record.name} has {len(record.points)} runs")
         with output.working("submitting"):
             jobs = {job.run: vars(job) for job in sweeping.submit(draft, output.say)}

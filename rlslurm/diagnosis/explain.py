@@ -18,7 +18,7 @@ from rlslurm.diagnosis.logfile import Log
 from rlslurm.diagnosis.report import Diagnosis, Subject
 from rlslurm.diagnosis.verdict import UNKNOWN, Conclusion, judge
 from rlslurm.errors import InputError, Unreachable
-from rlslurm.remote import hosts, mirror, paths
+from rlslurm.remote import hosts
 from rlslurm.runs import logs, places
 from rlslurm.runs import status as statuses
 from rlslurm.runs.directory import Run
@@ -162,17 +162,6 @@ def _open(stack: contextlib.ExitStack, file: str | None) -> Log | None:
     return None
 
 
-def _end_of_log(status: Status) -> str | None:
-    """A local file with the end of an ended run's log. From another host, that end is fetched once."""
-    if not status.log or not status.host:
-        return status.log
-    copy = paths.at(*paths.split(f"{status.log}.end-of-{status.job_id}-{status.attempt}"))
-    host = hosts.of(copy)
-    if not copy.exists() and (size := host.size(status.log)):
-        mirror.store(copy, 0, host.read(status.log, max(size - _GLANCE_BYTES, 0), _GLANCE_BYTES))
-    return str(copy)
-
-
 def of_run(status: Status, site_file: Path | None = None) -> Diagnosis:
     """The whole diagnosis. It asks sacct once, and only about a job that ended badly."""
     run = _run(status)
@@ -214,7 +203,8 @@ def one_line(status: Status) -> str | None:
     except InputError:
         known = signatures.built_in()  # `why` reports the broken file.
     try:
-        file = _end_of_log(status)
+        version = f"{status.job_id}-{status.attempt}"
+        file = status.log and str(hosts.of(status.log).fetch_end(status.log, _GLANCE_BYTES, version))
     except Unreachable:
         return None
     with contextlib.ExitStack() as stack:

@@ -43,7 +43,7 @@ def runtimes() -> dict[str, str]:
 
 
 def hub_url(site: Site) -> str:
-    """As a job finds it."""
+    """The address of the model hub, as a job finds it."""
     variable = site.env.get("HF_ENDPOINT", os.environ.get("HF_ENDPOINT")) if site.hub.models == "huggingface" else ""
     return site.hub.endpoint or str(variable or _HUBS[site.hub.models])
 
@@ -55,8 +55,8 @@ def image_urls(site: Site) -> list[str]:
         if image.reference and (mirror := re.match(r"(https?://)?([^/]+)", site.container.mirror)):
             urls.append(f"{mirror[1] or 'https://'}{mirror[2]}/v2/")
         elif image.reference:
-            host = re.match(r"([^/#]*[.:][^/#]*|localhost)[/#]", image.reference.removeprefix("docker://"))
-            urls.append(f"https://{host[1] if host and host[1] != 'docker.io' else _DOCKER_HUB}/v2/")
+            named = re.match(r"([^/#]*[.:][^/#]*|localhost)[/#]", image.reference.removeprefix("docker://"))
+            urls.append(f"https://{named[1] if named and named[1] != 'docker.io' else _DOCKER_HUB}/v2/")
         elif origin := re.match(r"(https?://)(?:[^/@]*@)?([^/]+)", image.repository):
             urls.append(origin[1] + origin[2])
     return sorted(set(urls))

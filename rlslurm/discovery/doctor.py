@@ -1,5 +1,6 @@
 """Probe a site's nodes with the allocation that its jobs ask for."""
 
+import importlib.util
 import re
 import shlex
 from pathlib import Path
@@ -15,10 +16,9 @@ from rlslurm.discovery.survey import ProbeRequest, Report
 from rlslurm.errors import InputError
 from rlslurm.remote import hosts, paths
 from rlslurm.runs import places
-from rlslurm.schedulers import arrays
 from rlslurm.script.directives import directives
 
-# Docker's client is there for all; only its daemon knows whether this user may use it.
+# Anyone can run Docker's client. Only its daemon knows whether this user may use it.
 _VERSION = {"docker": ["version", "--format", "{{.Server.Version}}"], "enroot": ["version"]}
 _FOR_RUNS = ("--output", "--open-mode", "--comment", "--signal", "--requeue", "--time-min")
 # srun refuses several of sbatch's options, so it gets only those that choose the nodes.
@@ -74,10 +74,10 @@ def examine(name: str, nodes: int, wait: int, project: Path) -> tuple[list[Repor
             options, folder = _options(name, site, nodes), project_marker or root_marker
             for_srun = list(filter(_FOR_SRUN.match, options))
             # submitit would need this Python on the cluster.
-            if site.host or not arrays.has_submitit():
+            if site.host or not importlib.util.find_spec("submitit"):
                 reports = survey.by_srun(site.host, question, for_srun, wait)
             elif not (folder and (reports := survey.by_submitit(question, options, folder, wait))):
-                # submitit needs this folder and this Python on the nodes. What is missing is just what to find out.
+                # submitit needs this folder and this Python on the nodes. The probe can tell which is missing.
                 reports = survey.by_srun(site.host, question, for_srun, min(wait, survey.MAX_SRUN_WAIT))
                 extra = [Outcome("runtime", "warning", "submitit's job gave no result, so the probe ran through srun")]
     if site.container.runtime == "pyxis" and not claims.has_pyxis(site.host):

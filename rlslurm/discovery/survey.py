@@ -14,7 +14,7 @@ from rlslurm.discovery import probe
 from rlslurm.errors import SchedulerError
 from rlslurm.remote import hosts
 from rlslurm.runs import places
-from rlslurm.schedulers import arrays, slurm
+from rlslurm.schedulers import slurm
 from rlslurm.schedulers.base import FINAL, SubmittedJob
 
 # After this wait srun can give up, or the probe finish, within slurm.call's usual timeout.
@@ -66,11 +66,11 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     limits: dict[str, tuple[int, int]]
     """Each soft and hard limit. One below zero means that there is none."""
     urls: dict[str, str]
-    """Why each could not be reached, or ""."""
+    """For each address, why it could not be reached, or ""."""
 
     @property
     def interface(self) -> str:
-        """The one that the node's name stands for, or else the first that may lead to other nodes."""
+        """The interface that the node's name stands for, or else the first that may lead to other nodes."""
         virtual = r"lo$|docker|podman|cni|veth|virbr|br-|usb|idrac"
         names = [name for name in self.interfaces if not re.match(virtual, name)]
         return next((name for name in names if self.interfaces[name] == self.address), next(iter(names), ""))
@@ -134,7 +134,7 @@ def by_submitit(question: ProbeRequest, options: list[str], folder: str, wait: i
             additional_parameters=parameters,
             srun_args=["--mpi=none"],
         )
-        with arrays.environment(""):
+        with slurm.for_submitit():
             job = executor.submit(probe.look, msgspec.to_builtins(question))
     except RuntimeError as error:
         lines = [line for line in str(error).splitlines() if line.strip()]

@@ -84,7 +84,7 @@ def draft(
         raise InputError(f"the sweep {name} exists already", fix=f"rlslurm resume {name}, or another --name")
     if seed_keys and not seeds:
         raise InputError("--seed-key needs seeds", fix="--seeds 1,2,3")
-    # Before any point's error can quote a value.
+    # This comes before any point's error can quote a value.
     for text in (*vary, *request.set):
         secrets.refuse_word(text, overrides.TYPED)
     if both := sorted({text.partition("=")[0] for text in vary} & {text.partition("=")[0] for text in request.set}):
@@ -145,7 +145,7 @@ def _submit(
             if (missing := tuple(order.inputs().missing)) not in preparations:
                 preparations[missing] = job = launch.prepare_if_cold(order, tell)
                 sweep.preparations += [str(job.run_dir)] if job else []
-            # As a need, not as the run's own preparation, whose log the run would share and which `cancel` would end.
+            # It is only a dependency. A run shares the log of its own preparation, and `cancel` ends that too.
             if prepare := preparations[missing]:
                 order = launch.after(order, launch.as_pending(prepare))
             if lanes:
@@ -243,7 +243,7 @@ def resume(
 def cancel(sweep: Sweep) -> list[Status]:
     """Stop every run and preparation that has not ended, and give the runs."""
     active = [status for _, status in _current(sweep)[0] if status.run_dir and status.active]
-    # The last first: the end of a run starts the next one in its lane.
+    # Cancel the last one first, because the end of a run starts the next one in its lane.
     for status in sorted(active, key=lambda status: status.directory.jobs[-1].time, reverse=True):
         launch.cancel(status)
     for directory in sweep.preparations:

@@ -179,6 +179,10 @@ class Host:
         """A file on this machine that has the same text."""
         return Path(file)
 
+    def fetch_end(self, file: StrPath, length: int, version: str) -> Path:
+        """A file on this machine that ends in the same `length` bytes. Each version is fetched only once."""
+        return Path(file)
+
     def refresh(self, runs: Collection[Path], homes: Collection[Path] = (), listed: bool = True) -> None:
         """Bring these runs up to date, and those of these directories of submission; with `listed`, checkpoints too."""
 

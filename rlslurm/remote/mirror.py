@@ -24,7 +24,7 @@ def _files(run: Path, patterns: Iterable[str]) -> set[Path]:
 
 
 def offset(file: Path) -> int:
-    """From where a file has to be fetched."""
+    """The position from which a file has to be fetched."""
     return max(file.stat().st_size - OVERLAP, 0) if file.suffix in _GROWING and file.exists() else 0
 
 

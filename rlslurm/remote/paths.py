@@ -11,7 +11,7 @@ from pathlib import Path
 from rlslurm.errors import InputError
 
 StrPath = str | os.PathLike[str]
-# Nothing that ssh could take for an option, or that a ProxyCommand's shell could take for syntax.
+# A name has nothing that ssh could take for an option, or that a ProxyCommand's shell could take for syntax.
 _HOST = r"\w[\w.@+-]{0,199}"
 _HOSTS = "rlslurm/hosts"
 
@@ -29,7 +29,7 @@ def _root() -> str:
 
 
 def make_root() -> None:
-    """The mirror holds logs and code that may be private on their host."""
+    """Make the mirror private, because it holds logs and code that may be private on their host."""
     os.makedirs(_root(), mode=0o700, exist_ok=True)
 
 
@@ -60,7 +60,7 @@ def join(folder: Path, path: StrPath) -> Path:
 
 
 def address(path: StrPath) -> str:
-    """As scp takes it."""
+    """The path as the user sees it, which is also how scp takes it."""
     host, there = split(path)
     return f"{host}:{there}" if host else there
 

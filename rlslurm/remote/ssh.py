@@ -119,6 +119,12 @@ class SshHost(Host):
             return self.fetch(copy)
         return copy
 
+    def fetch_end(self, file: StrPath, length: int, version: str) -> Path:
+        copy = paths.at(*paths.split(f"{file}.end-of-{version}"))
+        if not copy.exists() and (size := self.size(file)):
+            mirror.store(copy, 0, self.read(file, max(size - length, 0), length))
+        return copy
+
     def refresh(self, runs: Collection[Path], homes: Collection[Path] = (), listed: bool = True) -> None:
         if runs or homes:
             mirror.refresh(self, runs, homes, listed)

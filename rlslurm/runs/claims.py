@@ -16,9 +16,9 @@ from rlslurm.errors import InputError, Unreachable
 from rlslurm.remote import hosts, paths
 
 STALE_SECONDS = 600
-"""A holder on another machine cannot be asked. This is longer than several calls of sbatch that time out."""
+"""A claim from another machine counts for this long, which is longer than several calls of sbatch that time out."""
 _LONGEST_SECONDS = 6 * 3600
-"""After this, a live process with the holder's id is taken for another."""
+"""After this long, a live process with the holder's id is taken to be a later process."""
 _held: set[str] = set()
 
 

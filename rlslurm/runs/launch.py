@@ -81,7 +81,7 @@ def _run_dir(plan: Plan, name: str | None, checkpoints: Path, project: Path) -> 
         return paths.join(project, os.environ["RUN_DIR"])
     if plan.work.run_dir:
         if name is not None:
-            raise InputError("--name and trainer.default_local_dir both say where the run goes; give one of them")
+            raise InputError(f"--name and {plan.work.run_dir_key} both say where the run goes; give one of them")
         return places.expand(plan.work.run_dir, project)
     prefix = plan.run_prefix if name is None else "run_"
     if name is None and not (name := os.environ.get("RUN_SUFFIX")):

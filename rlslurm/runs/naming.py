@@ -14,7 +14,7 @@ from rlslurm.runs.directory import Event, Run, is_same
 
 
 def _project_of(run: Run, job: Event) -> str:
-    """On another host, the directory of submission says nothing of the project on this one."""
+    """The project that started a job. A directory of submission on another host cannot stand in for it."""
     return job.project if run.host else job.project or job.dir
 
 
@@ -101,6 +101,6 @@ def unknown(name: str, runs: list[Run], project: Project) -> InputError:
 
 
 def known_runs(project: Project) -> list[Run]:
-    """The project's runs, without a question to any scheduler. Another host's are those that were last seen."""
+    """The project's runs, found without asking a scheduler. Those on another host are as they were last seen."""
     remote = (run for homes in places.remote_homes(project.path).values() for run in places.mirrored_runs(homes))
     return [run for run in (*places.runs_near(project.path, set()), *remote) if project.has(run)]

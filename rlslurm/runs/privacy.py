@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from rlslurm import access
+from rlslurm import access, workloads
 from rlslurm.remote import hosts
 from rlslurm.runner import trainer
 from rlslurm.runs.directory import Event, Facts, Run
@@ -19,7 +19,7 @@ VARIABLE = "RLSLURM_CLOSED"
 """This tells the script to whom the run is closed, in chmod's letters."""
 _LETTERS = {access.OPEN: "", access.GROUP_ONLY: "o", access.PRIVATE: "go"}
 # Overrides that name weights or code. Like the data, these show in the run's log and checkpoints.
-_INPUTS = re.compile(r".*(model|reward_function)\.(model_)?path|trainer\.resume_from_path")
+_INPUTS = re.compile(r".*(model|reward_function)\.(model_)?path")
 
 
 def sources(plan: Plan, project: Path) -> list[Path]:
@@ -29,8 +29,9 @@ def sources(plan: Plan, project: Path) -> list[Path]:
         *data.paths(data.sources(plan.settings, plan.work)),
         plan.work.model,
     )
-    data_keys = trainer.class_of(plan.settings.job.workload).data_keys
-    inputs = (item for item in plan.work.overrides if item.key in data_keys or _INPUTS.fullmatch(item.key))
+    workload = plan.settings.job.workload
+    keys = *trainer.class_of(workload).data_keys, *workloads.checkpoints(workload).START_KEYS[-1:]
+    inputs = (item for item in plan.work.overrides if item.key in keys or _INPUTS.fullmatch(item.key))
     given = (text for item in inputs for text in item.texts)
     found = (expand(text, project) for text in (*named, *given) if text)
     return [project, *plan.settings.files, *filter(os.path.exists, found)]

@@ -24,7 +24,7 @@ def note(job_id: str, directory: str) -> None:
 
 
 def forget(job_id: str) -> None:
-    """The job has ended, or has been cancelled."""
+    """Leave out of the report a job that has ended or has been cancelled."""
     (_jobs.get() or {}).pop(job_id, None)
 
 

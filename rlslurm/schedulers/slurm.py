@@ -4,6 +4,8 @@ import contextlib
 import os
 import re
 import shutil
+import signal
+from collections.abc import Iterator
 from pathlib import Path
 
 from rlslurm.errors import SchedulerError, Unreachable
@@ -36,7 +38,7 @@ class NoSlurm(SchedulerError):
     """Slurm's commands are not on PATH."""
 
 
-def kept_variables(script: str) -> set[str]:
+def _kept_variables(script: str) -> set[str]:
     """The variables of Slurm's that its commands may see. The others are an outer job's, or change what they do."""
     given = {line.name for line in Script(script).directives}
     return _KEPT | {name for name, option in _DEFAULTS.items() if option not in given}
@@ -46,7 +48,23 @@ def _hidden(program: str, script: str) -> hosts.Hidden:
     # Given several clusters, scancel would cancel that id on each. srun cannot work with a token.
     several = "SLURM_CLUSTERS=(all$|.*,)"
     always = {"sbatch": "=", "srun": f"{several}|SLURM_JWT="}.get(program, several)
-    return hosts.Hidden("|".join(_DROPPED), f"({'|'.join(kept_variables(script))})=", always)
+    return hosts.Hidden("|".join(_DROPPED), f"({'|'.join(_kept_variables(script))})=", always)
+
+
+@contextlib.contextmanager
+def for_submitit(script: str = "") -> Iterator[None]:
+    """Hide an outer job's variables from submitit's sbatch. Its own clean_env would hide SLURM_CONF too."""
+    import submitit
+
+    kept = {name: os.environ[name] for name in _kept_variables(script) if name in os.environ}
+    with submitit.helpers.clean_env():
+        os.environ.update(kept)
+        # sbatch inherits the mask, and so Ctrl-C does not end it before it has named the job.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGHUP})
+        try:
+            yield
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def call(
@@ -174,8 +192,8 @@ def queue(host: str = "", cluster: str = "") -> dict[str, JobState]:
 def parse_history(text: str, host: str = "") -> dict[str, JobState]:
     """Each job under its plain id and, if it is an array's element, under its name there."""
     jobs: dict[str, JobState] = {}
-    for raw, name, state, status, signal, directory in _RECORD.findall(text):
-        code = int(status) or (int(signal) and 128 + int(signal))
+    for raw, name, state, status, killed_by, directory in _RECORD.findall(text):
+        code = int(status) or (int(killed_by) and 128 + int(killed_by))
         where = directory and str(paths.at(host, directory))
         jobs |= {job_id: JobState(job_id, state, exit_code=code, directory=where) for job_id in (raw, name)}
     return jobs

@@ -1,13 +1,14 @@
 """Code outside remote/ calls a `Host`, and seldom asks whether that is another machine."""
 
 import ast
+import re
 from pathlib import Path
 
 import rlslurm
 
 PACKAGE = Path(rlslurm.__file__).parent
 # Each of these is a difference in what users get. Before you raise the number, see whether `Host` can do the work.
-MOST = 37
+MOST = 33
 
 
 def names_a_host(node):
@@ -15,9 +16,7 @@ def names_a_host(node):
         return names_a_host(node.value)
     if isinstance(node, ast.Call):
         return ast.unparse(node.func).endswith("host_of")
-    return isinstance(node, ast.Name | ast.Attribute) and ast.unparse(node).split(".")[-2:].count("host") > (
-        isinstance(node, ast.Attribute) and node.attr not in ("host", "name")
-    )
+    return isinstance(node, ast.Name | ast.Attribute) and re.search(r"\bhost(\.name)?$", ast.unparse(node))
 
 
 def conditions(node):

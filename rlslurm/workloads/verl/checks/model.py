@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rlslurm.checks import storage
-from rlslurm.checks.slurm import is_elsewhere
+from rlslurm.checks.slurm import is_out_of_reach
 from rlslurm.config import units
 from rlslurm.finding import Finding, gigabytes
 from rlslurm.runs.inputs import Inputs
@@ -118,6 +118,7 @@ def check(setup: Setup, run_dir: Path | None) -> Iterator[Finding]:
         yield Finding("unknown", "model", f"the model's config.json is not at hand, {skipped}")
     elif _is_full_training(setup):
         with contextlib.suppress(Unknown):
-            yield from () if is_elsewhere(setup.plan) else _disk(setup, run_dir)
+            if not (setup.plan.settings.site.host or is_out_of_reach(setup.plan)):
+                yield from _disk(setup, run_dir)
         with contextlib.suppress(Unknown):
             yield from _memory(setup)
