@@ -1,7 +1,7 @@
 #!/bin/bash
 # Job grpo-qwen3-8b on site sunk. It needs no rlslurm to run.
 # rlslurm-inputs: {"site": "sunk", "job": "grpo-qwen3-8b"}
-# rlslurm-seal: format 2, version 0.2.0, sha256 3ebe6009ae8b17e4
+# rlslurm-seal: format 2, version 0.2.0, sha256 bac07c281158e50f
 #SBATCH --job-name=grpo-qwen3-8b
 #SBATCH --nodes=1
 #SBATCH --time=10:00:00
@@ -84,7 +84,7 @@ job() {
   JOB_PHASES=(storage image data model ray train teardown)
 }
 
-# rlslurm-runner 0.2.0 fa5c711d6327cfc8
+# rlslurm-runner 0.2.0 3076212d45bbf7e9
 # From here on, this text is the same for every job of this workload on this kind of site.
 RUNNER_WORKLOAD=verl
 RUNNER_SCHEDULER=slurm
@@ -1588,6 +1588,7 @@ locate::report() {
   locate::answer "$1" "${FAILURE%"; $FIX"}"
   locate::answer "$1-fix" "$FIX"
   if [[ $IS_MISSING == true ]]; then locate::answer absent "$FAILURE"; fi
+  if [[ $PHASE == model ]]; then locate::answer model-error "$FAILURE"; fi
 }
 
 locate::image() {
@@ -1598,7 +1599,9 @@ locate::image() {
 }
 
 locate::input() {
+  PHASE=$1
   "phase::$1"
+  PHASE=locate
   locate::answer "$1" "${!2:-}"
   runtime::mounts
 }
@@ -2446,6 +2449,8 @@ class Split:
     def __init__(self, recipe: Row, paths: list[str]) -> None:
         self.recipe, self.paths = recipe, iter(paths)
         self.notes: list[str] = []
+        self.omissions: list[str] = []
+        """Those of the notes that say that something was left out."""
         self.files: dict[Path, bool] = {}
         self.tested: set[int] = set()
         self.is_set: dict[str, bool] = {}
@@ -2536,6 +2541,8 @@ class Split:
         note += f"; {empty:,} left out, whose \\boxed{{}} is empty" if empty else ""
         note += f"; without the columns {sorted(mapping.left_out)}" if mapping.left_out else ""
         self.notes.append(note)
+        if dropped or empty or mapping.left_out:
+            self.omissions.append(note)
 
     def rows(self) -> Rows:
         """Each row in the trainer's form, after "test" or "train". The test rows come first."""
@@ -2551,6 +2558,7 @@ class Split:
             )
         if unread := [file for file, is_read in self.files.items() if not is_read]:
             self.notes.append(f"not read: {listed(unread)}")
+            self.omissions.append(self.notes[-1])
 END_OF_FILE
   cat >lib/rlslurm/runner/data/table.py <<'END_OF_FILE'
 """Write rows as parquet, which has one type for a column. They wait on disk until all their types are known."""

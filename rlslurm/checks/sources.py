@@ -80,10 +80,8 @@ def _convert(request: str, files: tuple[Path, ...], names: Columns, _stamp: obje
     except SystemExit as refusal:
         return Conversion(findings=(Finding("error", "data", str(refusal)),))
     if whole:
-        notes = [note for note in split.notes if "; " in note or note.startswith("not read")]
-        return Conversion(
-            split.counts["train"], splits, True, findings=tuple(Finding("note", "data", n) for n in notes)
-        )
+        notes = tuple(Finding("note", "data", note) for note in split.omissions)
+        return Conversion(split.counts["train"], splits, True, findings=notes)
     problem = f"the data is large, so only the first {FIRST_ROWS:,} rows of each source were checked"
     finding = Finding("unknown", "data", problem, fix="rlslurm preview, which reads all of it")
     return Conversion(_parquet_rows(list(files)), splits, findings=(finding,))

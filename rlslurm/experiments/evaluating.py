@@ -43,9 +43,15 @@ def _data_stamp(run: Run) -> str:
     return used[-1].name if used and used[-1].name != used[0].name else ""
 
 
+def _checkpoints(run: Run) -> dict[int, Path]:
+    return dict(workloads.checkpoints(run.facts.workload).step_folders(run.path))
+
+
 def _saved_again(run: Run, scored: evaluations.Evaluation) -> bool:
     """Whether the trainer has replaced the checkpoint, as it does after a start from the beginning."""
-    last = run.path / f"global_step_{scored.subject.step}" / evaluations.workload_of(run).LAST_FILE
+    if not (folder := _checkpoints(run).get(scored.subject.step)):
+        return False
+    last = folder / evaluations.workload_of(run).LAST_FILE
     return not run.host and last.exists() and last.stat().st_mtime > Run(Path(scored.directory)).jobs[0].time
 
 
@@ -125,8 +131,9 @@ def submit(
     before = [Dependency(Run(Path(str(prepare.run_dir))).handle, f"{prepare.run_dir}/events.jsonl")] if prepare else []
     base = dataclasses.replace(base, env=env, needs=tuple(before))
     text, launches = script_for(script, name, prefix, paths.split(run.path)[1], workload.WEIGHTS), []
+    folders = _checkpoints(run)
     for subject in new:
-        checkpoint = paths.split(run.path / f"global_step_{subject.step}")[1] if subject.step else ""
+        checkpoint = paths.split(folders[subject.step])[1] if subject.step else ""
         note = msgspec.json.encode(subject).decode()
         args = (note, checkpoint, *workload.arguments(Script(script), base.args, checkpoint, words))
         launches.append(dataclasses.replace(base, script=text, name=name, args=args))

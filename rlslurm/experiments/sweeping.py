@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from rlslurm import access, api, checks
+from rlslurm import access, api, checks, workloads
 from rlslurm.config import overrides, secrets
 from rlslurm.config.settings import Request, resolve
 from rlslurm.errors import InputError
@@ -38,15 +38,16 @@ class Draft:
 
 
 def _plan(cell: grid.Cell, name: str, seed_keys: Sequence[str]) -> Plan:
-    settings, added = resolve(cell.request, Path.cwd()), []
-    if named_dir := settings.overrides.get("trainer.default_local_dir"):
-        raise InputError(f"each run of a sweep has its own directory, so {named_dir} cannot hold", fix="CHECKPOINT_DIR")
+    settings = resolve(cell.request, Path.cwd())
     request = cell.request if cell.seed is None else grid.seeded(settings, cell.seed, seed_keys)
     # Otherwise W&B shows all of the runs under one name.
-    named = any("trainer.experiment_name=" in word for word in cell.request.overrides)
-    if settings.job.workload == "verl" and settings.job.wandb and not named:
-        added.append(str(overrides.of("trainer.experiment_name", name)))
-    return make_plan(msgspec.structs.replace(request, overrides=(*request.overrides, *added)))
+    key = workloads.name_key(settings.job.workload)
+    is_named = any(word.lstrip("+").startswith(f"{key}=") for word in request.overrides)
+    added = [str(overrides.of(key, name))] if key and settings.job.wandb and not is_named else []
+    plan = make_plan(msgspec.structs.replace(request, overrides=(*request.overrides, *added)))
+    if named_dir := settings.overrides.get(plan.work.run_dir_key):
+        raise InputError(f"each run of a sweep has its own directory, so {named_dir} cannot hold", fix="CHECKPOINT_DIR")
+    return plan
 
 
 @contextlib.contextmanager

@@ -25,6 +25,8 @@ class Inputs:
     """Why the script would fail before it built anything."""
     secrets: tuple[str, ...] = ()
     """The names of the secrets that the script finds, in its environment or in saved logins."""
+    model_error: str = ""
+    """The one of the errors that is about the model."""
     conflict: InputError | None = None
     """Why the script would refuse to go on with the run in its RUN_DIR."""
     absent: tuple[str, ...] = ()
@@ -54,6 +56,7 @@ def locate(script: str | Plan, project: Path, env: dict[str, str] | None = None,
         [entry for entry in entries if entry not in built],
         errors + ([done.stderr.decode(errors="replace").strip()] if done.returncode else []),
         tuple(text for kind, text in answers if kind == "secret"),
+        said.get("model-error", ""),
         InputError(said["conflict"], fix=said["conflict-fix"]) if "conflict" in said else None,
         tuple(text for kind, text in answers if kind == "absent"),
         tuple(entries),

@@ -25,7 +25,6 @@ PREPARE_CPUS, PREPARE_MEGABYTES, PREPARE_SECONDS = 8, 64 << 10, 4 * 3600
 WHOLE_NODE_MEGABYTES = 512 << 10
 """What --mem=0, which is all of a node's memory, is taken for."""
 _PLACE = ("partition", "account", "qos", "reservation", "exclude", "wckey", "clusters")
-_CHECKPOINT = re.compile(r"global_step_\d+")
 _OUTPUT = ("output", "open-mode")
 
 
@@ -91,10 +90,10 @@ def prepare(launch: JobToSubmit, facts: Facts) -> Submitted:
 
 def _check_target(target: Path, run: Run) -> None:
     """Refuse a place where a run keeps checkpoints, or will. Their retention and `cache thin` delete what is there."""
-    real = hosts.of(target).real([target])[0]
+    real, name = hosts.of(target).real([target])[0], workloads.checkpoints(run.facts.workload).name(r"\d+")
     for path in {target, real}:
-        inside = any(_CHECKPOINT.fullmatch(part) for part in path.parent.parts)
-        if inside or (_CHECKPOINT.fullmatch(path.name) and hosts.of(path).existing([path.parent / "run.json"])):
+        inside = any(re.fullmatch(name, part) for part in path.parent.parts)
+        if inside or (re.fullmatch(name, path.name) and hosts.of(path).existing([path.parent / "run.json"])):
             raise InputError(
                 f"{paths.address(target)} is {'inside' if inside else 'the place of'} a checkpoint, where the "
                 "trainer's retention can delete it",
@@ -106,7 +105,8 @@ def merge(run: Run, launch: JobToSubmit, step: int | None, target: Path | None) 
     """Turn a checkpoint into a Hugging Face model. Give the job, and where the model will be."""
     if not (merging := workloads.merging(run.facts.workload)):
         raise InputError(f"run {run.name} is a {run.facts.workload} run, whose checkpoints merge cannot read")
-    steps = workloads.checkpoints(run.facts.workload).checkpoints(run.path)
+    saved = workloads.checkpoints(run.facts.workload)
+    steps = saved.checkpoints(run.path)
     if not steps:
         raise InputError(f"run {run.name} has no whole checkpoint")
     if step is not None and step not in steps:
@@ -115,7 +115,7 @@ def merge(run: Run, launch: JobToSubmit, step: int | None, target: Path | None) 
             f"it has: {', '.join(map(str, steps))}",
             fix=f"--step {nearest(str(step), map(str, steps))}",
         )
-    checkpoint = run.path / f"global_step_{step or steps[-1]}"
+    checkpoint = dict(saved.step_folders(run.path))[step or steps[-1]]
     target = paths.join(launch.directory if run.host else Path.cwd(), target or run.path / "merged" / checkpoint.name)
     shown = Path(paths.address(target))
     _check_target(target, run)

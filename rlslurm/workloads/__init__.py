@@ -24,6 +24,11 @@ def planning(workload: str) -> base.Planning:
     return cast("base.Planning", import_module(f"{__name__}.{workload}.plan"))
 
 
+def name_key(workload: str) -> str:
+    """The override that names a run in W&B. The module `plan` may have it as NAME_KEY."""
+    return str(getattr(planning(workload), "NAME_KEY", ""))
+
+
 def checks(workload: str) -> base.Checks | None:
     return cast("base.Checks | None", _own(workload, "checks"))
 

@@ -29,6 +29,7 @@ locate::report() {
   locate::answer "$1" "${FAILURE%"; $FIX"}"
   locate::answer "$1-fix" "$FIX"
   if [[ $IS_MISSING == true ]]; then locate::answer absent "$FAILURE"; fi
+  if [[ $PHASE == model ]]; then locate::answer model-error "$FAILURE"; fi
 }
 
 locate::image() {
@@ -39,7 +40,9 @@ locate::image() {
 }
 
 locate::input() {
+  PHASE=$1
   "phase::$1"
+  PHASE=locate
   locate::answer "$1" "${!2:-}"
   runtime::mounts
 }

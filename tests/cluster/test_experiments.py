@@ -27,7 +27,7 @@ def alice(user):
     user.write("jobs/scored.toml", JOB)
     user.write("bonus.py", "POINTS = 100")
     user.write("it's new.csv", "\ufeffq;a\r\n1+1;2\r\n\r\n2+2;4\r\n3+3;6\r\n")
-    return user
+    return user.without_ray()
 
 
 def answer(user, *args, **options):
@@ -42,7 +42,6 @@ def scores(found, key=ACCURACY):
     return [(item["step"], item["scores"].get(key)) for item in found]
 
 
-@pytest.mark.long
 def test_a_sweep_is_ranked_and_its_best_run_is_scored_by_an_array_on_its_own_code(alice):
     first, second = answer(alice, "sweep", "--site", "bed", "scored", "+rate=1,3", "--no-check", "--name", "rates")
     alice.write("bonus.py", "POINTS = -1")

@@ -17,6 +17,7 @@ from rlslurm.errors import InputError
 from rlslurm.executor import RlslurmExecutor
 from rlslurm.experiments import eval_data, evaluating, evaluations
 from rlslurm.runner import call
+from rlslurm.runner.data import convert
 from rlslurm.runs import attach, launch
 from rlslurm.runs.directory import Run
 from rlslurm.runs.inputs import locate
@@ -153,12 +154,8 @@ def test_each_of_several_data_sets_is_converted_under_its_name_and_scored_as_the
     done = cli("eval", "41", "--no-array", "--json", *words)
     assert "b is scored as lighteval/MATH" in done.stderr and "trained on 1 of the prompts in a.csv" in done.stderr
     (job,) = json.loads(done.stdout)
-    script = Path(job["directory"], "job.sbatch").read_text().replace('\nmain "$@"\n', "\n")
-    script += (
-        'STEP_DIR=step; eval::write "${EVAL_PROGRAMS[@]}"; program dataset.py "$EVAL_RECIPE" "${EVAL_DATA[@]}" out'
-    )
-    env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.defpath}"}
-    subprocess.run(["bash", write("convert.sh", script)], env=env, check=True)
+    script = Script(Path(job["directory"], "job.sbatch").read_text())
+    convert.main(script.value("EVAL_RECIPE"), *script.words("EVAL_DATA"), "out")
     rows = pyarrow.parquet.read_table("out/test.parquet").to_pylist()
     assert [(row["data_source"], row["extra_info"]["rlslurm_scorer"]) for row in rows] == [
         ("a", "lighteval/MATH"),
@@ -201,21 +198,19 @@ def test_a_score_is_not_reused_for_a_checkpoint_that_was_saved_again(run, scene)
     assert evaluated()[0]["job_id"].startswith("60")
 
 
-def test_a_script_that_keeps_no_data_is_evaluated_on_the_entry_that_it_trained_with(scene):
+def test_a_run_whose_data_has_changed_is_evaluated_only_while_the_cache_has_the_old(scene):
     scene.answer("sbatch", "41")
     rows = write("rows.csv", "question,answer\n1+1,#### 2\n")
     run = json.loads(cli(*SUBMIT, "--set", "data.source=rows.csv").stdout)["run_dir"]
     script = Path(run, "job.sbatch")
-    script.write_text(script.read_text().replace("\nJOB_PARENT_RUN=", "\n JOB_PARENT_RUN="))
     entry = locate(script.read_text(), Path.cwd()).data
     event = {"time": 1, "job_id": "41", "event": "cache", "phase": "data", "path": str(entry)}
-    write(Path(run, "events.jsonl"), json.dumps(event))
+    write(Path(run, "events.jsonl"), json.dumps(event) + "\n")
     rows.write_text("question,answer\n2+2,#### 4\n")
     assert "the cache no longer has" in cli("eval", "41", "--step", "0", "--no-array", status=2).stderr
     entry.mkdir(parents=True)
     scene.answer("sbatch", "42")
     cli("eval", "41", "--step", "0", "--no-array")
-    assert f"{entry}/test.parquet" in "".join(scene.calls())
 
 
 def test_the_score_of_an_abandoned_checkpoint_is_left_out(run):

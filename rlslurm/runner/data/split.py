@@ -18,6 +18,8 @@ class Split:
     def __init__(self, recipe: Row, paths: list[str]) -> None:
         self.recipe, self.paths = recipe, iter(paths)
         self.notes: list[str] = []
+        self.omissions: list[str] = []
+        """Those of the notes that say that something was left out."""
         self.files: dict[Path, bool] = {}
         self.tested: set[int] = set()
         self.is_set: dict[str, bool] = {}
@@ -108,6 +110,8 @@ class Split:
         note += f"; {empty:,} left out, whose \\boxed{{}} is empty" if empty else ""
         note += f"; without the columns {sorted(mapping.left_out)}" if mapping.left_out else ""
         self.notes.append(note)
+        if dropped or empty or mapping.left_out:
+            self.omissions.append(note)
 
     def rows(self) -> Rows:
         """Each row in the trainer's form, after "test" or "train". The test rows come first."""
@@ -123,3 +127,4 @@ class Split:
             )
         if unread := [file for file, is_read in self.files.items() if not is_read]:
             self.notes.append(f"not read: {listed(unread)}")
+            self.omissions.append(self.notes[-1])

@@ -19,7 +19,7 @@ from rlslurm.workloads.verl.node import COMMAND
 from rlslurm.workloads.verl.table import Verl
 
 MEGATRON_CONFIG = "--config-name=ppo_megatron_trainer"
-RUN_DIR = "trainer.default_local_dir"
+RUN_DIR, NAME_KEY = "trainer.default_local_dir", "trainer.experiment_name"
 _SEEDS = ("data.seed", f"{ROLLOUT}.seed", f"{ACTOR}.data_loader_seed", "critic.data_loader_seed")
 _ENGINE_SEEDS = (f"{ACTOR}.fsdp_config.seed", f"{ACTOR}.megatron.seed")
 
