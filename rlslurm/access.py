@@ -90,7 +90,7 @@ def narrowed(mask: int) -> Iterator[int]:
 
 
 def make_folder(folder: Path, mask: int) -> None:
-    """The folders above it stay as open as the user's umask makes them, since other users' work goes there too."""
+    """Make a folder with a mask. Its parents follow the user's umask, because other users' work goes there too."""
     folder.mkdir(0o777 & ~mask, parents=True, exist_ok=True)
 
 

@@ -103,10 +103,10 @@ class Commands(click.Group):
                 formatter.write_dl([(name.ljust(8), summary) for name, (_, summary) in section.items()])
 
     def __call__(self, *args: Any, **options: Any) -> Any:
-        """As the program. Looking for garbage among its imports, and again at exit, would take a tenth of its time."""
+        """Run as the program. Garbage collection during its imports and at its exit would take a tenth of its time."""
         gc.set_threshold(100_000)
         atexit.register(gc.freeze)
-        os.umask(os.umask(0) | 0o002)  # As in a job: what other users can write, they can poison.
+        os.umask(os.umask(0) | 0o002)  # As in a job, no new file is writable by every user.
         streams.replace_closed()
         return super().__call__(*args, **options)
 

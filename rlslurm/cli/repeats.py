@@ -1,4 +1,4 @@
-"""What is typed twice in one command. Left to click and Hydra, the first would be dropped without a word."""
+"""Find options and keys that are typed twice. Click and Hydra would silently drop the first value."""
 
 from collections import Counter
 from collections.abc import Sequence

@@ -9,7 +9,7 @@ from rlslurm import access
 
 
 def save(file: Path, data: bytes, may_replace: Callable[[Path], None], sources: Iterable[Path] = ()) -> None:
-    """`may_replace` raises unless the file that is there may go. The new one is as closed as its `sources`."""
+    """`may_replace` raises unless an existing file may be replaced. The new file is as private as its `sources`."""
     if file.exists() and (not file.is_file() or file.absolute().parts[1] in ("dev", "proc") and file.is_symlink()):
         with file.open("ab") as stream:  # Such as a pipe or /dev/stdout, which has no content to replace.
             stream.write(data)

@@ -1,4 +1,4 @@
-"""Gather all that `init` decides by."""
+"""Gather the evidence from which `init` writes a site."""
 
 import contextlib
 import os

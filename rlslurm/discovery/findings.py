@@ -93,7 +93,7 @@ def _devices(site: Site, report: Report) -> Iterator[Outcome]:
 
 
 def _selects(value: str, names: list[str]) -> bool:
-    """Whether one of NCCL's lists leaves any of these: prefixes, or after = whole names; ^ turns it round."""
+    """Whether an NCCL list selects any of these names. It holds prefixes, or whole names after =. ^ negates it."""
     words = [word.partition(":")[0] for word in value.lstrip("^=").split(",")]
     exact = "=" in value[:2]
     return any((name in words if exact else name.startswith(tuple(words))) != value.startswith("^") for name in names)
@@ -172,7 +172,7 @@ def _hub(site: Site, report: Report) -> Iterator[Outcome]:
 
 
 def of(site: Site, root: str, reports: list[Report], extra: list[Outcome]) -> list[Outcome]:
-    """By topic. What holds on several nodes is said once."""
+    """All outcomes, sorted by topic. One that holds on several nodes is given once."""
     nodes: dict[Outcome, list[str]] = {finding: [] for finding in extra}
     for report in reports:
         checks = (check(site, report) for check in (_runtime, _devices, _interfaces, _limits, _hub))

@@ -18,7 +18,7 @@ SECRET, IGNORED = "may hold secrets", "is ignored by git"
 # Left out unless git tracks them: what tools leave behind, and rlslurm's own logs and cache.
 _LITTER = ["__pycache__/", ".*_cache/", ".venv/", "venv/", "node_modules/", "/wandb/", "/logs/", ".rlslurm/"]
 _CACHE = [f"**/{cache}/*-{'[0-9a-f]' * 12}*" for cache in ("data", "models", "images")]
-# Nobody misses these, so they go without a word.
+# These are left out too, and the user is not told.
 _UNSAID = [*(pattern.strip("/") for pattern in _LITTER), "*.pyc", "*.egg-info", ".DS_Store"]
 
 
@@ -64,11 +64,11 @@ class Listing:
     skipped: dict[Path, str] = field(default_factory=dict)
     """Why each of these places was passed over."""
     importers: dict[Path, Path] = field(default_factory=dict)
-    """For a module's place, that of a file which imports it."""
+    """For each module's place, the place of a file that imports it."""
     size: int = 0
 
     def _skips(self, path: Path, place: Path, listed: bool) -> bool:
-        """What git has `listed` is not ignored, unless it is a link to something that is."""
+        """A path that git has `listed` is not ignored, unless it is a link to a path that is."""
         if credential_files.is_one(path) and not (place in self.named and path.is_file()):
             self.skipped[place] = SECRET
         elif place in self.named or (listed and not path.is_symlink()) or not path.exists():
@@ -109,7 +109,7 @@ class Listing:
                 )
 
     def add_with_imports(self, path: Path, place: Path) -> None:
-        """A module brings its package, and what it imports from beside it or from the project."""
+        """Add a module, its package, and the modules that it imports from its own folder or from the project."""
         own, own_place, before = path, place, len(self.files)
         while (path.parent / "__init__.py").is_file() and len(place.parts) > 1:
             path, place = path.parent, place.parent
@@ -119,7 +119,7 @@ class Listing:
         if own_place in self.named and not any(there.is_relative_to(own_place) for there in self.files):
             self.add(own, own_place)  # Its package has left it out.
         if path.is_dir() and any((path / name).is_file() for name in ("pyproject.toml", "setup.py")):
-            return  # A whole distribution, such as a fork.
+            return  # It is a whole distribution, such as a fork.
         for importer, file in list(self.files.items())[before:]:
             for dots, module in sorted(set(_imports(file))) if file.suffix == ".py" else ():
                 roots = [(path.parent, place.parent), (self.project, Path())]

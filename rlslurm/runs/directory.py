@@ -73,7 +73,7 @@ class Event(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     queued: float | None = None
     from_step: int | None = None
     back_to: int | None = None
-    """The run's steps after this one were set aside."""
+    """The run's training steps after this one were set aside."""
     warning: str = ""
     requeue: str = ""
 
@@ -177,7 +177,7 @@ class Run:
 
     @cached_property
     def jobs(self) -> list[Event]:
-        """How each of the run's jobs was started, oldest first, but for the one that has the run: that is the last."""
+        """How each of the run's jobs was started, oldest first. The job that now has the run always comes last."""
         records = (_decode(_bytes(file), Event) for file in self.path.glob("jobs/[!.]*.json"))
         submitted = [self._mirrored(job) for job in records if job]
         jobs = {event.job_id: event for event in reversed(self.events) if event.event == "start"}
@@ -189,7 +189,7 @@ class Run:
         return sorted(found, key=lambda job: job.job_id == current)
 
     def inherited(self, job: Event) -> bool:
-        """Whether the job is that of another directory, of which this one is a copy."""
+        """Whether the job belongs to another run directory, of which this one is a copy."""
         elsewhere = not self.host and job.run_dir and not is_same(job.run_dir, self.path)
         return bool(elsewhere) and os.path.isfile(os.path.join(job.run_dir, "run.json"))
 
@@ -221,12 +221,12 @@ class Run:
         return Run(Path(self.jobs[-1].path)) if self.jobs and self.jobs[-1].path else None
 
     def step_log(self, attempt: int) -> Path | None:
-        """An attempt's step lines, each behind its time, if it has a file of them that can be read."""
+        """The file of an attempt's step lines, each with its time in front, if it can be read."""
         file = self.path / "metrics" / f"attempt-{attempt}.log"
         return file if _is_readable(file) else None
 
     def metric_files(self) -> list[Path]:
-        """Oldest attempt first; within one, the console's lines before the exact JSON Lines."""
+        """The files of metrics, oldest attempt first. An attempt's console lines come before its exact JSON Lines."""
         attempts = sorted({event.attempt for event in self.events})
         files = (self.path / "metrics" / f"attempt-{n}.{suffix}" for n in attempts for suffix in ("log", "jsonl"))
         shared = (self.path / name for workload in workloads.all_metrics() for name in workload.FILES)

@@ -13,7 +13,7 @@ SMALLER = "name only the code in [code], or list data and weights in .gitignore"
 
 
 def run(folder: Path, *words: str) -> bytes:
-    """What git prints; nothing where it fails, as it does outside a repository."""
+    """Give git's output, or nothing if git fails, as it does outside a repository."""
     try:
         done = subprocess.run(["git", "-C", folder, *words], capture_output=True, timeout=SECONDS)
     except FileNotFoundError:
@@ -48,7 +48,7 @@ def _ignored_in_repository(path: Path) -> bool:
 
 
 def is_known(folder: Path, project: Path) -> bool:
-    """Whether a repository has a say on the folder. One that ignores the whole project, as in a home, has none."""
+    """Whether a repository's rules apply here. They do not if it ignores the whole project, as a home's may."""
     top = root(folder)
     return bool(
         top and not (top in project.parents and folder.is_relative_to(project) and _ignored_in_repository(project))
@@ -56,7 +56,7 @@ def is_known(folder: Path, project: Path) -> bool:
 
 
 def is_ignored(path: Path, project: Path) -> bool:
-    """Both are real paths. What git tracks is not ignored, whatever the patterns."""
+    """Whether git ignores a path. A tracked file is never ignored. Both paths must have their links resolved."""
     if path == project or (path / ".git").exists():
         return False
     if is_known(path.parent, project):

@@ -27,7 +27,7 @@ def _with_submodules(folder: Path, commit: str, inside: list[str]) -> Iterator[t
 
 
 def _diff(folder: Path, commit: str, inside: list[str], prefix: str, copied: set[Path]) -> bytes:
-    """Only of files that were copied or have been deleted, and of none that holds secrets."""
+    """The diff of the files that were copied or have been deleted, except any that holds secrets."""
     listed = git.run(folder, "diff", *_PLAIN, "--name-only", "-z", commit, "--", *(f":(literal){p}" for p in inside))
     changed = [
         f":(literal){name}"
@@ -41,7 +41,7 @@ def _diff(folder: Path, commit: str, inside: list[str], prefix: str, copied: set
 
 
 def record(found: code_files.Listing, folder: Path, target: access.Target) -> list[str]:
-    """Write it to the folder, and give a line about each repository."""
+    """Write the record to the folder, and give a line about each repository."""
     folder.mkdir(exist_ok=True)
     records, lines, copied = [], [], set(found.files.values())
     for number, (root, inside) in enumerate(found.repositories().items(), 1):
