@@ -1,7 +1,7 @@
 #!/bin/bash
 # Job grpo-qwen3-8b on site sunk. It needs no rlslurm to run.
 # rlslurm-inputs: {"site": "sunk", "job": "grpo-qwen3-8b"}
-# rlslurm-seal: format 2, version 0.2.0, sha256 bac07c281158e50f
+# rlslurm-seal: format 2, version 0.2.0, sha256 0027b00318f312f5
 #SBATCH --job-name=grpo-qwen3-8b
 #SBATCH --nodes=1
 #SBATCH --time=10:00:00
@@ -84,7 +84,7 @@ job() {
   JOB_PHASES=(storage image data model ray train teardown)
 }
 
-# rlslurm-runner 0.2.0 3076212d45bbf7e9
+# rlslurm-runner 0.2.0 9b4219e069ff934b
 # From here on, this text is the same for every job of this workload on this kind of site.
 RUNNER_WORKLOAD=verl
 RUNNER_SCHEDULER=slurm
@@ -1204,7 +1204,8 @@ data::convert() {
     fi
     origins+=("$origin")
   done
-  name=$(basename -- "${origins[0]}")-$(cache::key "${origins[@]}" "$stamp" "$3" "${version[@]}")
+  name=${origins[0]%/}
+  name=${name##*/}-$(cache::key "${origins[@]}" "$stamp" "$3" "${version[@]}")
   printf -v "$1" %s "$DATA_DIR/$name"
   share "$1"
   cache::ensure "${!1}" step::run head "${convert[@]}" "$3" "${origins[@]}"
@@ -1594,7 +1595,7 @@ locate::report() {
 locate::image() {
   phase::image
   locate::answer image "$IMAGE"
-  locate::answer entry "$(ray::mark)"
+  if [[ ${LOCATE_RAY_MARK:-true} == true ]]; then locate::answer entry "$(ray::mark)"; fi
   runtime::mounts
 }
 

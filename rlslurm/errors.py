@@ -1,6 +1,5 @@
 """The errors that users see in place of a traceback."""
 
-import difflib
 from collections.abc import Iterable
 
 
@@ -38,4 +37,6 @@ def warn(message: str) -> None:
 
 def nearest(word: str, choices: Iterable[str]) -> str:
     """The choice most like `word`, or "" if there are none."""
+    import difflib
+
     return next(iter(difflib.get_close_matches(word[:200], list(choices), n=1, cutoff=0)), "")

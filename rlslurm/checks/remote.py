@@ -1,8 +1,9 @@
 """For a site on another host: ask that host about the files that this machine cannot see."""
 
-import dataclasses
 import os
 from pathlib import Path
+
+import msgspec
 
 from rlslurm.checks import storage
 from rlslurm.remote import hosts, uploads
@@ -20,4 +21,4 @@ def inputs(plan: Plan, project: Path, there: Path) -> Inputs:
         hosts.of(there).fetch(found.model / "config.json")
     sent = uploads.names(plan, project)
     errors = [error for error in found.errors if error not in found.absent or not any(name in error for name in sent)]
-    return dataclasses.replace(found, data=None, errors=errors)
+    return msgspec.structs.replace(found, data=None, errors=errors)

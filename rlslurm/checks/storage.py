@@ -27,7 +27,7 @@ def named_run(plan: Plan, project: Path) -> Path | None:
 
 
 def stores(plan: Plan, project: Path, run_dir: Path | None) -> dict[str, Path]:
-    """Where checkpoints go, then the caches."""
+    """The folder for checkpoints and those of the caches, by their variables."""
     found = {name: places.store(name, plan.settings.site.storage.root, project) for name in ("CHECKPOINT_DIR", *CACHES)}
     return found | ({"CHECKPOINT_DIR": run_dir} if run_dir else {})
 
@@ -46,7 +46,7 @@ def free_bytes(path: Path) -> int | None:
 
 
 class _Place(NamedTuple):
-    """The nearest folder to a store that exists, so that stores under one root give one finding between them."""
+    """A store, or the nearest folder above it that exists. So the stores under one root give only one finding."""
 
     folder: Path
     usable: bool

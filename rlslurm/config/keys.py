@@ -1,4 +1,4 @@
-"""Hold a table of TOML against the schema, key by key."""
+"""Check a table of TOML against the schema, key by key."""
 
 import datetime
 import re

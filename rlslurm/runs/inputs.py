@@ -3,17 +3,18 @@
 import os
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
+
+import msgspec
 
 from rlslurm.errors import InputError
 from rlslurm.remote import hosts, paths
 from rlslurm.script import tasks
 from rlslurm.script.plan import Plan
+from rlslurm.script.quoting import Value
 
 
-@dataclass(frozen=True)
-class Inputs:
+class Inputs(msgspec.Struct, frozen=True):
     """Where a script will look for what it needs. A path may not exist yet."""
 
     image: Path | None
@@ -36,8 +37,12 @@ class Inputs:
 
 
 def locate(script: str | Plan, project: Path, env: dict[str, str] | None = None, args: Sequence[str] = ()) -> Inputs:
-    """Ask the script itself, so that cache keys are computed in one place."""
-    code = os.fsencode(f"set -- {shlex.join(args)}\n" + tasks.for_this_host(script, {"JOB_TASK": "locate"}))
+    """Ask the script itself, so that cache keys are computed in one place.
+
+    Only a submission needs to know whether Ray has been tried in the image, so for a plan that entry is left out.
+    """
+    task: dict[str, Value] = {"JOB_TASK": "locate", "LOCATE_RAY_MARK": not isinstance(script, Plan)}
+    code = os.fsencode(f"set -- {shlex.join(args)}\n" + tasks.for_this_host(script, task))
     host = hosts.of(project)
     # Before the first submission to another host, the directory does not exist.
     start = 'cd "$1" 2>/dev/null || cd /; eval "$(cat)"'

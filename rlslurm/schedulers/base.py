@@ -2,9 +2,11 @@
 
 import os
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
+
+import msgspec
 
 from rlslurm.remote import paths
 from rlslurm.script.read import Script
@@ -14,8 +16,7 @@ FINAL = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "OUT_OF_MEMORY", "NODE_F
 FINAL |= {"DEADLINE", "REVOKED", "UNKNOWN"}
 
 
-@dataclass(frozen=True)
-class SubmittedJob:
+class SubmittedJob(msgspec.Struct, frozen=True):
     """What identifies a job that its scheduler has taken."""
 
     job_id: str
@@ -27,11 +28,12 @@ class SubmittedJob:
 
     def element(self, index: int) -> "SubmittedJob":
         """One element of a job array."""
-        return replace(self, job_id=f"{self.job_id}_{index}", log=f"{self.log.removesuffix('.out')}_{index}.out")
+        return msgspec.structs.replace(
+            self, job_id=f"{self.job_id}_{index}", log=f"{self.log.removesuffix('.out')}_{index}.out"
+        )
 
 
-@dataclass(frozen=True)
-class Dependency:
+class Dependency(msgspec.Struct, frozen=True):
     """A job that must end before another starts."""
 
     handle: SubmittedJob
@@ -80,8 +82,7 @@ class JobToSubmit:
         return {name: os.environ[name] for name in sorted(names) if os.environ.get(name)} | self.env
 
 
-@dataclass(frozen=True)
-class JobState:
+class JobState(msgspec.Struct, frozen=True):
     job_id: str
     state: str
     reason: str = ""

@@ -53,7 +53,7 @@ def with_columns_of(first: dict[str, Any], spec: dict[str, Any]) -> dict[str, An
 
 
 def for_validation(first: dict[str, Any], spec: dict[str, Any]) -> dict[str, Any]:
-    """A set is asked as the training rows are, unless it has a prompt of its own.
+    """A validation set gets the prompt of the training rows, unless it has its own.
 
     Rows in the trainer's form that lack the `inherited` columns are taken as they are.
     """

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from rlslurm import workloads
-from rlslurm.config import signatures
 from rlslurm.config.settings import Request, Settings, resolve
 from rlslurm.errors import InputError
 from rlslurm.runner import hydra, trainer
@@ -89,7 +88,11 @@ def make_plan(request: Request, project: Path | None = None) -> Plan:
     }
     plugins = (parts.plugin(name) for name in (*settings.tuning.plugins, *job.plugins))
     files = {path: text for plugin in plugins for path, text in plugin.items()}
-    faults = signatures.watched_by_site(expand(site.signatures, project)) if site.signatures else []
+    faults = []
+    if site.signatures:
+        from rlslurm.config import signatures
+
+        faults = signatures.watched_by_site(expand(site.signatures, project))
     return Plan(
         settings,
         work,

@@ -1,7 +1,7 @@
 """Write values as bash, so that text stays text."""
 
-import getpass
 import os
+import pwd
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -46,7 +46,7 @@ def _path(text: str) -> str:
 
 def expand(text: str, project: Path) -> Path:
     """A path from a site or a job, as the script will see it."""
-    text = USER.sub(lambda _: os.environ.get("USER") or getpass.getuser(), text)
+    text = USER.sub(lambda _: os.environ.get("USER") or pwd.getpwuid(os.getuid()).pw_name, text)
     return Path(os.path.abspath(project / (os.path.expanduser(text) if HOME.match(text) else text)))
 
 

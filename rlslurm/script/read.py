@@ -1,7 +1,6 @@
 """Read a script back. No other module parses one."""
 
 import re
-from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
@@ -71,8 +70,7 @@ def digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
-@dataclass(frozen=True)
-class Script:
+class Script(msgspec.Struct, frozen=True, dict=True):
     """Any text can be read. One that rlslurm did not make has its #SBATCH lines, and no settings."""
 
     text: str

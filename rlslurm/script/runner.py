@@ -7,7 +7,6 @@ from pathlib import Path
 import msgspec
 
 from rlslurm import __version__, assets
-from rlslurm.config import signatures
 from rlslurm.runner import data, trainer
 from rlslurm.script import parts, quoting, read
 from rlslurm.script.quoting import Value
@@ -106,6 +105,8 @@ class Runner(msgspec.Struct, frozen=True):
 
     def files(self) -> dict[str, str]:
         """The text of each file that a Slurm step writes, by its path in the step's directory."""
+        from rlslurm.config import signatures
+
         found = {f"lib/rlslurm/{file.relative_to(_PACKAGE)}": file.read_text("utf-8") for file in self._sources()}
         found["lib/__main__.py"] = found.pop("lib/rlslurm/runner/__main__.py")
         # Without this file, an rlslurm that is installed in the image would be imported in place of the script's.

@@ -12,7 +12,7 @@ from rlslurm.script import code, data, images, quoting
 from rlslurm.script.quoting import ShellPath, Value
 from rlslurm.workloads.base import Work
 
-# A socket's path holds 107 bytes. Ray adds up to 68 to its directory, and a step adds 12: /rl-123456/r.
+# A socket's path holds 107 bytes. Ray adds up to 68 to its directory, and a Slurm step adds 12: /rl-123456/r.
 MAX_TMP_BYTES = 27
 FIRST_STEP_SECONDS = 5400
 

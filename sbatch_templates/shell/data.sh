@@ -22,7 +22,8 @@ data::convert() {
     fi
     origins+=("$origin")
   done
-  name=$(basename -- "${origins[0]}")-$(cache::key "${origins[@]}" "$stamp" "$3" "${version[@]}")
+  name=${origins[0]%/}
+  name=${name##*/}-$(cache::key "${origins[@]}" "$stamp" "$3" "${version[@]}")
   printf -v "$1" %s "$DATA_DIR/$name"
   share "$1"
   cache::ensure "${!1}" step::run head "${convert[@]}" "$3" "${origins[@]}"

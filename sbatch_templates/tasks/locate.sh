@@ -35,7 +35,7 @@ locate::report() {
 locate::image() {
   phase::image
   locate::answer image "$IMAGE"
-  locate::answer entry "$(ray::mark)"
+  if [[ ${LOCATE_RAY_MARK:-true} == true ]]; then locate::answer entry "$(ray::mark)"; fi
   runtime::mounts
 }
 

@@ -20,7 +20,7 @@ def _value(settings: Settings, key: str, default: Any = None) -> Any:
 
 
 def _smoke(settings: Settings) -> Settings:
-    """Two steps of one group a device, with episodes two action chunks long."""
+    """Two training steps, with one group on each device, and episodes that are two action chunks long."""
     small: dict[str, Any] = {"runner.max_steps": 2, sizes.EVAL_EVERY: -1, "env.train.rollout_epoch": 1}
     if type(chunk := _value(settings, sizes.CHUNK)) is int:
         # No episode so short succeeds, and the filter would then leave nothing to train on.
@@ -92,5 +92,5 @@ def plan(settings: Settings) -> Work:
 
 
 def seed_keys(settings: Settings) -> list[str]:
-    """Not env.eval.seed, so that all runs are scored on the same episodes. A few configs list no actor.seed."""
+    """env.eval.seed stays, so that all runs are scored on the same episodes. A few configs list no actor.seed."""
     return ["++actor.seed", "++env.train.seed"]

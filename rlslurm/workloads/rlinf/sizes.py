@@ -46,7 +46,7 @@ def _derive(sizes: dict[str, int | None], wanted: Rlinf, devices: int) -> None:
     if envs and wanted.episodes:
         sizes.setdefault(EPOCHS, -(-wanted.episodes // envs))
     if wanted.eval_envs and sizes.get(EVAL_EVERY):
-        # Down, not up: a benchmark has only so many starting states.
+        # Round down, because a benchmark has only so many starting states.
         unit = slots * (sizes.get(EVAL_GROUP) or 1)
         sizes.setdefault(EVAL_ENVS, max(wanted.eval_envs // unit, 1) * unit)
     epochs, steps, chunk = (sizes.get(key) for key in (EPOCHS, STEPS, CHUNK))

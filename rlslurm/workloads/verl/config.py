@@ -16,7 +16,7 @@ _REFERENCE = re.compile(r"\$\{(oc\.select:)?(\.?[\w.]+)(?:,([\w.-]*))?\}")
 
 
 class Unknown(Exception):
-    """A value that only verl itself could tell, or that is not of the kind asked for."""
+    """Only verl itself could work out the value, or it does not have the type that was asked for."""
 
 
 def backend_of(settings: Settings) -> str:

@@ -11,7 +11,7 @@ from rlslurm.workloads.verl import layout
 from rlslurm.workloads.verl.config import MODEL
 from rlslurm.workloads.verl.table import Verl
 
-# A built-in job's saving, without which a requeue loses all, and what its model and its data need.
+# A built-in job keeps the keys that save checkpoints, for a requeue, and those that its model and its data need.
 _KEPT = re.compile(
     r"trainer\.(save_freq|max_actor_ckpt_to_keep)|.*_bucket_megabytes|(reward\.)?custom_reward_function\..*"
 )
@@ -39,7 +39,7 @@ def derived(settings: Settings) -> dict[str, Override]:
 
 
 def replaced(settings: Settings, given: list[Override]) -> tuple[str, ...]:
-    """Lines that say what the example does not decide, beside what the user wrote."""
+    """Lines that tell the user which of the example's settings rlslurm replaces."""
     model, data = settings.overrides.get(f"{MODEL}.path"), settings.overrides.get("data.train_files")
     inputs = f"{model.text if model else settings.job.model} and {data.text if data else settings.job.data.source}"
     added = " ".join(str(item) for item in given if item.built_in)

@@ -82,7 +82,7 @@ def mini_batch(config: Config, role: str = ACTOR) -> int:
 
 
 def step_batch(config: Config) -> int:
-    """The samples of a step, with the padding that the V1 trainer adds."""
+    """The samples of a training step, with the padding that the V1 trainer adds."""
     samples = config.count(BATCH) * config.count(SAMPLES)
     unit = math.lcm(ranks(config), *(mini_batch(config, role) for role in trained(config))) if is_v1(config) else 1
     return -(-samples // unit) * unit

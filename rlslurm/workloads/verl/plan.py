@@ -43,7 +43,7 @@ def _config(settings: Settings, derived: dict[str, Any]) -> Config:
 
 
 def _applies(override: Override, release: str, chosen: str) -> bool:
-    """Built-in files give a worker's settings for each backend and version, and a run takes those that it has."""
+    """Built-in files hold a worker's keys for all backends and versions. A job keeps those that its verl has."""
     if not override.built_in or not override.key.startswith(("actor_rollout_ref.", "critic.")):
         return True
     if override.key.endswith(".strategy"):
@@ -162,7 +162,7 @@ def plan(settings: Settings) -> Work:
         derived |= _micro_batches(_config(settings, derived), settings.table(Verl).micro_batch)
     config = _config(settings, derived)
 
-    # Checkpoints are found in the run directory, so naming one names the other. A smoke run keeps out of the job's.
+    # Checkpoints are found in the run directory, so naming one names the other. A smoke run gets its own.
     named = config.given.get(RUN_DIR)
     run_dir = named.value if named and (not is_smoke or named.origin == overrides.TYPED) else ""
     # The fully asynchronous trainer ignores this key.

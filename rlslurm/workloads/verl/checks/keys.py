@@ -1,7 +1,6 @@
 """Check each override's key as Hydra would. Also check its type and its value, which Hydra does not."""
 
 import contextlib
-import difflib
 import re
 from collections.abc import Iterator
 
@@ -50,6 +49,8 @@ def _syntax(item: Override) -> Finding | None:
 
 def _sibling(key: str, before: Config, likeness: float) -> str:
     """The key of the same table that has the most similar name, or ""."""
+    import difflib
+
     table, _, name = key.rpartition(".")
     siblings = {other.rpartition(".")[2]: other for other in before.defaults if other.rpartition(".")[0] == table}
     return next((siblings[word] for word in difflib.get_close_matches(name[:200], siblings, 1, likeness)), "")

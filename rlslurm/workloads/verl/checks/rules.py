@@ -25,7 +25,7 @@ class Rule(msgspec.Struct, frozen=True):
     needs: versions.Trait | None = None
     """The rule holds only in the versions that have this trait."""
     at_start: bool = False
-    """Whether verl tests this itself as it starts. The others fail later, in a worker or in the first step."""
+    """Whether verl tests this itself as it starts. The others fail later, in a worker or in the first training step."""
 
     def holds_in(self, version: versions.Version) -> bool:
         return self.needs is None or version in self.needs
@@ -93,7 +93,7 @@ def _cure(rule: Rule, breach: Breach, setup: Setup, rules: list[Rule], broken: s
 
 
 def _can_tell(setup: Setup) -> bool:
-    """A rule is also silent where the devices make no whole groups, and that is no cure."""
+    """Whether the devices make whole groups. If they do not, a rule finds nothing, though it is not satisfied."""
     try:
         return bool(layout.ranks(setup.config))
     except Unknown:

@@ -167,7 +167,7 @@ def cpus_per_device(setup: Setup) -> Iterator[Breach]:
 
 
 def _per_device(config: Config, role: str) -> tuple[str, tuple[str, ...]]:
-    """The sum that gives a device's share of a mini-batch, and the settings in it."""
+    """The arithmetic that gives a device's share of a mini-batch, and the settings in it."""
     mini, ranks = f"{role}.ppo_mini_batch_size", layout.ranks(config, role)
     among = "devices" if layout.group(config, role) == 1 else "data-parallel ranks"
     arithmetic = f"{_product(config, mini, SAMPLES)} ÷ {ranks} {among} = {layout.mini_batch(config, role) / ranks:g}"
