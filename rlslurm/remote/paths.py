@@ -14,6 +14,8 @@ StrPath = str | os.PathLike[str]
 # A name has nothing that ssh could take for an option, or that a ProxyCommand's shell could take for syntax.
 _HOST = r"\w[\w.@+-]{0,199}"
 _HOSTS = "rlslurm/hosts"
+LINKS = ".rlslurm"
+"""The folder of a project that has links to its runs elsewhere."""
 
 
 def check_host(host: str) -> str:

@@ -8,7 +8,7 @@ from rlslurm.config.lookup import SITE
 from rlslurm.config.settings import load_site
 from rlslurm.errors import InputError
 from rlslurm.remote import hosts, paths
-from rlslurm.remote.mirror import LINKS as LINKS
+from rlslurm.remote.paths import LINKS as LINKS
 from rlslurm.runs.directory import Run
 
 LOCAL_DISK = "^(ext[234]|xfs|btrfs|zfs|f2fs|tmpfs|ramfs|overlay)"
