@@ -1,7 +1,7 @@
 #!/bin/bash
 # Job grpo-qwen3-8b on site sunk. It needs no rlslurm to run.
 # rlslurm-inputs: {"site": "sunk", "job": "grpo-qwen3-8b"}
-# rlslurm-seal: format 2, version 0.2.0, sha256 0027b00318f312f5
+# rlslurm-seal: format 2, version 0.2.0, sha256 45b3e97a204c88f3
 #SBATCH --job-name=grpo-qwen3-8b
 #SBATCH --nodes=1
 #SBATCH --time=10:00:00
@@ -84,7 +84,7 @@ job() {
   JOB_PHASES=(storage image data model ray train teardown)
 }
 
-# rlslurm-runner 0.2.0 9b4219e069ff934b
+# rlslurm-runner 0.2.0 8395fe621ae91e4a
 # From here on, this text is the same for every job of this workload on this kind of site.
 RUNNER_WORKLOAD=verl
 RUNNER_SCHEDULER=slurm
@@ -292,7 +292,8 @@ run::begin() {
   code::begin
 }
 
-# NFSv3 keeps a dead node's locks. So where the run's last job has ended, or is this one, a new file takes the lock's place.
+# NFSv3 keeps a dead node's locks. So where the run's last job has ended, or is this one, a new file takes
+# the lock's place.
 run::lock() {
   local -r file=$RUN_DIR/.lock
   local lock status=0 last=
@@ -300,12 +301,23 @@ run::lock() {
   flock -w 10 -E 200 "$lock" 2>/dev/null || status=$?
   ((status == 200)) || return 0
   last=$(sed -n '/"event":"start"/h; $ { g; p; }' "$RUN_DIR/events.jsonl" 2>/dev/null) || true
-  # Of several jobs that get this far, only one can make the link. A job's id means nothing on another cluster.
-  { [[ $last != *'"slurm_cluster":'* || $last == *"\"slurm_cluster\":$(json "${SLURM_CLUSTER_NAME:-}"),"* ]] &&
-    [[ $last =~ \"job_id\":\"([^\"]+) ]] && scheduler::has_left "${BASH_REMATCH[1]}" &&
-    ln "$file" "$file.$(stat -Lc %i "/dev/fd/$lock")" 2>/dev/null && exec {lock}>>"$file.new" && flock -n "$lock" &&
-    mv "$file.new" "$file"; } || die "another job is writing to $RUN_DIR; give this one its own RUN_SUFFIX"
+  if ! run::has_ended "$last" || ! run::replace_lock; then
+    die "another job is writing to $RUN_DIR; give this one its own RUN_SUFFIX"
+  fi
   log "took over the run's lock, which an attempt that has ended still held"
+}
+
+# run::has_ended START_EVENT. A job's id means nothing on another cluster.
+run::has_ended() {
+  local -r here=\"slurm_cluster\":$(json "${SLURM_CLUSTER_NAME:-}"),
+  if [[ $1 == *'"slurm_cluster":'* && $1 != *"$here"* ]]; then return 1; fi
+  [[ $1 =~ \"job_id\":\"([^\"]+) ]] && scheduler::has_left "${BASH_REMATCH[1]}"
+}
+
+# Of several jobs that get this far, only one can make the link.
+run::replace_lock() {
+  ln "$file" "$file.$(stat -Lc %i "/dev/fd/$lock")" 2>/dev/null || return 1
+  exec {lock}>>"$file.new" && flock -n "$lock" && mv "$file.new" "$file"
 }
 
 run::record() {
@@ -412,10 +424,10 @@ slurm::ask() {
 slurm::forget() {
   local own
   unset "${!SQUEUE_@}" "${!SINFO_@}" "${!SCONTROL_@}" "${!SRUN_@}" "${!SLURM_CPU_BIND@}" "${!SLURM_MEM_BIND@}" \
-    SLURM_{JWT,CLUSTERS,WORKING_CLUSTER,HET_SIZE,HOSTFILE,ARBITRARY_NODELIST,DISTRIBUTION,CONSTRAINT,EXCLUSIVE,OVERCOMMIT} \
+    SLURM_{JWT,CLUSTERS,WORKING_CLUSTER,HET_SIZE,HOSTFILE,ARBITRARY_NODELIST,DISTRIBUTION,CONSTRAINT,EXCLUSIVE} \
     SLURM_{MEM_PER_{CPU,GPU},NTASKS_PER_{GPU,TRES,CORE},CPUS_PER_GPU,GPUS,GPUS_PER_{TASK,SOCKET},GPU_BIND} \
     SLURM_{GRES,STEP_GRES,GRES_FLAGS,TRES_{BIND,PER_TASK},LABELIO,STD{IN,OUT,ERR}MODE,EXIT_ERROR,TIMELIMIT,SIGNAL} \
-    SLURM_{REMOTE_CWD,WORKING_DIR,BCAST,SRUN_MULTI,TEST_EXEC}
+    SLURM_{OVERCOMMIT,REMOTE_CWD,WORKING_DIR,BCAST,SRUN_MULTI,TEST_EXEC}
   for own in MEM_PER_NODE=mem GPUS_PER_NODE=gpus-per-node CPUS_PER_TASK=cpus-per-task; do
     grep -q "^#SBATCH --${own#*=}=" "$0" || unset "SLURM_${own%=*}"
   done
@@ -494,7 +506,8 @@ scheduler::claim() {
   local n=1 last=
   while [[ -L $stem$n ]]; do last=$(readlink "$stem$n") n=$((n + 1)); done
   last=${last%"$here"}
-  if [[ $last =~ ^[0-9_]+$ && $last != "$JOB_ID" && $(tail -n 1 "$RUN_DIR/events.jsonl" 2>&1) != *\""$last"'","event":"exit"'* &&
+  if [[ $last =~ ^[0-9_]+$ && $last != "$JOB_ID" &&
+    $(tail -n 1 "$RUN_DIR/events.jsonl" 2>&1) != *\""$last"'","event":"exit"'* &&
     $(timeout 60 squeue -h -j "$last" -t running,suspended -o %T 2>/dev/null) ]] ||
     { ! ln -sT "$JOB_ID$here" "$stem$n" 2>/dev/null && [[ -L $stem$n ]]; }; then
     die "another job is writing to $RUN_DIR; give this one its own RUN_SUFFIX"
@@ -516,10 +529,15 @@ scheduler::requeue() {
       { log "not retrying: without $excluded the partition has too few nodes" && return 1; }
   fi
   # Slurm may have done it, though its answer was lost.
-  slurm::ask scontrol requeue "$JOB_ID" || [[ $(slurm::ask squeue -h -j "$JOB_ID" -o %T) =~ PENDING|COMPLETING|REQUEUE ]] ||
-    { log "not retrying: Slurm refused to requeue the job" && return 1; }
+  if ! slurm::ask scontrol requeue "$JOB_ID" &&
+    [[ ! $(slurm::ask squeue -h -j "$JOB_ID" -o %T) =~ PENDING|COMPLETING|REQUEUE ]]; then
+    log "not retrying: Slurm refused to requeue the job"
+    return 1
+  fi
   # Only a pending job can be changed, which it now is.
-  [[ -z $excluded ]] || slurm::ask scontrol update JobId="$JOB_ID" ExcNodeList="$excluded" || log "could not exclude $excluded"
+  if [[ -n $excluded ]] && ! slurm::ask scontrol update JobId="$JOB_ID" ExcNodeList="$excluded"; then
+    log "could not exclude $excluded"
+  fi
 }
 
 # ---- Secrets travel in the environment alone. A container has no home, so saved logins are read here.
@@ -695,10 +713,14 @@ storage::trust() {
     while [[ $path == /?* && $PWD/ != "$path"/* ]]; do
       if [[ -L $path || -e $path && ! -O $path ]] && owner=$(stat -c '%U %u' -- "$path") &&
         owner=${owner#UNKNOWN } owner=${owner% *} &&
-        [[ " root $UID $(id -un) ${SITE_TRUSTED_USERS[*]} " != *" $owner "* && $(stat -Lc %A -- "${path%/*}/") == *w? ]]; then
-        die "$path is $owner's, in a folder where anyone can write. Store elsewhere, or add $owner to storage.trusted_users"
+        [[ " root $UID $(id -un) ${SITE_TRUSTED_USERS[*]} " != *" $owner "* &&
+          $(stat -Lc %A -- "${path%/*}/") == *w? ]]; then
+        die "$path is $owner's, in a folder where anyone can write. Store elsewhere, or add $owner to \
+storage.trusted_users"
       fi
-      [[ ! -L $path || ! -e $path ]] || storage::trust "$(cd -P -- "${path%/*}/" && realpath -ms -- "$(readlink -- "$path")")"
+      if [[ -L $path && -e $path ]]; then
+        storage::trust "$(cd -P -- "${path%/*}/" && realpath -ms -- "$(readlink -- "$path")")"
+      fi
       path=${path%/*}
     done
   done < <(realpath -ms -- "$@" && realpath -m -- "$@")
@@ -850,7 +872,9 @@ experiment::model() {
     cat -- "$folder/config.json"
     find -L "$folder/" -maxdepth 1 -type f \( -name '*.safetensors' -o -name '*.bin' \) -printf '%s %f\n' |
       LC_ALL=C sort -k2 | sed -n 1,8p | while read -r size file; do
-      for part in 0 1 2 3; do dd if="$folder/$file" iflag=skip_bytes skip=$((size * part / 4)) bs=16K count=1 status=none; done
+      for part in 0 1 2 3; do
+        dd if="$folder/$file" iflag=skip_bytes skip=$((size * part / 4)) bs=16K count=1 status=none
+      done
     done
   } | sha256sum
 }
@@ -859,7 +883,8 @@ experiment::model() {
 experiment::check_model() {
   local models was now
   if [[ ! -s $RUN_DIR/inputs/model ]]; then
-    models=$(sed -n 's/^ *JOB_MODEL=//p' "$0" "$RUN_DIR/job.sbatch" 2>/dev/null | uniq | wc -l) || models=0
+    # Only the script that the run last had says what it has trained.
+    models=$({ grep -hsm1 '^ *JOB_MODEL=' "$0" "$RUN_DIR/job.sbatch" || true; } | tr -d ' ' | uniq | wc -l)
     if experiment::has_trained && ((models > 1)); then
       refuse "the run in $RUN_DIR has trained another model" "start a new run for $JOB_MODEL"
     fi
@@ -907,7 +932,8 @@ experiment::find_data() {
   if [[ -s $run/inputs/source ]]; then
     path=$run/inputs/data
   elif experiment::has_trained; then
-    path=$(sed -n 's/.*"event":"cache","phase":"data","path":"\(.*\)"}$/\1/p' "$run/events.jsonl" 2>/dev/null | tail -n 1)
+    path=$(sed -n 's/.*"event":"cache","phase":"data","path":"\(.*\)"}$/\1/p' "$run/events.jsonl" 2>/dev/null |
+      tail -n 1)
   fi
   [[ -d $path ]] || return 1
   DATA_PATH=$path
@@ -940,7 +966,10 @@ experiment::record() {
   experiment::record_model
   if [[ -s $inputs/source ]] && experiment::keeps_data; then return; fi
   for name in source data files; do
-    if [[ -e $inputs/$name ]]; then mkdir -p "$inputs/before-$ATTEMPT" && mv "$inputs/$name" "$inputs/before-$ATTEMPT"; fi
+    if [[ -e $inputs/$name ]]; then
+      mkdir -p "$inputs/before-$ATTEMPT"
+      mv "$inputs/$name" "$inputs/before-$ATTEMPT"
+    fi
   done
   if [[ -n $JOB_DATA ]]; then
     rm -rf "$inputs/.data"

@@ -7,7 +7,8 @@ list() {
     ls -f -- "$folder" >/dev/null || return
     [[ $folder == /* ]] || folder=./$folder
     # A build may end, and its folder go, in the middle of this.
-    find -H "$folder" -mindepth 1 -maxdepth 1 -printf '%p\0%T@\0' \( -uid "$UID" -printf '\0' -o -printf '%u\0' \) || true
+    find -H "$folder" -mindepth 1 -maxdepth 1 -printf '%p\0%T@\0' \
+      \( -uid "$UID" -printf '\0' -o -printf '%u\0' \) || true
   done
 }
 

@@ -22,7 +22,9 @@ apptainer::build() {
   [[ $kind == docker ]] || { ln -s "$from" base && from=base; }
   printf 'Bootstrap: %s\nFrom: %s\n' "$kind" "$from" >image.def
   setup::script >setup.sh
-  ((${#IMAGE_SETUP[@]} == 0)) || printf '%%files\nsetup.sh /rlslurm-setup.sh\n%%post\nbash /rlslurm-setup.sh\n' >>image.def
+  if ((${#IMAGE_SETUP[@]})); then
+    printf '%%files\nsetup.sh /rlslurm-setup.sh\n%%post\nbash /rlslurm-setup.sh\n' >>image.def
+  fi
   # Layers cannot be unpacked on most shared file systems, and would fill a home directory.
   APPTAINER_TMPDIR=${APPTAINER_TMPDIR:-$SITE_TMP} apptainer build --disable-cache "$1" image.def
 }

@@ -22,8 +22,8 @@ engine::flags() {
 docker::name_user() {
   local -r etc=$STEP_DIR.start
   local own name group
-  own=$(docker run --rm --network=none --entrypoint= "$LOADED" bash -pc "echo \"\$(</etc/passwd)@@@\$(</etc/group)\"") ||
-    engine::fail "could not start the container"
+  own=$(docker run --rm --network=none --entrypoint= "$LOADED" \
+    bash -pc "echo \"\$(</etc/passwd)@@@\$(</etc/group)\"") || engine::fail "could not start the container"
   name=$(id -un 2>/dev/null) || name=${USER:-user}
   printf '%s\n' "${own%@@@*}" "$name:x:$(id -u):$(id -g)::$STEP_DIR:/bin/bash" >"$etc/passwd"
   echo "${own##*@@@}" >"$etc/group"

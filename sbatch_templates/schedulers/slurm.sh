@@ -16,10 +16,10 @@ slurm::ask() {
 slurm::forget() {
   local own
   unset "${!SQUEUE_@}" "${!SINFO_@}" "${!SCONTROL_@}" "${!SRUN_@}" "${!SLURM_CPU_BIND@}" "${!SLURM_MEM_BIND@}" \
-    SLURM_{JWT,CLUSTERS,WORKING_CLUSTER,HET_SIZE,HOSTFILE,ARBITRARY_NODELIST,DISTRIBUTION,CONSTRAINT,EXCLUSIVE,OVERCOMMIT} \
+    SLURM_{JWT,CLUSTERS,WORKING_CLUSTER,HET_SIZE,HOSTFILE,ARBITRARY_NODELIST,DISTRIBUTION,CONSTRAINT,EXCLUSIVE} \
     SLURM_{MEM_PER_{CPU,GPU},NTASKS_PER_{GPU,TRES,CORE},CPUS_PER_GPU,GPUS,GPUS_PER_{TASK,SOCKET},GPU_BIND} \
     SLURM_{GRES,STEP_GRES,GRES_FLAGS,TRES_{BIND,PER_TASK},LABELIO,STD{IN,OUT,ERR}MODE,EXIT_ERROR,TIMELIMIT,SIGNAL} \
-    SLURM_{REMOTE_CWD,WORKING_DIR,BCAST,SRUN_MULTI,TEST_EXEC}
+    SLURM_{OVERCOMMIT,REMOTE_CWD,WORKING_DIR,BCAST,SRUN_MULTI,TEST_EXEC}
   for own in MEM_PER_NODE=mem GPUS_PER_NODE=gpus-per-node CPUS_PER_TASK=cpus-per-task; do
     grep -q "^#SBATCH --${own#*=}=" "$0" || unset "SLURM_${own%=*}"
   done
@@ -98,7 +98,8 @@ scheduler::claim() {
   local n=1 last=
   while [[ -L $stem$n ]]; do last=$(readlink "$stem$n") n=$((n + 1)); done
   last=${last%"$here"}
-  if [[ $last =~ ^[0-9_]+$ && $last != "$JOB_ID" && $(tail -n 1 "$RUN_DIR/events.jsonl" 2>&1) != *\""$last"'","event":"exit"'* &&
+  if [[ $last =~ ^[0-9_]+$ && $last != "$JOB_ID" &&
+    $(tail -n 1 "$RUN_DIR/events.jsonl" 2>&1) != *\""$last"'","event":"exit"'* &&
     $(timeout 60 squeue -h -j "$last" -t running,suspended -o %T 2>/dev/null) ]] ||
     { ! ln -sT "$JOB_ID$here" "$stem$n" 2>/dev/null && [[ -L $stem$n ]]; }; then
     die "another job is writing to $RUN_DIR; give this one its own RUN_SUFFIX"
@@ -120,8 +121,13 @@ scheduler::requeue() {
       { log "not retrying: without $excluded the partition has too few nodes" && return 1; }
   fi
   # Slurm may have done it, though its answer was lost.
-  slurm::ask scontrol requeue "$JOB_ID" || [[ $(slurm::ask squeue -h -j "$JOB_ID" -o %T) =~ PENDING|COMPLETING|REQUEUE ]] ||
-    { log "not retrying: Slurm refused to requeue the job" && return 1; }
+  if ! slurm::ask scontrol requeue "$JOB_ID" &&
+    [[ ! $(slurm::ask squeue -h -j "$JOB_ID" -o %T) =~ PENDING|COMPLETING|REQUEUE ]]; then
+    log "not retrying: Slurm refused to requeue the job"
+    return 1
+  fi
   # Only a pending job can be changed, which it now is.
-  [[ -z $excluded ]] || slurm::ask scontrol update JobId="$JOB_ID" ExcNodeList="$excluded" || log "could not exclude $excluded"
+  if [[ -n $excluded ]] && ! slurm::ask scontrol update JobId="$JOB_ID" ExcNodeList="$excluded"; then
+    log "could not exclude $excluded"
+  fi
 }

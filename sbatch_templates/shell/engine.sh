@@ -27,7 +27,8 @@ engine::build() {
   if ((${#IMAGE_SETUP[@]})); then
     mkdir "$folder/setup"
     setup::script >"$folder/setup/setup.sh"
-    printf 'FROM %s\nUSER root\nCOPY setup.sh /rlslurm-setup.sh\nRUN bash /rlslurm-setup.sh\n' "$base" >"$folder/setup/Dockerfile"
+    printf 'FROM %s\nUSER root\nCOPY setup.sh /rlslurm-setup.sh\nRUN bash /rlslurm-setup.sh\n' "$base" \
+      >"$folder/setup/Dockerfile"
     "$ENGINE" build --network=host --force-rm --tag "$name" "$folder/setup"
   else
     # Under its own name, loading the archive would move that tag for everyone on the node.
@@ -70,7 +71,9 @@ runtime::enter() {
     "${FLAGS[@]}" "${SITE_CONTAINER_FLAGS[@]}" "$LOADED" "${STEP_SHELL[@]}" engine::inside "$@" <&0 &
   wait $! || status=$?
   # Docker's own failures can be 126 or 127 too, which is also what a step's command can end with.
-  ((status < 125 || status > 127)) || [[ $status != 125 && ! -e $STEP_DIR.start ]] || engine::fail "could not start the container"
+  if [[ $status == 125 || ($status == 12[67] && -e $STEP_DIR.start) ]]; then
+    engine::fail "could not start the container"
+  fi
   return "$status"
 }
 

@@ -33,7 +33,9 @@ experiment::model() {
     cat -- "$folder/config.json"
     find -L "$folder/" -maxdepth 1 -type f \( -name '*.safetensors' -o -name '*.bin' \) -printf '%s %f\n' |
       LC_ALL=C sort -k2 | sed -n 1,8p | while read -r size file; do
-      for part in 0 1 2 3; do dd if="$folder/$file" iflag=skip_bytes skip=$((size * part / 4)) bs=16K count=1 status=none; done
+      for part in 0 1 2 3; do
+        dd if="$folder/$file" iflag=skip_bytes skip=$((size * part / 4)) bs=16K count=1 status=none
+      done
     done
   } | sha256sum
 }
@@ -42,7 +44,8 @@ experiment::model() {
 experiment::check_model() {
   local models was now
   if [[ ! -s $RUN_DIR/inputs/model ]]; then
-    models=$(sed -n 's/^ *JOB_MODEL=//p' "$0" "$RUN_DIR/job.sbatch" 2>/dev/null | uniq | wc -l) || models=0
+    # Only the script that the run last had says what it has trained.
+    models=$({ grep -hsm1 '^ *JOB_MODEL=' "$0" "$RUN_DIR/job.sbatch" || true; } | tr -d ' ' | uniq | wc -l)
     if experiment::has_trained && ((models > 1)); then
       refuse "the run in $RUN_DIR has trained another model" "start a new run for $JOB_MODEL"
     fi
@@ -90,7 +93,8 @@ experiment::find_data() {
   if [[ -s $run/inputs/source ]]; then
     path=$run/inputs/data
   elif experiment::has_trained; then
-    path=$(sed -n 's/.*"event":"cache","phase":"data","path":"\(.*\)"}$/\1/p' "$run/events.jsonl" 2>/dev/null | tail -n 1)
+    path=$(sed -n 's/.*"event":"cache","phase":"data","path":"\(.*\)"}$/\1/p' "$run/events.jsonl" 2>/dev/null |
+      tail -n 1)
   fi
   [[ -d $path ]] || return 1
   DATA_PATH=$path
@@ -123,7 +127,10 @@ experiment::record() {
   experiment::record_model
   if [[ -s $inputs/source ]] && experiment::keeps_data; then return; fi
   for name in source data files; do
-    if [[ -e $inputs/$name ]]; then mkdir -p "$inputs/before-$ATTEMPT" && mv "$inputs/$name" "$inputs/before-$ATTEMPT"; fi
+    if [[ -e $inputs/$name ]]; then
+      mkdir -p "$inputs/before-$ATTEMPT"
+      mv "$inputs/$name" "$inputs/before-$ATTEMPT"
+    fi
   done
   if [[ -n $JOB_DATA ]]; then
     rm -rf "$inputs/.data"

@@ -25,7 +25,8 @@ run::begin() {
   code::begin
 }
 
-# NFSv3 keeps a dead node's locks. So where the run's last job has ended, or is this one, a new file takes the lock's place.
+# NFSv3 keeps a dead node's locks. So where the run's last job has ended, or is this one, a new file takes
+# the lock's place.
 run::lock() {
   local -r file=$RUN_DIR/.lock
   local lock status=0 last=
@@ -33,12 +34,23 @@ run::lock() {
   flock -w 10 -E 200 "$lock" 2>/dev/null || status=$?
   ((status == 200)) || return 0
   last=$(sed -n '/"event":"start"/h; $ { g; p; }' "$RUN_DIR/events.jsonl" 2>/dev/null) || true
-  # Of several jobs that get this far, only one can make the link. A job's id means nothing on another cluster.
-  { [[ $last != *'"slurm_cluster":'* || $last == *"\"slurm_cluster\":$(json "${SLURM_CLUSTER_NAME:-}"),"* ]] &&
-    [[ $last =~ \"job_id\":\"([^\"]+) ]] && scheduler::has_left "${BASH_REMATCH[1]}" &&
-    ln "$file" "$file.$(stat -Lc %i "/dev/fd/$lock")" 2>/dev/null && exec {lock}>>"$file.new" && flock -n "$lock" &&
-    mv "$file.new" "$file"; } || die "another job is writing to $RUN_DIR; give this one its own RUN_SUFFIX"
+  if ! run::has_ended "$last" || ! run::replace_lock; then
+    die "another job is writing to $RUN_DIR; give this one its own RUN_SUFFIX"
+  fi
   log "took over the run's lock, which an attempt that has ended still held"
+}
+
+# run::has_ended START_EVENT. A job's id means nothing on another cluster.
+run::has_ended() {
+  local -r here=\"slurm_cluster\":$(json "${SLURM_CLUSTER_NAME:-}"),
+  if [[ $1 == *'"slurm_cluster":'* && $1 != *"$here"* ]]; then return 1; fi
+  [[ $1 =~ \"job_id\":\"([^\"]+) ]] && scheduler::has_left "${BASH_REMATCH[1]}"
+}
+
+# Of several jobs that get this far, only one can make the link.
+run::replace_lock() {
+  ln "$file" "$file.$(stat -Lc %i "/dev/fd/$lock")" 2>/dev/null || return 1
+  exec {lock}>>"$file.new" && flock -n "$lock" && mv "$file.new" "$file"
 }
 
 run::record() {

@@ -26,10 +26,14 @@ storage::trust() {
     while [[ $path == /?* && $PWD/ != "$path"/* ]]; do
       if [[ -L $path || -e $path && ! -O $path ]] && owner=$(stat -c '%U %u' -- "$path") &&
         owner=${owner#UNKNOWN } owner=${owner% *} &&
-        [[ " root $UID $(id -un) ${SITE_TRUSTED_USERS[*]} " != *" $owner "* && $(stat -Lc %A -- "${path%/*}/") == *w? ]]; then
-        die "$path is $owner's, in a folder where anyone can write. Store elsewhere, or add $owner to storage.trusted_users"
+        [[ " root $UID $(id -un) ${SITE_TRUSTED_USERS[*]} " != *" $owner "* &&
+          $(stat -Lc %A -- "${path%/*}/") == *w? ]]; then
+        die "$path is $owner's, in a folder where anyone can write. Store elsewhere, or add $owner to \
+storage.trusted_users"
       fi
-      [[ ! -L $path || ! -e $path ]] || storage::trust "$(cd -P -- "${path%/*}/" && realpath -ms -- "$(readlink -- "$path")")"
+      if [[ -L $path && -e $path ]]; then
+        storage::trust "$(cd -P -- "${path%/*}/" && realpath -ms -- "$(readlink -- "$path")")"
+      fi
       path=${path%/*}
     done
   done < <(realpath -ms -- "$@" && realpath -m -- "$@")

@@ -2,14 +2,13 @@
 
 import json
 import os
-import re
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, Phase, example, given, settings
 from hypothesis import strategies as st
 
-from rlslurm.script.render import MAX_BYTES
+from rlslurm.script.render import MAX_SETTINGS_BYTES, MAX_VALUE_BYTES
 from tests.cluster.user import User
 from tests.script.test_quoting import TEXT
 
@@ -55,8 +54,7 @@ def test_the_trainer_gets_the_same_bytes(cluster, user, count):
 
 
 def test_a_script_as_long_as_the_limit_allows_reaches_the_trainer(user):
-    user.without_ray().program("import os\nprint('length', len(os.environ['LONG']))")
-    script = user.rlslurm("render", "--site", "bed", "job").stdout
-    room = MAX_BYTES - len(re.sub(r"(?s)(?<=<<'PYTHON'\n).*?(?=\nPYTHON\n)", "", script).encode())
-    user.write("site_configs/long.toml", f'extends = "bed"\nenv.LONG = "{"x" * (room - 100)}"')
-    assert f"length {room - 100}" in user.finish(user.submit("job", site="long"))
+    user.without_ray().program("import os\nprint('length', sum(len(os.environ[f'LONG{n}']) for n in range(4)))")
+    each = min(MAX_VALUE_BYTES, MAX_SETTINGS_BYTES // 4) - 200
+    values = (f"--set=env.LONG{number}={'x' * each}" for number in range(4))
+    assert f"length {4 * each}" in user.finish(user.submit("job", *values))
