@@ -1,5 +1,6 @@
 """Where the built-in sites and templates are: inside the package in a wheel, beside it in a checkout."""
 
+import functools
 import os
 from pathlib import Path
 
@@ -12,6 +13,7 @@ JOBS = TEMPLATES / "jobs"
 WORKLOADS = _PACKAGE / "workloads"
 
 
+@functools.cache
 def workload_has(workload: str, module: str) -> bool:
     path = os.path.join(WORKLOADS, workload, module)
     return os.path.isfile(f"{path}.py") or os.path.isfile(f"{path}/__init__.py")

@@ -24,7 +24,7 @@ HOME = re.compile(r"(?:^|(?<=:))~(?=/|:|$)")
 
 
 def word(text: str) -> str:
-    if re.search("[\0\ud800-\udfff]", text):
+    if not text.isprintable() and re.search("[\0\ud800-\udfff]", text):
         raise InputError(f"{text!r:.200} is not text that a script can hold: it has a NUL or bytes that are not UTF-8")
     if re.fullmatch(r"[\w@%+=:./-]+", text, re.ASCII):
         return text
