@@ -1,7 +1,7 @@
 #!/bin/bash
 # Job grpo-qwen3-8b on site sunk. It needs no rlslurm to run.
 # rlslurm-inputs: {"site": "sunk", "job": "grpo-qwen3-8b"}
-# rlslurm-seal: format 2, version 0.2.0, sha256 45b3e97a204c88f3
+# rlslurm-seal: format 2, version 0.2.0, sha256 bcfbbda9abd81d83
 #SBATCH --job-name=grpo-qwen3-8b
 #SBATCH --nodes=1
 #SBATCH --time=10:00:00
@@ -84,7 +84,7 @@ job() {
   JOB_PHASES=(storage image data model ray train teardown)
 }
 
-# rlslurm-runner 0.2.0 8395fe621ae91e4a
+# rlslurm-runner 0.2.0 cf08d7882a38b113
 # From here on, this text is the same for every job of this workload on this kind of site.
 RUNNER_WORKLOAD=verl
 RUNNER_SCHEDULER=slurm
@@ -100,13 +100,13 @@ WORKLOAD_DATA_KEYS=(data.train_files data.val_files)
 WORKLOAD_TAG=VERL_TAG
 WORKLOAD_ARGUMENT=VERL_VERSION
 CONVERTER_VERSION=2
-IMAGE=''
-PACKAGES=''
-HAS_ENGINE=false
+RUN_IMAGE=''
+RUN_PACKAGES=''
+RUNNER_HAS_ENGINE=false
 SHARED=(
   RUNNER_WORKLOAD RUNNER_SCHEDULER RUNNER_RUNTIME RUNNER_ACCELERATOR WORKLOAD_KEYS WORKLOAD_MODEL_KEY
-  WORKLOAD_DATA_KEYS WORKLOAD_TAG WORKLOAD_ARGUMENT CONVERTER_VERSION IMAGE PACKAGES HAS_ENGINE JOB_TASK JOB_PHASES
-  RUN_SITE RUN_JOB JOB_MODEL JOB_MODEL_REVISION JOB_DATA JOB_CONVERTER JOB_NODES JOB_TOTAL_STEPS JOB_RUN_DIR
+  WORKLOAD_DATA_KEYS WORKLOAD_TAG WORKLOAD_ARGUMENT CONVERTER_VERSION RUN_IMAGE RUN_PACKAGES RUNNER_HAS_ENGINE JOB_TASK
+  JOB_PHASES RUN_SITE RUN_JOB JOB_MODEL JOB_MODEL_REVISION JOB_DATA JOB_CONVERTER JOB_NODES JOB_TOTAL_STEPS JOB_RUN_DIR
   JOB_PARENT_RUN JOB_COMMAND JOB_OVERRIDES JOB_ENV JOB_SECRETS JOB_MORE_DATA JOB_CODE JOB_CODE_IN_SNAPSHOT JOB_PIP
   JOB_DATA_RECIPE JOB_DATA_SUBFOLDERS JOB_RUN_PREFIX JOB_WANDB JOB_OFFLINE JOB_REQUEUES JOB_RETRIES JOB_SAVE_SECONDS
   JOB_FIRST_STEP_TIMEOUT JOB_STEP_TIMEOUT JOB_REPORTS_STEPS JOB_IDLE_SECONDS IMAGE_REFERENCE IMAGE_FILE IMAGE_SOURCE
@@ -114,8 +114,8 @@ SHARED=(
   SITE_INTERFACE SITE_VENV SITE_MODULES SITE_MOUNTS SITE_CONTAINER_FLAGS SITE_TRUSTED_USERS SITE_RAY_FLAGS SITE_FAULTS
   SITE_PREPARE_OPTIONS SITE_MODEL_HUB SITE_PREPARE SITE_SIGNATURES SITE_CHECK_DEVICES SITE_CHECK_SHARED
   SITE_CACHE_TIMEOUT SITE_RAY_CPUS SITE_RAY_TIMEOUT SITE_HEARTBEAT_TIMEOUT SITE_DASHBOARD SITE_TRUSTED_NETWORK
-  MERGE_NODES EVAL_WEIGHTS EVAL_RECIPE CALL_FOLDER CALL_KIT CALL_PYTHON EVAL_DATA VERL_EXAMPLE VERL_KEYS VERL_FORK
-  VERL_REWARD_KEYS VERL_REWARD_SETTINGS
+  JOB_MERGE_NODES JOB_EVAL_WEIGHTS JOB_EVAL_RECIPE JOB_CALL_FOLDER JOB_CALL_KIT JOB_CALL_PYTHON JOB_EVAL_DATA
+  VERL_EXAMPLE VERL_KEYS VERL_FORK VERL_REWARD_KEYS VERL_REWARD_SETTINGS
 )
 
 defaults() {
@@ -183,13 +183,13 @@ defaults() {
   SITE_HEARTBEAT_TIMEOUT=180
   SITE_DASHBOARD=false
   SITE_TRUSTED_NETWORK=false
-  MERGE_NODES=''
-  EVAL_WEIGHTS=''
-  EVAL_RECIPE=''
-  CALL_FOLDER=''
-  CALL_KIT=''
-  CALL_PYTHON=''
-  EVAL_DATA=()
+  JOB_MERGE_NODES=''
+  JOB_EVAL_WEIGHTS=''
+  JOB_EVAL_RECIPE=''
+  JOB_CALL_FOLDER=''
+  JOB_CALL_KIT=''
+  JOB_CALL_PYTHON=''
+  JOB_EVAL_DATA=()
   VERL_EXAMPLE=()
   VERL_KEYS=''
   VERL_FORK=false
@@ -587,7 +587,7 @@ step::launch() {
     eval "$STEP_CODE"; "$@"' rlslurm)
   # Linux limits each variable to 128 KB.
   # shellcheck disable=SC2207
-  parts=($({ step::settings && declare -f; } | base64 -w 100000))
+  parts=($({ step::settings && unset -f defaults job && declare -f; } | base64 -w 100000))
   ((${#parts[@]} <= 10)) || die "the script and its arguments have more than 750 KB together"
   for i in {0..9}; do local -x "RLSLURM_CODE_$i=${parts[i]:-}"; done
   scheduler::launch "$1" "${STEP_SHELL[@]}" "${@:2}"
@@ -601,7 +601,10 @@ step::enter() {
 }
 
 step::main() {
+  local job_variable
   NODE=$1 RANK=$2
+  share NODE RANK
+  local -r own_settings=$(step::settings)
   exec 3>&1 >&2 # Descriptor 3 reaches the batch script; all else goes to the log.
   mkdir -m 700 "$STEP_DIR" || die "cannot create $STEP_DIR; set node.tmp to a local directory"
   trap step::clean EXIT
@@ -622,13 +625,22 @@ step::main() {
   runtime::activate
   eval "$(printf '%s\n' "${IMAGE_ACTIVATE[@]}")"
   scheduler::activate
-  if ((${#JOB_ENV[@]})); then export "${JOB_ENV[@]}"; fi
+  for job_variable in "${JOB_ENV[@]}"; do
+    unset -v "${job_variable%%=*}" # Bash would not export it if this script has an array of that name.
+    export "${job_variable?}"
+  done
   if [[ -d $STEP_DIR/plugins ]]; then export PYTHONPATH=$STEP_DIR/plugins${PYTHONPATH:+:$PYTHONPATH}; fi
   set -u
   packages::activate
   code::activate
-  share NODE RANK NODE_INTERFACE
-  step::save
+  (
+    # The user's variables may have the names of this script's, which the programs must get as they were.
+    local -r source=$IMAGE_SOURCE
+    eval "$own_settings"
+    IMAGE_SOURCE=$source
+    share NODE_INTERFACE
+    step::save
+  )
   "${@:3}"
 }
 
@@ -829,7 +841,7 @@ cache::build() {
   STEP_TIMEOUT=$SITE_CACHE_TIMEOUT "${@:2}" "$PARTIAL/new" || status=$?
   ((status != 124)) || die "building $1 took more than $SITE_CACHE_TIMEOUT s (storage.cache_timeout)"
   ((status == 0)) || [[ -e $1 ]] || die "building $1 failed with status $status"
-  who=$(access::closed "${1%/*}" 2 "${@:2}" "$([[ $1 != "$IMAGE" ]] || echo "$IMAGE_FILE")")
+  who=$(access::closed "${1%/*}" 2 "${@:2}" "$([[ $1 != "$RUN_IMAGE" ]] || echo "$IMAGE_FILE")")
   [[ -z $who ]] || chmod -f "$who=" "$PARTIAL/new" || [[ -e $1 ]] || die "cannot close $1 to other users"
   # Where locks do not reach across nodes, another job may have swept this build away.
   { [[ -e $PARTIAL/mine ]] && mv -nT "$PARTIAL/new" "$1"; } || [[ -e $1 ]] || die "the build left no $1"
@@ -993,7 +1005,7 @@ setup::script() {
 # dockerfile::build FOLDER: set ENGINE, and BUILT to the image's name in that engine's store.
 dockerfile::build() {
   local -r clone=$1/clone
-  if [[ $HAS_ENGINE == false ]]; then
+  if [[ $RUNNER_HAS_ENGINE == false ]]; then
     for ENGINE in docker podman ''; do "$ENGINE" info &>/dev/null && break; done
   fi
   [[ -n $ENGINE ]] || die "a Dockerfile needs Docker or Podman, and this node can run neither. Build the image \
@@ -1012,9 +1024,10 @@ elsewhere, and name its file in the site: [images.WORKLOAD] file"
 container::ensure() {
   local stamp='' name
   container::apply_environment
+  share IMAGE
   if [[ -n $IMAGE_FILE ]]; then
     [[ -e $IMAGE_FILE ]] || missing "the image $IMAGE_FILE"
-    IMAGE_FILE=$(realpath -- "$IMAGE_FILE") IMAGE=$IMAGE_FILE
+    IMAGE_FILE=$(realpath -- "$IMAGE_FILE") IMAGE=$IMAGE_FILE RUN_IMAGE=$IMAGE_FILE
     # Only Docker and Podman can run an archive as it is.
     ((${#IMAGE_SETUP[@]})) || [[ $IMAGE == *.tar && $1 != tar ]] || { log "using $IMAGE" && return; }
     stamp=$(cache::stamp "$IMAGE_FILE")
@@ -1022,6 +1035,7 @@ container::ensure() {
   name=${IMAGE_REFERENCE:-${IMAGE_FILE:-${IMAGE_RECIPE[0]%.git}}} name=${name##*/}
   IMAGE=$CONTAINER_DIR/${name//[^[:alnum:]._-]/_}-$(cache::key "$IMAGE_REFERENCE" "${IMAGE_RECIPE[@]}" "$stamp" \
     "$(setup::script)" "$(uname -m)").$1
+  RUN_IMAGE=$IMAGE
   cache::ensure "$IMAGE" runtime::build
 }
 
@@ -1197,16 +1211,16 @@ code::activate() {
 # ---- The job's pip packages: a cached folder that lies over the image's or the environment's own.
 packages::ensure() {
   ((${#JOB_PIP[@]})) || return 0
-  local base=$IMAGE$SITE_VENV${SITE_MODULES[*]} entry
+  local base=$RUN_IMAGE$SITE_VENV${SITE_MODULES[*]} entry
   [[ -n $base ]] || base=$(command -v python3 || true)
   [[ -z $IMAGE_FILE ]] || base+=$(cache::stamp "$IMAGE_FILE")
   entry=$CONTAINER_DIR/packages-$(cache::key "$base" "${IMAGE_ACTIVATE[@]}" "${JOB_PIP[@]}" "$(uname -m)")
   cache::ensure "$entry" step::run head program runner.packages "${JOB_PIP[@]}"
-  PACKAGES=$entry
+  RUN_PACKAGES=$entry
 }
 
 packages::activate() {
-  if [[ -n $PACKAGES ]]; then export PYTHONPATH=$PACKAGES${PYTHONPATH:+:$PYTHONPATH} PATH=$PACKAGES/bin:$PATH; fi
+  if [[ -n $RUN_PACKAGES ]]; then export PYTHONPATH=$RUN_PACKAGES${PYTHONPATH:+:$PYTHONPATH} PATH=$RUN_PACKAGES/bin:$PATH; fi
 }
 
 # ---- The data set, as the parquet files that the trainer reads. An evaluation may have a second one.
@@ -1214,7 +1228,7 @@ data::ensure() {
   if [[ -n $JOB_DATA ]] && ! experiment::find_data; then
     data::convert DATA_PATH "$JOB_CONVERTER" "$JOB_DATA_RECIPE" "$JOB_DATA" "${JOB_MORE_DATA[@]}"
   fi
-  if ((${#EVAL_DATA[@]})); then data::convert EVAL_DATA_PATH '' "$EVAL_RECIPE" "${EVAL_DATA[@]}"; fi
+  if ((${#JOB_EVAL_DATA[@]})); then data::convert JOB_EVAL_DATA_PATH '' "$JOB_EVAL_RECIPE" "${JOB_EVAL_DATA[@]}"; fi
 }
 
 # data::convert VARIABLE CONVERTER RECIPE SOURCE…: set VARIABLE to the cache entry, and build that if it is missing.
@@ -1433,10 +1447,10 @@ ray::vet() {
 
 ray::mark() {
   local stamp=
-  [[ $SITE_TRUSTED_NETWORK == false && (-n $IMAGE || -z $(command -v openssl)) ]] || return 0
-  [[ $IMAGE != "$IMAGE_FILE" || ! -f $IMAGE ]] || stamp=$(cache::stamp "$IMAGE")
+  [[ $SITE_TRUSTED_NETWORK == false && (-n $RUN_IMAGE || -z $(command -v openssl)) ]] || return 0
+  [[ $RUN_IMAGE != "$IMAGE_FILE" || ! -f $RUN_IMAGE ]] || stamp=$(cache::stamp "$RUN_IMAGE")
   # Not beside the image, which may be in another user's cache.
-  realpath -ms -- "$CHECKPOINT_DIR/.images/ray-check-$(cache::key "$IMAGE$stamp" "$SITE_VENV" "$PACKAGES" \
+  realpath -ms -- "$CHECKPOINT_DIR/.images/ray-check-$(cache::key "$RUN_IMAGE$stamp" "$SITE_VENV" "$RUN_PACKAGES" \
     "${IMAGE_ACTIVATE[@]}")"
 }
 
@@ -1489,7 +1503,7 @@ task::merge() {
   MOUNTS+=("${2%/*}" "$1" "$JOB_PARENT_RUN:ro")
   if [[ -d $JOB_MODEL ]]; then storage::expose "$(realpath -- "$JOB_MODEL")"; fi
   phases::run image
-  phase merge cache::ensure "$2" step::run "$MERGE_NODES" program runner.tasks merge "$1" "$3"
+  phase merge cache::ensure "$2" step::run "$JOB_MERGE_NODES" program runner.tasks merge "$1" "$3"
   rm -f "$2.lock"
   log "the model is in $2"
 }
@@ -1508,17 +1522,17 @@ task::eval() {
   RUN_ARGS=("${@:3}")
   if [[ -d $JOB_PARENT_RUN/inputs ]]; then MOUNTS+=("$JOB_PARENT_RUN/inputs:ro"); fi
   if [[ -n $2 ]]; then
-    [[ -d $2/$EVAL_WEIGHTS ]] || die "the checkpoint $2 has been deleted since this job was submitted"
+    [[ -d $2/$JOB_EVAL_WEIGHTS ]] || die "the checkpoint $2 has been deleted since this job was submitted"
     MOUNTS+=("$2:ro")
   fi
   phases::run "${JOB_PHASES[@]}"
 }
 
-# ---- Task: run a function that submitit pickled in CALL_FOLDER, once on each node. Arguments: Python's.
+# ---- Task: run a function that submitit pickled in JOB_CALL_FOLDER, once on each node. Arguments: Python's.
 task::call() {
   JOB_NODES=$SLURM_JOB_NUM_NODES
   run::begin
-  MOUNTS+=("$CALL_FOLDER")
+  MOUNTS+=("$JOB_CALL_FOLDER")
   phases::run image data model
   phase call step::run all call::run "$@"
 }
@@ -1526,7 +1540,7 @@ task::call() {
 call::run() {
   export SUBMITIT_EXECUTOR=slurm DATA_PATH MODEL_PATH
   # submitit ignores SIGTERM, so this shell must stay free to hear it.
-  program runner.tasks enter python3 "$STEP_DIR/lib/rlslurm/runner/call.py" "$CALL_KIT" "$CALL_PYTHON" "${@: -1}" >&3 &
+  program runner.tasks enter python3 "$STEP_DIR/lib/rlslurm/runner/call.py" "$JOB_CALL_KIT" "$JOB_CALL_PYTHON" "${@: -1}" >&3 &
   wait $!
 }
 
@@ -1541,7 +1555,7 @@ task::shell() {
   STEP_DIR=$JOB_STEP_DIR/sh-$RANDOM$RANDOM STEP_NODES=all SRUN_FLAGS=()
   runtime::flags
   local enter=step::enter
-  if [[ $HAS_ENGINE == true ]]; then enter=engine::join; fi
+  if [[ $RUNNER_HAS_ENGINE == true ]]; then enter=engine::join; fi
   step::launch join "$enter" shell::enter "${@:3}"
 }
 
@@ -1597,7 +1611,7 @@ task::locate() {
   if [[ -d $RUN_DIR ]]; then locate::ask conflict experiment::check; fi
   locate::ask error storage::trust "${MOUNTS[@]}" "$MODEL_DIR/huggingface" ${JOB_CODE:+"$CHECKPOINT_DIR/code"}
   locate::ask error locate::image
-  if [[ -n $JOB_DATA || ${#EVAL_DATA[@]} != 0 ]]; then locate::ask error locate::input data DATA_PATH; fi
+  if [[ -n $JOB_DATA || ${#JOB_EVAL_DATA[@]} != 0 ]]; then locate::ask error locate::input data DATA_PATH; fi
   if [[ -n $JOB_MODEL ]]; then locate::ask error locate::input model MODEL_PATH; fi
 }
 
@@ -1623,7 +1637,7 @@ locate::report() {
 
 locate::image() {
   phase::image
-  locate::answer image "$IMAGE"
+  locate::answer image "$RUN_IMAGE"
   if [[ ${LOCATE_RAY_MARK:-true} == true ]]; then locate::answer entry "$(ray::mark)"; fi
   runtime::mounts
 }
@@ -1676,6 +1690,7 @@ import select
 import signal
 import subprocess
 import sys
+import threading
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -1687,6 +1702,7 @@ from rlslurm.runner import trainer as trainers
 from rlslurm.runner.job import Failure, Job
 from rlslurm.runner.nodes import BATCH, Message
 
+HEARTBEAT_SECONDS = 10
 _SIGNALS = signal.SIGTERM, signal.SIGHUP, signal.SIGINT
 
 
@@ -1830,6 +1846,13 @@ class Agent:
             self.daemons = processes.children()
         self.answer("ray", status)
 
+    def beat(self) -> None:
+        """Show the batch script that the head lives. This has a thread, since stalled storage is no fault of a node."""
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        while True:
+            self.tell("alive")
+            time.sleep(HEARTBEAT_SECONDS)
+
     def stop(self, *_: object) -> None:
         self.tell("stopped")
         sys.exit(1)
@@ -1848,6 +1871,7 @@ def main() -> int:
             if not job.rank:
                 from rlslurm.runner import supervisor
 
+                threading.Thread(target=agent.beat, daemon=True).start()
                 supervisor.run(job, agent, trainer)
             while True:
                 agent.listen()
@@ -2997,10 +3021,9 @@ END_OF_FILE
   cat >lib/rlslurm/runner/nodes.py <<'END_OF_FILE'
 """The supervisor's line to the agents and to the batch script."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-HEARTBEAT_SECONDS = 10
 BATCH = "@batch"
 """The batch script's name in a message."""
 
@@ -3039,12 +3062,11 @@ class Verdict(Exception):
 
 
 class Nodes:
-    """What each node has said so far. While it listens, it also shows the batch script that the supervisor lives."""
+    """What each node has said so far."""
 
-    def __init__(self, link: Link, names: Sequence[str], beat: Callable[[], None]) -> None:
+    def __init__(self, link: Link, names: Sequence[str]) -> None:
         self.link, self.names, self.head = link, list(names), names[0]
         self.answers: dict[tuple[str, str], str] = {}
-        self._beat, self._next_beat = beat, 0.0
 
     def said(self, kind: str, node: str = "") -> str:
         """The text of a node's last message of this kind. The default node is the head."""
@@ -3052,9 +3074,6 @@ class Nodes:
 
     def listen(self) -> Message | None:
         """Wait up to a second for a message. One that repeats the last of its kind counts as none."""
-        if self.link.now() >= self._next_beat:
-            self._next_beat = self.link.now() + HEARTBEAT_SECONDS
-            self._beat()
         message = self.link.listen()
         if not message or self.answers.get((message.kind, message.node)) == message.text:
             return None
@@ -3270,6 +3289,20 @@ def main() -> None:
     except Failure as error:
         sys.exit(f"error: {error}")
 END_OF_FILE
+  cat >lib/rlslurm/runner/ray_command.py <<'END_OF_FILE'
+"""Ray's own command line, without its commands for Ray Serve. To import those takes as long as all the rest."""
+
+import importlib
+import sys
+
+
+def main(*arguments: str) -> None:
+    sys.modules["ray.serve.scripts"] = sys.modules["ray.serve"] = None  # type: ignore[assignment]
+    scripts = importlib.import_module("ray.scripts.scripts")  # It does without any commands that it cannot import.
+    del sys.modules["ray.serve.scripts"], sys.modules["ray.serve"]
+    sys.argv = ["ray", *arguments]
+    scripts.main()
+END_OF_FILE
   cat >lib/rlslurm/runner/ray_guard/sitecustomize.py <<'END_OF_FILE'
 """Make the HTTP servers of Ray's agents and dashboard, which run any job they are sent, hang up on other users."""
 
@@ -3451,7 +3484,10 @@ import importlib.util
 import json
 import os
 import shlex
+import shutil
 import socket
+import sys
+from pathlib import Path
 
 from rlslurm.runner import ray_access
 from rlslurm.runner.job import Failure, Job
@@ -3507,6 +3543,13 @@ def write_session(job: Job, head: str) -> None:
     (job.step_dir / "session").write_text("".join(f"export {name}={shlex.quote(values[name])}\n" for name in values))
 
 
+def _ray(job: Job) -> list[str]:
+    """Where `ray` is the script that pip wrote for this Python, and no wrapper, a quicker way to it will do."""
+    path = Path(shutil.which("ray") or os.devnull)
+    is_plain = path.parent == Path(sys.executable).parent and b"ray.scripts.scripts" in path.read_bytes()
+    return job.program("runner.ray_command") if is_plain else ["ray"]
+
+
 def start_command(job: Job, head: str) -> list[str]:
     if job.rank:
         flags = [f"--address={head}"]
@@ -3524,7 +3567,7 @@ def start_command(job: Job, head: str) -> list[str]:
     flags += [f"--{name}-port={port(offset)}" for offset, name in enumerate(_NODE_PORTS, CLIENT_PORT + 1)]
     flags += [f"--min-worker-port={port(20)}", f"--max-worker-port={port(999)}"]
     # Ray reports even that its usage statistics are off, unless the address is no URL.
-    return ["env", "RAY_USAGE_STATS_REPORT_URL=disabled", "ray", "start", *flags, *job.words("SITE_RAY_FLAGS")]
+    return ["env", "RAY_USAGE_STATS_REPORT_URL=disabled", *_ray(job), "start", *flags, *job.words("SITE_RAY_FLAGS")]
 END_OF_FILE
   cat >lib/rlslurm/runner/ready.py <<'END_OF_FILE'
 """Wait until Ray shows every node, each with its devices. The supervisor keeps the deadline."""
@@ -3540,14 +3583,26 @@ import ray
 from rlslurm.runner.job import Job
 
 
+def connect(job: Job, head: str) -> None:
+    # This starts beside `ray start`, and Ray gives a client little time. So first wait for a sign of the raylet.
+    while not any((job.step_dir / name).exists() for name in ("r/session_latest/sockets/raylet", "started")):
+        time.sleep(0.02)
+    try:
+        # Ray's tables can be read without a driver, which takes a second to connect and makes the raylet start workers.
+        options = ray._raylet.GcsClientOptions.create(
+            head, None, allow_cluster_id_nil=True, fetch_cluster_id_if_nil=True
+        )
+        ray._private.state.state._initialize_global_state(options)
+        ray.nodes()
+    except Exception:  # Those calls are private to Ray.
+        os.environ["RAY_ADDRESS"] = head
+        ray.init(logging_level="ERROR", log_to_driver=False)
+
+
 def main(head: str) -> None:
     job, resource = Job.load(), os.environ["RAY_RESOURCE"]
     count, devices = len(job.nodes), job.number("SITE_DEVICES") or 0
-    # This starts beside `ray start`. Ray gives a driver little time to find the raylet, so first wait for a sign of it.
-    while not any((job.step_dir / name).exists() for name in ("r/session_latest/sockets/raylet", "started")):
-        time.sleep(0.02)
-    os.environ["RAY_ADDRESS"] = head
-    ray.init(logging_level="ERROR", log_to_driver=False)
+    connect(job, head)
     # verl sends weights to vLLM through a socket in /tmp that it names after Ray's job id, and every cluster counts
     # those from 1. So skip some: by the head's block of ports, and with several nodes also by its address.
     # This takes up to half a second, so it is done while the other nodes join.
@@ -3632,7 +3687,7 @@ def dump(job: Job, agent: int, out: TextIO) -> None:
     for process in psutil.Process(agent).children(recursive=True):
         with contextlib.suppress(psutil.Error, OSError, subprocess.SubprocessError):
             title = " ".join(process.cmdline()).strip()
-            helper = re.search(r"/lib runner\.(watch|stacks|ray_jobs)|/ray/|ray::IDLE", title)
+            helper = re.search(r"/lib (runner|workloads)\.|/ray/|ray::IDLE", title)
             if "python" in process.exe() and not helper:
                 print(f"==== {process.pid} ({process.status()}): {title:.200}", file=out, flush=True)
                 spy = ["py-spy", "dump", "--pid", str(process.pid)]
@@ -3688,7 +3743,7 @@ def hold(job: Job, nodes: Nodes) -> None:
 
 def run(job: Job, link: Link, trainer: Trainer) -> None:
     """Bring Ray up, then run the phase that the batch script asks for. It is told of each phase's end, or a verdict."""
-    nodes = Nodes(link, job.nodes, lambda: link.tell("alive"))
+    nodes = Nodes(link, job.nodes)
     training = Training(job, nodes, trainer)
     try:
         training.report_retry()
@@ -3802,8 +3857,6 @@ class Trainer:
     """A variable of the user's environment that replaces the image's tag."""
     argument_variable: ClassVar[str] = ""
     """A variable of the user's environment that replaces the image's build argument of the same name."""
-    plugins: ClassVar[tuple[str, ...]] = ()
-    """Modules of sbatch_templates/programs/ that every script of this workload holds."""
 
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -3902,14 +3955,16 @@ class Training:
         self.from_step: int | None = None
         self.step: int | None = None
         self.stepped_at = self.longest_step = 0.0
-        self.asked_to_save = False
+        self.last_saved, self.asked_to_save = 0, False
         self.leave_at: float | None = None
 
     def saved_step(self) -> int:
         with contextlib.suppress(OSError):  # Writing to the folder drops NFS's cached answer that a file is missing.
             (self.job.run_dir / ".probe").touch()
             (self.job.run_dir / ".probe").unlink()
-        return self.trainer.saved_step()
+        with contextlib.suppress(OSError):  # Shared storage can fail for a moment.
+            self.last_saved = self.trainer.saved_step()
+        return self.last_saved
 
     def made_progress(self) -> bool:
         return self.from_step is not None and self.saved_step() > self.from_step
@@ -4183,14 +4238,13 @@ class Trainer(trainer.Trainer):
     model_key = "actor_rollout_ref.model.path"
     data_keys = ("data.train_files", "data.val_files")
     tag_variable, argument_variable = "VERL_TAG", "VERL_VERSION"
-    plugins = ("shaped_reward",)
 
     def activate(self) -> None:
         super().activate()
         job = self.job
         self.let_actors_choose_devices()
         put_on_python_path(_HERE / "plugins")
-        if job.text("EVAL_DATA_PATH") or '"label":' in job.text("JOB_DATA_RECIPE"):  # It has named validation sets.
+        if job.text("JOB_EVAL_DATA_PATH") or '"label":' in job.text("JOB_DATA_RECIPE"):  # It has named validation sets.
             put_on_python_path(_HERE / "scorer")
         # verl empties this file whenever it starts.
         os.environ["VERL_FILE_LOGGER_PATH"] = f"{job.run_dir}/metrics/attempt-{job.attempt}.jsonl"
@@ -4224,7 +4278,7 @@ class Trainer(trainer.Trainer):
         if job.words("VERL_EXAMPLE"):
             self.example()
         if job.text("VERL_KEYS"):  # rlslurm ships no keys for this verl. Training does not need them.
-            name = ".".join(filter(None, (os.path.basename(job.text("IMAGE")), job.text("VERL_KEYS"))))
+            name = ".".join(filter(None, (os.path.basename(job.text("RUN_IMAGE")), job.text("VERL_KEYS"))))
             if subprocess.call(job.program("workloads.verl.node.keys", Path(job.text("CONTAINER_DIR"), name))):
                 log("could not record verl's keys")
 
@@ -4279,8 +4333,8 @@ class Trainer(trainer.Trainer):
 
         job, parent = self.job, self.job.text("JOB_PARENT_RUN")
         own, arguments = job.words("JOB_OVERRIDES"), job.words("RUN_ARGS")
-        if job.text("EVAL_DATA_PATH"):
-            arguments.append(f"data.val_files={hydra.quoted(job.text('EVAL_DATA_PATH') + '/test.parquet')}")
+        if job.text("JOB_EVAL_DATA_PATH"):
+            arguments.append(f"data.val_files={hydra.quoted(job.text('JOB_EVAL_DATA_PATH') + '/test.parquet')}")
         given, folder = [*own, *arguments, *typed], Path(parent or job.run_dir, "inputs/files")
         copies = given_files.overrides(folder, not parent, given, self.data_keys)
         # An argument of the job that names a starting point counts only the first time that the job trains.

@@ -114,9 +114,9 @@ class RlslurmExecutor(submitit.SlurmExecutor):
             "JOB_RUN_DIR": "",
             "JOB_RUN_PREFIX": "tasks/call-",
             "JOB_WANDB": False,
-            "CALL_FOLDER": str(folder),
-            "CALL_KIT": str(_kit(folder)),
-            "CALL_PYTHON": "{}.{}".format(*sys.version_info),
+            "JOB_CALL_FOLDER": str(folder),
+            "JOB_CALL_KIT": str(_kit(folder)),
+            "JOB_CALL_PYTHON": "{}.{}".format(*sys.version_info),
         }
         text = tasks.with_settings(order.launch.script, settings, directives=())
         script = folder / f"script-{hashlib.sha256(text.encode()).hexdigest()[:12]}.sh"

@@ -70,8 +70,8 @@ def with_data(script: str, sources: Sequence[str], recipe: dict[str, Any]) -> st
     phases = [name for name in stored.phases() if name != "data"]
     phases.insert(phases.index("model" if "model" in phases else "ray"), "data")
     settings: dict[str, quoting.Value] = {
-        "EVAL_DATA": list(sources),
-        "EVAL_RECIPE": json.dumps(recipe, sort_keys=True),
+        "JOB_EVAL_DATA": list(sources),
+        "JOB_EVAL_RECIPE": json.dumps(recipe, sort_keys=True),
         "JOB_DATA_SUBFOLDERS": list(
             dict.fromkeys(stored.words("JOB_DATA_SUBFOLDERS") + data.subfolders(recipe["sources"]))
         ),

@@ -57,7 +57,7 @@ def _saved_again(run: Run, scored: evaluations.Evaluation) -> bool:
 
 def script_for(script: str, name: str, prefix: str, run_dir: str, weights: str) -> str:
     """The script keeps the run's allocation, because a sharded checkpoint loads only on as many devices as saved it."""
-    settings: dict[str, Value] = {"JOB_TASK": "eval", "EVAL_WEIGHTS": weights, "JOB_PARENT_RUN": run_dir}
+    settings: dict[str, Value] = {"JOB_TASK": "eval", "JOB_EVAL_WEIGHTS": weights, "JOB_PARENT_RUN": run_dir}
     settings |= {"JOB_RUN_DIR": "", "JOB_RUN_PREFIX": prefix, "JOB_TOTAL_STEPS": "null", "JOB_WANDB": False}
     settings |= {"JOB_REPORTS_STEPS": False, "JOB_REQUEUES": 0, "JOB_RETRIES": 0}
     settings["JOB_PHASES"] = ["train" if phase == "interactive" else phase for phase in Script(script).phases()]

@@ -11,6 +11,7 @@ import select
 import signal
 import subprocess
 import sys
+import threading
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -22,6 +23,7 @@ from rlslurm.runner import trainer as trainers
 from rlslurm.runner.job import Failure, Job
 from rlslurm.runner.nodes import BATCH, Message
 
+HEARTBEAT_SECONDS = 10
 _SIGNALS = signal.SIGTERM, signal.SIGHUP, signal.SIGINT
 
 
@@ -165,6 +167,13 @@ class Agent:
             self.daemons = processes.children()
         self.answer("ray", status)
 
+    def beat(self) -> None:
+        """Show the batch script that the head lives. This has a thread, since stalled storage is no fault of a node."""
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        while True:
+            self.tell("alive")
+            time.sleep(HEARTBEAT_SECONDS)
+
     def stop(self, *_: object) -> None:
         self.tell("stopped")
         sys.exit(1)
@@ -183,6 +192,7 @@ def main() -> int:
             if not job.rank:
                 from rlslurm.runner import supervisor
 
+                threading.Thread(target=agent.beat, daemon=True).start()
                 supervisor.run(job, agent, trainer)
             while True:
                 agent.listen()

@@ -1,9 +1,8 @@
 """The supervisor's line to the agents and to the batch script."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-HEARTBEAT_SECONDS = 10
 BATCH = "@batch"
 """The batch script's name in a message."""
 
@@ -42,12 +41,11 @@ class Verdict(Exception):
 
 
 class Nodes:
-    """What each node has said so far. While it listens, it also shows the batch script that the supervisor lives."""
+    """What each node has said so far."""
 
-    def __init__(self, link: Link, names: Sequence[str], beat: Callable[[], None]) -> None:
+    def __init__(self, link: Link, names: Sequence[str]) -> None:
         self.link, self.names, self.head = link, list(names), names[0]
         self.answers: dict[tuple[str, str], str] = {}
-        self._beat, self._next_beat = beat, 0.0
 
     def said(self, kind: str, node: str = "") -> str:
         """The text of a node's last message of this kind. The default node is the head."""
@@ -55,9 +53,6 @@ class Nodes:
 
     def listen(self) -> Message | None:
         """Wait up to a second for a message. One that repeats the last of its kind counts as none."""
-        if self.link.now() >= self._next_beat:
-            self._next_beat = self.link.now() + HEARTBEAT_SECONDS
-            self._beat()
         message = self.link.listen()
         if not message or self.answers.get((message.kind, message.node)) == message.text:
             return None

@@ -6,7 +6,10 @@ import importlib.util
 import json
 import os
 import shlex
+import shutil
 import socket
+import sys
+from pathlib import Path
 
 from rlslurm.runner import ray_access
 from rlslurm.runner.job import Failure, Job
@@ -62,6 +65,13 @@ def write_session(job: Job, head: str) -> None:
     (job.step_dir / "session").write_text("".join(f"export {name}={shlex.quote(values[name])}\n" for name in values))
 
 
+def _ray(job: Job) -> list[str]:
+    """Where `ray` is the script that pip wrote for this Python, and no wrapper, a quicker way to it will do."""
+    path = Path(shutil.which("ray") or os.devnull)
+    is_plain = path.parent == Path(sys.executable).parent and b"ray.scripts.scripts" in path.read_bytes()
+    return job.program("runner.ray_command") if is_plain else ["ray"]
+
+
 def start_command(job: Job, head: str) -> list[str]:
     if job.rank:
         flags = [f"--address={head}"]
@@ -79,4 +89,4 @@ def start_command(job: Job, head: str) -> list[str]:
     flags += [f"--{name}-port={port(offset)}" for offset, name in enumerate(_NODE_PORTS, CLIENT_PORT + 1)]
     flags += [f"--min-worker-port={port(20)}", f"--max-worker-port={port(999)}"]
     # Ray reports even that its usage statistics are off, unless the address is no URL.
-    return ["env", "RAY_USAGE_STATS_REPORT_URL=disabled", "ray", "start", *flags, *job.words("SITE_RAY_FLAGS")]
+    return ["env", "RAY_USAGE_STATS_REPORT_URL=disabled", *_ray(job), "start", *flags, *job.words("SITE_RAY_FLAGS")]

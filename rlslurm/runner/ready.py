@@ -11,14 +11,26 @@ import ray
 from rlslurm.runner.job import Job
 
 
+def connect(job: Job, head: str) -> None:
+    # This starts beside `ray start`, and Ray gives a client little time. So first wait for a sign of the raylet.
+    while not any((job.step_dir / name).exists() for name in ("r/session_latest/sockets/raylet", "started")):
+        time.sleep(0.02)
+    try:
+        # Ray's tables can be read without a driver, which takes a second to connect and makes the raylet start workers.
+        options = ray._raylet.GcsClientOptions.create(
+            head, None, allow_cluster_id_nil=True, fetch_cluster_id_if_nil=True
+        )
+        ray._private.state.state._initialize_global_state(options)
+        ray.nodes()
+    except Exception:  # Those calls are private to Ray.
+        os.environ["RAY_ADDRESS"] = head
+        ray.init(logging_level="ERROR", log_to_driver=False)
+
+
 def main(head: str) -> None:
     job, resource = Job.load(), os.environ["RAY_RESOURCE"]
     count, devices = len(job.nodes), job.number("SITE_DEVICES") or 0
-    # This starts beside `ray start`. Ray gives a driver little time to find the raylet, so first wait for a sign of it.
-    while not any((job.step_dir / name).exists() for name in ("r/session_latest/sockets/raylet", "started")):
-        time.sleep(0.02)
-    os.environ["RAY_ADDRESS"] = head
-    ray.init(logging_level="ERROR", log_to_driver=False)
+    connect(job, head)
     # verl sends weights to vLLM through a socket in /tmp that it names after Ray's job id, and every cluster counts
     # those from 1. So skip some: by the head's block of ports, and with several nodes also by its address.
     # This takes up to half a second, so it is done while the other nodes join.

@@ -22,7 +22,7 @@ def dump(job: Job, agent: int, out: TextIO) -> None:
     for process in psutil.Process(agent).children(recursive=True):
         with contextlib.suppress(psutil.Error, OSError, subprocess.SubprocessError):
             title = " ".join(process.cmdline()).strip()
-            helper = re.search(r"/lib runner\.(watch|stacks|ray_jobs)|/ray/|ray::IDLE", title)
+            helper = re.search(r"/lib (runner|workloads)\.|/ray/|ray::IDLE", title)
             if "python" in process.exe() and not helper:
                 print(f"==== {process.pid} ({process.status()}): {title:.200}", file=out, flush=True)
                 spy = ["py-spy", "dump", "--pid", str(process.pid)]

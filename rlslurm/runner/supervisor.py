@@ -30,7 +30,7 @@ def hold(job: Job, nodes: Nodes) -> None:
 
 def run(job: Job, link: Link, trainer: Trainer) -> None:
     """Bring Ray up, then run the phase that the batch script asks for. It is told of each phase's end, or a verdict."""
-    nodes = Nodes(link, job.nodes, lambda: link.tell("alive"))
+    nodes = Nodes(link, job.nodes)
     training = Training(job, nodes, trainer)
     try:
         training.report_retry()

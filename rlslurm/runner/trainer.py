@@ -59,8 +59,6 @@ class Trainer:
     """A variable of the user's environment that replaces the image's tag."""
     argument_variable: ClassVar[str] = ""
     """A variable of the user's environment that replaces the image's build argument of the same name."""
-    plugins: ClassVar[tuple[str, ...]] = ()
-    """Modules of sbatch_templates/programs/ that every script of this workload holds."""
 
     def __init__(self, job: Job) -> None:
         self.job = job

@@ -24,14 +24,16 @@ class Training:
         self.from_step: int | None = None
         self.step: int | None = None
         self.stepped_at = self.longest_step = 0.0
-        self.asked_to_save = False
+        self.last_saved, self.asked_to_save = 0, False
         self.leave_at: float | None = None
 
     def saved_step(self) -> int:
         with contextlib.suppress(OSError):  # Writing to the folder drops NFS's cached answer that a file is missing.
             (self.job.run_dir / ".probe").touch()
             (self.job.run_dir / ".probe").unlink()
-        return self.trainer.saved_step()
+        with contextlib.suppress(OSError):  # Shared storage can fail for a moment.
+            self.last_saved = self.trainer.saved_step()
+        return self.last_saved
 
     def made_progress(self) -> bool:
         return self.from_step is not None and self.saved_step() > self.from_step

@@ -113,9 +113,11 @@ def _start_in_words(status: Status, launch: JobToSubmit, start: StartingPoint | 
 
 
 def _upgrade(run: Run) -> str:
-    if Script(run.script.read_text(errors="replace")).format != 1:
+    if (script := Script(run.script.read_text(errors="replace"))).format != 1:
         return ""
-    return "the run's script has format 1, so only its settings are used; it stays in the run as job.sbatch.~N~"
+    note = "the run's script has format 1, so its settings go over today's runner; it stays as job.sbatch.~N~"
+    warning = "warning: it was edited by hand. Edits below its settings are not used; put those in the site or the job"
+    return f"{note}\n{warning}" if script.is_edited else note
 
 
 def check(status: Status, launch: JobToSubmit) -> Outlook:

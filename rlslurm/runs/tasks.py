@@ -130,4 +130,6 @@ def merge(run: Run, launch: JobToSubmit, step: int | None, target: Path | None) 
         options=() if weights.needs_device else run.facts.prepare_options,
     )
     hosts.of(target).make(target.parent, fix="-o with a folder of your own")
-    return _start("merge", launch, run.facts, directives, MERGE_NODES="all" if weights.needs_device else "head"), shown
+    return _start(
+        "merge", launch, run.facts, directives, JOB_MERGE_NODES="all" if weights.needs_device else "head"
+    ), shown

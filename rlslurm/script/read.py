@@ -1,6 +1,8 @@
 """Read a script back. No other module parses one."""
 
 import re
+import shlex
+from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
@@ -14,13 +16,14 @@ FORMAT = 2
 MARKER = "# rlslurm-runner"
 _INPUTS = re.compile(r"^# rlslurm-inputs: (.*)\n", re.MULTILINE)
 _SEAL = re.compile(r"^# rlslurm-seal: format (\d{1,9}), version (\S+), sha256 (\w+)[ \t]*\n", re.MULTILINE)
-_DIRECTIVE = re.compile(r"^#SBATCH[ \t]+((?:--([\w-]+)|-(\w))[= ]*(.*))\n", re.MULTILINE)
+_PREAMBLE = re.compile(r"(?:[ \t]*(?:#.*)?\n)*")  # sbatch reads directives only up to the first command.
+_DIRECTIVE = re.compile(r"^#SBATCH[ \t](.*)\n", re.MULTILINE)
 _LONG_NAMES = {"A": "account", "C": "constraint", "J": "job-name", "M": "clusters", "N": "nodes", "c": "cpus-per-task"}
 _LONG_NAMES |= {"o": "output", "p": "partition", "q": "qos", "t": "time", "x": "exclude"}
 _JOB = re.compile(r"^job\(\) \{\n(.*?)^\}\n", re.MULTILINE | re.DOTALL)
 _DEFAULTS = re.compile(r"^RUNNER_WORKLOAD=.*?^\}\n", re.MULTILINE | re.DOTALL)
 _FILE = re.compile(r"^  cat >(\S+) <<'(\w+)'\n(.*?)\n\2\n", re.MULTILINE | re.DOTALL)
-_PIECE = r"""\$'(?:\\.|[^'\\])*'|'[^']*'|"(?:\\.|[^"\\])*"|\\.|[^\s'"\\()]"""
+_PIECE = r"""\$'(?:\\.|[^'\\])*'|'[^']*'|"(?:\\.|[^"\\])*"|\$\((?:[^()]|\([^()]*\))*\)|\\.|(?!\$['(])[^\s'"\\()]"""
 _WORD = rf"(?!#)(?:{_PIECE})+"
 _ASSIGNMENT = re.compile(
     rf"^[ \t]*([A-Z_]+)(\+?)=(?:\(((?:\s|#[^\n]*\n|{_WORD}(?=[\s)]))*)\)|((?:{_PIECE})*))", re.MULTILINE | re.DOTALL
@@ -50,7 +53,7 @@ def _unquoted(word: str) -> str:
         if text.startswith("$'"):
             escaped = text[2:-1].encode(errors="surrogateescape")
             return escaped.decode("unicode_escape", "replace").encode("latin-1", "replace").decode(errors="replace")
-        return text[1:-1] if text[0] in "'\"" else text[-1]
+        return text[1:-1] if text[0] in "'\"" else text.removeprefix("\\")
 
     return re.sub(_PIECE, piece, word, flags=re.DOTALL)
 
@@ -62,6 +65,21 @@ def _assignments(text: str) -> dict[str, list[str]]:
         words = [scalar] if array is None else filter(None, re.findall(rf"#[^\n]*|({_WORD})", array, re.DOTALL))
         found[name] = [*(found.get(name, []) if appends else []), *map(_unquoted, words)]
     return found
+
+
+def _options(line: str) -> Iterator[Directive]:
+    """As people write them too: several on a line, by their letters, with a space for the = and with a comment."""
+    try:
+        words = shlex.split(line, comments=True)
+    except ValueError:  # sbatch will refuse it.
+        return
+    for word, following in zip(words, [*words[1:], "-"], strict=False):
+        if match := re.fullmatch(r"--([\w-]+)=?(.*)|-(\w)(.*)", word):
+            name = match[1] or _LONG_NAMES.get(match[3], match[3])
+            value = match[2] or match[4] or ("" if following.startswith("-") else following)
+            text = f'"{value}"' if re.search(r"[\s#']", value) else value
+            flag, separator = (f"--{name}", "=") if len(name) > 1 else (f"-{name}", " ")
+            yield Directive(name, value, f"{flag}{separator}{text}" if value else flag)
 
 
 def digest(text: str) -> str:
@@ -86,12 +104,11 @@ class Script(msgspec.Struct, frozen=True, dict=True):
 
     @cached_property
     def directives(self) -> list[Directive]:
-        found = []
-        for option, name, letter, value in _DIRECTIVE.findall(self.top):
-            if letter in _LONG_NAMES:
-                name, option = _LONG_NAMES[letter], f"--{_LONG_NAMES[letter]}={value}"
-            found.append(Directive(name or letter, value.strip().strip("\"'"), option))
-        return found
+        return [found for line in _DIRECTIVE.findall(self._preamble) for found in _options(line)]
+
+    @cached_property
+    def _preamble(self) -> str:
+        return match[0] if (match := _PREAMBLE.match(self.top)) else ""
 
     def option(self, *names: str) -> str | None:
         """The value of the last #SBATCH line with one of these names."""
@@ -131,6 +148,10 @@ class Script(msgspec.Struct, frozen=True, dict=True):
     def unsealed(self) -> str:
         return _SEAL.sub("", self.text, count=1)
 
+    @property
+    def is_edited(self) -> bool:
+        return bool((seal := _SEAL.search(self.text)) and seal[3] != digest(self.unsealed))
+
     def sealed(self, version: str) -> str:
         line = f"# rlslurm-seal: format {FORMAT}, version {version}, sha256 {digest(self.unsealed)}\n"
         return _INPUTS.sub(lambda inputs: inputs[0] + line, self.unsealed, count=1)
@@ -148,13 +169,13 @@ class Script(msgspec.Struct, frozen=True, dict=True):
             request = msgspec.json.decode(inputs[1], type=Request)
         except ValueError as error:
             raise InputError(f"the rlslurm-inputs line of {name} is damaged: {error}") from None
-        return Header(request, seal[2], seal[3] == digest(self.unsealed))
+        return Header(request, seal[2], not self.is_edited)
 
     def split(self) -> tuple[str, str, str]:
         """The top without its seal and its #SBATCH lines: what is before the settings, those, and what is after."""
         if (seal := _SEAL.search(self.top)) and int(seal[1]) > FORMAT:
             self.header("the script")
-        top = _DIRECTIVE.sub("", _SEAL.sub("", self.top, count=1))
+        top = _DIRECTIVE.sub("", _SEAL.sub("", self._preamble, count=1)) + self.top[len(self._preamble) :]
         if self.format == 1 and (title := re.search(r"^# ---- Settings.*\n(?:#.*\n)*", top, re.MULTILINE)):
             block = re.sub(r"^(JOB_FAULTS|JOB_PROGRESS|RUN_FACTS)=.*\n", "", top[title.end() :], flags=re.MULTILINE)
             return top[: title.start()], block, ""

@@ -50,8 +50,18 @@ DEFAULTS: dict[str, Value] = {
     "SITE_DASHBOARD": False,
     "SITE_TRUSTED_NETWORK": False,
     # The settings of tasks.
-    **dict.fromkeys(("MERGE_NODES", "EVAL_WEIGHTS", "EVAL_RECIPE", "CALL_FOLDER", "CALL_KIT", "CALL_PYTHON"), ""),
-    "EVAL_DATA": [],
+    **dict.fromkeys(
+        (
+            "JOB_MERGE_NODES",
+            "JOB_EVAL_WEIGHTS",
+            "JOB_EVAL_RECIPE",
+            "JOB_CALL_FOLDER",
+            "JOB_CALL_KIT",
+            "JOB_CALL_PYTHON",
+        ),
+        "",
+    ),
+    "JOB_EVAL_DATA": [],
 }
 # In the order in which a job comes to them.
 _SHELL = (
@@ -87,9 +97,9 @@ class Runner(msgspec.Struct, frozen=True):
             "WORKLOAD_TAG": workload.tag_variable,
             "WORKLOAD_ARGUMENT": workload.argument_variable,
             "CONVERTER_VERSION": data.VERSION,
-            "IMAGE": "",
-            "PACKAGES": "",
-            "HAS_ENGINE": False,
+            "RUN_IMAGE": "",
+            "RUN_PACKAGES": "",
+            "RUNNER_HAS_ENGINE": False,
         }
         shared = quoting.assignments({"SHARED": [*constants, *defaults]}, packed=True)
         return f"{quoting.assignments(constants)}\n{shared}\n\ndefaults() {{\n{quoting.assignments(defaults, '  ')}\n}}"
@@ -112,7 +122,7 @@ class Runner(msgspec.Struct, frozen=True):
         # Without this file, an rlslurm that is installed in the image would be imported in place of the script's.
         found["lib/rlslurm/__init__.py"] = '"""The modules of rlslurm that this script runs."""'
         plugins = [name for part in self.parts() for name in part.facts.get("plugins", [])]
-        for name in (*plugins, *trainer.class_of(self.workload).plugins):
+        for name in plugins:
             found |= parts.plugin(name)
         found["faults"] = "\n".join(signatures.watched(signatures.built_in(self.workload)))
         return {path: text.strip() for path, text in (found | self.more_files).items()}

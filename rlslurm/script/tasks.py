@@ -50,4 +50,8 @@ def for_this_host(job: str | Plan, settings: dict[str, Value]) -> str:
 
 def upgraded(text: str) -> str:
     """A run's script as it is; or, if it has an older format, its settings over today's runner."""
-    return text if Script(text).format == read.FORMAT else Script(with_settings(text, {})).sealed(__version__)
+    if (script := Script(text)).format == read.FORMAT:
+        return text
+    sealed = Script(with_settings(text, {})).sealed(__version__)
+    # The seal must not vouch for settings that were edited.
+    return f"{sealed}# The script that these settings come from had been edited.\n" if script.is_edited else sealed

@@ -3,6 +3,7 @@
 import json
 
 from rlslurm import assets
+from rlslurm.config import signatures
 from rlslurm.errors import InputError
 from rlslurm.script import parts, read
 from rlslurm.script.quoting import Value
@@ -58,7 +59,12 @@ def settings_for(script: Script) -> dict[str, Value]:
         "JOB_PHASES": ["interactive" if idle and name == "train" else name for name in script.phases()],
     }
     if facts.get("signatures"):
-        settings["SITE_FAULTS"] = [f"site-{key} {key.replace('never', 'no')} {text}" for key, text in faults.items()]
+        # Its patterns hold the built-in kinds too, as the site had changed them.
+        own = [f"site-{key} {key.replace('never', 'no')} {text}" for key, text in faults.items()]
+        settings["SITE_FAULTS"] = [
+            *(f"{name} no " for name, kind in signatures.built_in().kinds.items() if kind.watch),
+            *own,
+        ]
     if idle:
         settings |= {"JOB_IDLE_SECONDS": idle, "JOB_REQUEUES": 0, "JOB_RETRIES": 0}
     return {name: value for name, value in settings.items() if value not in ("", [])}

@@ -1,5 +1,6 @@
 # ---- Accelerator: none. A "device" is one training process.
 #: site = local
+#: plugins = verl_cpu
 accelerator::needs() { :; }
 
 accelerator::activate() {

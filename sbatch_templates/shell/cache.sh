@@ -67,7 +67,7 @@ cache::build() {
   STEP_TIMEOUT=$SITE_CACHE_TIMEOUT "${@:2}" "$PARTIAL/new" || status=$?
   ((status != 124)) || die "building $1 took more than $SITE_CACHE_TIMEOUT s (storage.cache_timeout)"
   ((status == 0)) || [[ -e $1 ]] || die "building $1 failed with status $status"
-  who=$(access::closed "${1%/*}" 2 "${@:2}" "$([[ $1 != "$IMAGE" ]] || echo "$IMAGE_FILE")")
+  who=$(access::closed "${1%/*}" 2 "${@:2}" "$([[ $1 != "$RUN_IMAGE" ]] || echo "$IMAGE_FILE")")
   [[ -z $who ]] || chmod -f "$who=" "$PARTIAL/new" || [[ -e $1 ]] || die "cannot close $1 to other users"
   # Where locks do not reach across nodes, another job may have swept this build away.
   { [[ -e $PARTIAL/mine ]] && mv -nT "$PARTIAL/new" "$1"; } || [[ -e $1 ]] || die "the build left no $1"

@@ -4,9 +4,10 @@
 container::ensure() {
   local stamp='' name
   container::apply_environment
+  share IMAGE
   if [[ -n $IMAGE_FILE ]]; then
     [[ -e $IMAGE_FILE ]] || missing "the image $IMAGE_FILE"
-    IMAGE_FILE=$(realpath -- "$IMAGE_FILE") IMAGE=$IMAGE_FILE
+    IMAGE_FILE=$(realpath -- "$IMAGE_FILE") IMAGE=$IMAGE_FILE RUN_IMAGE=$IMAGE_FILE
     # Only Docker and Podman can run an archive as it is.
     ((${#IMAGE_SETUP[@]})) || [[ $IMAGE == *.tar && $1 != tar ]] || { log "using $IMAGE" && return; }
     stamp=$(cache::stamp "$IMAGE_FILE")
@@ -14,6 +15,7 @@ container::ensure() {
   name=${IMAGE_REFERENCE:-${IMAGE_FILE:-${IMAGE_RECIPE[0]%.git}}} name=${name##*/}
   IMAGE=$CONTAINER_DIR/${name//[^[:alnum:]._-]/_}-$(cache::key "$IMAGE_REFERENCE" "${IMAGE_RECIPE[@]}" "$stamp" \
     "$(setup::script)" "$(uname -m)").$1
+  RUN_IMAGE=$IMAGE
   cache::ensure "$IMAGE" runtime::build
 }
 

@@ -3,7 +3,7 @@ data::ensure() {
   if [[ -n $JOB_DATA ]] && ! experiment::find_data; then
     data::convert DATA_PATH "$JOB_CONVERTER" "$JOB_DATA_RECIPE" "$JOB_DATA" "${JOB_MORE_DATA[@]}"
   fi
-  if ((${#EVAL_DATA[@]})); then data::convert EVAL_DATA_PATH '' "$EVAL_RECIPE" "${EVAL_DATA[@]}"; fi
+  if ((${#JOB_EVAL_DATA[@]})); then data::convert JOB_EVAL_DATA_PATH '' "$JOB_EVAL_RECIPE" "${JOB_EVAL_DATA[@]}"; fi
 }
 
 # data::convert VARIABLE CONVERTER RECIPE SOURCE…: set VARIABLE to the cache entry, and build that if it is missing.

@@ -2,7 +2,7 @@
 # dockerfile::build FOLDER: set ENGINE, and BUILT to the image's name in that engine's store.
 dockerfile::build() {
   local -r clone=$1/clone
-  if [[ $HAS_ENGINE == false ]]; then
+  if [[ $RUNNER_HAS_ENGINE == false ]]; then
     for ENGINE in docker podman ''; do "$ENGINE" info &>/dev/null && break; done
   fi
   [[ -n $ENGINE ]] || die "a Dockerfile needs Docker or Podman, and this node can run neither. Build the image \

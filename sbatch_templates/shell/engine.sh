@@ -1,6 +1,6 @@
 # ---- What Docker and Podman share. The cache holds an archive, which each node loads once.
 #: needs = container
-HAS_ENGINE=true
+RUNNER_HAS_ENGINE=true
 
 runtime::prepare() {
   # srun ends a step with SIGKILL, which leaves the step no time to remove its container.

@@ -1,14 +1,14 @@
 # ---- The job's pip packages: a cached folder that lies over the image's or the environment's own.
 packages::ensure() {
   ((${#JOB_PIP[@]})) || return 0
-  local base=$IMAGE$SITE_VENV${SITE_MODULES[*]} entry
+  local base=$RUN_IMAGE$SITE_VENV${SITE_MODULES[*]} entry
   [[ -n $base ]] || base=$(command -v python3 || true)
   [[ -z $IMAGE_FILE ]] || base+=$(cache::stamp "$IMAGE_FILE")
   entry=$CONTAINER_DIR/packages-$(cache::key "$base" "${IMAGE_ACTIVATE[@]}" "${JOB_PIP[@]}" "$(uname -m)")
   cache::ensure "$entry" step::run head program runner.packages "${JOB_PIP[@]}"
-  PACKAGES=$entry
+  RUN_PACKAGES=$entry
 }
 
 packages::activate() {
-  if [[ -n $PACKAGES ]]; then export PYTHONPATH=$PACKAGES${PYTHONPATH:+:$PYTHONPATH} PATH=$PACKAGES/bin:$PATH; fi
+  if [[ -n $RUN_PACKAGES ]]; then export PYTHONPATH=$RUN_PACKAGES${PYTHONPATH:+:$PYTHONPATH} PATH=$RUN_PACKAGES/bin:$PATH; fi
 }

@@ -1,5 +1,6 @@
 # ---- Slurm steps: a function of this script, run on nodes, inside the image. Functions and settings travel in the
 # environment, so that no node waits for a file to appear on shared storage.
+#: plugins = shaped_reward
 # step::run head|all FUNCTION [ARG…]
 step::run() {
   STEP_DIR=$SITE_TMP/rl-$(od -An -N3 -tx1 /dev/urandom | tr -d ' ') STEP_NODES=$1
@@ -17,7 +18,7 @@ step::launch() {
     eval "$STEP_CODE"; "$@"' rlslurm)
   # Linux limits each variable to 128 KB.
   # shellcheck disable=SC2207
-  parts=($({ step::settings && declare -f; } | base64 -w 100000))
+  parts=($({ step::settings && unset -f defaults job && declare -f; } | base64 -w 100000))
   ((${#parts[@]} <= 10)) || die "the script and its arguments have more than 750 KB together"
   for i in {0..9}; do local -x "RLSLURM_CODE_$i=${parts[i]:-}"; done
   scheduler::launch "$1" "${STEP_SHELL[@]}" "${@:2}"
@@ -31,7 +32,10 @@ step::enter() {
 }
 
 step::main() {
+  local job_variable
   NODE=$1 RANK=$2
+  share NODE RANK
+  local -r own_settings=$(step::settings)
   exec 3>&1 >&2 # Descriptor 3 reaches the batch script; all else goes to the log.
   mkdir -m 700 "$STEP_DIR" || die "cannot create $STEP_DIR; set node.tmp to a local directory"
   trap step::clean EXIT
@@ -52,13 +56,22 @@ step::main() {
   runtime::activate
   eval "$(printf '%s\n' "${IMAGE_ACTIVATE[@]}")"
   scheduler::activate
-  if ((${#JOB_ENV[@]})); then export "${JOB_ENV[@]}"; fi
+  for job_variable in "${JOB_ENV[@]}"; do
+    unset -v "${job_variable%%=*}" # Bash would not export it if this script has an array of that name.
+    export "${job_variable?}"
+  done
   if [[ -d $STEP_DIR/plugins ]]; then export PYTHONPATH=$STEP_DIR/plugins${PYTHONPATH:+:$PYTHONPATH}; fi
   set -u
   packages::activate
   code::activate
-  share NODE RANK NODE_INTERFACE
-  step::save
+  (
+    # The user's variables may have the names of this script's, which the programs must get as they were.
+    local -r source=$IMAGE_SOURCE
+    eval "$own_settings"
+    IMAGE_SOURCE=$source
+    share NODE_INTERFACE
+    step::save
+  )
   "${@:3}"
 }
 

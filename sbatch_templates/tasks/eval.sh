@@ -12,7 +12,7 @@ task::eval() {
   RUN_ARGS=("${@:3}")
   if [[ -d $JOB_PARENT_RUN/inputs ]]; then MOUNTS+=("$JOB_PARENT_RUN/inputs:ro"); fi
   if [[ -n $2 ]]; then
-    [[ -d $2/$EVAL_WEIGHTS ]] || die "the checkpoint $2 has been deleted since this job was submitted"
+    [[ -d $2/$JOB_EVAL_WEIGHTS ]] || die "the checkpoint $2 has been deleted since this job was submitted"
     MOUNTS+=("$2:ro")
   fi
   phases::run "${JOB_PHASES[@]}"

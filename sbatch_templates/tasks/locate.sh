@@ -8,7 +8,7 @@ task::locate() {
   if [[ -d $RUN_DIR ]]; then locate::ask conflict experiment::check; fi
   locate::ask error storage::trust "${MOUNTS[@]}" "$MODEL_DIR/huggingface" ${JOB_CODE:+"$CHECKPOINT_DIR/code"}
   locate::ask error locate::image
-  if [[ -n $JOB_DATA || ${#EVAL_DATA[@]} != 0 ]]; then locate::ask error locate::input data DATA_PATH; fi
+  if [[ -n $JOB_DATA || ${#JOB_EVAL_DATA[@]} != 0 ]]; then locate::ask error locate::input data DATA_PATH; fi
   if [[ -n $JOB_MODEL ]]; then locate::ask error locate::input model MODEL_PATH; fi
 }
 
@@ -34,7 +34,7 @@ locate::report() {
 
 locate::image() {
   phase::image
-  locate::answer image "$IMAGE"
+  locate::answer image "$RUN_IMAGE"
   if [[ ${LOCATE_RAY_MARK:-true} == true ]]; then locate::answer entry "$(ray::mark)"; fi
   runtime::mounts
 }

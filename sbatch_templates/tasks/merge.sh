@@ -6,7 +6,7 @@ task::merge() {
   MOUNTS+=("${2%/*}" "$1" "$JOB_PARENT_RUN:ro")
   if [[ -d $JOB_MODEL ]]; then storage::expose "$(realpath -- "$JOB_MODEL")"; fi
   phases::run image
-  phase merge cache::ensure "$2" step::run "$MERGE_NODES" program runner.tasks merge "$1" "$3"
+  phase merge cache::ensure "$2" step::run "$JOB_MERGE_NODES" program runner.tasks merge "$1" "$3"
   rm -f "$2.lock"
   log "the model is in $2"
 }

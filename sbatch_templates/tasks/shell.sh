@@ -9,7 +9,7 @@ task::shell() {
   STEP_DIR=$JOB_STEP_DIR/sh-$RANDOM$RANDOM STEP_NODES=all SRUN_FLAGS=()
   runtime::flags
   local enter=step::enter
-  if [[ $HAS_ENGINE == true ]]; then enter=engine::join; fi
+  if [[ $RUNNER_HAS_ENGINE == true ]]; then enter=engine::join; fi
   step::launch join "$enter" shell::enter "${@:3}"
 }
 

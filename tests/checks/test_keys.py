@@ -104,7 +104,7 @@ def record(site, *assignments, image=""):
         shutil.copytree(verl_versions.package("0.7.1") / part, f"lib/verl/{part}", dirs_exist_ok=True)
     write("lib/verl/__init__.py", "raise SystemExit('verl must not be imported')")
     Path("images").mkdir(exist_ok=True)
-    plan, places = make_plan(Request(site, "job", assignments)), {"CONTAINER_DIR": "images", "IMAGE": str(image)}
+    plan, places = make_plan(Request(site, "job", assignments)), {"CONTAINER_DIR": "images", "RUN_IMAGE": str(image)}
     done = step.run(plan, "program runner.tasks check", {"PYTHONPATH": Path("lib").absolute()}, **places)
     assert (done.returncode, done.stderr) == (0, "")
 

@@ -29,6 +29,18 @@ def test_a_large_script_runs_on_other_nodes_than_it_was_made_for_and_stays_out_o
     assert json.loads((job["run_dir"] / "run.json").read_text())["nodes"] == 2
 
 
+def test_the_users_variables_and_the_scripts_own_do_not_disturb_each_other(user):
+    own = {"NODES": "2", "EVAL_DATA": "aime.jsonl", "END_TIME": "1", "MODEL_PATH": "/teacher"}
+    user.write("model/config.json", "{}")
+    user.write("job.py", REPORT + "    import sys; print(*sys.argv)")
+    job = 'command = ["python3", "job.py"]\nmodel = "model"\noverrides.data = {train_files="a", val_files="b"}\n'
+    user.write("jobs/job.toml", job + "".join(f'env.{name} = "{value}"\n' for name, value in own.items()))
+    job = user.submit("job", "--no-check", env={"IMAGE": "mine", "PACKAGES": "mine"})
+    assert f"model.path='{user.dir}/model'" in user.finish(job)
+    seen = json.loads(Path(job["run_dir"], "environment").read_text())
+    assert seen.items() >= (own | {"IMAGE": "mine", "PACKAGES": "mine"}).items()
+
+
 def test_verls_script_takes_other_nodes_only_if_its_override_was_edited_too(user):
     user.write(
         "jobs/job.toml", 'command = ["echo"]\nmodel = "model"\noverrides.data = {train_files="a", val_files="b"}'

@@ -13,9 +13,13 @@ from tests.support import ROOT
 STORED, DOUBLES = ROOT / "tests/formats/slurm-0.2.0/checkpoints/run_stored", Path(__file__).with_name("doubles")
 RELEASE = "efe3f4f"
 TRAINER = f"""
-    import runpy, sys
-    is_eval = "++trainer.val_only=True" in sys.argv
-    runpy.run_path("{DOUBLES}/" + ("scored_verl.py" if is_eval else "quick_verl.py"))
+    import runpy, sys, zipfile
+    if "++trainer.val_only=True" in sys.argv:
+        folder = next(word for word in sys.argv if "resume_from_path=" in word).partition("=")[2].strip("'")
+        weights = zipfile.ZipFile(folder + "/actor/model_world_size_2_rank_0.pt").read("weights").decode()
+        print("step:4 - val-core/sums/acc/mean@1:" + weights + ".5")
+    else:
+        runpy.run_path("{DOUBLES}/quick_verl.py")
 """
 
 
@@ -28,9 +32,7 @@ def scores(user, run):
 
 def test_a_stored_script_trains_and_todays_runner_goes_on_with_its_run(user):
     user.without_ray().write("trainer.py", TRAINER)
-    user.write("bonus.py", "POINTS = 0.5")
     user.write("model/config.json", "{}")
-    user.env["PYTHONPATH"] = f"{user.env['PYTHONPATH']}:{user.dir}"
     script = user.write("job.sbatch", (STORED / "job.sbatch").read_text())
     shutil.copytree(STORED.parents[1] / "jobs", user.dir / "jobs")
     first = user.run("sbatch", "--parsable", script, "trainer.total_training_steps=2", "++quick.seconds=0")

@@ -155,7 +155,7 @@ def test_each_of_several_data_sets_is_converted_under_its_name_and_scored_as_the
     assert "b is scored as lighteval/MATH" in done.stderr and "trained on 1 of the prompts in a.csv" in done.stderr
     (job,) = json.loads(done.stdout)
     script = Script(Path(job["directory"], "job.sbatch").read_text())
-    convert.main(script.value("EVAL_RECIPE"), *script.words("EVAL_DATA"), "out")
+    convert.main(script.value("JOB_EVAL_RECIPE"), *script.words("JOB_EVAL_DATA"), "out")
     rows = pyarrow.parquet.read_table("out/test.parquet").to_pylist()
     assert [(row["data_source"], row["extra_info"]["rlslurm_scorer"]) for row in rows] == [
         ("a", "lighteval/MATH"),

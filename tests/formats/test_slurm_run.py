@@ -10,9 +10,11 @@ from pathlib import Path
 
 import pytest
 
+from rlslurm.config import signatures
+from rlslurm.runner import retry
 from rlslurm.runs import continuity, resuming, status
 from rlslurm.runs.inputs import locate
-from rlslurm.script import drift
+from rlslurm.script import drift, tasks
 from rlslurm.script.read import Script
 from tests.support import cli, write
 
@@ -66,6 +68,22 @@ def test_the_committed_script_is_at_most_stale_until_it_is_edited():
     assert found is None or found.reason.startswith("is stale")
     SCRIPT.write_text(SCRIPT.read_text().replace("--time=10:00:00", "--time=11:00:00"))
     assert drift.drift(SCRIPT).reason == "was edited after it was rendered"
+
+
+def test_a_stored_script_that_was_edited_is_not_carried_over_in_silence(scene):
+    file = RUN / "job.sbatch"
+    file.write_text(file.read_text().replace("\nmain() {", "\nexport MINE=1\nmain() {"))
+    write("model/config.json", "{}")
+    scene.answer("sbatch", "Submitted batch job 44")
+    said = cli("resume", "stored", "--no-check", "trainer.total_training_steps=10").stderr
+    assert "it was edited by hand" in said and Script(tasks.upgraded(file.read_text())).is_edited
+
+
+def test_a_stored_sites_refusal_to_retry_a_built_in_kind_holds():
+    text = SCRIPT.read_text().replace('"signatures":""', '"signatures":"own.toml"').replace("|EADDRINUSE|", "|")
+    site = Script(tasks.upgraded(text)).words("SITE_FAULTS")
+    patterns = retry.fault_patterns([*signatures.watched(signatures.built_in()), *site])
+    assert patterns["transient"].search("[Errno 98]") and not patterns["transient"].search("EADDRINUSE")
 
 
 def test_another_model_is_refused():

@@ -159,11 +159,9 @@ def test_a_node_that_gives_no_stacks_is_left_out_of_the_retry():
     assert (attempt.ending, attempt.fault, attempt.blamed, attempt.seconds) == ("retried", "node", ["n2"], 150)
 
 
-def test_the_batch_script_hears_a_heartbeat_and_whether_it_may_retry_throughout():
+def test_the_batch_script_always_knows_whether_it_may_retry():
     earlier_attempts("fault")
     attempt = Attempt(steps(100, 100, every=2, then=[FOR_EVER]), JOB_STEP_TIMEOUT=200, answers={("stacks", "n2"): []})
-    beats = [at for at, kind, _ in attempt.told if kind == "alive"]
-    assert max(later - at for at, later in itertools.pairwise([0, *beats, attempt.seconds])) <= 11
     assert [(at, not text) for at, kind, text in attempt.told if kind == "retry"][:3] == [(0, 0), (100, 0), (200, 1)]
 
 
@@ -212,6 +210,19 @@ def test_a_node_that_no_longer_answers_is_the_cause_whatever_the_trainer_said():
 def test_retries_are_limited_and_each_must_get_further(earlier, every, retries, refusal):
     earlier_attempts(*earlier)
     assert Attempt(steps(10, every=every, then=[TIMEOUT], status=1), JOB_RETRIES=retries).no_retry == refusal
+
+
+def test_storage_that_fails_for_a_moment_does_not_end_the_attempt():
+    def trainer(attempt):
+        write("run/x/checkpoints/global_step_1/actor/dcp_checkpoint/.metadata", "")
+        yield "Global Step:   1/2 │ Progress: "
+        yield 1
+        # To look through this link is an error, as a stale NFS handle is.
+        (folder := Path("run/x/checkpoints/global_step_2")).mkdir()
+        (folder / "actor").symlink_to("x" * 300)
+        yield "Global Step:   2/2 │ Progress: "
+
+    assert Attempt(trainer, workload="rlinf").ending == "completed"
 
 
 def test_an_event_that_was_cut_short_is_passed_over():

@@ -90,7 +90,8 @@ def test_an_acl_for_one_user_does_not_open_a_copy_to_the_group(top):
 def test_converted_data_is_as_closed_as_its_files_where_the_cache_is_among_them(top, bits, entry):
     write("data/rows.csv", "", bits)
     write("data/other.csv-0123456789ab/train.parquet", "", 0o600)
-    code = """JOB_TASK=train IMAGE= ATTEMPT= JOB_ID=1 SITE_CACHE_TIMEOUT=9 CONTAINER_DIR= MODEL_DIR= DATA_DIR=$PWD/data
+    code = """JOB_TASK=train RUN_IMAGE= ATTEMPT= JOB_ID=1 SITE_CACHE_TIMEOUT=9
+        CONTAINER_DIR= MODEL_DIR= DATA_DIR=$PWD/data
         storage::trust() { :; }; convert() { mkdir "$2"; }; cache::ensure "$DATA_DIR/data-key" convert "$DATA_DIR" """
     in_script(code)
     assert mode("data/data-key") == entry

@@ -76,6 +76,18 @@ def test_a_job_with_far_more_settings_than_any_real_one_is_rendered():
     assert "the limit is 400 KB" in cli("render", "--site", "sunk", "grpo-qwen3-8b", *words, status=2).stderr
 
 
+def test_directives_and_settings_are_read_as_sbatch_and_bash_read_them():
+    own = "#SBATCH -p gpu -A 'my lab' # Not --qos=high.\n#SBATCH --time 2:00 -H\necho\n#SBATCH --nodes=9\n"
+    quoted = " $'${a}'" * 60
+    settings = f"  JOB_OVERRIDES=({quoted} name=run-$(date +%F) n=$((1 + 2)))\n  JOB_PHASES="
+    text = rendered("sunk", "grpo-qwen3-8b").replace("set -euo", f"{own}set -euo", 1)
+    text = text.replace("  JOB_PHASES=", settings, 1)
+    for script in Script(text), Script(tasks.with_settings(text, {})):
+        options = [line.option for line in script.directives]
+        assert options[-4:] == ["--partition=gpu", '--account="my lab"', "--time=2:00", "-H"]
+        assert script.words("JOB_OVERRIDES")[-3:] == ["${a}", "name=run-$(date +%F)", "n=$((1 + 2))"]
+
+
 def test_a_task_keeps_what_was_edited_by_hand():
     text = rendered("sunk", "grpo-qwen3-8b").replace("\nset -euo pipefail\n", "\n#SBATCH -A lab\nexport MINE=1\n", 1)
     edit = '  JOB_OVERRIDES+=("a=b c" # It\'s mine (really).\n    d=\\(e\\))\n  JOB_MODEL=other\n  JOB_PHASES='

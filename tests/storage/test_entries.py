@@ -18,7 +18,7 @@ JOB = f"""
 set -euo pipefail
 . {assets.TEMPLATES}/shell/cache.sh
 log() {{ :; }}; json() {{ :; }}; event() {{ :; }}
-JOB_TASK=train IMAGE= SITE_CACHE_TIMEOUT=60 CONTAINER_DIR=$PWD/images DATA_DIR=$PWD/data MODEL_DIR=$PWD/models
+JOB_TASK=train RUN_IMAGE= SITE_CACHE_TIMEOUT=60 CONTAINER_DIR=$PWD/images DATA_DIR=$PWD/data MODEL_DIR=$PWD/models
 build() {{ head -c 3000000 /dev/urandom >"$1"; }}
 mkdir -p "${{1%/*}}" && cache::ensure "$PWD/$1" build && echo ready && read -r _ || true
 """

@@ -35,7 +35,7 @@ def arguments(script: Script, earlier: Sequence[str], checkpoint: str, words: Se
     loggers = ["console", *(["file"] if "file" in hydra.items(hydra.last(given, "trainer.logger")) else [])]
     values = (True, True, "resume_path" if checkpoint else "disable", checkpoint or "null", False, loggers)
     ours = _DEFAULTS | {f"trainer.{name}": value for name, value in zip(_FIXED, values, strict=True)}
-    if script.words("EVAL_DATA") and hydra.last(given, "data.val_max_samples"):
+    if script.words("JOB_EVAL_DATA") and hydra.last(given, "data.val_max_samples"):
         ours["data.val_max_samples"] = -1  # The run's limit was meant for its own test rows.
     # verl 0.5 first sends its engine the base model without the adapter, unless the engine has loaded that itself.
     has_lora = any(hydra.given(given, f"{MODEL}.{key}") not in ("", "0") for key in _LORA)

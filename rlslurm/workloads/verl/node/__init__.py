@@ -30,14 +30,13 @@ class Trainer(trainer.Trainer):
     model_key = "actor_rollout_ref.model.path"
     data_keys = ("data.train_files", "data.val_files")
     tag_variable, argument_variable = "VERL_TAG", "VERL_VERSION"
-    plugins = ("shaped_reward",)
 
     def activate(self) -> None:
         super().activate()
         job = self.job
         self.let_actors_choose_devices()
         put_on_python_path(_HERE / "plugins")
-        if job.text("EVAL_DATA_PATH") or '"label":' in job.text("JOB_DATA_RECIPE"):  # It has named validation sets.
+        if job.text("JOB_EVAL_DATA_PATH") or '"label":' in job.text("JOB_DATA_RECIPE"):  # It has named validation sets.
             put_on_python_path(_HERE / "scorer")
         # verl empties this file whenever it starts.
         os.environ["VERL_FILE_LOGGER_PATH"] = f"{job.run_dir}/metrics/attempt-{job.attempt}.jsonl"
@@ -71,7 +70,7 @@ class Trainer(trainer.Trainer):
         if job.words("VERL_EXAMPLE"):
             self.example()
         if job.text("VERL_KEYS"):  # rlslurm ships no keys for this verl. Training does not need them.
-            name = ".".join(filter(None, (os.path.basename(job.text("IMAGE")), job.text("VERL_KEYS"))))
+            name = ".".join(filter(None, (os.path.basename(job.text("RUN_IMAGE")), job.text("VERL_KEYS"))))
             if subprocess.call(job.program("workloads.verl.node.keys", Path(job.text("CONTAINER_DIR"), name))):
                 log("could not record verl's keys")
 
@@ -126,8 +125,8 @@ class Trainer(trainer.Trainer):
 
         job, parent = self.job, self.job.text("JOB_PARENT_RUN")
         own, arguments = job.words("JOB_OVERRIDES"), job.words("RUN_ARGS")
-        if job.text("EVAL_DATA_PATH"):
-            arguments.append(f"data.val_files={hydra.quoted(job.text('EVAL_DATA_PATH') + '/test.parquet')}")
+        if job.text("JOB_EVAL_DATA_PATH"):
+            arguments.append(f"data.val_files={hydra.quoted(job.text('JOB_EVAL_DATA_PATH') + '/test.parquet')}")
         given, folder = [*own, *arguments, *typed], Path(parent or job.run_dir, "inputs/files")
         copies = given_files.overrides(folder, not parent, given, self.data_keys)
         # An argument of the job that names a starting point counts only the first time that the job trains.
