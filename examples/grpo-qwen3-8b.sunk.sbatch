@@ -1,7 +1,7 @@
 #!/bin/bash
 # Job grpo-qwen3-8b on site sunk. It needs no rlslurm to run.
 # rlslurm-inputs: {"site": "sunk", "job": "grpo-qwen3-8b"}
-# rlslurm-seal: format 2, version 0.2.0, sha256 bcfbbda9abd81d83
+# rlslurm-seal: format 2, version 0.2.0, sha256 fcf314684c036ecb
 #SBATCH --job-name=grpo-qwen3-8b
 #SBATCH --nodes=1
 #SBATCH --time=10:00:00
@@ -84,7 +84,7 @@ job() {
   JOB_PHASES=(storage image data model ray train teardown)
 }
 
-# rlslurm-runner 0.2.0 cf08d7882a38b113
+# rlslurm-runner 0.2.0 ab468d721dd96466
 # From here on, this text is the same for every job of this workload on this kind of site.
 RUNNER_WORKLOAD=verl
 RUNNER_SCHEDULER=slurm
@@ -235,9 +235,9 @@ refuse() {
   die "$1; $2"
 }
 
-# missing WHAT: the same, for an input that a job which runs earlier could still make.
+# missing WHAT PATH: the same, for an input that a job which runs earlier could still make.
 missing() {
-  IS_MISSING=true
+  MISSING=$2
   die "$1 does not exist"
 }
 
@@ -1026,7 +1026,7 @@ container::ensure() {
   container::apply_environment
   share IMAGE
   if [[ -n $IMAGE_FILE ]]; then
-    [[ -e $IMAGE_FILE ]] || missing "the image $IMAGE_FILE"
+    [[ -e $IMAGE_FILE ]] || missing "the image $IMAGE_FILE" "$IMAGE_FILE"
     IMAGE_FILE=$(realpath -- "$IMAGE_FILE") IMAGE=$IMAGE_FILE RUN_IMAGE=$IMAGE_FILE
     # Only Docker and Podman can run an archive as it is.
     ((${#IMAGE_SETUP[@]})) || [[ $IMAGE == *.tar && $1 != tar ]] || { log "using $IMAGE" && return; }
@@ -1243,7 +1243,7 @@ data::convert() {
       if [[ -n $2 ]]; then stamp+=$(cache::stamp "$origin"); else stamp+=$(data::stamp "${places[@]}"); fi
       storage::expose "${places[@]}"
     elif [[ $origin =~ ^[/.]|\.(csv|tsv|jsonl?|parquet)$ ]]; then
-      missing "the data, $origin,"
+      missing "the data, $origin," "$origin"
     fi
     origins+=("$origin")
   done
@@ -1621,7 +1621,7 @@ locate::answer() { printf '%s\0%s\0' "$1" "$2"; }
 locate::ask() {
   local -r kind=$1
   (
-    FAILURE='' FIX='' IS_MISSING=false
+    FAILURE='' FIX='' MISSING=''
     trap 'locate::report "$kind"' EXIT
     "${@:2}"
   ) 2>/dev/null || true
@@ -1631,7 +1631,7 @@ locate::report() {
   [[ -n $FAILURE ]] || return 0
   locate::answer "$1" "${FAILURE%"; $FIX"}"
   locate::answer "$1-fix" "$FIX"
-  if [[ $IS_MISSING == true ]]; then locate::answer absent "$FAILURE"; fi
+  locate::answer "$1-missing" "$MISSING"
   if [[ $PHASE == model ]]; then locate::answer model-error "$FAILURE"; fi
 }
 

@@ -19,6 +19,6 @@ def inputs(plan: Plan, project: Path, there: Path) -> Inputs:
     found = locate(plan, there, submission.environment(os.environ | stores) | server)
     if found.model and found.model not in found.missing:
         hosts.of(there).fetch(found.model / "config.json")
-    sent = uploads.names(plan, project)
-    errors = [error for error in found.errors if error not in found.absent or not any(name in error for name in sent)]
+    sent = set(map(os.path.normpath, uploads.names(plan, project)))
+    errors = [error for error in found.errors if os.path.normpath(found.absent.get(error, "/")) not in sent]
     return msgspec.structs.replace(found, data=None, errors=errors)

@@ -100,6 +100,7 @@ def prune(
     if names and len(doomed) < len(sizes):
         raise InputError("nothing was deleted, because an entry that you named must stay")
     if doomed:
+        output.say(f"they are in {', '.join(sorted({paths.address(entry.path.parent) for entry in doomed}))}")
         output.say("note: other users' waiting jobs cannot be seen; they would build a deleted entry again")
     if not _agreed(list(doomed.values()), yes, dry_run):
         return
@@ -126,8 +127,8 @@ def thin(run: str, keep: int, every: int | None, dry_run: bool, yes: bool) -> No
     """Delete a run's old checkpoints. The last whole one always stays."""
     found = status.last_known(run)
     directory = found.directory
-    if found.owner and (found.active or found.state == "UNKNOWN"):
-        raise InputError(f"{directory.address} is {found.owner}'s run, and may be running, so nothing was deleted")
+    if (found.active or found.state == "UNKNOWN") and (owner := found.owner or checkpoints.submitter(directory)):
+        raise InputError(f"{directory.address} is {owner}'s run, and may be running, so nothing was deleted")
     output.say(f"run {found.run} is in {directory.address}")
     sizes = {one: disk.size([one.path]) for one in checkpoints.plan(directory, keep, every, Path.cwd())}
     rows = ((one.path.name, disk.brief(size), one.kept) for one, size in sizes.items())

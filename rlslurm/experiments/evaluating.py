@@ -139,7 +139,8 @@ def submit(
         launches.append(dataclasses.replace(base, script=text, name=name, args=args))
     cap = max_running or (1 if run.facts.scheduler == "local" else None)
     facts = msgspec.structs.replace(run.facts, total_steps=None)
-    start = _as_array if array and run.facts.scheduler == "slurm" and len(new) > 1 else _as_jobs
+    # A connection that broke while an array's elements were being recorded would leave the rest unknown.
+    start = _as_array if array and run.facts.scheduler == "slurm" and not run.host and len(new) > 1 else _as_jobs
     start(launches, facts, prefix, cap, prepare)
     tell(f"submitted the evaluation of step(s) {', '.join(str(subject.step) for subject in new)}")
     return asked

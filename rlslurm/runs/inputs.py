@@ -30,8 +30,8 @@ class Inputs(msgspec.Struct, frozen=True):
     """The one of the errors that is about the model."""
     conflict: InputError | None = None
     """Why the script would refuse to go on with the run in its RUN_DIR."""
-    absent: tuple[str, ...] = ()
-    """Those of the errors that name an input which does not exist."""
+    absent: dict[str, str] = {}
+    """For each error about an input that does not exist, that input's path as the script has it."""
     entries: tuple[Path, ...] = ()
     """All the cache entries that the script would use."""
 
@@ -54,6 +54,7 @@ def locate(script: str | Plan, project: Path, env: dict[str, str] | None = None,
     built = host.existing(entries)
     said = dict(answers)
     errors = [text for kind, text in answers if kind == "error"]
+    absent = [text for kind, text in answers if kind == "error-missing"]
     return Inputs(
         found.get("image"),
         found.get("data"),
@@ -63,6 +64,6 @@ def locate(script: str | Plan, project: Path, env: dict[str, str] | None = None,
         tuple(text for kind, text in answers if kind == "secret"),
         said.get("model-error", ""),
         InputError(said["conflict"], fix=said["conflict-fix"]) if "conflict" in said else None,
-        tuple(text for kind, text in answers if kind == "absent"),
+        {error: path for error, path in zip(errors, absent, strict=True) if path},
         tuple(entries),
     )

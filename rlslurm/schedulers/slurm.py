@@ -181,8 +181,9 @@ def parse_queue(text: str, host: str = "") -> dict[str, JobState]:
     return jobs
 
 
-def queue(host: str = "", cluster: str = "") -> dict[str, JobState]:
-    if not host and not shutil.which("squeue"):
+def queue(host: str = "", cluster: str = "", required: bool = False) -> dict[str, JobState]:
+    """The user's jobs. Unless Slurm is `required`, a machine without it has none."""
+    if not (host or required) and not shutil.which("squeue"):
         return {}
     columns = _SEPARATOR.join(("%i", "%T", "%r", "%L", "%S", "%k", "%Z"))
     options = ("--me", "--all", "--array", "--noheader", "--states=all", f"--format={columns}")

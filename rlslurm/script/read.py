@@ -123,6 +123,10 @@ class Script(msgspec.Struct, frozen=True, dict=True):
         defaults, job = _DEFAULTS.search(self.text, len(self.top)), _JOB.search(self.top)
         return _assignments(defaults[0] + job[1]) if defaults and job else {}
 
+    def top_without(self, name: str) -> str:
+        """The top less one setting. Lines that a user has added may name paths that no setting shows."""
+        return _ASSIGNMENT.sub(lambda match: "" if match[1] == name else match[0], self.top)
+
     def words(self, name: str) -> list[str]:
         return self.settings.get(name, [])
 

@@ -63,6 +63,12 @@ def _inside(run: Run, outline: Path, prefix: str = "") -> list[tuple[int, Path]]
     return [(step, path) for step, path in found if path.parent.resolve().is_relative_to(outline.resolve())]
 
 
+def submitter(run: Run) -> str:
+    """The other user who submitted the run's latest job, if any. The host is asked, since a mirror is always ours."""
+    record = disk.listing(hosts.of(run.path), [run.path / "jobs"]).get(run.path / "jobs" / f"{run.handle.job_id}.json")
+    return record.owner if record else ""
+
+
 def plan(run: Run, keep: int, every: int | None, project: Path) -> list[Checkpoint]:
     """Each checkpoint's folder, in order. What is newer than the last whole one may be in the making, and stays."""
     host, saved = hosts.named(run.host), workloads.checkpoints(run.facts.workload)

@@ -61,7 +61,7 @@ def _named(text: str) -> str:
     if not (script := Script(text)).format:
         return text
     values = (word for name, words in script.settings.items() if name != "JOB_PARENT_RUN" for word in words)
-    return "\n".join(values)
+    return "\n".join((*values, script.top_without("JOB_PARENT_RUN")))
 
 
 def _own_script(file: Path) -> str:
@@ -126,7 +126,8 @@ def survey(host: Host, project: Path, stores: Iterable[Path] = ()) -> Needs:
     """`stores` are more values of CHECKPOINT_DIR. It is an error if Slurm does not answer."""
     no_slurm = None
     try:
-        queue = {_whole(job_id): job for job_id, job in slurm.queue(host.name).items() if job.state not in FINAL}
+        jobs = slurm.queue(host.name, required=True)
+        queue = {_whole(job_id): job for job_id, job in jobs.items() if job.state not in FINAL}
     except slurm.NoSlurm as error:
         queue, no_slurm = {}, error
     runs = _runs(host, project, {Path(job.directory) for job in queue.values()}, stores)

@@ -6,7 +6,7 @@ container::ensure() {
   container::apply_environment
   share IMAGE
   if [[ -n $IMAGE_FILE ]]; then
-    [[ -e $IMAGE_FILE ]] || missing "the image $IMAGE_FILE"
+    [[ -e $IMAGE_FILE ]] || missing "the image $IMAGE_FILE" "$IMAGE_FILE"
     IMAGE_FILE=$(realpath -- "$IMAGE_FILE") IMAGE=$IMAGE_FILE RUN_IMAGE=$IMAGE_FILE
     # Only Docker and Podman can run an archive as it is.
     ((${#IMAGE_SETUP[@]})) || [[ $IMAGE == *.tar && $1 != tar ]] || { log "using $IMAGE" && return; }

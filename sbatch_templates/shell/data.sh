@@ -18,7 +18,7 @@ data::convert() {
       if [[ -n $2 ]]; then stamp+=$(cache::stamp "$origin"); else stamp+=$(data::stamp "${places[@]}"); fi
       storage::expose "${places[@]}"
     elif [[ $origin =~ ^[/.]|\.(csv|tsv|jsonl?|parquet)$ ]]; then
-      missing "the data, $origin,"
+      missing "the data, $origin," "$origin"
     fi
     origins+=("$origin")
   done

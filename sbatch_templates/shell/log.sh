@@ -14,9 +14,9 @@ refuse() {
   die "$1; $2"
 }
 
-# missing WHAT: the same, for an input that a job which runs earlier could still make.
+# missing WHAT PATH: the same, for an input that a job which runs earlier could still make.
 missing() {
-  IS_MISSING=true
+  MISSING=$2
   die "$1 does not exist"
 }
 

@@ -18,7 +18,7 @@ locate::answer() { printf '%s\0%s\0' "$1" "$2"; }
 locate::ask() {
   local -r kind=$1
   (
-    FAILURE='' FIX='' IS_MISSING=false
+    FAILURE='' FIX='' MISSING=''
     trap 'locate::report "$kind"' EXIT
     "${@:2}"
   ) 2>/dev/null || true
@@ -28,7 +28,7 @@ locate::report() {
   [[ -n $FAILURE ]] || return 0
   locate::answer "$1" "${FAILURE%"; $FIX"}"
   locate::answer "$1-fix" "$FIX"
-  if [[ $IS_MISSING == true ]]; then locate::answer absent "$FAILURE"; fi
+  locate::answer "$1-missing" "$MISSING"
   if [[ $PHASE == model ]]; then locate::answer model-error "$FAILURE"; fi
 }
 

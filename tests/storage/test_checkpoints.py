@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import zipfile
 from pathlib import Path
 
@@ -130,3 +131,21 @@ def test_a_job_that_names_another_projects_run_of_the_same_name_holds_nothing_ba
     scene.queue(("2", "PENDING", "Priority", "1:00"))
     cli("cache", "thin", "1", "--yes")
     assert steps(run) == [50, 60]
+
+
+def test_nothing_is_deleted_where_slurms_commands_are_not_on_the_path(run, tmp_path, monkeypatch):
+    before = steps(run)
+    (folder := tmp_path / "without-slurm").mkdir()
+    for name in ["bash", "du", "find", "ls", "mv", "rm", "cat", "tail", "wc", "flock"]:
+        (folder / name).symlink_to(shutil.which(name))
+    monkeypatch.setenv("PATH", str(folder))
+    assert "squeue is not on PATH" in cli("cache", "thin", "1", "--yes", status=None).stderr
+    assert steps(run) == before
+
+
+def test_a_checkpoint_that_a_line_added_to_a_waiting_script_names_stays(run, scene):
+    script = api.render(api.plan("sunk", "grpo-qwen3-8b"))
+    scene.answer("scontrol", script.replace("job() {", f"export from={run.absolute()}/global_step_20\njob() {{", 1))
+    scene.queue(("7", "PENDING", "Resources", "1:00"))
+    cli("cache", "thin", "1", "--yes")
+    assert steps(run) == [20, 50, 60]
