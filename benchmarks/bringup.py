@@ -26,7 +26,7 @@ SITE = f"""
 
 class Times(NamedTuple):
     ready: float
-    """Until a driver has seen every node. rlslurm has its own for that, and starts the trainer after it."""
+    """Until Ray has shown every node. rlslurm asks Ray itself, and then starts the trainer; a peer's trainer asks."""
     connected: float
     released: float
 
@@ -70,26 +70,26 @@ def compare(user, nodes, peers, repeats):
     for peer, times in zip(peers, theirs, strict=True):
         ready, limit = [t.ready for t in times], 1.1 if peer == "floor" else 1
         report_ratio(f"{nodes} node(s): ready, to {peer}", [t.ready for t in ours], ready, limit)
-        if peer != "floor":
+        if peer == "floor":
+            later = statistics.median(mine.connected / other.connected for mine, other in zip(ours, times, strict=True))
+            print(f"      a trainer that only imports Ray has connected after {later:.2f} x the floor's time")
+        else:
             released = [t.released for t in times]
             report_ratio(f"{nodes} node(s): released, to {peer}", [t.released for t in ours], released, 1)
     return ours
 
 
-def measure(user):
+def measure(user, peers, repeats):
     user.write("site_configs/bed.toml", SITE)
     user.write("model/config.json", "{}")
     user.program((PEERS / "driver.py").read_text(), "driver", toml='model = "model"\ndata.source = "generated"')
     user.rlslurm("prepare", "--site", "bed", "driver", "--follow")
     for nodes in 1, 2, 4:
-        # Ray polls once a second, so the close race needs more rounds.
-        ours = compare(user, nodes, ["floor"], 7) + compare(user, nodes, ["fixed-sleep", "symmetric-run"], 3)
-        released = statistics.median(t.released for t in ours)
-        report(f"{nodes} node(s): released", f"{released:.2f} s", "under 2 s", released < 2)
-        later = statistics.median(t.connected - t.ready for t in ours)
-        print(f"      the trainer then takes {later:.1f} s to import Ray and connect")
+        released = statistics.median(t.released for t in compare(user, nodes, peers, repeats))
+        report(f"{nodes} node(s): released", f"{released:.2f} s", "under 1 s", released < 1)
 
 
-def main():
+def main(peers=("floor",), repeats=7):
+    """Ray polls once a second, so the close race with the floor needs many rounds."""
     with cluster() as bed:
-        measure(User(bed))
+        measure(User(bed), peers, repeats)

@@ -20,7 +20,7 @@ _PREAMBLE = re.compile(r"(?:[ \t]*(?:#.*)?\n)*")  # sbatch reads directives only
 _DIRECTIVE = re.compile(r"^#SBATCH[ \t](.*)\n", re.MULTILINE)
 _LONG_NAMES = {"A": "account", "C": "constraint", "J": "job-name", "M": "clusters", "N": "nodes", "c": "cpus-per-task"}
 _LONG_NAMES |= {"o": "output", "p": "partition", "q": "qos", "t": "time", "x": "exclude"}
-_JOB = re.compile(r"^job\(\) \{\n(.*?)^\}\n", re.MULTILINE | re.DOTALL)
+_JOB = re.compile(r"^job\(\) *\{[^\n]*\n(.*?)^\}[^\n]*\n", re.MULTILINE | re.DOTALL)
 _DEFAULTS = re.compile(r"^RUNNER_WORKLOAD=.*?^\}\n", re.MULTILINE | re.DOTALL)
 _FILE = re.compile(r"^  cat >(\S+) <<'(\w+)'\n(.*?)\n\2\n", re.MULTILINE | re.DOTALL)
 _PIECE = r"""\$'(?:\\.|[^'\\])*'|'[^']*'|"(?:\\.|[^"\\])*"|\$\((?:[^()]|\([^()]*\))*\)|\\.|(?!\$['(])[^\s'"\\()]"""

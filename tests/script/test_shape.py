@@ -91,6 +91,7 @@ def test_directives_and_settings_are_read_as_sbatch_and_bash_read_them():
 def test_a_task_keeps_what_was_edited_by_hand():
     text = rendered("sunk", "grpo-qwen3-8b").replace("\nset -euo pipefail\n", "\n#SBATCH -A lab\nexport MINE=1\n", 1)
     edit = '  JOB_OVERRIDES+=("a=b c" # It\'s mine (really).\n    d=\\(e\\))\n  JOB_MODEL=other\n  JOB_PHASES='
+    text = text.replace("job() {\n", "job() { \n", 1).replace("\n}\n", "\n} # Mine.\n", 1)
     task = Script(tasks.with_settings(text.replace("  JOB_PHASES=", edit, 1), {"JOB_TASK": "prepare"}))
     assert task.words("JOB_OVERRIDES")[-2:] == ["a=b c", "d=(e)"] and "\nexport MINE=1\n" in task.top
     assert (task.value("JOB_MODEL"), task.value("JOB_TASK"), task.option("account")) == ("other", "prepare", "lab")
