@@ -45,7 +45,8 @@ def _plan(cell: grid.Cell, name: str, seed_keys: Sequence[str]) -> Plan:
     is_named = any(word.lstrip("+").startswith(f"{key}=") for word in request.overrides)
     added = [str(overrides.of(key, name))] if key and settings.job.wandb and not is_named else []
     plan = make_plan(msgspec.structs.replace(request, overrides=(*request.overrides, *added)))
-    if named_dir := settings.overrides.get(plan.work.run_dir_key):
+    keys = [plan.work.run_dir_key] if plan.work.run_dir_key else workloads.run_dir_keys()
+    if named_dir := next(filter(None, map(settings.overrides.get, keys)), None):
         raise InputError(f"each run of a sweep has its own directory, so {named_dir} cannot hold", fix="CHECKPOINT_DIR")
     return plan
 

@@ -29,6 +29,11 @@ def name_key(workload: str) -> str:
     return str(getattr(planning(workload), "NAME_KEY", ""))
 
 
+def run_dir_keys() -> list[str]:
+    """The overrides that name a run's directory, from each `plan` with a RUN_DIR_KEY. A plain command may use any."""
+    return [key for name in assets.axis("workloads") if (key := getattr(planning(name), "RUN_DIR_KEY", ""))]
+
+
 def checks(workload: str) -> base.Checks | None:
     return cast("base.Checks | None", _own(workload, "checks"))
 

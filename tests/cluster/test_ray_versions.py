@@ -100,9 +100,9 @@ def test_ray_comes_up_closed_to_another_user_and_leaves_nothing(cluster, alice, 
     # Bob has all that another job of rlslurm's has, and the public half of Alice's certificates.
     own = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "0" * 64}
     if version == OLDEST:
-        make = "from ray_access import *; import json; print(json.dumps(certify(Path.cwd() / 'tls', '10.77.0.13')))"
-        programs = {"PYTHONPATH": ROOT / "sbatch_templates/programs"}
-        own |= json.loads(bob.run("python3", "-c", make, env=own | programs).stdout)
+        make = "from rlslurm.runner.ray_access import *; import json; "
+        make += "print(json.dumps(certify(Path.cwd() / 'tls', '10.77.0.13')))"
+        own |= json.loads(bob.run("python3", "-c", make, env=own | {"PYTHONPATH": ROOT}).stdout)
         bob.write("tls/authority", hers["RAY_TLS_CA_CERT"].read_text())
     for refused in join(bob), join(bob, **own):
         assert refused.returncode and re.search("(?i)authenticat|timed out|failed to connect", refused.stderr), refused

@@ -1,6 +1,7 @@
 """`init` on clusters that are made of Slurm's answers. Their srun plays a report back, so nothing is probed."""
 
 import shlex
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -24,6 +25,9 @@ def node(devices=NVIDIA, files=None, trouble="", **changes):
 
 @pytest.fixture
 def cluster(tmp_path, monkeypatch):
+    (tmp_path / "bin").mkdir(exist_ok=True)
+    for name in "bash", "dirname", "mktemp", "rm":
+        (tmp_path / "bin" / name).symlink_to(shutil.which(name))
     monkeypatch.setenv("PATH", str(tmp_path / "bin"))
     for name in ("SCRATCH", "HF_ENDPOINT"):
         monkeypatch.delenv(name, raising=False)

@@ -12,7 +12,7 @@ from rlslurm.workloads.base import Work
 from rlslurm.workloads.rlinf import sizes
 from rlslurm.workloads.rlinf.table import Rlinf
 
-_LOG_PATH, _NAME, _NODES = "runner.logger.log_path", "runner.logger.experiment_name", "cluster.num_nodes"
+RUN_DIR_KEY, _NAME, _NODES = "runner.logger.log_path", "runner.logger.experiment_name", "cluster.num_nodes"
 
 
 def _value(settings: Settings, key: str, default: Any = None) -> Any:
@@ -77,11 +77,11 @@ def plan(settings: Settings) -> Work:
         command=job.command or ["python3"],
         overrides=[overrides.of(key, value) for key, value in derived.items() if key not in given]
         + sizes.fitted(settings, settings.table(Rlinf))
-        + [override for key, override in given.items() if key != _LOG_PATH],
+        + [override for key, override in given.items() if key != RUN_DIR_KEY],
         model="" if own_model else job.model,
         total_steps=min((limit for limit in limits if type(limit) is int and limit >= 0), default=None),
-        run_dir=str(_value(settings, _LOG_PATH) or ""),
-        run_dir_key=_LOG_PATH,
+        run_dir=str(_value(settings, RUN_DIR_KEY) or ""),
+        run_dir_key=RUN_DIR_KEY,
         variables={
             "JOB_RLINF_CONFIG": settings.table(Rlinf).config,
             "JOB_RLINF_SCRIPT": settings.table(Rlinf).script,

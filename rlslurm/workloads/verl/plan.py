@@ -19,7 +19,7 @@ from rlslurm.workloads.verl.node import COMMAND
 from rlslurm.workloads.verl.table import Verl
 
 MEGATRON_CONFIG = "--config-name=ppo_megatron_trainer"
-RUN_DIR, NAME_KEY = "trainer.default_local_dir", "trainer.experiment_name"
+RUN_DIR_KEY, NAME_KEY = "trainer.default_local_dir", "trainer.experiment_name"
 _SEEDS = ("data.seed", f"{ROLLOUT}.seed", f"{ACTOR}.data_loader_seed", "critic.data_loader_seed")
 _ENGINE_SEEDS = (f"{ACTOR}.fsdp_config.seed", f"{ACTOR}.megatron.seed")
 
@@ -163,7 +163,7 @@ def plan(settings: Settings) -> Work:
     config = _config(settings, derived)
 
     # Checkpoints are found in the run directory, so naming one names the other. A smoke run gets its own.
-    named = config.given.get(RUN_DIR)
+    named = config.given.get(RUN_DIR_KEY)
     run_dir = named.value if named and (not is_smoke or named.origin == overrides.TYPED) else ""
     # The fully asynchronous trainer ignores this key.
     total = None if "fully_async" in " ".join(command) else config.given.get("trainer.total_training_steps")
@@ -182,7 +182,7 @@ def plan(settings: Settings) -> Work:
         # An example may name models of its own, such as a reward model.
         offline=not script and not any(map(_names_a_hub_model, config.given.values())),
         run_dir=str(run_dir or ""),
-        run_dir_key=RUN_DIR,
+        run_dir_key=RUN_DIR_KEY,
         variables={
             "VERL_EXAMPLE": script,
             "VERL_KEYS": releases.record_name(settings) if record else "",
