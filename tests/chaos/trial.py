@@ -38,9 +38,22 @@ class Trial:
     def has_ended(self):
         return self.job["job_id"] not in self.cluster.run(["squeue", "-h", "-o", "%A"], check=True).stdout.split()
 
+    def release_if_slurm_holds_it(self):
+        """A step that ends while its link is cut lingers for a minute. If Slurm starts the job again on that node
+        meanwhile, it drains the node and holds the job. No script runs then, so all that can be asked is to be told.
+        """
+        reasons = self.cluster.run(["squeue", "-h", "-j", self.job["job_id"], "-t", "pending", "-o", "%r"]).stdout
+        if self.fault is faults.cut_link and "launch failed requeued held" in reasons:
+            assert "scontrol release" in self.user.rlslurm("why", self.job["run_dir"], status=None).stdout
+            self.notes.append("Slurm held the job, and it had to be released")
+            for node in self.nodes:
+                self.cluster.run(["scontrol", "update", f"NodeName={node}", "State=RESUME"], user="root")
+            self.user.run("scontrol", "release", self.job["job_id"])
+
     def wait(self):
         def ended():
             time.sleep(0.8)
+            self.release_if_slurm_holds_it()
             return self.has_ended()
 
         wait_until(ended, PATIENCE, "the job to end: it hangs")

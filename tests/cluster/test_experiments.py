@@ -8,7 +8,7 @@ import pytest
 from tests.cluster import real_verl
 from tests.cluster.harness import wait_until
 from tests.cluster.laptop import Laptop
-from tests.cluster.user import SMALL
+from tests.cluster.user import LIGHT_RAY, SMALL
 
 TRAINER = Path(__file__).parent / "doubles" / "scored_verl.py"
 JOB = f"""
@@ -67,7 +67,9 @@ def test_a_sweep_is_ranked_and_its_best_run_is_scored_by_an_array_on_its_own_cod
 @pytest.mark.long
 @pytest.mark.parametrize("scheduler", ["slurm", "local"])
 def test_a_capped_sweep_and_its_evaluations_can_be_cancelled_and_taken_up_again(alice, scheduler):
-    alice.write("site_configs/bed.toml", f'scheduler = "{scheduler}"\n{SMALL}')
+    # The local scheduler puts rlslurm's own programs first, and the real `ray` is one of them.
+    light = f'environments.verl.activate = ["PATH={LIGHT_RAY}:$PATH"]'
+    alice.write("site_configs/bed.toml", f'scheduler = "{scheduler}"\n{light}\n{SMALL}')
     host = "ctl" if scheduler == "slurm" else "n1"
 
     def ask(*args, **options):
