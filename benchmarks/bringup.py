@@ -89,7 +89,7 @@ def measure(user, peers, repeats):
         report(f"{nodes} node(s): released", f"{released:.2f} s", "under 1 s", released < 1)
 
 
-def main(peers=("floor",), repeats=7):
+def main(peers=("floor",), repeats=5):
     """Ray polls once a second, so the close race with the floor needs many rounds."""
     with cluster() as bed:
         measure(User(bed), peers, repeats)

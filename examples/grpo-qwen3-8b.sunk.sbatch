@@ -1,7 +1,7 @@
 #!/bin/bash
 # Job grpo-qwen3-8b on site sunk. It needs no rlslurm to run.
 # rlslurm-inputs: {"site": "sunk", "job": "grpo-qwen3-8b"}
-# rlslurm-seal: format 2, version 0.2.0, sha256 fcf314684c036ecb
+# rlslurm-seal: format 2, version 0.2.0, sha256 2480e281e448e600
 #SBATCH --job-name=grpo-qwen3-8b
 #SBATCH --nodes=1
 #SBATCH --time=10:00:00
@@ -84,7 +84,7 @@ job() {
   JOB_PHASES=(storage image data model ray train teardown)
 }
 
-# rlslurm-runner 0.2.0 ab468d721dd96466
+# rlslurm-runner 0.2.0 6123a8004e4fd043
 # From here on, this text is the same for every job of this workload on this kind of site.
 RUNNER_WORKLOAD=verl
 RUNNER_SCHEDULER=slurm
@@ -3014,7 +3014,8 @@ class Job:
     def note(self, key: str, value: object) -> None:
         """Add a fact about training to the run's events."""
         event = {"time": round(time.time(), 3), "attempt": self.attempt, "job_id": self.id, "event": "note"}
-        line = json.dumps(event | {"phase": "train", key: value}, separators=(",", ":"))
+        phase = "interactive" if "interactive" in self.words("JOB_PHASES") else "train"
+        line = json.dumps(event | {"phase": phase, key: value}, separators=(",", ":"))
         with contextlib.suppress(OSError), open(self.run_dir / "events.jsonl", "a", encoding="utf-8") as events:
             events.write(line + "\n")
 END_OF_FILE

@@ -100,6 +100,7 @@ class Job:
     def note(self, key: str, value: object) -> None:
         """Add a fact about training to the run's events."""
         event = {"time": round(time.time(), 3), "attempt": self.attempt, "job_id": self.id, "event": "note"}
-        line = json.dumps(event | {"phase": "train", key: value}, separators=(",", ":"))
+        phase = "interactive" if "interactive" in self.words("JOB_PHASES") else "train"
+        line = json.dumps(event | {"phase": phase, key: value}, separators=(",", ":"))
         with contextlib.suppress(OSError), open(self.run_dir / "events.jsonl", "a", encoding="utf-8") as events:
             events.write(line + "\n")

@@ -332,6 +332,12 @@ def test_an_interactive_job_ends_once_every_node_has_been_idle_for_its_limit():
     assert (attempt.ending, attempt.seconds, attempt.ordered("train")) == ("completed", 90, None)
 
 
+def test_a_note_from_training_by_hand_leaves_the_job_in_its_phase():
+    attempt = Attempt(phase="interactive", JOB_PHASES=["ray", "interactive"], answers={("busy", "n2"): []})
+    attempt.job.note("found", 0)
+    assert attempt.notes("phase") == ["interactive"]
+
+
 def test_an_interactive_job_ends_if_a_node_is_lost():
     attempt = Attempt(phase="interactive", answers={("busy", "n2"): []}, JOB_IDLE_SECONDS=600)
     assert (attempt.ending, attempt.message) == ("failed", "n2 no longer answers")
