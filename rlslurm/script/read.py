@@ -114,11 +114,16 @@ class Script(msgspec.Struct, frozen=True, dict=True):
         """The value of the last #SBATCH line with one of these names."""
         return next((line.value for line in reversed(self.directives) if line.name in names), None)
 
+    def _old_main(self) -> tuple[str, str]:
+        """Of a script of format 1: the lines of the function main that name the phases, and all that follows it."""
+        phases, _, rest = self.text.rpartition('\nmain() {\n  run::begin "$@"\n  phase ')[2].partition("\n}\n")
+        return f"  phase {phases}", rest
+
     @cached_property
     def settings(self) -> dict[str, list[str]]:
         """The words of each setting, with the runner's defaults. ~ and $USER stand for what the script expands."""
         if self.format == 1:  # A task's settings follow the function main.
-            task = self.text.rpartition('\nmain() {\n  run::begin "$@"\n  phase ')[2].partition("\n}\n")[2]
+            _, task = self._old_main()
             return _assignments(self.top) | _assignments(task.partition("\n# ---- ")[0])
         defaults, job = _DEFAULTS.search(self.text, len(self.top)), _JOB.search(self.top)
         return _assignments(defaults[0] + job[1]) if defaults and job else {}
@@ -144,8 +149,8 @@ class Script(msgspec.Struct, frozen=True, dict=True):
 
     def phases(self) -> list[str]:
         if self.format == 1:
-            main = self.text.rpartition('\nmain() {\n  run::begin "$@"\n  phase ')[2].partition("\n}\n")[0]
-            return re.findall(r"^  phase (\w+)", f"  phase {main}", re.MULTILINE)
+            main, _ = self._old_main()
+            return re.findall(r"^  phase (\w+)", main, re.MULTILINE)
         return self.words("JOB_PHASES")
 
     @cached_property
