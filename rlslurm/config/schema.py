@@ -7,6 +7,7 @@ from msgspec import Meta, defstruct, field
 
 from rlslurm import assets
 from rlslurm.config.code_and_data import Code, Data
+from rlslurm.config.services import Service
 from rlslurm.config.table import Amount, Count, Scalar, Table
 
 
@@ -217,7 +218,7 @@ class CommonJob(Table, frozen=True):
     workload: str = "verl"
     """The trainer, or `ray` for any command."""
     nodes: Annotated[int, Meta(ge=1, le=10_000)] = 1
-    """The number of nodes."""
+    """The number of nodes, with those of the services."""
     time: str = "01:00:00"
     """The time limit of one attempt."""
     model: str = ""
@@ -240,6 +241,8 @@ class CommonJob(Table, frozen=True):
     """Your own code and packages."""
     data: Data = field(default_factory=Data)
     """The data to train on, and how to read it."""
+    services: dict[str, Service] = {}
+    """A server, such as a judge or a sandbox, that runs in the allocation for as long as training does."""
     recovery: Recovery = field(default_factory=Recovery)
     """The limits on requeues and retries, and the watchdog's timeouts."""
     overrides: dict[str, Any] = {}

@@ -13,6 +13,7 @@ from rlslurm.config.layers import Layer
 from rlslurm.config.lookup import JOB, SITE
 from rlslurm.config.overrides import Override
 from rlslurm.config.schema import Environment, Image, Job, Site, Tuning
+from rlslurm.config.services import share_of_ray
 from rlslurm.config.table import Table
 from rlslurm.errors import InputError
 
@@ -63,8 +64,18 @@ class Settings(msgspec.Struct, frozen=True):
         return Path(self.request.job).name.removesuffix(".toml")
 
     @property
+    def ray_nodes(self) -> int:
+        """The nodes that the services leave to Ray, and so to the trainer."""
+        return share_of_ray(self.job.services, self.job.nodes, self.site.node.devices)[0]
+
+    @property
+    def ray_devices_per_node(self) -> int:
+        return share_of_ray(self.job.services, self.job.nodes, self.site.node.devices)[1]
+
+    @property
     def devices(self) -> int:
-        return self.job.nodes * self.site.node.devices
+        """All of Ray's devices."""
+        return self.ray_nodes * self.ray_devices_per_node
 
     @property
     def tuning(self) -> Tuning:

@@ -80,7 +80,7 @@ def make_plan(request: Request, project: Path | None = None) -> Plan:
         "workload": job.workload,
         "scheduler": site.scheduler,
         "nodes": job.nodes,
-        "devices": settings.devices,
+        "devices": job.nodes * site.node.devices,
         "total_steps": work.total_steps,
         "signatures": site.signatures,
         "prepare": _where_to_prepare(settings, runtime),

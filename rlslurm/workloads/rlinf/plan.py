@@ -48,9 +48,9 @@ def _refuse_what_cannot_run(settings: Settings, own_model: bool) -> None:
         )
     if not (job.model or own_model):
         raise InputError(f"job {settings.job_name} names no model", fix='model = "a hub id, or a folder"')
-    if _value(settings, _NODES, job.nodes) != job.nodes:
+    if _value(settings, _NODES, settings.ray_nodes) != settings.ray_nodes:
         raise InputError(
-            f"{given[_NODES]} comes from {given[_NODES].origin}, but the job has {job.nodes} node(s)",
+            f"{given[_NODES]} comes from {given[_NODES].origin}, but the job has {settings.ray_nodes} node(s)",
             "RLinf waits without end for nodes that never come",
             fix=f"--nodes N, and leave {_NODES} out",
         )
@@ -67,7 +67,7 @@ def plan(settings: Settings) -> Work:
     own_model = "actor.model.model_path" in given
     _refuse_what_cannot_run(settings, own_model)
     derived: dict[str, Any] = {
-        _NODES: job.nodes,
+        _NODES: settings.ray_nodes,
         "runner.logger.logger_backends": ["tensorboard", *(["wandb"] if job.wandb else [])],
     }
     if own_model:

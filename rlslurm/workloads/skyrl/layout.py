@@ -27,15 +27,15 @@ def _given(settings: Settings) -> dict[str, int]:
 
 def layout(settings: Settings) -> dict[str, int]:
     """One GPU trains and the rest sample. Where that leaves no room for the engines, the two take turns."""
-    given, devices, total = _given(settings), settings.site.node.devices, settings.devices
+    given, devices, total = _given(settings), settings.ray_devices_per_node, settings.devices
     width = math.prod(given.get(key, 1) for key in WIDTHS) if given.get(LOCAL, True) else 0
     nodes, per_node, engines = given.get(NODES, 1), given.get(PER_NODE, 1), given.get(ENGINES, 1)
 
     def refuse(problem: str, fix: str) -> InputError:
         origins = (f"{settings.overrides[key]} comes from {settings.overrides[key].origin}" for key in given)
-        return InputError(problem, f"the job has {settings.job.nodes} node(s) × {devices} GPU(s)", *origins, fix=fix)
+        return InputError(problem, f"the job has {settings.ray_nodes} node(s) × {devices} GPU(s)", *origins, fix=fix)
 
-    if nodes > settings.job.nodes or per_node > devices:
+    if nodes > settings.ray_nodes or per_node > devices:
         raise refuse(f"a policy on {nodes} node(s) × {per_node} GPU(s) does not fit", "a smaller policy, or --nodes")
     if engines * width > total:
         raise refuse(f"{engines} engine(s) × {width} GPU(s) do not fit", "fewer or smaller engines, or --nodes")
@@ -52,7 +52,7 @@ def layout(settings: Settings) -> dict[str, int]:
 
     shapes = [
         {COLOCATE: True, NODES: count, PER_NODE: each, ENGINES: count * each // width}
-        for count in ([nodes] if NODES in given else range(1, settings.job.nodes + 1))
+        for count in ([nodes] if NODES in given else range(1, settings.ray_nodes + 1))
         for each in ([per_node] if PER_NODE in given else range(1, devices + 1))
         if width and count * each % width == 0 and (ENGINES not in given or count * each == engines * width)
     ]

@@ -29,8 +29,8 @@ def _backend_config(settings: Settings) -> list[Override]:
                 f"it comes from {stray.origin}",
                 fix=f"remove it, or add the override '~{stray.key}'",
             )
-        if job.nodes > 1 and not any(item.key == "use_ray" and item.value is True for item in given):
-            raise InputError(f"the JAX back end would use one of the job's {job.nodes} nodes", fix="--nodes 1")
+        if settings.ray_nodes > 1 and not any(item.key == "use_ray" and item.value is True for item in given):
+            raise InputError(f"the JAX back end would use one of the job's {settings.ray_nodes} nodes", fix="--nodes 1")
     elif job.backend == "megatron":
         # A warm runtime would hold every client to the LoRA rank of the readiness check.
         derived["keep_runtime_warm_on_last_unload"] = False

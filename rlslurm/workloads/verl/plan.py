@@ -150,8 +150,8 @@ def plan(settings: Settings) -> Work:
     wanted = {"console": True, "wandb": job.wandb, "file": versions.of(settings) in versions.FILE_LOGGER}
     loggers = [name for name in wanted if wanted[name]]
     derived: dict[str, Any] = engine | {
-        "trainer.nnodes": job.nodes,
-        "trainer.n_gpus_per_node": settings.site.node.devices,
+        "trainer.nnodes": settings.ray_nodes,
+        "trainer.n_gpus_per_node": settings.ray_devices_per_node,
         "trainer.logger": loggers,
     }
     if not script:

@@ -145,10 +145,10 @@ def validation_temperature(setup: Setup) -> Iterator[Breach]:
 
 def devices_allocated(setup: Setup) -> Iterator[Breach]:
     settings, (nodes, each) = setup.plan.settings, map(setup.config.count, DEVICES)
-    has = f"the job has {settings.job.nodes} node(s) of {settings.site.node.devices}"
-    fix = f"trainer.nnodes={settings.job.nodes} trainer.n_gpus_per_node={settings.site.node.devices}"
+    has = f"the job has {settings.ray_nodes} node(s) of {settings.ray_devices_per_node}"
+    fix = f"trainer.nnodes={settings.ray_nodes} trainer.n_gpus_per_node={settings.ray_devices_per_node}"
     fix += "; --nodes and node.devices change the allocation, and these two follow"
-    if nodes > settings.job.nodes * (settings.site.node.devices // each):
+    if nodes > settings.ray_nodes * (settings.ray_devices_per_node // each):
         yield Breach(f"verl is told to use {nodes} × {each} devices, and {has}", "", DEVICES, fix=fix)
     elif nodes * each < settings.devices and not any(
         key.endswith(".nnodes") for key in {*setup.config.given} - {*DEVICES}
@@ -160,7 +160,7 @@ def devices_allocated(setup: Setup) -> Iterator[Breach]:
 def cpus_per_device(setup: Setup) -> Iterator[Breach]:
     site, each = setup.plan.settings.site, setup.config.count(DEVICES[1])
     key, cpus = ("ray.cpus", site.ray.cpus) if site.ray.cpus else ("node.cpus", site.node.cpus)
-    if cpus and cpus < 3 * min(each, site.node.devices):
+    if cpus and cpus < 3 * min(each, setup.plan.settings.ray_devices_per_node):
         problem = f"verl would wait for ever for {3 * each} CPUs on a node, and Ray is given {cpus}"
         arithmetic = f"it reserves 3 for each of {each} devices; {key} comes from {setup.plan.settings.origin(key)}"
         yield Breach(problem, arithmetic, (), fix=f"--set ray.cpus={3 * each + 4}")
