@@ -1,7 +1,7 @@
 #!/bin/bash
 # Job grpo-qwen3-8b on site sunk. It needs no rlslurm to run.
 # rlslurm-inputs: {"site": "sunk", "job": "grpo-qwen3-8b"}
-# rlslurm-seal: format 2, version 0.2.0, sha256 2480e281e448e600
+# rlslurm-seal: format 2, version 0.2.0, sha256 3fe2824750a72f77
 #SBATCH --job-name=grpo-qwen3-8b
 #SBATCH --nodes=1
 #SBATCH --time=10:00:00
@@ -84,7 +84,7 @@ job() {
   JOB_PHASES=(storage image data model ray train teardown)
 }
 
-# rlslurm-runner 0.2.0 6123a8004e4fd043
+# rlslurm-runner 0.2.0 c71065f348ac66f4
 # From here on, this text is the same for every job of this workload on this kind of site.
 RUNNER_WORKLOAD=verl
 RUNNER_SCHEDULER=slurm
@@ -108,14 +108,14 @@ SHARED=(
   WORKLOAD_DATA_KEYS WORKLOAD_TAG WORKLOAD_ARGUMENT CONVERTER_VERSION RUN_IMAGE RUN_PACKAGES RUNNER_HAS_ENGINE JOB_TASK
   JOB_PHASES RUN_SITE RUN_JOB JOB_MODEL JOB_MODEL_REVISION JOB_DATA JOB_CONVERTER JOB_NODES JOB_TOTAL_STEPS JOB_RUN_DIR
   JOB_PARENT_RUN JOB_COMMAND JOB_OVERRIDES JOB_ENV JOB_SECRETS JOB_MORE_DATA JOB_CODE JOB_CODE_IN_SNAPSHOT JOB_PIP
-  JOB_DATA_RECIPE JOB_DATA_SUBFOLDERS JOB_RUN_PREFIX JOB_WANDB JOB_OFFLINE JOB_REQUEUES JOB_RETRIES JOB_SAVE_SECONDS
-  JOB_FIRST_STEP_TIMEOUT JOB_STEP_TIMEOUT JOB_REPORTS_STEPS JOB_IDLE_SECONDS IMAGE_REFERENCE IMAGE_FILE IMAGE_SOURCE
-  IMAGE_RECIPE IMAGE_ARGS IMAGE_SETUP IMAGE_ACTIVATE SITE_ROOT SITE_TMP SITE_DEVICES SITE_ARCHITECTURE SITE_TOOLKIT
-  SITE_INTERFACE SITE_VENV SITE_MODULES SITE_MOUNTS SITE_CONTAINER_FLAGS SITE_TRUSTED_USERS SITE_RAY_FLAGS SITE_FAULTS
-  SITE_PREPARE_OPTIONS SITE_MODEL_HUB SITE_PREPARE SITE_SIGNATURES SITE_CHECK_DEVICES SITE_CHECK_SHARED
-  SITE_CACHE_TIMEOUT SITE_RAY_CPUS SITE_RAY_TIMEOUT SITE_HEARTBEAT_TIMEOUT SITE_DASHBOARD SITE_TRUSTED_NETWORK
-  JOB_MERGE_NODES JOB_EVAL_WEIGHTS JOB_EVAL_RECIPE JOB_CALL_FOLDER JOB_CALL_KIT JOB_CALL_PYTHON JOB_EVAL_DATA
-  VERL_EXAMPLE VERL_KEYS VERL_FORK VERL_REWARD_KEYS VERL_REWARD_SETTINGS
+  JOB_BEFORE_TRAINING JOB_DATA_RECIPE JOB_DATA_SUBFOLDERS JOB_RUN_PREFIX JOB_WANDB JOB_OFFLINE JOB_REQUEUES JOB_RETRIES
+  JOB_SAVE_SECONDS JOB_FIRST_STEP_TIMEOUT JOB_STEP_TIMEOUT JOB_REPORTS_STEPS JOB_IDLE_SECONDS IMAGE_REFERENCE
+  IMAGE_FILE IMAGE_SOURCE IMAGE_RECIPE IMAGE_ARGS IMAGE_SETUP IMAGE_ACTIVATE SITE_ROOT SITE_TMP SITE_DEVICES
+  SITE_ARCHITECTURE SITE_TOOLKIT SITE_INTERFACE SITE_VENV SITE_MODULES SITE_MOUNTS SITE_CONTAINER_FLAGS
+  SITE_TRUSTED_USERS SITE_RAY_FLAGS SITE_FAULTS SITE_PREPARE_OPTIONS SITE_MODEL_HUB SITE_PREPARE SITE_SIGNATURES
+  SITE_CHECK_DEVICES SITE_CHECK_SHARED SITE_CACHE_TIMEOUT SITE_RAY_CPUS SITE_RAY_TIMEOUT SITE_HEARTBEAT_TIMEOUT
+  SITE_DASHBOARD SITE_TRUSTED_NETWORK JOB_MERGE_NODES JOB_EVAL_WEIGHTS JOB_EVAL_RECIPE JOB_CALL_FOLDER JOB_CALL_KIT
+  JOB_CALL_PYTHON JOB_EVAL_DATA VERL_EXAMPLE VERL_KEYS VERL_FORK VERL_REWARD_KEYS VERL_REWARD_SETTINGS
 )
 
 defaults() {
@@ -139,6 +139,7 @@ defaults() {
   JOB_CODE=()
   JOB_CODE_IN_SNAPSHOT=()
   JOB_PIP=()
+  JOB_BEFORE_TRAINING=()
   JOB_DATA_RECIPE='{"sources":[{}]}'
   JOB_DATA_SUBFOLDERS=(main)
   JOB_RUN_PREFIX=run_
@@ -1422,6 +1423,17 @@ accelerator::list() {
     awk -F', ' 'NR > 1 && NF > 2 { print "process", $(NF - 2), $(NF - 1), $NF }'
 }
 
+# ---- The job's own lines of shell. What they export may be secret, so it travels as the secrets do.
+phase::before_training() {
+  local said status=0
+  said=$(STEP_TIMEOUT=$JOB_FIRST_STEP_TIMEOUT step::run head program runner.before_training) || status=$?
+  ((status != 124)) || die "before_training timed out; its limit is recovery.first_step_timeout"
+  ((status == 0)) || die "before_training failed with status $status; the lines above say why" "$status"
+  RLSLURM_EXPORTS=$(sed -n 's/^RLSLURM_EXPORTS=//p' <<<"$said")
+  export RLSLURM_EXPORTS
+  PASSED+=(RLSLURM_EXPORTS)
+}
+
 # ---- Ray, as far as it concerns the batch script.
 ray::start() {
   # Ray lets in only those who hold the token, or the TLS key that the agents make from it.
@@ -1881,6 +1893,59 @@ def main() -> int:
     finally:
         signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
         processes.kill_descendants()
+END_OF_FILE
+  cat >lib/rlslurm/runner/before_training.py <<'END_OF_FILE'
+"""Run the job's own lines of shell once, and give every node the variables that they export."""
+
+import json
+import os
+import re
+import subprocess
+
+from rlslurm.runner.job import Job, exit_status, log
+
+VARIABLE = "RLSLURM_EXPORTS"
+_STEP_DIR = "\0"  # It stands for the Slurm step's own directory, which PYTHONPATH may name.
+_OF_BASH = ("_", "SHLVL", "PWD", "OLDPWD")
+# The lines may end with `exit 0`, or set a trap of their own.
+_SCRIPT = """rlslurm_report() { command -p env -0 >"$RLSLURM_STEP/exports"; }
+trap rlslurm_report EXIT
+trap 'echo "error: before_training failed at: $BASH_COMMAND" >&2' ERR
+eval "$0"
+rlslurm_report"""
+
+
+def apply_exports(job: Job) -> None:
+    for name, value in json.loads(os.environ.get(VARIABLE, "{}")).items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value.replace(_STEP_DIR, str(job.step_dir))
+
+
+def main() -> int:
+    job = Job.load()
+    inputs = {name: job.text(name) for name in ("DATA_PATH", "MODEL_PATH") if job.text(name)}
+    before, report = os.environ | inputs, job.step_dir / "exports"
+    bash = ["bash", "-eo", "pipefail", "-c"]
+    subprocess.run([*bash, _SCRIPT, ""], env=before, check=True)  # Bash itself adds and drops some variables.
+    unchanged = report.read_bytes()
+    lines = "\n".join(job.words("JOB_BEFORE_TRAINING"))
+    if status := subprocess.call([*bash, _SCRIPT, lines], env=before, stdin=subprocess.DEVNULL):
+        return exit_status(status)
+    was, now = (
+        dict(entry.partition("=")[::2] for entry in os.fsdecode(data).split("\0")[:-1])
+        for data in (unchanged, report.read_bytes())
+    )
+    changed = [name for name in was | now if was.get(name) != now.get(name) and name not in _OF_BASH]
+    for name in () if job.flag("SITE_TRUSTED_NETWORK") else changed:
+        if re.match("RAY_(AUTH_|TLS_|USE_TLS$)", name):
+            log(f"error: {name} is for the script to set, which closes Ray to other users with it")
+            return 1
+    values = {name: now[name].replace(str(job.step_dir), _STEP_DIR) if name in now else None for name in changed}
+    with open(3, "w", closefd=False) as batch_script:
+        print(f"\n{VARIABLE}={json.dumps(values)}", file=batch_script)
+    return 0
 END_OF_FILE
   cat >lib/rlslurm/runner/bring_up.py <<'END_OF_FILE'
 """The phase `ray`: check the devices, start Ray on every node, and see that it shows them all."""
@@ -3539,7 +3604,7 @@ def claim(job: Job) -> socket.socket:
 
 def write_session(job: Job, head: str) -> None:
     """Leave what `rlslurm shell` needs to reach Ray, in a directory that only the user can open."""
-    names = ("NODE_IP", "NODE_PORT", "RAY_AUTH_", "RAY_TLS_", "RAY_USE_TLS")
+    names = ("NODE_IP", "NODE_PORT", "RAY_AUTH_", "RAY_TLS_", "RAY_USE_TLS", "RLSLURM_EXPORTS")
     values = {name: value for name, value in os.environ.items() if name.startswith(names)} | {"RAY_ADDRESS": head}
     (job.step_dir / "session").write_text("".join(f"export {name}={shlex.quote(values[name])}\n" for name in values))
 
@@ -3865,6 +3930,10 @@ class Trainer:
     def activate(self) -> None:
         """Set the variables that the trainer and its workers need. This runs on every node, before `ray start`."""
         job = self.job
+        if job.words("JOB_BEFORE_TRAINING"):
+            from rlslurm.runner import before_training
+
+            before_training.apply_exports(job)
         os.environ["RLSLURM_STOP_FILE"] = str(job.stop_file)
         if job.flag("JOB_OFFLINE"):
             os.environ["HF_HUB_OFFLINE"] = os.environ.get("HF_HUB_OFFLINE") or "1"

@@ -39,9 +39,14 @@ def without_slurm(plan: Plan, project: Path, run_dir: Path | None) -> list[Findi
         inputs = locate(plan, project)
     run_dir = run_dir or storage.named_run(plan, there)
     own = workloads.checks(plan.settings.job.workload)
+    of_workload = list(own.check(plan, project, inputs, run_dir) if own else ())
+    if plan.settings.job.before_training:
+        from rlslurm.checks import before_training
+
+        of_workload = [*before_training.check(plan), *excuse_absences(of_workload, "before_training")]
     return [
         *storage.check(plan, there, inputs, run_dir),
-        *(own.check(plan, project, inputs, run_dir) if own else ()),
+        *of_workload,
         *code.check(plan, project),
         *credentials.check(plan, inputs),
     ]
@@ -58,9 +63,9 @@ def run(plan: Plan, project: Path, run_dir: Path | None = None) -> list[Finding]
     return gravest_first([*without_slurm(plan, project, run_dir), *slurm.check(plan, there)])
 
 
-def excuse_absences(findings: list[Finding]) -> list[Finding]:
-    """Turn missing inputs into warnings, for a job that follows another which may make them."""
-    note = "unless the job that this one follows makes it, this one will fail"
+def excuse_absences(findings: list[Finding], maker: str = "the job that this one follows") -> list[Finding]:
+    """Turn missing inputs into warnings, since `maker` may make them."""
+    note = f"unless {maker} makes it, this one will fail"
     return [
         replace(finding, level="warning", details=(*finding.details, note))
         if finding.level == "error" and isinstance(finding, Absence)

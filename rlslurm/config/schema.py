@@ -229,6 +229,8 @@ class CommonJob(Table, frozen=True):
     """The trainer's backend."""
     command: list[str] = []
     """The words of a command to run in place of the trainer's. Overrides are appended."""
+    before_training: list[str] = []
+    """Lines of one bash script, run in the image on the first node before Ray starts. Its exports reach every node."""
     wandb: bool = True
     """Log to W&B, offline if there is no key."""
     mounts: list[str] = []

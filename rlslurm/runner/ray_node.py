@@ -60,7 +60,7 @@ def claim(job: Job) -> socket.socket:
 
 def write_session(job: Job, head: str) -> None:
     """Leave what `rlslurm shell` needs to reach Ray, in a directory that only the user can open."""
-    names = ("NODE_IP", "NODE_PORT", "RAY_AUTH_", "RAY_TLS_", "RAY_USE_TLS")
+    names = ("NODE_IP", "NODE_PORT", "RAY_AUTH_", "RAY_TLS_", "RAY_USE_TLS", "RLSLURM_EXPORTS")
     values = {name: value for name, value in os.environ.items() if name.startswith(names)} | {"RAY_ADDRESS": head}
     (job.step_dir / "session").write_text("".join(f"export {name}={shlex.quote(values[name])}\n" for name in values))
 

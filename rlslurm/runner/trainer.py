@@ -66,6 +66,10 @@ class Trainer:
     def activate(self) -> None:
         """Set the variables that the trainer and its workers need. This runs on every node, before `ray start`."""
         job = self.job
+        if job.words("JOB_BEFORE_TRAINING"):
+            from rlslurm.runner import before_training
+
+            before_training.apply_exports(job)
         os.environ["RLSLURM_STOP_FILE"] = str(job.stop_file)
         if job.flag("JOB_OFFLINE"):
             os.environ["HF_HUB_OFFLINE"] = os.environ.get("HF_HUB_OFFLINE") or "1"

@@ -18,7 +18,7 @@ DEFAULTS: dict[str, Value] = {
     **dict.fromkeys(("RUN_SITE", "RUN_JOB", "JOB_MODEL", "JOB_MODEL_REVISION", "JOB_DATA", "JOB_CONVERTER"), ""),
     **dict.fromkeys(("JOB_NODES", "JOB_TOTAL_STEPS", "JOB_RUN_DIR", "JOB_PARENT_RUN"), ""),
     **dict.fromkeys(("JOB_COMMAND", "JOB_OVERRIDES", "JOB_ENV", "JOB_SECRETS", "JOB_MORE_DATA"), []),
-    **dict.fromkeys(("JOB_CODE", "JOB_CODE_IN_SNAPSHOT", "JOB_PIP"), []),
+    **dict.fromkeys(("JOB_CODE", "JOB_CODE_IN_SNAPSHOT", "JOB_PIP", "JOB_BEFORE_TRAINING"), []),
     "JOB_DATA_RECIPE": '{"sources":[{}]}',
     "JOB_DATA_SUBFOLDERS": ["main"],
     "JOB_RUN_PREFIX": "run_",
@@ -67,6 +67,7 @@ DEFAULTS: dict[str, Value] = {
 _SHELL = (
     *("settings", "log", "lifecycle", "{scheduler}", "credentials", "modules", "step", "access", "storage", "cache"),
     *("experiment", "setup", "{runtime}", "code", "packages", "data", "model", "nodes", "devices", "{accelerator}"),
+    "before_training",
     *("ray", *(f"tasks/{name}" for name in ("train", "prepare", "merge", "eval", "call", "shell", "locate")), "main"),
 )
 

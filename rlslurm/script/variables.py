@@ -93,8 +93,9 @@ def _recovery(settings: Settings, work: Work) -> dict[str, Value]:
     }
 
 
-def _phases(work: Work) -> list[str]:
+def _phases(settings: Settings, work: Work) -> list[str]:
     optional = {"check": work.checks_image, "data": work.data, "model": work.model}
+    optional["before_training"] = bool(settings.job.before_training)
     return ["storage", "image", *(name for name, wanted in optional.items() if wanted), "ray", "train", "teardown"]
 
 
@@ -120,6 +121,7 @@ def variables(settings: Settings, work: Work, prepare: str, faults: list[str]) -
         "JOB_DATA_RECIPE": _json(recipe),
         "JOB_CODE": [_path(settings, "code.paths", path) for path in code.paths(settings, work)],
         "JOB_PIP": code.packages(settings),
+        "JOB_BEFORE_TRAINING": job.before_training,
         "JOB_COMMAND": work.command,
         "JOB_OVERRIDES": [str(override) for override in work.overrides],
         "JOB_ENV": [f"{name}={value}" for name, value in _environment(settings).items() if value],
@@ -158,5 +160,5 @@ def variables(settings: Settings, work: Work, prepare: str, faults: list[str]) -
         "SITE_PREPARE": prepare,
         "SITE_PREPARE_OPTIONS": site.prepare.options,
         **work.variables,
-        "JOB_PHASES": _phases(work),
+        "JOB_PHASES": _phases(settings, work),
     }
