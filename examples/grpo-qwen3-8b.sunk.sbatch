@@ -1,7 +1,7 @@
 #!/bin/bash
 # Job grpo-qwen3-8b on site sunk. It needs no rlslurm to run.
 # rlslurm-inputs: {"site": "sunk", "job": "grpo-qwen3-8b"}
-# rlslurm-seal: format 2, version 0.2.0, sha256 3fe2824750a72f77
+# rlslurm-seal: format 2, version 0.2.0, sha256 fe42da9a5ff6d1b9
 #SBATCH --job-name=grpo-qwen3-8b
 #SBATCH --nodes=1
 #SBATCH --time=10:00:00
@@ -84,7 +84,7 @@ job() {
   JOB_PHASES=(storage image data model ray train teardown)
 }
 
-# rlslurm-runner 0.2.0 c71065f348ac66f4
+# rlslurm-runner 0.2.0 935daaed1b4280bd
 # From here on, this text is the same for every job of this workload on this kind of site.
 RUNNER_WORKLOAD=verl
 RUNNER_SCHEDULER=slurm
@@ -3991,7 +3991,7 @@ class Trainer:
 
 
 def class_of(workload: str) -> type[Trainer]:
-    found: type[Trainer] = importlib.import_module(f"rlslurm.workloads.{workload}.node").Trainer
+    found: type[Trainer] = importlib.import_module(f"rlslurm.workloads.{workload.replace('-', '_')}.node").Trainer
     return found
 
 
@@ -4287,6 +4287,7 @@ from pathlib import Path
 
 from rlslurm.runner import hydra, trainer
 from rlslurm.runner.job import Failure, log, put_on_python_path
+from rlslurm.workloads.verl.node import checkpoints
 
 COMMAND = ["python3", "-m", "verl.trainer.main_ppo"]
 _HERE = Path(__file__).parent
@@ -4308,6 +4309,7 @@ class Trainer(trainer.Trainer):
     model_key = "actor_rollout_ref.model.path"
     data_keys = ("data.train_files", "data.val_files")
     tag_variable, argument_variable = "VERL_TAG", "VERL_VERSION"
+    form = checkpoints.PPO
 
     def activate(self) -> None:
         super().activate()
@@ -4353,9 +4355,7 @@ class Trainer(trainer.Trainer):
                 log("could not record verl's keys")
 
     def present_step(self) -> int:
-        from rlslurm.workloads.verl.node import checkpoints
-
-        return checkpoints.present_step(self.job.run_dir)
+        return checkpoints.present_step(self.job.run_dir, self.form)
 
     def save_every_step(self) -> bool:
         """verl learns how long a step takes only after it has chosen not to save the first."""
@@ -4399,7 +4399,7 @@ class Trainer(trainer.Trainer):
         return words
 
     def command(self, typed: Sequence[str] = ()) -> trainer.Command:
-        from rlslurm.workloads.verl.node import checkpoints, given_files
+        from rlslurm.workloads.verl.node import given_files
 
         job, parent = self.job, self.job.text("JOB_PARENT_RUN")
         own, arguments = job.words("JOB_OVERRIDES"), job.words("RUN_ARGS")
@@ -4409,24 +4409,31 @@ class Trainer(trainer.Trainer):
         copies = given_files.overrides(folder, not parent, given, self.data_keys)
         # An argument of the job that names a starting point counts only the first time that the job trains.
         old = own + arguments if self.started_by()[0] == job.id else own
-        start, went_back = checkpoints.begin(job.run_dir, old, given[len(old) :], again=job.text("PHASE") == "shell")
+        start, went_back = checkpoints.begin(
+            job.run_dir, old, given[len(old) :], job.text("PHASE") == "shell", self.form
+        )
         if went_back:
             job.note("back_to", start.own)
         wandb_id = self.wandb_id()
         (job.run_dir / ".started-by").write_text(f"{job.id} {wandb_id}\n")
 
         words = [*self.locations(), *given, *copies, *(self.going_on() if start.own else [])]
+        return trainer.Command(self.launch(words), start.step)
+
+    def launch(self, words: list[str]) -> list[str]:
+        """The command that trains with these overrides, and saves before the time limit."""
+        job = self.job
         if job.deadline:
             callback = f"++trainer.checkpoint_callback_class={hydra.quoted('verl_deadline.SaveThenLeave')}"
             words = [callback, f"++trainer.esi_redundant_time={job.save_seconds}", *words]
         if (job.run_dir / f".save-all-{job.id}").exists():
             words.append("++trainer.save_freq=1")
         if job.words("VERL_EXAMPLE"):
-            return trainer.Command(job.program("workloads.verl.node.example", self.example(), *words), start.step)
+            return job.program("workloads.verl.node.example", self.example(), *words)
         words = [*job.words("JOB_COMMAND"), *words]
         # Another command, such as a wrapper script, may return while its work on Ray goes on.
         is_stock = words[: len(COMMAND)] == COMMAND
-        return trainer.Command(words if is_stock else job.program("runner.ray_jobs", *words), start.step)
+        return words if is_stock else job.program("runner.ray_jobs", *words)
 
     def check_result(self) -> None:
         files = (self.job.run_dir / "metrics").iterdir()
@@ -4455,6 +4462,22 @@ from rlslurm.runner.trainer import TRACKER, inherited_step
 MODE, PATH = "trainer.resume_mode", "trainer.resume_from_path"
 
 
+class Form(NamedTuple):
+    """How one of verl's trainers lays out a global_step_N folder."""
+
+    roles: str
+    """A glob for the folders that hold shards, with a slash at its end. It is empty if they lie in the top."""
+    weights: str
+    """The same for the one that holds the model."""
+    last: str
+    """The file that the trainer writes after the shards."""
+    retention: dict[str, str]
+    """Each override that limits the number of checkpoints, with the folder that it deletes."""
+
+
+PPO = Form("*/", "actor/", "data.pt", {f"trainer.max_{role}_ckpt_to_keep": role for role in ("actor", "critic")})
+
+
 class Start(NamedTuple):
     own: int
     """The step of the run's checkpoint that verl loads; 0 if it loads none of them."""
@@ -4469,15 +4492,15 @@ def folders(run: Path) -> list[int]:
     return sorted(int(name) for name in names if re.fullmatch("[1-9][0-9]*", name))
 
 
-def has_all_files(folder: Path) -> bool:
-    """verl writes data.pt after the shards. FSDP's shards say in their names how many there must be."""
-    shards = [
-        shard.name.partition("_rank_")[0] + shard.parent.name for shard in folder.glob("*/*_world_size_*_rank_*.pt")
-    ]
+def has_all_files(folder: Path, form: Form = PPO) -> bool:
+    """FSDP's shards say in their names how many there must be."""
+    files = folder.glob(f"{form.roles}*_world_size_*_rank_*.pt")
+    shards = [shard.name.partition("_rank_")[0] + shard.parent.name for shard in files]
     complete = all(re.search(rf"_world_size_{shards.count(kind)}\D", kind) for kind in set(shards))
-    if not shards and (folder / "actor/fsdp_config.json").exists():
+    if not shards and (folder / form.weights / "fsdp_config.json").exists():
         return False
-    return complete and any(folder.glob("actor/*")) and (folder / "data.pt").is_file()
+    has_weights = any(file.name != form.last for file in folder.glob(f"{form.weights}*"))
+    return complete and has_weights and (folder / form.last).is_file()
 
 
 def is_readable(folder: Path) -> bool:
@@ -4495,16 +4518,16 @@ def tracked(run: Path) -> int | None:
         return None
 
 
-def saved_steps(run: Path) -> list[int]:
+def saved_steps(run: Path, form: Form = PPO) -> list[int]:
     """verl writes its tracker last, so a later folder may be half written."""
     latest = tracked(run)
     steps = [step for step in folders(run) if latest is None or step <= latest]
-    return [step for step in steps if has_all_files(run / f"global_step_{step}")]
+    return [step for step in steps if has_all_files(run / f"global_step_{step}", form)]
 
 
-def present_step(run: Path) -> int:
+def present_step(run: Path, form: Form = PPO) -> int:
     """The highest step that verl could be told to load. It can do without the data.pt of the one that it tracks."""
-    marks = {step: ["data.pt", *["actor"] * (tracked(run) in (None, step))] for step in folders(run)}
+    marks = {step: [form.last, *[form.weights] * (tracked(run) in (None, step))] for step in folders(run)}
     return max((n for n in marks if any((run / f"global_step_{n}" / mark).exists() for mark in marks[n])), default=0)
 
 
@@ -4516,23 +4539,25 @@ def found_before(run: Path) -> int:
     return max((n for n in folders(run) if (run / f"global_step_{n}").lstat().st_mtime < made), default=0)
 
 
-def named(run: Path, text: str, home: Path, look_inside: bool) -> tuple[int, int]:
+def named(run: Path, text: str, home: Path, look_inside: bool, form: Form) -> tuple[int, int]:
     """The checkpoint's step if it is the run's own, or else 0; and its step."""
     folder = home / text.replace("${trainer.default_local_dir}", str(run))
     if not (match := re.search(r"global_step_(\d+)$", folder.name)):
         raise Failure(f"{PATH} must name a global_step_N folder")
     if folder.resolve() == (run / match[0]).resolve():
-        if not has_all_files(folder) or (look_inside and not is_readable(folder)):
-            raise Failure(f"{match[0]} is not a whole checkpoint", f"take one of the steps {saved_steps(run)}")
+        if not has_all_files(folder, form) or (look_inside and not is_readable(folder)):
+            raise Failure(f"{match[0]} is not a whole checkpoint", f"take one of the steps {saved_steps(run, form)}")
         return int(match[1]), int(match[1])
-    if look_inside and folders(run) and not any(folder.glob("actor/*")):
-        raise Failure(f"the checkpoint {folder}/actor does not exist")
+    if look_inside and folders(run) and not any(folder.glob(f"{form.weights}*")):
+        raise Failure(f"the checkpoint {folder / form.weights} does not exist")
     return 0, int(match[1])
 
 
-def choose(run: Path, words: list[str], new: list[str], home: Path, look_inside: bool = True) -> Start:
+def choose(
+    run: Path, words: list[str], new: list[str], home: Path, look_inside: bool = True, form: Form = PPO
+) -> Start:
     """Once a run has a checkpoint of its own making, only a new override takes it anywhere else."""
-    steps, found, mode = saved_steps(run), found_before(run), given(words + new, MODE)
+    steps, found, mode = saved_steps(run, form), found_before(run), given(words + new, MODE)
     while look_inside and steps and not is_readable(run / f"global_step_{steps[-1]}"):
         steps.pop()
     own = step = max(steps, default=0)
@@ -4542,10 +4567,11 @@ def choose(run: Path, words: list[str], new: list[str], home: Path, look_inside:
     if mode == "disable" and (asked or own <= found):
         own = step = 0
     elif mode == "resume_path" and (asked or own <= found):
-        own, step = named(run, given(words + new, PATH), home, look_inside)
+        own, step = named(run, given(words + new, PATH), home, look_inside, form)
     # Only a save that was cut short may be overwritten. verl itself can load a checkpoint without its data.pt.
     last = max(found, tracked(run) or 0)
-    later = [n for n in folders(run) if n > own and (asked or n <= last or (run / f"global_step_{n}/data.pt").exists())]
+    ended = {n for n in folders(run) if n > own and (run / f"global_step_{n}" / form.last).exists()}
+    later = [n for n in folders(run) if n > own and (asked or n <= last or n in ended)]
     if others := [n for n in later if n <= found]:
         raise Failure(
             f"starting from step {step} would replace global_step_{others[-1]}, which this run did not make",
@@ -4583,24 +4609,24 @@ def set_aside(run: Path, start: Start, again: bool) -> bool:
     return True
 
 
-def apply_retention(run: Path, words: list[str], step: int) -> None:
+def apply_retention(run: Path, words: list[str], step: int, form: Form = PPO) -> None:
     """verl forgets the checkpoints of earlier attempts, so they would pile up. One that the run went back to stays."""
     forks, found = {path.name.rpartition("-")[2] for path in run.glob("abandoned/*")}, found_before(run)
-    steps = [n for n in saved_steps(run) if found < n <= step]
-    for role in ("actor", "critic"):
-        keep = given(words, key := f"trainer.max_{role}_ckpt_to_keep")
+    steps = [n for n in saved_steps(run, form) if found < n <= step]
+    for key, role in form.retention.items():
+        keep = given(words, key)
         for old in steps[: -int(keep)] if keep.isdecimal() else []:
             if str(old) not in forks and (folder := run / f"global_step_{old}" / role).is_dir():
                 print(f"deleting {folder}, as {key}={keep} asks", file=sys.stderr)
                 shutil.rmtree(folder, ignore_errors=True)
 
 
-def begin(run: Path, words: list[str], new: list[str], again: bool = False) -> tuple[Start, bool]:
+def begin(run: Path, words: list[str], new: list[str], again: bool = False, form: Form = PPO) -> tuple[Start, bool]:
     """Give the starting point, and whether anything was set aside. Only the `new` overrides can ask to go back.
 
     `again` is for an interactive job, where one attempt's files of metrics serve several starts.
     """
-    start, latest = choose(run, words, new, Path.cwd()), tracked(run)
+    start, latest = choose(run, words, new, Path.cwd(), form=form), tracked(run)
     if latest and latest > start.own and not start.goes_back:
         goal = f"global_step_{start.own}" if start.own else "the start"
         print(f"checkpoint global_step_{latest} is not whole; going back to {goal}", file=sys.stderr)
@@ -4613,7 +4639,7 @@ def begin(run: Path, words: list[str], new: list[str], again: bool = False) -> t
     if not start.own:
         (run / TRACKER).unlink(missing_ok=True)
     if not start.goes_back:
-        apply_retention(run, words, start.own)
+        apply_retention(run, words, start.own, form)
     return start, went_back
 END_OF_FILE
   cat >lib/rlslurm/workloads/verl/node/example.py <<'END_OF_FILE'
@@ -4703,11 +4729,13 @@ def fail(problem: str) -> NoReturn:
 
 
 def trainer_config(actor: Path) -> Any:
-    """actor_rollout_ref.model, as Hydra recorded it for the attempt that saved this checkpoint."""
-    files = list(actor.parents[1].glob("hydra/attempt-*/.hydra/config.yaml"))
+    """The model's settings, as Hydra recorded them for the attempt that saved this checkpoint."""
+    is_sft = actor.name.startswith("global_step_")  # That trainer has one model, and no folder for each role.
+    run, table = (actor.parent, "model") if is_sft else (actor.parents[1], "actor_rollout_ref.model")
+    files = list(run.glob("hydra/attempt-*/.hydra/config.yaml"))
     earlier = [file for file in files if file.stat().st_mtime <= actor.stat().st_mtime]
     last = max(earlier or files, key=lambda file: int(file.parents[1].name.rpartition("-")[2]), default=None)
-    return OmegaConf.select(OmegaConf.load(last), "actor_rollout_ref.model", default={}) if last else {}
+    return OmegaConf.select(OmegaConf.load(last), table, default={}) if last else {}
 
 
 def adapter_settings(actor: Path, trainer: Any) -> dict[str, Any]:

@@ -21,7 +21,7 @@ def _as_read(name: str, key: dict[str, Any]) -> dict[str, Any]:
     if isinstance(values := key.get("additionalProperties"), dict):
         key = key | {"additionalProperties": _as_read("", values)}
     if name in _BY_WORKLOAD:
-        return key | {"propertyNames": {"enum": assets.axis("workloads")}}
+        return key | {"propertyNames": {"enum": assets.keys_of(name)}}
     if name in _VARIABLES:
         return key | {"propertyNames": {"pattern": "^[A-Za-z_][A-Za-z0-9_]*$"}}
     return key

@@ -43,7 +43,7 @@ def type_of(schema: Any, key: Key, origin: str) -> Any:
     for depth, part in enumerate(key):
         if get_origin(kind) is dict:
             if key[0] in ("images", "environments", "workloads") and depth == 1:
-                _one_of(part, assets.axis("workloads"), f"workload in [{key[0]}]", origin)
+                _one_of(part, assets.keys_of(key[0]), f"workload in [{key[0]}]", origin)
             kind = get_args(kind)[1]
         elif kind is not Any:
             if part not in _fields(kind):

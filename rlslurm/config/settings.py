@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 import msgspec
 from msgspec.structs import replace
 
+from rlslurm import assets
 from rlslurm.config import keys, layers, overrides, secrets, units
 from rlslurm.config.keys import Key
 from rlslurm.config.layers import Layer
@@ -54,6 +55,8 @@ class Settings(msgspec.Struct, frozen=True):
     """The files of the site and the job, except those that are built in."""
     built_in_jobs: tuple[str, ...] = ()
     """The origins of the built-in jobs that the job is or extends."""
+    family_overrides: tuple[Override, ...] = ()
+    """The site's overrides for the workload that the job's builds on. The job's plan picks those that concern it."""
 
     @property
     def site_name(self) -> str:
@@ -78,8 +81,15 @@ class Settings(msgspec.Struct, frozen=True):
         return self.ray_nodes * self.ray_devices_per_node
 
     @property
+    def family(self) -> str:
+        """The workload whose image or environment the job uses."""
+        return assets.family(self.job.workload)
+
+    @property
     def tuning(self) -> Tuning:
-        return self.site.workloads.get(self.job.workload, Tuning())
+        """The site's table for the job's workload, with the plug-ins of its family too."""
+        tables = [self.site.workloads.get(name, Tuning()) for name in assets.lineage(self.job.workload)]
+        return replace(tables[-1], plugins=[name for table in tables for name in table.plugins])
 
     @property
     def software_table(self) -> str:
@@ -89,7 +99,7 @@ class Settings(msgspec.Struct, frozen=True):
     @property
     def software(self) -> Environment:
         """The image or environment for this job. A plain Ray program can borrow another workload's image."""
-        workload, images = self.job.workload, self.site.images
+        workload, images = self.family, self.site.images
         if self.site.container.runtime == "none":
             return self.site.environments.get(workload, Environment())
         if image := images.get(workload) or (workload == "ray" and next(iter(images.values()), None)):
@@ -176,6 +186,11 @@ def _under(stack: list[Layer], *prefixes: Key) -> list[tuple[str, Any, Layer]]:
     ]
 
 
+def _overrides(stack: list[Layer], *tables: Key) -> list[Override]:
+    found = _under(stack, *((*table, "overrides") for table in tables))
+    return [overrides.of(key, value, layer.origin, layer.built_in) for key, value, layer in found]
+
+
 def _refuse_secrets(stack: list[Layer], words: tuple[str, ...], passed: list[str]) -> None:
     for layer in stack:
         for key, value in () if layer.built_in else layer.values.items():
@@ -211,13 +226,10 @@ def resolve(request: Request, project: Path) -> Settings:
         *stacks[SITE],
         *(layer for layer in stacks[JOB] if not layer.built_in),
     ]
-    tuning = ("workloads", job.workload)
-    variables = _under(stack, ("env",), (*tuning, "env"))
+    *families, tuning = (("workloads", name) for name in assets.lineage(job.workload))
+    variables = _under(stack, ("env",), *((*table, "env") for table in (*families, tuning)))
     origins |= {f"env.{name}": layer.origin for name, _, layer in variables}
-    in_files = [
-        overrides.of(key, value, layer.origin, layer.built_in)
-        for key, value, layer in _under(stack, ("overrides",), (*tuning, "overrides"))
-    ]
+    in_files = _overrides(stack, (), tuning)
     settings = Settings(
         request,
         site,
@@ -227,6 +239,7 @@ def resolve(request: Request, project: Path) -> Settings:
         origins,
         tuple(layer.file for layer in stack if layer.file and not layer.built_in),
         tuple(layer.origin for layer in stacks[JOB] if layer.built_in),
+        tuple(_overrides(stack, *families)),
     )
     if built_in_site and job.sites and settings.site_name not in job.sites:
         raise InputError(
@@ -236,7 +249,7 @@ def resolve(request: Request, project: Path) -> Settings:
         )
     if isinstance(image := settings.software, Image) and sum(bool(getattr(image, key)) for key in _IMAGE_SOURCES) != 1:
         raise InputError(
-            f"the image for {job.workload} at site {settings.site_name} needs exactly one of these keys: "
+            f"the image for {settings.family} at site {settings.site_name} needs exactly one of these keys: "
             + ", ".join(sorted(_IMAGE_SOURCES))
         )
     return settings

@@ -143,8 +143,9 @@ def _extend(base: Signatures, file: Path) -> Signatures:
 def built_in(workload: str = "*") -> Signatures:
     """The shared file, extended by the signatures.toml of one workload, or by default of every workload."""
     merged = shared = _shared()
-    for file in sorted(assets.WORKLOADS.glob(f"{workload}/{BUILT_IN.name}")):
-        merged = _extend(merged, file)
+    for folder in map(assets.folder_of, assets.lineage(workload)):
+        for file in sorted(assets.WORKLOADS.glob(f"{folder}/{BUILT_IN.name}")):
+            merged = _extend(merged, file)
     # A workload's kinds come last in their stage.
     stages = list(dict.fromkeys(kind.stage for kind in (*shared.kinds.values(), *merged.kinds.values())))
     kinds = sorted((shared.kinds | merged.kinds).items(), key=lambda item: stages.index(item[1].stage))

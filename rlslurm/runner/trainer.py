@@ -127,7 +127,7 @@ class Trainer:
 
 
 def class_of(workload: str) -> type[Trainer]:
-    found: type[Trainer] = importlib.import_module(f"rlslurm.workloads.{workload}.node").Trainer
+    found: type[Trainer] = importlib.import_module(f"rlslurm.workloads.{workload.replace('-', '_')}.node").Trainer
     return found
 
 

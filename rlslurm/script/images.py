@@ -36,7 +36,7 @@ def reference(settings: Settings, image: Image) -> str:
     if not match or text.endswith((".sqsh", ".sif", ".tar")) or not re.fullmatch(r"[\w.-]*", image.tag, re.ASCII):
         raise InputError(
             f"{image.reference!r}{f' with tag {image.tag!r}' if image.tag else ''} is not an image reference",
-            f"it comes from {settings.origin(f'images.{settings.job.workload}.reference')}",
+            f"it comes from {settings.origin(f'images.{settings.family}.reference')}",
             fix="[REGISTRY/]NAME[:TAG]; a path goes in `file`",
         )
     mirror, name = _mirror(settings), match["name"]
@@ -53,11 +53,11 @@ def recipe(settings: Settings, image: Image) -> list[str]:
         return []
     if not re.fullmatch(r"[0-9a-f]{7,64}", image.commit):
         raise InputError(
-            f"images.{settings.job.workload}.commit must be a commit's hash, and is {image.commit!r}",
+            f"images.{settings.family}.commit must be a commit's hash, and is {image.commit!r}",
             "a branch or a tag can move, and the cached image would not follow it",
             fix=f"git ls-remote {image.repository} {image.commit or 'HEAD'}",
         )
     for key, path in (("dockerfile", image.dockerfile), ("context", image.context)):
         if posixpath.normpath(path).partition("/")[0] in ("", ".."):
-            raise InputError(f"images.{settings.job.workload}.{key} must be a path inside the repository, not {path!r}")
+            raise InputError(f"images.{settings.family}.{key} must be a path inside the repository, not {path!r}")
     return [image.repository, image.commit, image.dockerfile, image.context]

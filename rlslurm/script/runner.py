@@ -110,9 +110,9 @@ class Runner(msgspec.Struct, frozen=True):
         return "\n\n".join((self._constants(), *(part.text for part in self.parts())))
 
     def _sources(self) -> Iterator[Path]:
-        folder = _PACKAGE / "workloads" / self.workload
         yield from sorted((_PACKAGE / "runner").rglob("*.py"))
-        yield from sorted((*folder.glob("node.py"), *folder.glob("node/**/*.py")))
+        for folder in (assets.WORKLOADS / assets.folder_of(name) for name in assets.lineage(self.workload)):
+            yield from sorted((*folder.glob("node.py"), *folder.glob("node/**/*.py")))
 
     def files(self) -> dict[str, str]:
         """The text of each file that a Slurm step writes, by its path in the step's directory."""

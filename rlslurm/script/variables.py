@@ -54,13 +54,13 @@ def _software(settings: Settings) -> dict[str, Value]:
         "IMAGE_ARGS": [f"{name}={value}" for name, value in software.args.items()],
         "IMAGE_SETUP": software.setup,
         "IMAGE_ACTIVATE": software.activate,
-        "IMAGE_SOURCE": _path(settings, f"images.{settings.job.workload}.source", software.source),
+        "IMAGE_SOURCE": _path(settings, f"images.{settings.family}.source", software.source),
     }
     if isinstance(software, Image):
         values |= {
             "IMAGE_REFERENCE": images.reference(settings, software),
             "IMAGE_RECIPE": images.recipe(settings, software),
-            "IMAGE_FILE": _path(settings, f"images.{settings.job.workload}.file", software.file),
+            "IMAGE_FILE": _path(settings, f"images.{settings.family}.file", software.file),
         }
     return values
 

@@ -17,11 +17,12 @@ T = TypeVar("T")
 
 def _own(workload: str, module: str) -> Any:
     """None if the workload lacks the module. A run made by a later release may also name an unknown workload."""
-    return import_module(f"{__name__}.{workload}.{module}") if assets.workload_has(workload, module) else None
+    name = f"{__name__}.{assets.folder_of(workload)}.{module}"
+    return import_module(name) if assets.workload_has(workload, module) else None
 
 
 def planning(workload: str) -> base.Planning:
-    return cast("base.Planning", import_module(f"{__name__}.{workload}.plan"))
+    return cast("base.Planning", import_module(f"{__name__}.{assets.folder_of(workload)}.plan"))
 
 
 def name_key(workload: str) -> str:
@@ -31,7 +32,8 @@ def name_key(workload: str) -> str:
 
 def run_dir_keys() -> list[str]:
     """The overrides that name a run's directory, from each `plan` with a RUN_DIR_KEY. A plain command may use any."""
-    return [key for name in assets.axis("workloads") if (key := getattr(planning(name), "RUN_DIR_KEY", ""))]
+    keys = (getattr(planning(name), "RUN_DIR_KEY", "") for name in assets.axis("workloads"))
+    return list(dict.fromkeys(filter(None, keys)))
 
 
 def checks(workload: str) -> base.Checks | None:

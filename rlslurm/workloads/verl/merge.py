@@ -6,11 +6,12 @@ from pathlib import Path
 from rlslurm.errors import InputError
 from rlslurm.remote import paths
 from rlslurm.workloads.base import Weights
+from rlslurm.workloads.verl.node.checkpoints import PPO, Form
 
 
-def weights(checkpoint: Path) -> Weights:
+def weights(checkpoint: Path, form: Form = PPO) -> Weights:
     """FSDP's shards are joined on the CPU. Megatron's merger opens a device, unless there is nothing to merge."""
-    actor = checkpoint / "actor"
+    actor = checkpoint / form.weights
     if closed := [file for file in actor.glob("model*") if not os.access(file, os.R_OK)]:
         raise InputError(f"you cannot read {closed[0]}")
     on_cpu = Weights(actor, "fsdp", needs_device=False)

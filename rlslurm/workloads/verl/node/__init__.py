@@ -9,6 +9,7 @@ from pathlib import Path
 
 from rlslurm.runner import hydra, trainer
 from rlslurm.runner.job import Failure, log, put_on_python_path
+from rlslurm.workloads.verl.node import checkpoints
 
 COMMAND = ["python3", "-m", "verl.trainer.main_ppo"]
 _HERE = Path(__file__).parent
@@ -30,6 +31,7 @@ class Trainer(trainer.Trainer):
     model_key = "actor_rollout_ref.model.path"
     data_keys = ("data.train_files", "data.val_files")
     tag_variable, argument_variable = "VERL_TAG", "VERL_VERSION"
+    form = checkpoints.PPO
 
     def activate(self) -> None:
         super().activate()
@@ -75,9 +77,7 @@ class Trainer(trainer.Trainer):
                 log("could not record verl's keys")
 
     def present_step(self) -> int:
-        from rlslurm.workloads.verl.node import checkpoints
-
-        return checkpoints.present_step(self.job.run_dir)
+        return checkpoints.present_step(self.job.run_dir, self.form)
 
     def save_every_step(self) -> bool:
         """verl learns how long a step takes only after it has chosen not to save the first."""
@@ -121,7 +121,7 @@ class Trainer(trainer.Trainer):
         return words
 
     def command(self, typed: Sequence[str] = ()) -> trainer.Command:
-        from rlslurm.workloads.verl.node import checkpoints, given_files
+        from rlslurm.workloads.verl.node import given_files
 
         job, parent = self.job, self.job.text("JOB_PARENT_RUN")
         own, arguments = job.words("JOB_OVERRIDES"), job.words("RUN_ARGS")
@@ -131,24 +131,31 @@ class Trainer(trainer.Trainer):
         copies = given_files.overrides(folder, not parent, given, self.data_keys)
         # An argument of the job that names a starting point counts only the first time that the job trains.
         old = own + arguments if self.started_by()[0] == job.id else own
-        start, went_back = checkpoints.begin(job.run_dir, old, given[len(old) :], again=job.text("PHASE") == "shell")
+        start, went_back = checkpoints.begin(
+            job.run_dir, old, given[len(old) :], job.text("PHASE") == "shell", self.form
+        )
         if went_back:
             job.note("back_to", start.own)
         wandb_id = self.wandb_id()
         (job.run_dir / ".started-by").write_text(f"{job.id} {wandb_id}\n")
 
         words = [*self.locations(), *given, *copies, *(self.going_on() if start.own else [])]
+        return trainer.Command(self.launch(words), start.step)
+
+    def launch(self, words: list[str]) -> list[str]:
+        """The command that trains with these overrides, and saves before the time limit."""
+        job = self.job
         if job.deadline:
             callback = f"++trainer.checkpoint_callback_class={hydra.quoted('verl_deadline.SaveThenLeave')}"
             words = [callback, f"++trainer.esi_redundant_time={job.save_seconds}", *words]
         if (job.run_dir / f".save-all-{job.id}").exists():
             words.append("++trainer.save_freq=1")
         if job.words("VERL_EXAMPLE"):
-            return trainer.Command(job.program("workloads.verl.node.example", self.example(), *words), start.step)
+            return job.program("workloads.verl.node.example", self.example(), *words)
         words = [*job.words("JOB_COMMAND"), *words]
         # Another command, such as a wrapper script, may return while its work on Ray goes on.
         is_stock = words[: len(COMMAND)] == COMMAND
-        return trainer.Command(words if is_stock else job.program("runner.ray_jobs", *words), start.step)
+        return words if is_stock else job.program("runner.ray_jobs", *words)
 
     def check_result(self) -> None:
         files = (self.job.run_dir / "metrics").iterdir()

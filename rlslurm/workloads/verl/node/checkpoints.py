@@ -13,6 +13,22 @@ from rlslurm.runner.trainer import TRACKER, inherited_step
 MODE, PATH = "trainer.resume_mode", "trainer.resume_from_path"
 
 
+class Form(NamedTuple):
+    """How one of verl's trainers lays out a global_step_N folder."""
+
+    roles: str
+    """A glob for the folders that hold shards, with a slash at its end. It is empty if they lie in the top."""
+    weights: str
+    """The same for the one that holds the model."""
+    last: str
+    """The file that the trainer writes after the shards."""
+    retention: dict[str, str]
+    """Each override that limits the number of checkpoints, with the folder that it deletes."""
+
+
+PPO = Form("*/", "actor/", "data.pt", {f"trainer.max_{role}_ckpt_to_keep": role for role in ("actor", "critic")})
+
+
 class Start(NamedTuple):
     own: int
     """The step of the run's checkpoint that verl loads; 0 if it loads none of them."""
@@ -27,15 +43,15 @@ def folders(run: Path) -> list[int]:
     return sorted(int(name) for name in names if re.fullmatch("[1-9][0-9]*", name))
 
 
-def has_all_files(folder: Path) -> bool:
-    """verl writes data.pt after the shards. FSDP's shards say in their names how many there must be."""
-    shards = [
-        shard.name.partition("_rank_")[0] + shard.parent.name for shard in folder.glob("*/*_world_size_*_rank_*.pt")
-    ]
+def has_all_files(folder: Path, form: Form = PPO) -> bool:
+    """FSDP's shards say in their names how many there must be."""
+    files = folder.glob(f"{form.roles}*_world_size_*_rank_*.pt")
+    shards = [shard.name.partition("_rank_")[0] + shard.parent.name for shard in files]
     complete = all(re.search(rf"_world_size_{shards.count(kind)}\D", kind) for kind in set(shards))
-    if not shards and (folder / "actor/fsdp_config.json").exists():
+    if not shards and (folder / form.weights / "fsdp_config.json").exists():
         return False
-    return complete and any(folder.glob("actor/*")) and (folder / "data.pt").is_file()
+    has_weights = any(file.name != form.last for file in folder.glob(f"{form.weights}*"))
+    return complete and has_weights and (folder / form.last).is_file()
 
 
 def is_readable(folder: Path) -> bool:
@@ -53,16 +69,16 @@ def tracked(run: Path) -> int | None:
         return None
 
 
-def saved_steps(run: Path) -> list[int]:
+def saved_steps(run: Path, form: Form = PPO) -> list[int]:
     """verl writes its tracker last, so a later folder may be half written."""
     latest = tracked(run)
     steps = [step for step in folders(run) if latest is None or step <= latest]
-    return [step for step in steps if has_all_files(run / f"global_step_{step}")]
+    return [step for step in steps if has_all_files(run / f"global_step_{step}", form)]
 
 
-def present_step(run: Path) -> int:
+def present_step(run: Path, form: Form = PPO) -> int:
     """The highest step that verl could be told to load. It can do without the data.pt of the one that it tracks."""
-    marks = {step: ["data.pt", *["actor"] * (tracked(run) in (None, step))] for step in folders(run)}
+    marks = {step: [form.last, *[form.weights] * (tracked(run) in (None, step))] for step in folders(run)}
     return max((n for n in marks if any((run / f"global_step_{n}" / mark).exists() for mark in marks[n])), default=0)
 
 
@@ -74,23 +90,25 @@ def found_before(run: Path) -> int:
     return max((n for n in folders(run) if (run / f"global_step_{n}").lstat().st_mtime < made), default=0)
 
 
-def named(run: Path, text: str, home: Path, look_inside: bool) -> tuple[int, int]:
+def named(run: Path, text: str, home: Path, look_inside: bool, form: Form) -> tuple[int, int]:
     """The checkpoint's step if it is the run's own, or else 0; and its step."""
     folder = home / text.replace("${trainer.default_local_dir}", str(run))
     if not (match := re.search(r"global_step_(\d+)$", folder.name)):
         raise Failure(f"{PATH} must name a global_step_N folder")
     if folder.resolve() == (run / match[0]).resolve():
-        if not has_all_files(folder) or (look_inside and not is_readable(folder)):
-            raise Failure(f"{match[0]} is not a whole checkpoint", f"take one of the steps {saved_steps(run)}")
+        if not has_all_files(folder, form) or (look_inside and not is_readable(folder)):
+            raise Failure(f"{match[0]} is not a whole checkpoint", f"take one of the steps {saved_steps(run, form)}")
         return int(match[1]), int(match[1])
-    if look_inside and folders(run) and not any(folder.glob("actor/*")):
-        raise Failure(f"the checkpoint {folder}/actor does not exist")
+    if look_inside and folders(run) and not any(folder.glob(f"{form.weights}*")):
+        raise Failure(f"the checkpoint {folder / form.weights} does not exist")
     return 0, int(match[1])
 
 
-def choose(run: Path, words: list[str], new: list[str], home: Path, look_inside: bool = True) -> Start:
+def choose(
+    run: Path, words: list[str], new: list[str], home: Path, look_inside: bool = True, form: Form = PPO
+) -> Start:
     """Once a run has a checkpoint of its own making, only a new override takes it anywhere else."""
-    steps, found, mode = saved_steps(run), found_before(run), given(words + new, MODE)
+    steps, found, mode = saved_steps(run, form), found_before(run), given(words + new, MODE)
     while look_inside and steps and not is_readable(run / f"global_step_{steps[-1]}"):
         steps.pop()
     own = step = max(steps, default=0)
@@ -100,10 +118,11 @@ def choose(run: Path, words: list[str], new: list[str], home: Path, look_inside:
     if mode == "disable" and (asked or own <= found):
         own = step = 0
     elif mode == "resume_path" and (asked or own <= found):
-        own, step = named(run, given(words + new, PATH), home, look_inside)
+        own, step = named(run, given(words + new, PATH), home, look_inside, form)
     # Only a save that was cut short may be overwritten. verl itself can load a checkpoint without its data.pt.
     last = max(found, tracked(run) or 0)
-    later = [n for n in folders(run) if n > own and (asked or n <= last or (run / f"global_step_{n}/data.pt").exists())]
+    ended = {n for n in folders(run) if n > own and (run / f"global_step_{n}" / form.last).exists()}
+    later = [n for n in folders(run) if n > own and (asked or n <= last or n in ended)]
     if others := [n for n in later if n <= found]:
         raise Failure(
             f"starting from step {step} would replace global_step_{others[-1]}, which this run did not make",
@@ -141,24 +160,24 @@ def set_aside(run: Path, start: Start, again: bool) -> bool:
     return True
 
 
-def apply_retention(run: Path, words: list[str], step: int) -> None:
+def apply_retention(run: Path, words: list[str], step: int, form: Form = PPO) -> None:
     """verl forgets the checkpoints of earlier attempts, so they would pile up. One that the run went back to stays."""
     forks, found = {path.name.rpartition("-")[2] for path in run.glob("abandoned/*")}, found_before(run)
-    steps = [n for n in saved_steps(run) if found < n <= step]
-    for role in ("actor", "critic"):
-        keep = given(words, key := f"trainer.max_{role}_ckpt_to_keep")
+    steps = [n for n in saved_steps(run, form) if found < n <= step]
+    for key, role in form.retention.items():
+        keep = given(words, key)
         for old in steps[: -int(keep)] if keep.isdecimal() else []:
             if str(old) not in forks and (folder := run / f"global_step_{old}" / role).is_dir():
                 print(f"deleting {folder}, as {key}={keep} asks", file=sys.stderr)
                 shutil.rmtree(folder, ignore_errors=True)
 
 
-def begin(run: Path, words: list[str], new: list[str], again: bool = False) -> tuple[Start, bool]:
+def begin(run: Path, words: list[str], new: list[str], again: bool = False, form: Form = PPO) -> tuple[Start, bool]:
     """Give the starting point, and whether anything was set aside. Only the `new` overrides can ask to go back.
 
     `again` is for an interactive job, where one attempt's files of metrics serve several starts.
     """
-    start, latest = choose(run, words, new, Path.cwd()), tracked(run)
+    start, latest = choose(run, words, new, Path.cwd(), form=form), tracked(run)
     if latest and latest > start.own and not start.goes_back:
         goal = f"global_step_{start.own}" if start.own else "the start"
         print(f"checkpoint global_step_{latest} is not whole; going back to {goal}", file=sys.stderr)
@@ -171,5 +190,5 @@ def begin(run: Path, words: list[str], new: list[str], again: bool = False) -> t
     if not start.own:
         (run / TRACKER).unlink(missing_ok=True)
     if not start.goes_back:
-        apply_retention(run, words, start.own)
+        apply_retention(run, words, start.own, form)
     return start, went_back

@@ -24,11 +24,13 @@ def fail(problem: str) -> NoReturn:
 
 
 def trainer_config(actor: Path) -> Any:
-    """actor_rollout_ref.model, as Hydra recorded it for the attempt that saved this checkpoint."""
-    files = list(actor.parents[1].glob("hydra/attempt-*/.hydra/config.yaml"))
+    """The model's settings, as Hydra recorded them for the attempt that saved this checkpoint."""
+    is_sft = actor.name.startswith("global_step_")  # That trainer has one model, and no folder for each role.
+    run, table = (actor.parent, "model") if is_sft else (actor.parents[1], "actor_rollout_ref.model")
+    files = list(run.glob("hydra/attempt-*/.hydra/config.yaml"))
     earlier = [file for file in files if file.stat().st_mtime <= actor.stat().st_mtime]
     last = max(earlier or files, key=lambda file: int(file.parents[1].name.rpartition("-")[2]), default=None)
-    return OmegaConf.select(OmegaConf.load(last), "actor_rollout_ref.model", default={}) if last else {}
+    return OmegaConf.select(OmegaConf.load(last), table, default={}) if last else {}
 
 
 def adapter_settings(actor: Path, trainer: Any) -> dict[str, Any]:
