@@ -196,3 +196,16 @@ SCALARS = TEXT.filter(lambda text: text != "null") | st.integers() | st.floats(a
 def test_a_toml_value_reaches_hydras_parser_as_the_same_value(value):
     parsed = OverridesParser.create().parse_override(str(overrides.of("key", value)))
     assert repr(parsed.value()) == repr(value)
+
+
+@pytest.mark.parametrize(
+    ("words", "seed"),
+    [
+        (["data.val_max_samples=4"], 1),
+        (["data.val_max_samples=-1", "data.train_max_samples=64"], 1),
+        (["data.val_max_samples=4", "data.seed=7"], 7),
+        (["data.val_max_samples=-1"], None),
+    ],
+)
+def test_a_limit_on_the_rows_picks_the_same_rows_at_every_start(words, seed):
+    assert composed(planned("local", "grpo-smollm2-135m", *words)).data.seed == seed

@@ -74,6 +74,15 @@ def _followers(config: Config) -> dict[str, Any]:
     return derived
 
 
+def _sample_seed(config: Config) -> dict[str, int]:
+    """Without a seed, verl draws other rows for these limits in each attempt and each evaluation."""
+    with contextlib.suppress(Unknown):
+        limits = (config.get(f"data.{split}_max_samples") for split in ("train", "val"))
+        if any(type(limit) is int and limit > 0 for limit in limits) and config["data.seed"] is None:
+            return {"data.seed": 1}
+    return {}
+
+
 def _micro_batches(config: Config, limit: int | None) -> dict[str, int]:
     """The largest micro-batches, up to the job's limit, that divide each device's share of a batch."""
     derived = {}
@@ -156,6 +165,7 @@ def plan(settings: Settings) -> Work:
     }
     if not script:
         derived |= _followers(_config(settings, derived))
+    derived |= _sample_seed(_config(settings, derived))
     if is_smoke:
         settings = settings.shrunk(smoke.values(_config(settings, derived), bool(script)))
     if not script:
