@@ -1,7 +1,7 @@
 #!/bin/bash
 # Job grpo-qwen3-8b on site sunk. It needs no rlslurm to run.
 # rlslurm-inputs: {"site": "sunk", "job": "grpo-qwen3-8b"}
-# rlslurm-seal: format 2, version 0.2.0, sha256 fe42da9a5ff6d1b9
+# rlslurm-seal: format 2, version 0.2.0, sha256 6df220f835081643
 #SBATCH --job-name=grpo-qwen3-8b
 #SBATCH --nodes=1
 #SBATCH --time=10:00:00
@@ -84,7 +84,7 @@ job() {
   JOB_PHASES=(storage image data model ray train teardown)
 }
 
-# rlslurm-runner 0.2.0 935daaed1b4280bd
+# rlslurm-runner 0.2.0 bf9992842a30bc1b
 # From here on, this text is the same for every job of this workload on this kind of site.
 RUNNER_WORKLOAD=verl
 RUNNER_SCHEDULER=slurm
@@ -4642,6 +4642,67 @@ def begin(run: Path, words: list[str], new: list[str], again: bool = False, form
         apply_retention(run, words, start.own, form)
     return start, went_back
 END_OF_FILE
+  cat >lib/rlslurm/workloads/verl/node/entry.py <<'END_OF_FILE'
+"""Read which Python program a command runs, and which of Hydra's configs it asks for."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+_FLAGS = {"-cp": "--config-path", "-cn": "--config-name", "-cd": "--config-dir"}
+_PYTHON = r"(\S*/)?python[\d.]*"
+
+
+class Entry(NamedTuple):
+    """An entry point, with Hydra's options and the overrides that follow it in the command."""
+
+    file: str
+    """The program's file. A module's is relative to the Python path."""
+    is_module: bool = True
+    config_path: str = ""
+    config_name: str = ""
+    config_dir: str = ""
+    overrides: tuple[str, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return self.file.removesuffix(".py").replace("/", ".") if self.is_module else self.file
+
+
+def of(command: Sequence[str]) -> Entry | None:
+    """None unless the command is Python with a module or a file, and then only Hydra's words."""
+    words = list(command)
+    if not words or not re.fullmatch(_PYTHON, words.pop(0)):
+        return None
+    while words and re.fullmatch(r"-[uBsO]+|-[XW].+", words[0]):
+        del words[0]
+    if len(words) > 1 and words[0] == "-m" and re.fullmatch(r"[\w-]+(\.[\w-]+)*", words[1]):
+        file, is_module, rest = words[1].replace(".", "/") + ".py", True, iter(words[2:])
+    elif words and words[0].endswith(".py"):
+        file, is_module, rest = words[0], False, iter(words[1:])
+    else:
+        return None
+    options, overrides = dict.fromkeys(_FLAGS.values(), ""), []
+    for word in rest:
+        flag, equals, value = word.partition("=")
+        if (flag := _FLAGS.get(flag, flag)) in options:
+            options[flag] = value if equals else next(rest, "")
+        elif word.startswith("-") or not (equals or word.startswith("~")):
+            return None
+        else:
+            overrides.append(word)
+    path, name, folder = options.values()
+    return Entry(file, is_module, path, name.removesuffix(".yaml"), folder, tuple(overrides))
+
+
+def declared(source: str) -> tuple[str, str] | None:
+    """The folder and the name of the config that a program's `@hydra.main` gives, if they are plain strings."""
+    calls = re.findall(r"^@hydra\.main\((.*?)\)\s*$", source, re.MULTILINE | re.DOTALL)
+    if len(calls) != 1 or "ConfigStore" in source:  # With that, configs are classes and not files.
+        return None
+    path, name = (re.search(rf"""config_{key} *= *(["'])(.*?)\1\s*(,|$)""", calls[0]) for key in ("path", "name"))
+    return (path[2], name[2].removesuffix(".yaml")) if path and name else None
+END_OF_FILE
   cat >lib/rlslurm/workloads/verl/node/example.py <<'END_OF_FILE'
 """Run one of verl's own example scripts as the trainer. The arguments are the script and the overrides."""
 
@@ -4864,24 +4925,82 @@ def overrides(folder: Path, keep: bool, words: list[str], keys: tuple[str, ...])
     return found
 END_OF_FILE
   cat >lib/rlslurm/workloads/verl/node/keys.py <<'END_OF_FILE'
-"""Record the installed verl's keys and defaults, for `rlslurm check`."""
+"""Record the installed verl's entry points and config files, for `rlslurm check`."""
 
+import functools
 import importlib.util
 import json
+import math
 import os
+import re
 import sys
 from pathlib import Path
 from typing import Any
 
+from rlslurm.workloads.verl.node import entry
 
-def describe(package: Path) -> dict[str, Any]:
-    from hydra import compose, initialize_config_dir
-    from omegaconf import OmegaConf
+FOLDERS = ("verl", "recipe", "examples")
+MAX_BYTES, MAX_VALUES = 1 << 20, 100_000
 
-    with initialize_config_dir(str(package / "trainer/config"), version_base=None):
-        names = {"fsdp": "ppo_trainer", "megatron": "ppo_megatron_trainer"}
-        found = {backend: OmegaConf.to_container(compose(name)) for backend, name in names.items()}
-    return {"version": (package / "version/version").read_text().strip(), **found}
+
+@functools.cache
+def _loader() -> Any:
+    import yaml
+
+    loader: Any = type("Loader", (getattr(yaml, "CSafeLoader", yaml.SafeLoader),), {})
+    # OmegaConf reads 1e-6 as a number, and YAML 1.1 does not.
+    exponent = re.compile(r"[-+]?\d[\d_]*(\.[\d_]*)?[eE][-+]?\d+$")
+    loader.add_implicit_resolver("tag:yaml.org,2002:float", exponent, list("-+0123456789"))
+    return loader
+
+
+def document(file: Path) -> dict[str, Any]:
+    """A config file as JSON can hold it, with its `@package` line as a key. It raises ValueError for a bad one."""
+    import yaml
+
+    budget = iter(range(MAX_VALUES))  # Aliases can make a small file stand for a huge one.
+
+    def plain(value: Any) -> Any:
+        if next(budget, None) is None:
+            raise ValueError(f"it has more than {MAX_VALUES:,} values")
+        if isinstance(value, dict):
+            # A class's name is no setting, and these names would be a fifth of the record.
+            return {str(key): "" if key == "_target_" else plain(inner) for key, inner in value.items()}
+        if isinstance(value, list):
+            return [plain(inner) for inner in value]
+        is_json = value is None or isinstance(value, int) or (isinstance(value, float) and math.isfinite(value))
+        return value if is_json else str(value)
+
+    if file.stat().st_size > MAX_BYTES:
+        raise ValueError(f"it is larger than {MAX_BYTES >> 20} MB")
+    text = file.read_text(encoding="utf-8")
+    try:
+        found = plain(yaml.load(text, _loader()) or {})
+    except (yaml.YAMLError, RecursionError) as error:
+        raise ValueError(" ".join(str(error).replace('in "<unicode string>", ', "in ").split())) from None
+    if not isinstance(found, dict):
+        raise ValueError("it is not a table of keys")
+    # Hydra's header ends at the first line that is neither blank nor one of these.
+    header = re.match(r"\s*#\s*@package +(\S+)", text)
+    return found | ({"@package": header[1]} if header else {})
+
+
+def describe(checkout: Path) -> dict[str, Any]:
+    """`checkout` holds the package. In an installed wheel that is all there is of verl."""
+    is_checkout = (checkout / "setup.py").exists()
+    files, entries = {}, {}
+    for top in FOLDERS if is_checkout else FOLDERS[:1]:
+        for file in sorted(file for suffix in ("py", "yaml") for file in (checkout / top).rglob(f"*.{suffix}")):
+            name = str(file.relative_to(checkout))
+            try:
+                if file.suffix == ".py":
+                    entries[name] = entry.declared(file.read_text(encoding="utf-8"))
+                elif not file.name.startswith("_generated"):
+                    files[name.removesuffix(".yaml")] = document(file)
+            except (OSError, ValueError):
+                continue
+    version = (checkout / "verl/version/version").read_text().strip()
+    return {"version": version, "entries": {name: found for name, found in entries.items() if found}, "files": files}
 
 
 def main(path: str) -> None:
@@ -4893,7 +5012,7 @@ def main(path: str) -> None:
     stamp = {"file": str(config), "changed": int(config.stat().st_mtime)}
     if not file.exists() or json.loads(file.read_text()).get("stamp") != stamp:
         partial = Path(f"{file}.{os.urandom(4).hex()}")
-        partial.write_text(json.dumps(describe(package) | {"stamp": stamp}))
+        partial.write_text(json.dumps(describe(package.parent) | {"stamp": stamp}))
         partial.replace(file)
 END_OF_FILE
   cat >lib/rlslurm/workloads/verl/node/merge.py <<'END_OF_FILE'

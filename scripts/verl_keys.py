@@ -7,8 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from rlslurm.workloads.verl.node.keys import describe
-from rlslurm.workloads.verl.releases import FOLDER, flatten
+from rlslurm.workloads.verl.releases import FOLDER
 from tests.verl_versions import VERSIONS, package
+
+ASYNCHRONOUS = {
+    "verl/experimental/fully_async_policy/fully_async_main.py": "fully_async_ppo_trainer",
+    "verl/experimental/one_step_off_policy/main_ppo.py": "one_step_off_ppo_trainer",
+}
 
 
 def _strings(file: Path, pattern: str) -> list[str]:
@@ -52,28 +57,24 @@ def scorers(verl: Path) -> list[str]:
 
 
 def _section(values: dict[str, Any]) -> str:
-    """One line for each table."""
-    tables: dict[str, dict[str, Any]] = {}
-    for key, value in values.items():
-        table, _, name = key.rpartition(".")
-        # A class's name is no setting, and these names would be a fifth of the file.
-        tables.setdefault(table, {})[name] = "" if name == "_target_" else value
-    lines = (f"{json.dumps(name)}:{json.dumps(table, separators=(',', ':'))}" for name, table in sorted(tables.items()))
+    """One line for each file."""
+    lines = (f"{json.dumps(name)}:{json.dumps(value, separators=(',', ':'))}" for name, value in values.items())
     return "{\n" + ",\n".join(lines) + "\n}"
 
 
 def text(version: str) -> str:
     verl = package(version)
-    found = describe(verl)
-    fsdp, megatron = flatten(found["fsdp"]), flatten(found["megatron"])
-    both = {key: value for key, value in fsdp.items() if key in megatron and repr(megatron[key]) == repr(value)}
+    found = describe(verl.parent)
+    # The wheel of 0.7.1 has these trainers' configs and leaves out their code, which its checkout has.
+    for file, name in ASYNCHRONOUS.items():
+        if f"{file.rpartition('/')[0]}/config/{name}" in found["files"]:
+            found["entries"].setdefault(file, ("config", name))
     sections = {
         "version": json.dumps(version),
         "choices": json.dumps(choices(verl)),
         "scorers": json.dumps(scorers(verl)),
-        "both": _section(both),
-        "fsdp": _section({key: value for key, value in fsdp.items() if key not in both}),
-        "megatron": _section({key: value for key, value in megatron.items() if key not in both}),
+        "entries": _section(found["entries"]),
+        "files": _section(found["files"]),
     }
     return "{\n" + ",\n".join(f'"{name}":{body}' for name, body in sections.items()) + "\n}\n"
 

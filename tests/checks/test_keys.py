@@ -78,9 +78,9 @@ def test_an_unusual_but_good_override_passes(check, words):
 @pytest.mark.parametrize(
     ("words", "env", "said"),
     [
-        ('--set command=["python3","stand_in.py"]', {}, "the job's command is not plain"),
+        ('--set command=["python3","stand_in.py"]', {}, "stand_in.py is no Hydra program"),
         ("--set verl.example=8b --set images.verl.source=/verl", {}, "the example script has settings"),
-        ("model_engine=veomni --set images.verl.version=0.9.1", {}, "chooses another of verl's config files"),
+        ('--set command=["bash","run.sh"]', {}, "the job's command is not Python"),
         ("", {"VERL_TAG": "newer"}, "$VERL_TAG is set"),
         ("", {"VERL_VERSION": "main"}, "$VERL_VERSION is set"),
         ("--set images.verl.version=0.6.1", {}, "those of the site's verl are not known"),
@@ -102,6 +102,7 @@ def record(site, *assignments, image=""):
     """Run the phase `check` from the site's script, as a step would, where verl 0.7.1's files are installed."""
     for part in ("trainer/config", "version"):
         shutil.copytree(verl_versions.package("0.7.1") / part, f"lib/verl/{part}", dirs_exist_ok=True)
+    shutil.copy(verl_versions.package("0.7.1") / "trainer/main_ppo.py", "lib/verl/trainer")
     write("lib/verl/__init__.py", "raise SystemExit('verl must not be imported')")
     Path("images").mkdir(exist_ok=True)
     plan, places = make_plan(Request(site, "job", assignments)), {"CONTAINER_DIR": "images", "RUN_IMAGE": str(image)}

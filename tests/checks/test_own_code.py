@@ -68,14 +68,15 @@ def test_mapped_columns_need_a_reward_and_rows_for_a_batch(check, version):
 
 def test_a_fork_is_held_to_its_own_keys(check, project):
     real = verl_versions.package("0.9.1")
-    for file in (real / "version/version", *real.glob("trainer/config/**/*.yaml")):
+    for file in (real / "version/version", real / "trainer/main_ppo.py", *real.glob("trainer/config/**/*.yaml")):
         write(project / "fork/verl" / file.relative_to(real), file.read_text())
     assert "not a checkout of verl" in check("--set code.verl=fork")[0]["problem"]
     write("fork/verl/__init__.py", "")
     (warning,) = check("--set code.verl=fork", levels=["warning"])
     assert warning["fix"] == '[code] verl_version = "0.9.1"'
     fork = "--set code.verl=fork --set code.verl_version=0.9.1"
-    write("fork/verl/trainer/config/algorithm/mine.yaml", "my_weight: 1")
+    config = project / "fork/verl/trainer/config/ppo_trainer.yaml"
+    config.write_text(config.read_text().replace("\nalgorithm:\n", "\nalgorithm:\n  my_weight: 1\n"))
     assert check(fork, "algorithm.my_weight=2 algorithm.adv_estimator=mine") == []
     assert check(fork, "algorithm.my_wieght=2")[0]["fix"] == "algorithm.my_weight=2"
     assert {level for level, _ in problems(check(fork, "data.train_batch_size=1001"))} == {"warning"}

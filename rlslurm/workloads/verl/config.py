@@ -24,7 +24,8 @@ def backend_of(settings: Settings) -> str:
     engine = settings.overrides.get("model_engine")
     if engine and engine.value in ("dp", "megatron"):
         return "megatron" if engine.value == "megatron" else "fsdp"
-    return "megatron" if "ppo_megatron_trainer" in " ".join(settings.job.command) else settings.job.backend
+    is_named = re.search(r"_megatron_trainer|model_engine=megatron", " ".join(settings.job.command))
+    return "megatron" if is_named else settings.job.backend
 
 
 @functools.lru_cache(maxsize=4096)

@@ -13,12 +13,10 @@ from rlslurm.config.overrides import Override
 from rlslurm.config.settings import Settings
 from rlslurm.errors import InputError
 from rlslurm.workloads.base import Work
-from rlslurm.workloads.verl import example, layout, releases, reward, smoke, versions
+from rlslurm.workloads.verl import example, launch, layout, releases, reward, smoke, versions
 from rlslurm.workloads.verl.config import ACTOR, MODEL, REF, ROLLOUT, Config, Unknown, ancestry, backend_of
-from rlslurm.workloads.verl.node import COMMAND
 from rlslurm.workloads.verl.table import Verl
 
-MEGATRON_CONFIG = "--config-name=ppo_megatron_trainer"
 RUN_DIR_KEY, NAME_KEY = "trainer.default_local_dir", "trainer.experiment_name"
 _SEEDS = ("data.seed", f"{ROLLOUT}.seed", f"{ACTOR}.data_loader_seed", "critic.data_loader_seed")
 _ENGINE_SEEDS = (f"{ACTOR}.fsdp_config.seed", f"{ACTOR}.megatron.seed")
@@ -39,7 +37,7 @@ def seed_keys(settings: Settings) -> list[str]:
 def _config(settings: Settings, derived: dict[str, Any]) -> Config:
     release = releases.closest(versions.name_of(settings))
     given = {key: overrides.of(key, value) for key, value in derived.items()} | settings.overrides
-    return Config(versions.number(release.version), release.defaults(backend_of(settings)), given)
+    return Config(versions.number(release.version), launch.defaults(settings), given)
 
 
 def _applies(override: Override, release: str, chosen: str) -> bool:
@@ -112,13 +110,7 @@ def _launch(settings: Settings) -> tuple[list[str], dict[str, str]]:
                 fix=f"--set {table}.verl.source=/path/to/verl",
             )
         return [], {}
-    command = job.command or COMMAND
-    chosen = "model_engine" in settings.overrides or any(word.startswith(("--config-name", "-cn")) for word in command)
-    if job.backend == "fsdp" or chosen:
-        return command, {}
-    if versions.of(settings) in versions.MEGATRON_ENGINE:
-        return command, {"model_engine": "megatron"}
-    return [*command, MEGATRON_CONFIG], {}
+    return launch.command(settings)
 
 
 def _reports_steps(config: Config) -> bool:
@@ -177,7 +169,7 @@ def plan(settings: Settings) -> Work:
     run_dir = named.value if named and (not is_smoke or named.origin == overrides.TYPED) else ""
     # The fully asynchronous trainer ignores this key.
     total = None if "fully_async" in " ".join(command) else config.given.get("trainer.total_training_steps")
-    record = settings.software.version not in releases.shipped() and not job.command and not job.code.verl
+    record = launch.needs_record(settings)
     rows = smoke.rows(config, job.data.max_train_rows, job.data.max_test_rows) if is_smoke else {}
     return Work(
         command=command,

@@ -1,47 +1,65 @@
-"""The keys and defaults of verl's releases: those that come with rlslurm, and those recorded in an image."""
+"""The config files of verl's releases: those that come with rlslurm, and those recorded in an image."""
 
 import functools
+import posixpath
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from rlslurm.config.overrides import Override
 from rlslurm.config.settings import Settings
+from rlslurm.workloads.verl.compose import Composed, compose
 from rlslurm.workloads.verl.config import ancestry
+from rlslurm.workloads.verl.node.entry import Entry
 from rlslurm.workloads.verl.versions import number
 
 FOLDER = Path(__file__).with_name("keys")
-
-
-def flatten(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for name, value in table.items():
-        key = f"{prefix}.{name}" if prefix else name
-        if isinstance(value, dict) and value:
-            flat |= flatten(value, key)
-        else:
-            flat[key] = value
-    return flat
+MAIN_PPO = Entry("verl/trainer/main_ppo.py")
 
 
 class Release(msgspec.Struct, frozen=True, dict=True):
-    """A file that scripts/verl_keys.py wrote, or that node/keys.py recorded in an image."""
+    """A file that scripts/verl_keys.py wrote, or that node/keys.py recorded in an image. It is a `compose.Files`."""
 
     version: str
-    fsdp: dict[str, Any]
-    megatron: dict[str, Any]
-    both: dict[str, Any] = {}
+    entries: dict[str, tuple[str, str]] = {}
+    files: dict[str, msgspec.Raw] = {}
     choices: dict[str, list[str]] = {}
     scorers: list[str] = []
     stamp: dict[str, Any] = {}
 
+    def declared(self, file: str) -> tuple[str, str] | None:
+        return self.entries.get(file)
+
+    def document(self, path: str) -> dict[str, Any] | None:
+        return msgspec.json.decode(self.files[path]) if path in self.files else None
+
+    def listing(self, folder: str) -> list[str] | None:
+        inside = [path[len(folder) + 1 :] for path in self.files if path.startswith(f"{folder}/")]
+        is_seen = inside or (self.files and folder.startswith("verl/"))
+        return ["".join(path.partition("/")[:2]) for path in inside] if is_seen else None
+
+    def imported(self, path: str) -> str:
+        return path
+
+    def opened(self, path: str) -> str:
+        return posixpath.normpath(path)
+
     @functools.cached_property
-    def _common(self) -> dict[str, Any]:
-        return flatten(self.both)
+    def _composed(self) -> dict[tuple[Entry, tuple[str, ...]], Composed]:
+        return {}
+
+    def config(self, entry: Entry, given: Iterable[Override] = ()) -> Composed:
+        """An entry point's config, with the files that these overrides choose. It raises what `compose` does."""
+        choosing = [item for item in given if "." not in item.key.partition("@")[0] or item.key == "hydra.searchpath"]
+        if (key := (entry, tuple(map(str, choosing)))) not in self._composed:
+            self._composed[key] = compose(self, entry, choosing)
+        return self._composed[key]
 
     def defaults(self, backend: str) -> dict[str, Any]:
-        return self._common | flatten(self.megatron if backend == "megatron" else self.fsdp)
+        """The keys and defaults of verl.trainer.main_ppo on a backend."""
+        return self.config(MAIN_PPO._replace(config_name="ppo_megatron_trainer" * (backend == "megatron"))).defaults
 
 
 @functools.cache
@@ -71,9 +89,9 @@ def names(version: str, backend: str) -> frozenset[str]:
 
 
 def record_name(settings: Settings) -> str:
-    """The end of the name of the file that holds the keys recorded in an image or an environment."""
+    """The end of the name of the file that holds the configs recorded in an image or an environment."""
     import hashlib
 
     container = settings.site.container
     identity = msgspec.json.encode([settings.software, container.venv, container.modules])
-    return f"verl-keys-{hashlib.sha256(identity).hexdigest()[:12]}.json"
+    return f"verl-configs-{hashlib.sha256(identity).hexdigest()[:12]}.json"

@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from rlslurm.config.overrides import Override
-from rlslurm.errors import nearest
-from rlslurm.finding import Finding, Level
+from rlslurm.errors import InputError, nearest
+from rlslurm.finding import Finding, Level, soften
 from rlslurm.script.plan import Plan
 from rlslurm.workloads.verl import releases, versions
-from rlslurm.workloads.verl.config import ACTOR, MODEL, ROLLOUT, Config, Unknown, ancestry, backend_of
+from rlslurm.workloads.verl.checks.configs import Found
+from rlslurm.workloads.verl.config import ACTOR, MODEL, ROLLOUT, Config, Unknown, ancestry
 from rlslurm.workloads.verl.releases import Release
 
-_GROUPS = ("actor", "ref", "rollout", "model", "critic", "data", "reward", "reward_model", "algorithm", "model_engine")
 # Sizes that verl divides by, counts to or slices with.
 _SIZES = re.compile(
     r"(trainer\.(nnodes|n_gpus_per_node|total_epochs|total_training_steps)|data\.(train_batch_size|max_\w+_length)"
@@ -25,14 +25,6 @@ _SIZES = re.compile(
 _OPEN = re.compile(r"override_|kwargs|env_vars")
 # Code that verl is told to import can add to these.
 _REGISTRIES = ("adv_estimator", "loss_mode", "rollout.name", "strategy")
-
-
-def chooses_group(item: Override, version: versions.Version) -> bool:
-    """Whether the override swaps a whole file of the config for one whose keys are not known."""
-    if item.key == "model_engine":
-        return item.value not in ("dp", "megatron") and version in versions.ENGINE_GROUP
-    group = item.key in _GROUPS and not item.is_table and "+" in item.prefix
-    return not item.key.startswith("hydra") and (group or "@" in item.key or "/" in item.key)
 
 
 def _finding(item: Override, problem: str, fix: str, level: Level = "error", cause: str | None = None) -> Finding:
@@ -73,7 +65,27 @@ def _is_set(key: str, before: Config, tables: set[str]) -> bool:
     return key in tables or before.get(key) not in (None, "???")
 
 
-def _presence(item: Override, before: Config, tables: set[str], release: Release, backend: str) -> Finding | None:
+def _backend(config: Config) -> str:
+    """The engine that the config's files are for: fsdp, megatron or another. Only RL's configs have one."""
+    return str(config.defaults.get(f"{ACTOR}.strategy", ""))
+
+
+def _has(release: Release, found: Found, key: str) -> bool:
+    """Whether the job's entry point has the key in another release."""
+    with contextlib.suppress(Unknown, InputError):
+        keys = release.config(found.program, found.overrides).defaults if found.program else {}
+        return key in keys or key in releases.tables(keys)
+    return False
+
+
+def _has_backend_key(release: Release, backend: str, other: str, key: str) -> bool:
+    """Whether one backend has a key that the other lacks."""
+    with contextlib.suppress(Unknown, InputError):
+        return key in release.defaults(backend) and key not in release.defaults(other)
+    return False
+
+
+def _presence(item: Override, before: Config, tables: set[str], found: Found, release: Release) -> Finding | None:
     key, known = item.key, before.has(item.key) or item.key in tables
     outer = ancestry(key)[1:]
     if any(table in before.given or isinstance(before.defaults.get(table), list) for table in outer):
@@ -86,17 +98,18 @@ def _presence(item: Override, before: Config, tables: set[str], release: Release
         return None
     if item.prefix:
         meant = "" if _OPEN.search(key) else _sibling(key, before, 0.9)
-        problem = f"{key} is new to verl {release.version}, and very like one of its keys"
+        problem = f"{key} is new to {found.subject}, and very like one of its keys"
         return _finding(item, problem, f"{meant}={item.text}", "warning") if meant else None
-    other = "fsdp" if backend == "megatron" else "megatron"
-    if key in release.defaults(other):
+    backend = _backend(before)
+    other = {"fsdp": "megatron", "megatron": "fsdp"}.get(backend)
+    if other and found.is_verls_own and _has_backend_key(release, other, backend, key):
         problem, fix = (
             f"{key} is a key of the {other} backend, and this job runs on {backend}",
             f"--set backend={other}",
         )
     else:
-        having = [name for name in releases.shipped() if key in releases.names(name, backend)]
-        problem = f"verl {release.version} has no key {key}" + (f"; {', '.join(having)} do" if having else "")
+        having = [name for name, one in releases.shipped().items() if found.is_verls_own and _has(one, found, key)]
+        problem = f"{found.subject} has no key {key}" + (f"; {', '.join(having)} do" if having else "")
         fix = f"+{key}={item.text}" if _OPEN.search(key.rpartition(".")[0]) else _suggestion(item, before)
         # A real key of another version is no typo. At most it has moved into a table, or out of one.
         meant = fix.partition("=")[0].lstrip("+")
@@ -111,6 +124,8 @@ def _type(item: Override, before: Config) -> Finding | None:
         return None
     with contextlib.suppress(Unknown):
         default = before.get(item.key)
+    if item.key == "data.train_batch_size" and value == 0 and before.has("async_training.require_batches"):
+        return None  # The fully asynchronous trainer insists on this.
     if _SIZES.fullmatch(item.key) and not (type(value) is int and value > 0):
         # A limit of 0 is no error to verl: it is reached at once.
         level: Level = "warning" if value == 0 and "total_" in item.key else "error"
@@ -125,12 +140,12 @@ def _type(item: Override, before: Config) -> Finding | None:
     return None
 
 
-def _choices(plan: Plan, config: Config, release: Release, backend: str) -> dict[str, list[str]]:
+def _choices(plan: Plan, config: Config, found: Found, release: Release) -> dict[str, list[str]]:
     if not release.choices:
         return {}
     fsdp = ["fsdp", "fsdp2", *(["fsdp_turbo"] if config.version in versions.FSDP_TURBO else [])]
     choices = release.choices | {
-        f"{ACTOR}.strategy": ["megatron"] if backend == "megatron" else fsdp,
+        f"{ACTOR}.strategy": fsdp if _backend(config) in fsdp else [_backend(config)],
         f"{ROLLOUT}.name": ["vllm", "sglang", "hf" if config.version in versions.HF_ROLLOUT else "trtllm"],
         "data.truncation": ["error", "left", "middle", "right"],
         "trainer.resume_mode": ["auto", "disable", "resume_path"],
@@ -141,7 +156,7 @@ def _choices(plan: Plan, config: Config, release: Release, backend: str) -> dict
     modules = set(re.findall(r"(\w+)[\w.]*", imported))
     # rlslurm's own plug-ins add a rollout, and no algorithm.
     foreign = modules - {*settings.tuning.plugins, *settings.job.plugins}
-    extended = _REGISTRIES if foreign else ("rollout.name",) if modules else ()
+    extended = _REGISTRIES if foreign or not found.is_verls_own else ("rollout.name",) if modules else ()
     return {key: values for key, values in choices.items() if not key.endswith(extended)}
 
 
@@ -158,25 +173,34 @@ def _value(item: Override, choices: list[str], version: str) -> Finding | None:
     return None
 
 
-def check(plan: Plan, config: Config, release: Release) -> Iterator[Finding]:
-    backend = backend_of(plan.settings)
-    choices = _choices(plan, config, release, backend)
+def _overrides(plan: Plan, found: Found, groups: frozenset[str], release: Release) -> Iterator[Finding]:
+    config = found.config()
+    choices = _choices(plan, config, found, release)
     tables = releases.tables(config.defaults)
     # Hydra applies overrides in order, so each meets the config as those before it have left it.
     before = replace(config, given={})
-    for item in plan.work.overrides:
-        found = _syntax(item)
-        if item.key == "model_engine":
-            if config.version not in (versions.MEGATRON_ENGINE if item.value == "megatron" else versions.ENGINE_GROUP):
-                found = _finding(item, f"verl {release.version} has no such engine", "--set backend=megatron")
-        elif not found and not item.key.startswith("hydra"):
+    for item in found.overrides:
+        finding = _syntax(item)
+        if not (finding or item.key in groups or item.key.startswith("hydra")):
             with contextlib.suppress(Unknown):
-                found = _presence(item, before, tables, release, backend)
-            found = found or _type(item, replace(config, given={}))
-            found = found or (_value(item, choices[item.key], release.version) if item.key in choices else None)
-        if found:
-            yield found
-        before.given[item.key] = item
+                finding = _presence(item, before, tables, found, release)
+            finding = finding or _type(item, replace(config, given={}))
+            finding = finding or (_value(item, choices[item.key], release.version) if item.key in choices else None)
+        if finding:
+            yield finding
+        if item.key not in groups:
+            before.given[item.key] = item
         tables |= set(ancestry(item.key)[1:]) if "+" in item.prefix else set()
     if config.defaults.get(f"{ROLLOUT}.name") == "???" and not {f"{ROLLOUT}.name", ROLLOUT} & set(config.given):
-        yield Finding("error", "keys", f"verl {release.version} needs {ROLLOUT}.name", fix=f"{ROLLOUT}.name=vllm")
+        yield Finding("error", "keys", f"{found.subject} needs {ROLLOUT}.name", fix=f"{ROLLOUT}.name=vllm")
+
+
+def check(plan: Plan, found: Found) -> list[Finding]:
+    """For any of verl's trainers: what is wrong with the overrides, or why they cannot be checked."""
+    config = found.config()
+    engine = next((item for item in found.overrides if item.key == "model_engine"), None)
+    if engine and engine.value == "megatron" and config.version and config.version not in versions.MEGATRON_ENGINE:
+        return soften([_finding(engine, f"{found.subject} has no such engine", "--set backend=megatron")], found.sure)
+    if not (found.composed and found.release):
+        return found.findings
+    return soften(_overrides(plan, found, found.composed.groups, found.release), found.sure)

@@ -1,0 +1,187 @@
+"""Find the config that a job's trainer will start with, in its own files, a shipped release or an image's record."""
+
+import os
+import posixpath
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from rlslurm.config.overrides import Override
+from rlslurm.config.settings import Settings
+from rlslurm.errors import InputError
+from rlslurm.finding import Finding, refusal, soften
+from rlslurm.runs import places
+from rlslurm.runs.inputs import Inputs
+from rlslurm.script.plan import Plan
+from rlslurm.script.quoting import expand
+from rlslurm.workloads.verl import launch, releases, versions
+from rlslurm.workloads.verl.checks import paths
+from rlslurm.workloads.verl.checks.known import Setup
+from rlslurm.workloads.verl.compose import VERL_CONFIGS, Composed, compose
+from rlslurm.workloads.verl.config import Config, Unknown
+from rlslurm.workloads.verl.node import entry
+from rlslurm.workloads.verl.releases import MAIN_PPO, Release
+
+_STOCK = ("", "ppo_trainer", "ppo_megatron_trainer")
+
+
+class Found(msgspec.Struct, frozen=True):
+    """What is known of a job's config before it runs."""
+
+    program: entry.Entry | None
+    overrides: list[Override]
+    """Those in the command, and then the job's."""
+    release: Release | None = None
+    composed: Composed | None = None
+    sure: bool = False
+    """Whether the job is certain to get these files."""
+    is_fork: bool = False
+    findings: list[Finding] = []
+    """Why nothing is composed."""
+
+    @property
+    def is_verls_own(self) -> bool:
+        """Whether the trainer is part of verl. A recipe or a fork may have other rules, losses and rewards."""
+        return bool(self.program and self.program.file.startswith("verl/") and not self.is_fork)
+
+    @property
+    def subject(self) -> str:
+        """Whose keys these are, for a message."""
+        verl = f"verl {self.release.version}" if self.release else "verl"
+        if not self.program or (self.program.file == MAIN_PPO.file and self.program.config_name in _STOCK):
+            return verl
+        return f"{self.program.config_name or self.program.name} on {verl}"
+
+    def config(self, otherwise: dict[str, Any] | None = None) -> Config:
+        version = versions.number(self.release.version) if self.release and not self.is_fork else ()
+        defaults = self.composed.defaults if self.composed else otherwise or {}
+        groups = self.composed.groups if self.composed else frozenset()
+        return Config(version, defaults, {item.key: item for item in self.overrides if item.key not in groups})
+
+
+class _View:
+    """A `compose.Files` of what the trainer will see: the files on this host that it gets, over those of its verl."""
+
+    def __init__(self, plan: Plan, project: Path, release: Release | None) -> None:
+        self.setup, self.release = Setup(plan, project, Config((), {}, {}), None, {}), release or Release("")
+        code = plan.settings.job.code
+        self.roots = [project, *(root for text in (*code.paths, code.verl) if text for root in _roots(text, project))]
+
+    def declared(self, file: str) -> tuple[str, str] | None:
+        if not os.path.isabs(file):
+            return self.release.declared(file)
+        return entry.declared(Path(file).read_text(errors="replace")) if os.path.isfile(file) else None
+
+    def document(self, path: str) -> dict[str, Any] | None:
+        if not os.path.isabs(path):
+            return self.release.document(path)
+        from rlslurm.workloads.verl.node.keys import document
+
+        try:
+            return document(Path(f"{path}.yaml")) if os.path.isfile(f"{path}.yaml") else None
+        except ValueError as error:
+            raise InputError(f"Hydra cannot read {path}.yaml", str(error)) from None
+
+    def listing(self, folder: str) -> list[str] | None:
+        if not os.path.isabs(folder):
+            return self.release.listing(folder)
+        found = list(os.scandir(folder)) if os.path.isdir(folder) else []
+        configs = [one.name.removesuffix(".yaml") for one in found if one.name.endswith(".yaml")]
+        return [*configs, *(f"{one.name}/" for one in found if one.is_dir())]
+
+    def imported(self, path: str) -> str:
+        # A folder named verl is not the package unless it says so: it may be a clone. A recipe needs no such file.
+        mark = "verl/__init__.py" if path.startswith("verl/") else path
+        return next((str(root / path) for root in self.roots if os.path.exists(root / mark)), path)
+
+    def opened(self, path: str) -> str:
+        settings, path = self.setup.plan.settings, posixpath.normpath(path)
+        on_host = None if settings.site.host and os.path.isabs(path) else paths.on_host(self.setup, path)
+        source = settings.software.source
+        if source and Path(path).is_relative_to(source) and not (on_host and os.path.exists(on_host)):
+            return posixpath.relpath(path, source)
+        return str(on_host or f"the trainer's {path}")
+
+
+def _roots(text: str, project: Path) -> Iterator[Path]:
+    """The folders that shell/code.sh puts on the Python path for a file or a folder of the job's code."""
+    path = expand(text, project)
+    path = path if os.path.isdir(path) else path.parent
+    while os.path.isfile(path / "__init__.py") and path != path.parent:
+        path = path.parent
+    yield from (path / "src", path)
+
+
+def _swapped(settings: Settings) -> str:
+    """The variable, if any, that makes the script use another verl than the site's."""
+    software = settings.software
+    own = {
+        "VERL_TAG": getattr(software, "tag", "") or getattr(software, "reference", "").rpartition(":")[2],
+        "VERL_VERSION": software.args.get("VERL_VERSION"),
+    }
+    return next((name for name, value in own.items() if value and os.environ.get(name, "") not in ("", value)), "")
+
+
+def _recorded(settings: Settings, project: Path, inputs: Inputs) -> Release | None:
+    """The configs that an earlier job recorded, unless the image or the installed verl has changed since."""
+    name = (f"{inputs.image.name}." if inputs.image else "") + releases.record_name(settings)
+    file = places.store("CONTAINER_DIR", settings.site.storage.root, project) / name
+    try:
+        release = msgspec.json.decode(file.read_bytes(), type=Release)
+        if settings.site.container.runtime == "none":
+            return release if int(os.stat(release.stamp["file"]).st_mtime) == release.stamp["changed"] else None
+        return release if inputs.image and inputs.image.stat().st_mtime <= file.stat().st_mtime else None
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def _release(plan: Plan, project: Path, inputs: Inputs) -> tuple[Release | None, bool]:
+    """The site's verl, and whether the job is certain to get it."""
+    settings, container = plan.settings, plan.settings.site.container
+    shipped = None if _swapped(settings) else releases.shipped().get(settings.software.version)
+    recorded = _recorded(settings, project, inputs) if not shipped or plan.work.checks_image else None
+    if shipped and recorded:  # The record adds the checkout's recipes and examples.
+        entries, files = recorded.entries | shipped.entries, recorded.files | shipped.files
+        return msgspec.structs.replace(shipped, entries=entries, files=files), True
+    # What was recorded from whichever verl was on PATH may not hold for the next job.
+    return shipped or recorded, bool(shipped or container.runtime != "none" or container.venv)
+
+
+def _unknown(plan: Plan, release: Release | None, reason: str) -> Finding:
+    records = "`rlslurm prepare` or the first job reads them from the site's verl, and they are checked from then on"
+    details = [records] if plan.work.checks_image else []
+    if not release:
+        swapped = _swapped(plan.settings)
+        reason = f"${swapped} is set" if swapped else "those of the site's verl are not known"
+        details = details if swapped else [f"rlslurm has the keys of {', '.join(releases.shipped())}", *details]
+    return Finding("unknown", "keys", f"override keys were not checked: {reason}", tuple(details))
+
+
+def find(plan: Plan, project: Path, inputs: Inputs) -> Found:
+    if not (program := entry.of(plan.work.command)):
+        problem = "verl's settings were not checked: the job's command is not Python with a Hydra program"
+        fix = '["python3", "-m", "MODULE", "--config-name=NAME"] as the command; `rlslurm import` reads a shell script'
+        return Found(None, plan.work.overrides, findings=[Finding("unknown", "verl", problem, fix=fix)])
+    view = _View(plan, project, None)
+    own = Path(view.imported(VERL_CONFIGS))
+    if is_fork := own.is_absolute():
+        file = own.parents[1] / "version/version"
+        stated = file.read_text(errors="replace").strip()[:40] if os.path.isfile(file) else ""
+        release, sure = Release(f"{stated} in {os.path.relpath(own.parents[2], project)}".strip()), True
+    else:
+        site, sure = _release(plan, project, inputs)
+        release = view.release = site or view.release
+    known = release if release.version else None
+    found = Found(program, [*launch.in_command(program), *plan.work.overrides], known, None, sure, is_fork)
+    try:
+        # The plan has composed the shipped config already.
+        is_shipped = not (is_fork or program.config_dir or program.config_path) and program.file.startswith("verl/")
+        is_shipped &= not any(item.key == "hydra.searchpath" for item in found.overrides)
+        composed = release.config(program, found.overrides) if is_shipped else compose(view, program, found.overrides)
+    except InputError as error:
+        return msgspec.structs.replace(found, findings=soften([refusal(error, "keys")], sure))
+    except (Unknown, OSError) as reason:
+        return msgspec.structs.replace(found, findings=[_unknown(plan, known, str(reason))])
+    return msgspec.structs.replace(found, composed=composed, release=release)
