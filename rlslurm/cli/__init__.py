@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import gc
+import keyword
 import os
 import sys
 from collections.abc import Iterator
@@ -45,6 +46,7 @@ COMMANDS = {
     "Configure": {
         "init": ("setup", "Write a site file for this cluster."),
         "doctor": ("setup", "Probe compute nodes for what would fail a job."),
+        "import": ("importing", "Turn a shell script or an sbatch file into a job."),
         "sites": ("catalog", "List the sites."),
         "jobs": ("catalog", "List the jobs."),
         "show": ("catalog", "Show resolved settings, each with its origin."),
@@ -84,7 +86,8 @@ class Commands(click.Group):
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name in _MODULES:
-            return cast(click.Command, getattr(import_module(f"{__name__}.{_MODULES[cmd_name]}"), cmd_name))
+            name = cmd_name + "_" * keyword.iskeyword(cmd_name)
+            return cast(click.Command, getattr(import_module(f"{__name__}.{_MODULES[cmd_name]}"), name))
         if not ctx.resilient_parsing:
             raise InputError(f"unknown command {cmd_name!r}", fix=f"rlslurm {nearest(cmd_name, _MODULES)}")
         return None

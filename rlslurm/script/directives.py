@@ -7,7 +7,7 @@ from rlslurm.errors import InputError
 
 # A job's comment marks it as ours while it is pending and has no run directory yet.
 MARK = "rlslurm:"
-_OWN = ("nodes", "ntasks", "ntasks-per-node", "output", "error", "open-mode", "array", "wrap", "chdir", "export")
+OWN = ("nodes", "ntasks", "ntasks-per-node", "output", "error", "open-mode", "array", "wrap", "chdir", "export")
 
 
 def plain(name: str) -> str:
@@ -66,7 +66,7 @@ def directives(settings: Settings, default_gres: str) -> list[str]:
         match = re.fullmatch(r"--([a-z][a-z-]*)(?:[= ](.+))?", option, re.DOTALL)
         if not match:
             raise InputError(f"{option!r} in slurm.options ({origin}) is not a long option", fix="--name=value")
-        if match[1] in _OWN:
+        if match[1] in OWN:
             raise InputError(f"rlslurm sets --{match[1]} itself; take it out of slurm.options in {origin}")
         lines.append(_directive(match[1], match[2], origin) if match[2] else option)
     return lines

@@ -23,6 +23,8 @@ EXCEPTIONS = {
     "script/code.py": {"verl"},
     # A setting in the scripts of 0.2.0.
     "script/upgrade.py": {"rlinf"},
+    # The command `import` reads scripts of this trainer only.
+    "cli/importing.py": {"verl"},
     # The name of a checkpoint's folder that a workload has by default.
     "workloads/readback.py": {"global_step_"},
     # Help and error messages, which name examples for the user.

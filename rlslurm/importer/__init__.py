@@ -1,0 +1,1 @@
+"""Turn a verl shell script or sbatch file into a job."""

@@ -1,0 +1,116 @@
+"""Follow a script to its trainer, and find out which of the answers that import had to assume made a difference."""
+
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from datetime import datetime, timedelta
+from pathlib import Path
+from typing import NamedTuple
+
+from rlslurm.errors import InputError
+from rlslurm.importer.bash.state import MAX_COMMANDS, UNKNOWN, Call, Overflow, Question, Trace, Variable, World
+from rlslurm.importer.bash.state import is_secret as holds_secret
+from rlslurm.importer.bash.syntax import Place
+from rlslurm.importer.programs import Script
+
+MOST_RUNS = 300
+# They describe the shell or the allocation that import runs in, not the script's.
+_NOT_INHERITED = r"SLURM_(?!ARRAY_TASK_ID).*|IFS|OLDPWD|_|CUDA_VISIBLE_DEVICES|RAY_ADDRESS"
+
+
+class Invocation(NamedTuple):
+    """How the user would run a script."""
+
+    file: Path
+    arguments: tuple[str, ...]
+    variables: Mapping[str, str]
+    folder: Path
+    time: datetime
+
+
+@dataclass(frozen=True)
+class Source:
+    script: Invocation
+    text: str
+    world: World
+    trainers: Callable[[list[Call]], list[Call]]
+    """Those of a run's calls that could become a job."""
+
+    def run(self, flipped: frozenset[Question] = frozenset()) -> Trace:
+        trace = Trace(self.world, flipped)
+        given = {name: value for name, value in self.script.variables.items() if not re.fullmatch(_NOT_INHERITED, name)}
+        variables = {name: Variable({0: value}, "x") for name, value in given.items()}
+        shell = Script(trace, str(self.script.folder), [variables], [], trace.printed)
+        batch = self.text if re.search(r"^#SBATCH\s", self.text, re.MULTILINE) else ""
+        try:
+            shell.follow(self.text, Place("", 1), [str(self.script.file), *self.script.arguments], batch)
+        except (Overflow, RecursionError) as error:
+            why = error if isinstance(error, Overflow) else "its functions or scripts call each other without end"
+            if self.trainers(trace.calls):
+                trace.notes[f"import stopped at {shell.place}, since {why}"] = None
+            elif not flipped:
+                raise InputError(f"{self.script.file} cannot be followed to its end: {why}") from None
+        return trace
+
+    def later(self) -> "Source":
+        """The same script at a time that differs in every field."""
+        return replace(self, world=replace(self.world, now=self.world.now + timedelta(days=400, seconds=3661)))
+
+
+def to_trainer(source: Source) -> Trace:
+    """The run that reaches a trainer with the fewest unlikely answers, such as that a missing file is there."""
+    first = source.run()
+    waiting, seen, commands = [first], {first.flipped}, 0
+    while waiting and len(seen) < MOST_RUNS and commands < MAX_COMMANDS:
+        if source.trainers((trace := waiting.pop()).calls):
+            return trace
+        # The answer just before the script ends is the likeliest to be why it ended. It is tried first.
+        for flipped in {trace.flipped | {question}: None for question in trace.questions}:
+            if flipped not in seen and len(seen) < MOST_RUNS and commands < MAX_COMMANDS:
+                seen.add(flipped)
+                waiting.append(source.run(flipped))
+                commands += waiting[-1].commands
+        if found := [trace for trace in waiting if source.trainers(trace.calls)]:
+            return found[-1]
+    raise _no_trainer(source, first)
+
+
+def _no_trainer(source: Source, trace: Trace) -> InputError:
+    if trace.end:
+        place, stop = trace.end
+        if stop.problem:
+            return InputError(
+                f"{source.script.file} stops at {place}, before any trainer: {stop.problem}", fix=stop.fix
+            )
+        said = UNKNOWN.sub("…", "".join(trace.printed[-2:])).strip().splitlines()[-3:]
+        return InputError(
+            f"{source.script.file} exits at {place}, before any trainer",
+            *(f"it prints: {line[:200]}" for line in said if line.strip("…") and not holds_secret("text", line)),
+            fix=f"give what it needs, as you would to run it: NAME=VALUE rlslurm import {source.script.file} ARGUMENT…",
+        )
+    others = [f"{place}: {what}" for place, what in trace.left_out]
+    return InputError(
+        f"{source.script.file} starts no trainer that import can see",
+        "it looks for python or torchrun with Hydra's overrides, also inside srun, a container or `ray job submit`",
+        *others[:10],
+        *[f"and {len(others) - 10} more commands"] * (len(others) > 10),
+        fix=f"cd {source.script.file.parent}, if it is run from there" if "cannot be read" in "".join(others) else "",
+    )
+
+
+def alternatives(source: Source, trace: Trace, index: int) -> Iterator[tuple[Question, Call]]:
+    """The trainer's call with each answer changed. A run in which the script then gives up shows nothing."""
+    commands = 0
+    for question in trace.questions:
+        if commands > 4 * MAX_COMMANDS:
+            raise InputError(
+                f"{source.script.file} has too many branches that depend on commands which import does not run"
+            )
+        other = source.run(trace.flipped ^ {question})
+        commands += other.commands
+        yield from ((question, call) for call in source.trainers(other.calls)[index:][:1])
+
+
+def relative(path: str, folder: Path) -> str:
+    return os.path.relpath(path, folder) if Path(path).is_relative_to(folder) else path

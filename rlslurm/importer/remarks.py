@@ -1,0 +1,36 @@
+"""What the user is told about an import: what it left out, what belongs to the site, and what to look at."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from rlslurm.config.schema import Site
+from rlslurm.importer import job_file
+from rlslurm.importer.bash.state import Trace, is_secret
+
+_USUAL = ("HOME", "USER", "PATH", "LD_LIBRARY_PATH", "PYTHONPATH")
+
+
+def _site_has(site: Site | None, key: str, value: Any) -> bool:
+    table, name = key.split(".")
+    if site and table == "env":
+        return bool(str(site.env.get(name)) == value)
+    held = getattr(getattr(site, table), name) if site else None
+    return set(value) <= set(held or ()) if isinstance(value, list) else bool(held == value)
+
+
+def of(trace: Trace, replaced: list[str], for_site: dict[str, Any], site: Site | None) -> Iterator[str]:
+    places: dict[str, list[str]] = {}
+    for place, what in sorted(trace.left_out):
+        places.setdefault(what, []).append(str(place))
+    lines = [f"{'; '.join(at[:3])}{' and more' * (len(at) > 3)}: {what}" for what, at in places.items()]
+    lines += [f"#SBATCH {', '.join(replaced)}, which rlslurm takes care of"] if replaced else []
+    wanted = {key: value for key, value in for_site.items() if not _site_has(site, key, value)}
+    notes = list(trace.notes)
+    if unset := [f"${name}" for name in trace.unset if name not in _USUAL]:
+        notes.append(f"not set, and so empty: {', '.join(unset)}")
+    if inherited := [f"${name}" for name in trace.inherited if name not in _USUAL]:
+        notes.append(f"taken from your environment: {', '.join(inherited)}")
+    usable = (line for line in job_file.pairs(wanted) if "\\U0000d" not in line)
+    for title, items in (("Left out:", lines), ("For the site's file:", list(usable)), ("Notes:", notes)):
+        yield from [title] if items else []
+        yield from (f"  {'(a line that may hold a secret)' if is_secret('text', item) else item}" for item in items)

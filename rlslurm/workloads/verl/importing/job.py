@@ -1,0 +1,176 @@
+"""Make the job that gives a script's trainer the same arguments, and say what it leaves out."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from rlslurm.config import settings
+from rlslurm.errors import InputError
+from rlslurm.importer import arguments, environment, following, job_file, python_call, remarks, sbatch
+from rlslurm.importer.arguments import Arguments, key_of
+from rlslurm.importer.bash.state import UNKNOWN, Call, Trace, World, read_text, unknown_in
+from rlslurm.importer.following import Invocation, Source
+from rlslurm.importer.programs import described
+from rlslurm.importer.python_call import PythonCall
+from rlslurm.runner import trainer
+from rlslurm.script.read import Script
+from rlslurm.workloads.verl.importing import known, sizes, trainers
+from rlslurm.workloads.verl.importing.known import RUN_DIR
+from rlslurm.workloads.verl.node import COMMAND
+
+
+class Imported(NamedTuple):
+    job: str
+    """The TOML."""
+    remarks: list[str]
+    """What was left out, and what to look at."""
+
+    def text(self) -> str:
+        return self.job + "".join(f"\n{line}" for line in job_file.comments(self.remarks)) + "\n" * bool(self.remarks)
+
+
+def imported(script: Invocation, site_name: str, number: int = 1) -> Imported:
+    """`number` picks one of the script's trainers."""
+    file, project = script.file, script.folder
+    site = settings.load_site(site_name, project) if site_name else None
+    world = World(script.time, site.node.accelerator if site else "", site.node.devices if site else None)
+    source = Source(script, read_text(file), world, trainers.among)
+    if Script(source.text).format:
+        raise InputError(f"rlslurm rendered {file}, so it has a job already", fix=f"rlslurm submit {file}")
+    trace = following.to_trainer(source)
+    calls = trainers.among(trace.calls)
+    if number > len(calls):
+        raise InputError(f"--call is {number}, and {file} starts {len(calls)} trainer(s)")
+    call = calls[number - 1]
+    trace.left_out.pop((call.place, described(call.words)))
+    for other in (other for other in calls if other is not call):
+        trace.left_out.pop((other.place, described(other.words)), None)
+        trace.left_out[other.place, f"{described(other.words)}, which --call {calls.index(other) + 1} imports"] = None
+
+    undecided = _undecided(source, trace, call, number - 1)
+    started = python_call.of(call.words)
+    if unknown_in(*started.program):
+        raise InputError(f"the trainer's name at {call.place} of {file} needs {world.cause(''.join(started.program))}")
+    given = arguments.sort(known.words(_undated(source, trace, started, number - 1), trace, str(file)), trace)
+    env, asked, workload = (
+        environment.sort(call, trace, undecided),
+        sbatch.options(call.batch),
+        trainers.workload(started),
+    )
+    nodes = sizes.nodes(started, given, asked, site, trace)
+    keys = {
+        "description": f"Imported from {file.name}",
+        "workload": "" if workload == "verl" else workload,
+        "nodes": nodes,
+        "time": sbatch.time(asked),
+        "model": _model(given, workload),
+        "command": _command(started, given),
+        "mounts": _mounts(call, given, project),
+        "secrets": env.secrets,
+        "code.paths": _code(started, call, env.python_path, source, trace),
+    }
+    text = job_file.text(keys, given, env.job)
+    if re.search(r"\\U0000d[89a-f]", text.replace("\\\\", "")):
+        raise InputError(f"{file} gives the trainer text that is not UTF-8", fix="save it as UTF-8")
+    if call.folder != str(project):
+        folder = UNKNOWN.sub("…", call.folder)
+        trace.notes[f"the script starts the trainer in {folder}, and a job starts it where you submit"] = None
+    for_site = dict(sbatch.site_keys(asked)) | {f"env.{name}": value for name, value in env.site.items()}
+    return Imported(text, list(remarks.of(trace, sbatch.replaced(asked), for_site, site)))
+
+
+def _arguments(call: Call) -> dict[str, str]:
+    started = python_call.of(call.words)
+    return {key_of(word) or word: word for word in (*started.program, *started.arguments)}
+
+
+def _differing(one: Mapping[str, str], other: Mapping[str, str]) -> list[str]:
+    return [key for key in {**one, **other} if one.get(key) != other.get(key)]
+
+
+def _undecided(source: Source, trace: Trace, call: Call, index: int) -> set[str]:
+    """Refuse a script whose arguments rest on a guess. The result is the variables that do."""
+    names = set[str]()
+    for question, other in following.alternatives(source, trace, index):
+        keys = [key if key_of(f"{key}=") else "an argument" for key in _differing(_arguments(call), _arguments(other))]
+        about = UNKNOWN.sub("…", question.about.partition("\0")[0])
+        if question.is_guess and keys:
+            raise InputError(
+                f"{', '.join(keys[:5])} of {source.script.file} depends on {about}",
+                f"the script branches on it at {question.place}; import runs none of its commands",
+                fix="in a copy of the script, keep only the branch that you want",
+            )
+        if question.is_guess:
+            variables = environment.exported(other)
+            names.update(_differing(environment.exported(call), variables))
+            call.env.update({name: other.env[name] for name in variables.keys() - call.env.keys()})
+        elif keys:
+            trace.notes[f"{', '.join(keys[:5])} depends on {about}, as import finds it now ({question.place})"] = None
+    return names
+
+
+def _undated(source: Source, trace: Trace, started: PythonCall, index: int) -> list[str]:
+    """The arguments without a run directory that holds the time: with a fixed one, each run would resume the last."""
+    later = trainers.among(source.later().run(trace.flipped).calls)[index:][:1]
+    then = {word for call in later for word in python_call.of(call.words).arguments}
+    dated = [key_of(word) for word in started.arguments if later and word not in then]
+    if RUN_DIR in dated:
+        trace.notes[f"{RUN_DIR} is left to rlslurm, which like the script gives each run a directory of its own"] = None
+    if named := [key for key in dated if key and key != RUN_DIR]:
+        trace.notes[f"{', '.join(named)} has the time of the import, not that of the run"] = None
+    return [word for word in started.arguments if key_of(word) != RUN_DIR or RUN_DIR not in dated]
+
+
+def _model(given: Arguments, workload: str) -> str:
+    """As the key `model`, a hub's model is downloaded once, and a folder is mounted."""
+    key = trainer.class_of(workload).model_key
+    path = given.values.get(key)
+    if not isinstance(path, str) or path == "null" or not re.fullmatch(r"[\w./@+-]+", path):
+        return ""
+    del given.values[key]
+    return path
+
+
+def _command(started: PythonCall, given: Arguments) -> list[str]:
+    if trainers.workload(started) == "verl-sft":  # Its trainer on Ray takes the same arguments as that under torchrun.
+        return ["python3", "-m", trainers.SFT_ON_RAY, *given.words] if given.words else []
+    start = ["python3"]
+    if started.torchrun is not None:
+        start = ["torchrun", "--standalone", f"--nproc-per-node={sizes.processes(started) or 'auto'}"]
+    command = [*start, *started.program, *given.words]
+    return [] if command == COMMAND else command
+
+
+def _mounts(call: Call, given: Arguments, project: Path) -> list[str]:
+    """Those of the script's container, and the folders of the files that the trainer reads outside the project."""
+    found = [mount for mount in call.mounts if re.fullmatch(r"/[\w./@+-]+(:/[\w./@+-]+)?(:r[ow])?", mount)]
+    covered = [project, *(Path(re.sub(":r[ow]$", "", mount).rpartition(":")[2]) for mount in found)]
+    texts = [word.rpartition("=")[2] for word in given.words]
+    for key, value in given.values.items():
+        is_input = re.search(r"(files?|path)$", key) and not re.search("save|output|log|dump|profil", key)
+        texts += (item for item in (value if isinstance(value, list) else [value]) if is_input)
+    paths = [Path(text) for text in texts if isinstance(text, str) and re.fullmatch(r"(/[\w.@+-]+){2,}/?", text)]
+    for folder in sorted({path.parent if path.is_file() else path for path in paths if os.path.exists(path)}):
+        if not any(map(folder.is_relative_to, covered)):
+            covered.append(folder)
+            found.append(f"{folder}:ro")
+    return list(dict.fromkeys(found))
+
+
+def _code(started: PythonCall, call: Call, python_path: list[str], source: Source, trace: Trace) -> list[str]:
+    """The user's own program, and the folders that the script adds to PYTHONPATH."""
+    is_module = "-m" in started.program
+    own = started.name.rpartition(".")[0].replace(".", "/") or f"{started.name}.py" if is_module else started.name
+    found = [own] if not re.match("verl(/|$)", own) and os.path.exists(source.script.folder / own) else []
+    for text in python_path:
+        path = os.path.normpath(os.path.join(call.folder, text))
+        if text in source.script.variables.get("PYTHONPATH", "").split(":") or path == str(source.script.folder):
+            continue
+        if re.fullmatch(r"[\w./@+-]+", path) and os.path.isdir(path):
+            found.append(following.relative(path, source.script.folder))
+        else:
+            place = call.env["PYTHONPATH"].place or call.place
+            trace.left_out[place, f"{UNKNOWN.sub('…', text)} on $PYTHONPATH, which is not here"] = None
+    return list(dict.fromkeys(found))
