@@ -33,6 +33,7 @@ nav:
       - how-to/job.md
       - how-to/own-code.md
       - how-to/own-data.md
+      - how-to/sft.md
       - how-to/monitor.md
       - how-to/debug.md
       - how-to/resume.md

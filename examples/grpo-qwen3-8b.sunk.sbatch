@@ -1,7 +1,7 @@
 #!/bin/bash
 # Job grpo-qwen3-8b on site sunk. It needs no rlslurm to run.
 # rlslurm-inputs: {"site": "sunk", "job": "grpo-qwen3-8b"}
-# rlslurm-seal: format 2, version 0.2.0, sha256 6df220f835081643
+# rlslurm-seal: format 2, version 0.2.0, sha256 548cd21de07f18f8
 #SBATCH --job-name=grpo-qwen3-8b
 #SBATCH --nodes=1
 #SBATCH --time=10:00:00
@@ -84,7 +84,7 @@ job() {
   JOB_PHASES=(storage image data model ray train teardown)
 }
 
-# rlslurm-runner 0.2.0 bf9992842a30bc1b
+# rlslurm-runner 0.2.0 105a251c14bea3b2
 # From here on, this text is the same for every job of this workload on this kind of site.
 RUNNER_WORKLOAD=verl
 RUNNER_SCHEDULER=slurm
@@ -2100,6 +2100,140 @@ def from_hub(source: str, spec: Row) -> Any:
             sys.exit(f"{source} has no {config or 'default'} config: set data.config to one of {choices[2]}")
         raise
 END_OF_FILE
+  cat >lib/rlslurm/runner/data/conversations.py <<'END_OF_FILE'
+"""Map a row's own columns to a conversation, for supervised fine-tuning."""
+
+import contextlib
+import json
+import re
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from .mapping import GSM8K, GSM8K_PROMPT, Mapping, Row, fields, is_empty, text
+
+RESPONSES = ("response", "completion", "answer")
+# ShareGPT's names for the roles.
+ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
+KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
+
+
+def _decoded(value: Any) -> Any:
+    """A list may be given as JSON, as it must be in a CSV file."""
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(value) if isinstance(value, str) else value
+    return value
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+
+
+def turns_of(value: Any) -> list[Row] | None:
+    """The messages with the keys role and content, or None if the value is no conversation."""
+    turns = []
+    for given in value if isinstance(value, list) else ():
+        turn = {key: item for key, item in given.items() if item is not None} if isinstance(given, dict) else {}
+        role, content = turn.pop("role", None) or turn.pop("from", None), turn.pop("content", turn.pop("value", ""))
+        if not isinstance(role, str):
+            return None
+        content = content if isinstance(content, list) else text(content)
+        turns.append({"role": ROLES.get(role, role), "content": content, **turn})
+    return turns or None
+
+
+class Conversations(Mapping):
+    """A row's prompt is made and hashed as it is for RL, so that both hold out the same prompts of one source."""
+
+    def __init__(self, spec: Row, media: dict[str, str]) -> None:
+        super().__init__(spec, media)
+        self.prompts: dict[str, Mapping] = {}
+
+    def is_ready(self, row: Row) -> bool:
+        return False
+
+    def _column(self, row: Row) -> str:
+        """The column that holds the whole conversation, if one does."""
+        if "prompt" not in self.spec and "response" not in self.spec:
+            return str(self.spec.get("messages", "messages" * ("messages" in row)))
+        lacks_own = self.spec.get("inherited") and "prompt" in self.spec and not set(self.asked) <= set(row)
+        return "messages" if lacks_own and "messages" in row else ""
+
+    def _asking(self, row: Row) -> tuple[Mapping, Row]:
+        """The mapping for the row's prompt, and the row as that needs it."""
+        column = self._column(row)
+        prompt = column or self.spec.get("prompt", "prompt" if "prompt" in row else GSM8K_PROMPT)
+        if prompt not in self.prompts:
+            self.prompts[prompt] = Mapping(
+                {"prompt": prompt, "answer": "", "system": self.spec.get("system", "")}, self.media
+            )
+            self.prompts[prompt].keys = "data.prompt and data.response, or in data.messages"
+        turns = turns_of(_decoded(row.get(column))) if column else None
+        return self.prompts[prompt], row | {column: turns} if turns else row
+
+    def hashes(self, row: Row) -> Iterator[int]:
+        mapping, row = self._asking(row)
+        return mapping.hashes(row)
+
+    def _response(self, row: Row, where: str) -> list[Row]:
+        given = self.spec.get("response") or next((name for name in RESPONSES if name in row), RESPONSES[0])
+        names = fields(template := given if "{" in given else f"{{{given}}}")
+        if not names:
+            sys.exit("data.response has no {column} in it, so every response would be the same")
+        if lacking := [name for name in names if name not in row]:
+            sys.exit(
+                f"{where} has no column {lacking[0]!r}; it has: {', '.join(row):.500}. Name yours in data.response"
+            )
+        if all(is_empty(row[name]) or row[name] == [] for name in names):
+            sys.exit(f"{where} has nothing in the column {names[0]!r}")
+        turns = turns_of(row[names[0]]) if template == f"{{{names[0]}}}" else None
+        return turns or [{"role": "assistant", "content": self.fill(template, row)}]
+
+    def _messages(self, row: Row, where: str) -> tuple[list[Row], Row]:
+        """The conversation, and the row as a prompt for RL, which has its images."""
+        (mapping, row), column = self._asking(row), self._column(row)
+        if column in row and len(turns_of(row[column]) or ()) < 2:
+            sys.exit(
+                f"{where}: the column {column!r} is not a list of two or more messages, each with a role and a "
+                f"content: {row[column]!r:.200}"
+            )
+        asked = mapping.convert(row, where)
+        last = [turn for turn in row[column][-1:] if turn["role"] == "assistant"] if column else None
+        messages = turns_of(asked["prompt"] + (self._response(row, where) if last is None else last)) or []
+        for turn in messages:
+            if turn["role"] not in KNOWN_ROLES:
+                sys.exit(f"{where} has the role {turn['role']!r:.50}, which is none of: {', '.join(KNOWN_ROLES)}")
+            if turn["role"] == "assistant" and turn.get("weight") == 0:
+                sys.exit(f"{where} has a message with the weight 0, and the trainer learns all of the assistant's")
+        if not any(
+            turn["role"] == "assistant" and (not is_empty(turn["content"]) or turn.keys() - {"role", "content"})
+            for turn in messages
+        ):
+            sys.exit(f"{where} has no message from the assistant, so there is nothing in it to learn")
+        if self.spec.get("system") and [turn["role"] for turn in messages[:2]] == ["system"] * 2:
+            sys.exit(f"{where} has a system message already, and data.system would add another")
+        return messages, asked
+
+    def convert(self, row: Row, where: str) -> Row:
+        messages, asked = self._messages(row, where)
+        plain = [{"role": turn["role"], "content": text(turn["content"])} for turn in messages]
+        more = {name: _decoded(row[name]) for name in ("tools", "enable_thinking") if not is_empty(row.get(name))}
+        more = {name: value for name, value in more.items() if value != []}
+        if not isinstance(more.get("tools", []), list) or more.get("enable_thinking", True) not in (True, False):
+            sys.exit(f"{where}: the column 'tools' must hold a list, and 'enable_thinking' true or false")
+        more |= {"messages": messages} if messages != plain else {}
+        if not re.search(r"(?i)\.((nd)?jsonl?|[ct]sv), \w+ \d+$", where):
+            more = _without_nulls(more)  # Parquet gives each tool call the arguments of all others, as nulls.
+        return {
+            "data_source": self.spec.get("name", GSM8K),
+            "messages": plain,
+            "extra_info": {},
+            **({"as_json": json.dumps(more, ensure_ascii=False, default=text)} if more else {}),
+            **{name: asked[name] for name in self.media.values() if name in asked},
+        }
+END_OF_FILE
   cat >lib/rlslurm/runner/data/convert.py <<'END_OF_FILE'
 """Turn data into a trainer's parquet files. The arguments are the recipe, each source, and the folder to make."""
 
@@ -2164,7 +2298,7 @@ def _is_plain(value: Any) -> bool:
     return isinstance(value, (list, dict)) and all(map(_is_plain, value.values() if isinstance(value, dict) else value))
 
 
-def _is_empty(value: Any) -> bool:
+def is_empty(value: Any) -> bool:
     return not value.strip() if isinstance(value, str) else value is None or value != value
 
 
@@ -2186,16 +2320,19 @@ def _boxed(answer: str) -> str | None:
     return None
 
 
-def _fields(template: str) -> list[str]:
+def fields(template: str) -> list[str]:
     return [match["column"] for match in FIELD.finditer(template) if match["column"]]
 
 
 class Mapping:
+    keys = "data.prompt and data.answer"
+    """The keys of a job that name its columns, for messages."""
+
     def __init__(self, spec: Row, media: dict[str, str]) -> None:
         prompt = spec.get("prompt", GSM8K_PROMPT)
         self.spec, self.prompt = spec, prompt if "{" in prompt else f"{{{prompt}}}"  # Or the name of a column.
-        self.asked, self.answer = _fields(self.prompt), spec.get("answer", "answer")
-        others = _fields(f"{spec.get('system', '')} {spec.get('reference', '')}")
+        self.asked, self.answer = fields(self.prompt), spec.get("answer", "answer")
+        others = fields(f"{spec.get('system', '')} {spec.get('reference', '')}")
         self.columns = [name for name in (*self.asked, *others, self.answer) if name]
         self.media = MEDIA | media
         self.left_out: set[str] = set()
@@ -2209,7 +2346,7 @@ class Mapping:
             return True
         return ready and "prompt" not in self.spec and "answer" not in self.spec
 
-    def _fill(self, template: str, row: Row) -> str:
+    def fill(self, template: str, row: Row) -> str:
         def fill(match: re.Match[str]) -> str:
             name = match["column"]
             value = row.get(name) if name else match["word"]
@@ -2234,7 +2371,7 @@ class Mapping:
             media += content if isinstance(content, bytes) else text(content).encode()
         if (chat := self._chat(row)) is None:
             yield _prompt_hash([row.get(name) for name in self.asked], media)
-            yield _prompt_hash([self._fill(self.prompt, row)], media)
+            yield _prompt_hash([self.fill(self.prompt, row)], media)
         elif _is_chat(chat):
             yield _prompt_hash([turn["content"] for turn in chat if turn["role"] != "system"], media)
         else:
@@ -2268,13 +2405,13 @@ class Mapping:
         if lacking := [name for name in self.columns if name not in row]:
             sys.exit(
                 f"{where} has no column {lacking[0]!r}; it has: {', '.join(row):.500}. "
-                "Name yours in data.prompt and data.answer; in a template, {{word}} keeps its braces"
+                f"Name yours in {self.keys}; in a template, {{{{word}}}} keeps its braces"
             )
-        empty = [name for name in self.columns if _is_empty(row[name])]
+        empty = [name for name in self.columns if is_empty(row[name])]
         if self.answer in empty or (empty and set(self.asked) <= set(empty)):
             sys.exit(f"{where} has nothing in the column {self.answer if self.answer in empty else self.asked[0]!r}")
-        chat = self._chat(row) or [{"role": "user", "content": self._fill(self.prompt, row)}]
-        system, answer = self._fill(spec.get("system", ""), row), row[self.answer] if self.answer else ""
+        chat = self._chat(row) or [{"role": "user", "content": self.fill(self.prompt, row)}]
+        system, answer = self.fill(spec.get("system", ""), row), row[self.answer] if self.answer else ""
         kept = {name: _as_list(row[name]) for name in self.media.values() if name in row}
         extra = {name: value for name, value in row.items() if _is_plain(value)}
         self.left_out |= row.keys() - extra.keys() - kept.keys()
@@ -2287,7 +2424,7 @@ class Mapping:
         if isinstance(row.get("extra_info"), dict):  # verl looks there for tools_kwargs.
             extra |= extra.pop("extra_info", {})
         if "answer" in spec or "reference" in spec:
-            extra["reference_response"] = self._fill(spec.get("reference", ""), row) or text(answer)
+            extra["reference_response"] = self.fill(spec.get("reference", ""), row) or text(answer)
         return {
             "data_source": spec.get("name", GSM8K),
             "prompt": [*([{"role": "system", "content": system}] if system else []), *chat],
@@ -2558,6 +2695,7 @@ from collections.abc import Iterator
 from itertools import compress, islice
 from pathlib import Path
 
+from .conversations import Conversations
 from .mapping import Mapping, Row, Rows, digest, text
 from .sources import Reader, find, listed
 
@@ -2606,7 +2744,8 @@ class Split:
         )
 
     def _parts(self, spec: Row) -> Iterator[tuple[str, str, Reader, Mapping]]:
-        source, mapping = next(self.paths), Mapping(spec, self.recipe.get("media", {}))
+        kind = Conversations if self.recipe.get("layout") == "messages" else Mapping
+        source, mapping = next(self.paths), kind(spec, self.recipe.get("media", {}))
         other, alone = next(self.paths) if "test_source" in spec else "", "label" in spec
         tests = [spec["test_split"]] if "test_split" in spec else TESTS + ["train"] * bool(other or alone)
         train = None if alone else self._find(source, spec, [spec.get("train_split", "train")], True)

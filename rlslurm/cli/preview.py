@@ -20,11 +20,13 @@ def _score(score: Score) -> str:
 
 def _fields(row: Row) -> Iterator[tuple[str, str]]:
     if row.text is not None:
-        yield "prompt", row.text
+        yield "text" if row.is_conversation else "prompt", row.text
     elif isinstance(row.messages, list) and all(isinstance(turn, dict) for turn in row.messages):
         yield from ((str(turn.get("role")), str(turn.get("content"))) for turn in row.messages)
     else:
         yield "prompt", str(row.messages)
+    if row.is_conversation:
+        return
     yield "truth", repr(row.ground_truth)
     yield "reference", row.response
     if row.reference and row.empty:
@@ -54,7 +56,8 @@ def preview(asked: options.Asked, rows: int, template: bool, as_json: bool) -> N
         output.show_json(found)
     else:
         for number, row in enumerate(found.rows, 1):
-            role = f" (validation, scored as {row.scorer})" if row.split == "test" else ""
+            scored = "" if row.is_conversation else f", scored as {row.scorer}"
+            role = f" (validation{scored})" if row.split == "test" else ""
             output.show(f"{number}. {row.source}{role}" + (f", {row.tokens} tokens" if row.tokens else ""))
             for label, text in _fields(row):
                 output.show(f"  {label:<10} {textwrap.indent(_shortened(text).rstrip(), ' ' * 13)[13:]}".rstrip())

@@ -42,6 +42,11 @@ class DataSource(Table, frozen=True):
     """A template for the user's message, or a column's name: by default `{question}` and GSM8K's instruction."""
     system: str = ""
     """A template for a system message."""
+    response: str = ""
+    """For fine-tuning, a template or a column for the assistant's message: by default the column `response`,
+    `completion` or `answer`."""
+    messages: str = ""
+    """For fine-tuning, the column that holds a whole conversation: by default `messages`, if the rows have it."""
     answer: str | None = None
     """The column for the reward's `ground_truth`, or `""` for none. By default, the number after `####` in `answer`."""
     answer_pattern: str = ""

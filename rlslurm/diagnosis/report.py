@@ -129,7 +129,7 @@ def _named(node: str, verdict: Conclusion, log: Log) -> str:
 
 def _remedy(incident: Incident, workload: str) -> Remedy:
     """Only the run's own trainer takes overrides. Any may know a truer cause, since a plain command can run it."""
-    for name in assets.axis("workloads"):
+    for name in reversed(assets.axis("workloads")):  # A workload goes before the one that it builds on.
         adviser = workloads.adviser(name)
         if adviser and (found := adviser.advise(incident)) and (found.cause or workload in ("", name)):
             return found

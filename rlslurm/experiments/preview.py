@@ -48,6 +48,11 @@ class Row(msgspec.Struct, frozen=True):
     tokens: int | None = None
     reference: Score | None = None
     empty: Score | None = None
+    is_conversation: bool = False
+    """Whether the messages hold the responses to learn. Such a row has no ground truth and no reward."""
+    tools: Any = None
+    differs_by_turn: bool = False
+    """Whether the template gives other tokens for the turns one by one."""
 
 
 class Preview(msgspec.Struct, frozen=True):
@@ -86,6 +91,8 @@ def _files(plan: Plan, project: Path, folder: Path, rows: int, given: dict[str, 
         _run([*command, *sources, str(folder / "data")], plan, project, folder, "the data cannot be converted")
     elif not given.get("train"):
         raise InputError(f"job {plan.settings.job_name} names no data", fix='[data] source = "questions.csv"')
+    elif "test" not in given:
+        files["test"] = []
     return files
 
 
@@ -132,8 +139,14 @@ def _findings(workload: str, reading: Reading, rows: list[Row], failures: dict[s
         found.append(Finding("warning", "reward", "the ground truth is a whole solution", fix=_BOXED))
     if (limit := reading.prompt_limit) and type(limit.value) is int:
         long = [row.tokens for row in rows if row.tokens and row.tokens > limit.value]
-        problem = f"{len(long)} of these {len(rows)} prompts are longer than {limit.key}, {limit.value}"
+        noun = "conversations" if reading.has_conversations else "prompts"
+        problem = f"{len(long)} of these {len(rows)} {noun} are longer than {limit.key}, {limit.value}"
         found += [Finding("warning", "prompt", problem, fix=f"{limit.key}={max(long)}, or more")] if long else []
+    if reading.by_turn_fix and any(row.differs_by_turn for row in rows):
+        problem = (
+            "the chat template gives other tokens for a conversation than for its turns, which the trainer refuses"
+        )
+        found.append(Finding("error", "template", problem, fix=reading.by_turn_fix))
     return found
 
 
@@ -167,6 +180,7 @@ def preview(plan: Plan, project: Path, rows: int = 3, template: bool = True) -> 
             "reward": reading.reward,
             "arguments": reading.reward_arguments,
             "unset": reading.unset,
+            "conversations": reading.has_conversations,
         }
         (folder / "request").write_bytes(msgspec.json.encode(request))
         _run(command, plan, project, folder, "the preview failed")

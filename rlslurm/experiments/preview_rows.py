@@ -1,6 +1,7 @@
 """Show rows as the trainer will, and score their reference answers. Arguments: the JSON files REQUEST and RESULT."""
 
 import asyncio
+import contextlib
 import importlib.util
 import inspect
 import json
@@ -67,9 +68,24 @@ def first_rows(request: dict[str, Any]) -> tuple[list[dict[str, Any]], dict[str,
                 truth = (row.get("reward_model") or row.get("reward_spec") or {}).get("ground_truth")
                 found = {"source": source, "messages": row[request["prompt_key"]], "ground_truth": truth}
                 found |= {"split": split, "scorer": scorer or source}
+                if request["conversations"]:
+                    found |= {"is_conversation": True, "tools": row.get("tools")}
+                    found |= json.loads(row.get("as_json") or "{}")
                 reference = extra.get("reference_response") or extra.get("answer") or truth
                 rows.append(found | {"extra_info": extra, "response": "" if reference is None else str(reference)})
     return rows, counts
+
+
+def by_turn(tokenizer: Any, messages: list[Any], options: dict[str, Any]) -> list[int]:
+    """The tokens of each turn alone. After the first, they lack the template's own system message."""
+
+    def tokens(*turns: Any, **more: Any) -> list[int]:
+        text = tokenizer.apply_chat_template(list(turns), **options | more)
+        return list(tokenizer.encode(text, add_special_tokens=False))
+
+    one, two = (len(tokens(*[{"role": "user", "content": ""}] * count, tools=None)) for count in (1, 2))
+    later = (tokens(turn, tools=None)[0 if turn["role"] == "system" else 2 * one - two :] for turn in messages[1:])
+    return [*tokens(messages[0]), *(token for turn in later for token in turn)]
 
 
 def add_texts(rows: list[dict[str, Any]], request: dict[str, Any]) -> None:
@@ -77,9 +93,13 @@ def add_texts(rows: list[dict[str, Any]], request: dict[str, Any]) -> None:
 
     tokenizer = AutoTokenizer.from_pretrained(request["model"], revision=request["revision"] or None)
     for row in rows:
-        options = {"add_generation_prompt": True, "tokenize": False, **request["template_arguments"]}
+        options = {"add_generation_prompt": not request["conversations"], "tokenize": False}
+        options |= request["template_arguments"] | {key: row[key] for key in ("tools", "enable_thinking") if key in row}
         row["text"] = tokenizer.apply_chat_template(row["messages"], **options)
-        row["tokens"] = len(tokenizer.encode(row["text"], add_special_tokens=False))
+        row["tokens"] = len(whole := tokenizer.encode(row["text"], add_special_tokens=False))
+        if request["conversations"]:
+            with contextlib.suppress(Exception):  # Some templates refuse a turn alone, which the trainer works around.
+                row["differs_by_turn"] = by_turn(tokenizer, row["messages"], options) != whole
 
 
 def main(request: dict[str, Any]) -> dict[str, Any]:

@@ -112,8 +112,9 @@ def _parts(found: list[Last]) -> list[str]:
 
 def rank(sweep: Sweep, states: list[Status]) -> Ranking:
     """Rank by the sweep's metric. The default is validation if any run has validated after training, or else reward."""
-    columns = workloads.metrics(sweep.workload).columns()
-    choices = [sweep.metric] if sweep.metric else [name for name in (VALIDATION, "reward") if name in columns]
+    known = workloads.metrics(sweep.workload)
+    columns = known.columns()
+    choices = [sweep.metric] if sweep.metric else [name for name in (VALIDATION, known.COLUMNS[0]) if name in columns]
     readers = {VALIDATION: validation.set_of} | {name: _reader(name, columns) for name in choices}
     names = set(columns)
 
@@ -133,5 +134,10 @@ def rank(sweep: Sweep, states: list[Status]) -> Ranking:
             entries.append(RankedRun(point, status, sum(values[part] / len(parts) for part in parts), step, scores))
         else:
             entries.append(RankedRun(point, status, None, None, scores))
-    entries.sort(key=lambda entry: _order(entry.score, entry.reach, sweep.minimize))
-    return Ranking(metric, sweep.minimize, entries, names, parts if metric == VALIDATION else [])
+    is_a_set = any(metric in scores for _, scores in validated)
+    minimize = sweep.minimize or any(
+        (VALIDATION if is_a_set else metric) == name or re.fullmatch(columns[name], metric)
+        for name in known.LOWER_IS_BETTER
+    )
+    entries.sort(key=lambda entry: _order(entry.score, entry.reach, minimize))
+    return Ranking(metric, minimize, entries, names, parts if metric == VALIDATION else [])

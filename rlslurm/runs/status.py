@@ -97,7 +97,8 @@ def _describe(run: Run, job: JobState) -> Status:
     attempt = last_attempt(run)
     end = attempt[-1] if attempt and attempt[-1].event == "exit" else None
     waiting = job.state == "PENDING"
-    rewards = (metrics.pick(row, workloads.metrics(workload).columns()["reward"]) for row in reversed(rows.values()))
+    rewarded = workloads.metrics(workload).columns().get("reward", "")
+    rewards = (metrics.pick(row, rewarded) for row in reversed(rows.values()))
     reward = next((value for value in rewards if value is not None), math.nan)
     failure = f"{end.message} (on {end.node})" if end and end.message and job.state == "FAILED" else ""
     totals = [run.facts.total_steps, *(event.total_steps for event in run.events if event.total_steps)]

@@ -16,6 +16,8 @@ from rlslurm.script.quoting import expand
 from rlslurm.workloads.base import Work
 
 MAPPING = ("prompt", "system", "answer", "answer_pattern", "extract", "reference")
+_FOR_FINE_TUNING = ("response", "messages")
+_FOR_REWARDS = ("answer", "answer_pattern", "extract", "reference", "scorer")
 _LIMITS = ("max_train_rows", "max_test_rows")
 _ONLY_FOR_TRAINING = ("test_source", "train_split", "held_out", "seed", "max_train_rows")
 # The usual pattern for GSM8K, whose numbers are compared without their commas.
@@ -33,7 +35,7 @@ def refuse_mistakes(spec: dict[str, Any], where: str = "") -> None:
         raise InputError(f"answer_pattern is not a regular expression{where}: {error}") from None
     if spec.get("extract") and spec.get("answer_pattern"):
         raise InputError(f"both extract and answer_pattern say where the answer is{where}", fix='answer_pattern = ""')
-    for key in ("prompt", "system", "reference", "answer_pattern"):
+    for key in ("prompt", "system", "response", "reference", "answer_pattern"):
         if bad := re.search("[\b\f]", spec.get(key, "")):
             raise InputError(
                 f"data.{key} has the control character {bad[0]!r}{where}: TOML reads \\b and \\f so in double quotes",
@@ -43,10 +45,11 @@ def refuse_mistakes(spec: dict[str, Any], where: str = "") -> None:
 
 def with_columns_of(first: dict[str, Any], spec: dict[str, Any]) -> dict[str, Any]:
     """A source is read as the first is, unless it names its own columns."""
-    names = set() if {"prompt", "answer"} & set(spec) else set(MAPPING)
+    keys = (*MAPPING, *_FOR_FINE_TUNING)
+    names = set() if {"prompt", "answer", *_FOR_FINE_TUNING} & set(spec) else set(keys)
     if {"extract", "answer_pattern"} & set(spec):
         names -= {"extract", "answer_pattern"}
-    spec = {key: first[key] for key in MAPPING if key in names and key in first} | spec
+    spec = {key: first[key] for key in keys if key in names and key in first} | spec
     if spec.get("answer_pattern") == _GSM8K_PATTERN:
         spec = {key: value for key, value in spec.items() if key != "answer_pattern"} | {"extract": "gsm8k"}
     return ({"answer": "answer"} if spec.get("extract") == "boxed" else {}) | spec
@@ -57,8 +60,9 @@ def for_validation(first: dict[str, Any], spec: dict[str, Any]) -> dict[str, Any
 
     Rows in the trainer's form that lack the `inherited` columns are taken as they are.
     """
-    asked = {} if "prompt" in spec else {key: first[key] for key in ("prompt", "system") if key in first}
-    inherited = {"inherited": True} if set(MAPPING).isdisjoint(spec) and not set(MAPPING).isdisjoint(first) else {}
+    keys, has_own = {*MAPPING, *_FOR_FINE_TUNING}, "prompt" in spec or "messages" in spec
+    asked = {} if has_own else {key: first[key] for key in ("prompt", "system") if key in first}
+    inherited = {"inherited": True} if keys.isdisjoint(spec) and not keys.isdisjoint(first) else {}
     return asked | with_columns_of(first, spec) | inherited
 
 
@@ -87,7 +91,28 @@ def labelled(spec: dict[str, Any], source: str, scorers: Collection[str] | None)
     return scorer | spec | {"label": name or label(_own_name(source))}
 
 
-def _keys(table: DataSource, key: str, settings: Settings) -> dict[str, Any]:
+def _makes_conversations(work: Work) -> bool:
+    return work.data_recipe.get("layout") == "messages"
+
+
+def _refuse_unused(spec: dict[str, Any], key: str, settings: Settings, work: Work) -> None:
+    """Refuse the keys that this job's trainer has no use for."""
+    unused: tuple[str, ...]
+    if not _makes_conversations(work):
+        unused, why = _FOR_FINE_TUNING, f"is for supervised fine-tuning, and this is a {settings.job.workload} job"
+        fix = "prompt and answer, which name the columns for RL"
+    elif "messages" in spec and {"prompt", "response"} & set(spec):
+        unused, why = ("prompt", "response"), "would not be used: messages names the whole conversation"
+        fix = 'either messages, or prompt and response; "" unsets an inherited key'
+    else:
+        unused, why = _FOR_REWARDS, "is for a reward, which supervised fine-tuning does not have"
+        fix = 'response = "COLUMN", for the text to learn'
+    if name := next((name for name in unused if spec.get(name)), ""):
+        origin = settings.origin(f"data.{name}" if key == "data" else key)
+        raise InputError(f"{key}.{name} ({origin}) {why}", fix=fix)
+
+
+def _keys(table: DataSource, key: str, settings: Settings, work: Work) -> dict[str, Any]:
     spec = {
         name: value
         for name, value in msgspec.structs.asdict(table).items()
@@ -99,6 +124,7 @@ def _keys(table: DataSource, key: str, settings: Settings) -> dict[str, Any]:
     if "source" not in spec:
         raise InputError(f"an entry of {key} has no source{where}", fix='source = "more.csv"')
     refuse_mistakes(spec, where)
+    _refuse_unused(spec, key, settings, work)
     return spec
 
 
@@ -106,7 +132,7 @@ def _validation(settings: Settings, work: Work, first: dict[str, Any]) -> list[d
     found: dict[str, dict[str, Any]] = {}
     where = settings.origin("data.validation")
     for table in settings.job.data.validation:
-        spec = _keys(table, "data.validation", settings)
+        spec = _keys(table, "data.validation", settings, work)
         if useless := [key for key in _ONLY_FOR_TRAINING if key in spec]:
             raise InputError(
                 f"{useless[0]} has no meaning in data.validation ({where}), which is never trained on",
@@ -133,11 +159,12 @@ def sources(settings: Settings, work: Work) -> list[dict[str, Any]]:
         )
     if not work.data:
         return []
-    first = with_columns_of({}, _keys(data, "data", settings))
+    first = with_columns_of({}, _keys(data, "data", settings, work))
     inherited = {key: first[key] for key in ("held_out", "seed", *_LIMITS) if key in first}
-    found = [first, *(inherited | with_columns_of(first, _keys(table, "data.more", settings)) for table in data.more)]
+    more = (_keys(table, "data.more", settings, work) for table in data.more)
+    found = [first, *(inherited | with_columns_of(first, spec) for spec in more)]
     for spec in found:
-        if "answer" in spec and "name" not in spec:
+        if ("answer" in spec or _makes_conversations(work)) and "name" not in spec:
             spec["name"] = _own_name(spec["source"])
         if data.validation:
             spec["held_out"] = 0

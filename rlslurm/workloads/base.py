@@ -84,6 +84,10 @@ class Reading(msgspec.Struct, frozen=True):
     """Whether the function is the user's, and not the trainer's."""
     unset: tuple[str, ...] = ()
     """The variables with which importing the reward would load the whole trainer."""
+    has_conversations: bool = False
+    """Whether the prompt's column holds the responses too, and there is no reward."""
+    by_turn_fix: str = ""
+    """If each turn alone must give the tokens that it has in its conversation: what to do where it does not."""
 
 
 class Previewing(Protocol):
@@ -92,7 +96,10 @@ class Previewing(Protocol):
     def reading(self, plan: Plan, snapshot: Path) -> Reading: ...
 
     def answer_form(self, scorer: str) -> str:
-        """The form of response that the trainer's reward for this data_source expects, for data.reference."""
+        """The form of response that the trainer's reward for this data_source expects, for data.reference.
+
+        A trainer without a reward does not need it.
+        """
 
 
 class Weights(msgspec.Struct, frozen=True):

@@ -54,7 +54,9 @@ class Metrics:
     Under "validation", a pattern's first group is the name of the validation set, if it has one.
     """
     COLUMNS: tuple[str, ...] = ("reward",)
-    """The headings that `status` shows. The first is "reward"."""
+    """The headings that `status` shows. The first says how training fares: "reward", or "loss"."""
+    LOWER_IS_BETTER: tuple[str, ...] = ()
+    """The headings by which a sweep puts the lowest first."""
     FORMATS: tuple[StepFormat, ...] = ()
     """How the trainer prints a step, other than as CONSOLE or as JSON Lines."""
     FILES: tuple[str, ...] = ()

@@ -17,8 +17,8 @@ def convert(project, monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", project / "cache")
     monkeypatch.setattr(tempfile, "tempdir", str(project))
 
-    def run(source, table="", *assignments, smoke=False, overrides=()):
-        write("jobs/job.toml", f'extends = "grpo-smollm2-135m"\n[data]\nsource = "{source}"\n{table}')
+    def run(source, table="", *assignments, smoke=False, overrides=(), job="grpo-smollm2-135m"):
+        write("jobs/job.toml", f'extends = "{job}"\n[data]\nsource = "{source}"\n{table}')
         plan = api.plan("local", "job", *overrides, set=assignments, smoke=smoke)
         out = len(list(project.glob("out*")))
         paths = [

@@ -21,7 +21,7 @@ on_each_image = pytest.mark.parametrize(
 def distinct(image, needed, arguments):
     """The plans for this image, less those whose step is the same command."""
     plans = [(site, api.plan(site, job)) for site, job in OFFERED]
-    plans = [plan for site, plan in plans if images.OF_WORKLOAD[site, plan.settings.job.workload] == image]
+    plans = [plan for site, plan in plans if images.OF_WORKLOAD[site, plan.settings.family] == image]
     assert plans
     return {arguments(plan): plan for plan in plans if getattr(plan.work, needed)}.values()
 
@@ -34,6 +34,9 @@ def test_each_job_converts_its_data(hub, image):
         assert done.returncode == 0, done.stderr
         if plan.work.data != "generated":
             assert sorted(map(len, files.values())) == [2, 3]
+            if plan.settings.job.workload == "verl-sft":
+                assert files["train"][2]["messages"][-1] == {"role": "assistant", "content": "2 + 1.\n#### 3"}
+                continue
             assert files["train"][2]["extra_info"]["answer"] == "2 + 1.\n#### 3"
             assert (files["train"][2].get("reward_model") or files["train"][2]["reward_spec"])["ground_truth"] == "3"
 

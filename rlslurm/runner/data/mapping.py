@@ -40,7 +40,7 @@ def _is_plain(value: Any) -> bool:
     return isinstance(value, (list, dict)) and all(map(_is_plain, value.values() if isinstance(value, dict) else value))
 
 
-def _is_empty(value: Any) -> bool:
+def is_empty(value: Any) -> bool:
     return not value.strip() if isinstance(value, str) else value is None or value != value
 
 
@@ -62,16 +62,19 @@ def _boxed(answer: str) -> str | None:
     return None
 
 
-def _fields(template: str) -> list[str]:
+def fields(template: str) -> list[str]:
     return [match["column"] for match in FIELD.finditer(template) if match["column"]]
 
 
 class Mapping:
+    keys = "data.prompt and data.answer"
+    """The keys of a job that name its columns, for messages."""
+
     def __init__(self, spec: Row, media: dict[str, str]) -> None:
         prompt = spec.get("prompt", GSM8K_PROMPT)
         self.spec, self.prompt = spec, prompt if "{" in prompt else f"{{{prompt}}}"  # Or the name of a column.
-        self.asked, self.answer = _fields(self.prompt), spec.get("answer", "answer")
-        others = _fields(f"{spec.get('system', '')} {spec.get('reference', '')}")
+        self.asked, self.answer = fields(self.prompt), spec.get("answer", "answer")
+        others = fields(f"{spec.get('system', '')} {spec.get('reference', '')}")
         self.columns = [name for name in (*self.asked, *others, self.answer) if name]
         self.media = MEDIA | media
         self.left_out: set[str] = set()
@@ -85,7 +88,7 @@ class Mapping:
             return True
         return ready and "prompt" not in self.spec and "answer" not in self.spec
 
-    def _fill(self, template: str, row: Row) -> str:
+    def fill(self, template: str, row: Row) -> str:
         def fill(match: re.Match[str]) -> str:
             name = match["column"]
             value = row.get(name) if name else match["word"]
@@ -110,7 +113,7 @@ class Mapping:
             media += content if isinstance(content, bytes) else text(content).encode()
         if (chat := self._chat(row)) is None:
             yield _prompt_hash([row.get(name) for name in self.asked], media)
-            yield _prompt_hash([self._fill(self.prompt, row)], media)
+            yield _prompt_hash([self.fill(self.prompt, row)], media)
         elif _is_chat(chat):
             yield _prompt_hash([turn["content"] for turn in chat if turn["role"] != "system"], media)
         else:
@@ -144,13 +147,13 @@ class Mapping:
         if lacking := [name for name in self.columns if name not in row]:
             sys.exit(
                 f"{where} has no column {lacking[0]!r}; it has: {', '.join(row):.500}. "
-                "Name yours in data.prompt and data.answer; in a template, {{word}} keeps its braces"
+                f"Name yours in {self.keys}; in a template, {{{{word}}}} keeps its braces"
             )
-        empty = [name for name in self.columns if _is_empty(row[name])]
+        empty = [name for name in self.columns if is_empty(row[name])]
         if self.answer in empty or (empty and set(self.asked) <= set(empty)):
             sys.exit(f"{where} has nothing in the column {self.answer if self.answer in empty else self.asked[0]!r}")
-        chat = self._chat(row) or [{"role": "user", "content": self._fill(self.prompt, row)}]
-        system, answer = self._fill(spec.get("system", ""), row), row[self.answer] if self.answer else ""
+        chat = self._chat(row) or [{"role": "user", "content": self.fill(self.prompt, row)}]
+        system, answer = self.fill(spec.get("system", ""), row), row[self.answer] if self.answer else ""
         kept = {name: _as_list(row[name]) for name in self.media.values() if name in row}
         extra = {name: value for name, value in row.items() if _is_plain(value)}
         self.left_out |= row.keys() - extra.keys() - kept.keys()
@@ -163,7 +166,7 @@ class Mapping:
         if isinstance(row.get("extra_info"), dict):  # verl looks there for tools_kwargs.
             extra |= extra.pop("extra_info", {})
         if "answer" in spec or "reference" in spec:
-            extra["reference_response"] = self._fill(spec.get("reference", ""), row) or text(answer)
+            extra["reference_response"] = self.fill(spec.get("reference", ""), row) or text(answer)
         return {
             "data_source": spec.get("name", GSM8K),
             "prompt": [*([{"role": "system", "content": system}] if system else []), *chat],

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from itertools import compress, islice
 from pathlib import Path
 
+from .conversations import Conversations
 from .mapping import Mapping, Row, Rows, digest, text
 from .sources import Reader, find, listed
 
@@ -56,7 +57,8 @@ class Split:
         )
 
     def _parts(self, spec: Row) -> Iterator[tuple[str, str, Reader, Mapping]]:
-        source, mapping = next(self.paths), Mapping(spec, self.recipe.get("media", {}))
+        kind = Conversations if self.recipe.get("layout") == "messages" else Mapping
+        source, mapping = next(self.paths), kind(spec, self.recipe.get("media", {}))
         other, alone = next(self.paths) if "test_source" in spec else "", "label" in spec
         tests = [spec["test_split"]] if "test_split" in spec else TESTS + ["train"] * bool(other or alone)
         train = None if alone else self._find(source, spec, [spec.get("train_split", "train")], True)

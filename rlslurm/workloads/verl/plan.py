@@ -118,7 +118,7 @@ def _reports_steps(config: Config) -> bool:
     return "console" in config.given["trainer.logger"].text and not (only and only.value is True)
 
 
-def _names_a_hub_model(override: Override) -> bool:
+def names_a_hub_model(override: Override) -> bool:
     """Whether it names a model that the script does not cache, such as a critic or a reward model."""
     names_model = re.search(r"(model[._]path|tokenizer(_path)?|config_path|adapter_path)$", override.key)
     return bool(names_model and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", str(override.value or "")))
@@ -182,7 +182,7 @@ def plan(settings: Settings) -> Work:
         total_steps=total.value if total and type(total.value) is int else None,
         reports_steps=_reports_steps(config),
         # An example may name models of its own, such as a reward model.
-        offline=not script and not any(map(_names_a_hub_model, config.given.values())),
+        offline=not script and not any(map(names_a_hub_model, config.given.values())),
         run_dir=str(run_dir or ""),
         run_dir_key=RUN_DIR_KEY,
         variables={

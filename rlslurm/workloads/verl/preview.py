@@ -18,8 +18,8 @@ _SCORED_BY_BOX = (
 )
 
 
-def _table(values: dict[str, Any], table: str) -> dict[str, Any]:
-    return {key.removeprefix(f"{table}."): value for key, value in values.items() if key.startswith(f"{table}.")}
+def table(values: dict[str, Any], name: str) -> dict[str, Any]:
+    return {key.removeprefix(f"{name}."): value for key, value in values.items() if key.startswith(f"{name}.")}
 
 
 def _reward(plan: Plan, values: dict[str, Any], snapshot: Path) -> tuple[tuple[str, str], dict[str, Any]]:
@@ -29,7 +29,7 @@ def _reward(plan: Plan, values: dict[str, Any], snapshot: Path) -> tuple[tuple[s
         return (str(snapshot / code.place(file)), function), plan.settings.job.code.reward_kwargs
     for key in reward.keys_read(versions.of(plan.settings)):
         if path := values.get(f"{key}.path"):
-            return (str(path), values.get(f"{key}.name") or "compute_score"), _table(values, f"{key}.reward_kwargs")
+            return (str(path), values.get(f"{key}.name") or "compute_score"), table(values, f"{key}.reward_kwargs")
     return _BUILT_IN, {}
 
 
@@ -43,7 +43,7 @@ def reading(plan: Plan, snapshot: Path) -> Reading:
         model=str(values.get(Trainer.model_key) or ""),
         prompt_key=values.get("data.prompt_key", "prompt"),
         source_key=values.get("data.reward_fn_key", "data_source"),
-        template_arguments=_table(values, "data.apply_chat_template_kwargs"),
+        template_arguments=table(values, "data.apply_chat_template_kwargs"),
         prompt_limit=given.get("data.max_prompt_length"),
         reward=function,
         reward_arguments=arguments,

@@ -1,0 +1,1 @@
+"""verl's trainer for supervised fine-tuning."""

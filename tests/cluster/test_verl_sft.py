@@ -1,0 +1,77 @@
+"""Supervised fine-tuning with real verl: time limits, a resume and merges."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.cluster import real_verl, test_lora, test_verl
+from tests.support import ROOT
+
+pytestmark = pytest.mark.long
+# In a wrapper, verl's trainer runs without rlslurm's driver.
+PLAIN = """command=["bash", "-c", 'exec python3 -m verl.trainer.sft_trainer_ray "$@"', "bash"]"""
+CALL = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
+
+
+def logged(job, key):
+    """Each value of a metric with its step, in the order of verl's own record."""
+    files = sorted(Path(job["run_dir"]).glob("metrics/*.jsonl"), key=lambda file: int(file.stem.partition("-")[2]))
+    rows = [json.loads(line) for file in files for line in file.read_text().splitlines()]
+    return [(row["step"], row["data"][key]) for row in rows if key in row["data"]]
+
+
+def merged(user, name):
+    return json.loads(user.rlslurm("merge", name, "--json", "--follow", timeout=900).stdout)["model"]
+
+
+def test_a_run_that_meets_the_time_limit_in_an_epoch_and_at_its_end_learns_what_plain_verl_does(user):
+    real_verl.set_up(user)
+    job = ("sft-smollm2-135m", "--nodes", "2", "--set", "model=tiny", "--set", "data.max_train_rows=8")
+    job += ("optim.lr=1e-2", "optim.lr_scheduler_type=cosine", "trainer.total_training_steps=3")
+    job += ("trainer.total_epochs=2",)
+    # All of the limit is kept for saving, so each attempt is asked to stop after its first step.
+    cut = user.submit(*job, "--name", "cut", "--time", "15m", "--set", "recovery.save_seconds=900")
+    log = user.finish(cut, timeout=2400)
+    assert log.count("stopping before the time limit") == 2 and "DUE TO TIME LIMIT" not in log
+    status = user.status(cut)
+    print(user.rlslurm("status", "cut").stdout)
+    assert [status[key] for key in ("step", "total_steps", "attempt", "checkpoints")] == [3, 3, 3, [1, 2, 3]]
+
+    plain = user.submit(*job, "--set", PLAIN, "--set", "ray.cpus=10")
+    user.finish(plain, timeout=900)
+    for key in ("train/loss", "train/lr", "train/global_tokens", "val/loss"):
+        assert dict(logged(cut, key)) == pytest.approx(dict(logged(plain, key)), rel=1e-5)
+    assert [step for step, _ in logged(cut, "train/loss")] == [1, 2, 3]
+    assert list(status["validation"].values()) == pytest.approx([logged(plain, "val/loss")[-1][1]], rel=1e-5)
+    user.run("python3", "-c", test_verl.COMPARE, "tiny", merged(user, "cut"), f"{cut['run_dir']}/global_step_3")
+
+
+def chat(number, **more):
+    turns = [{"role": "user", "content": f"Say {number}."}, {"role": "assistant", "content": str(number), **more}]
+    return json.dumps({"messages": turns})
+
+
+def test_the_manuals_lora_job_trains_resumes_and_merges(user):
+    real_verl.set_up(user)
+    page = (ROOT / "docs/how-to/sft.md").read_text()
+    user.write("jobs/tutor.toml", re.search(r"```toml\n(.*?)```", page, re.DOTALL)[1])
+    for name, numbers in (("solutions", range(4)), ("exam", range(10, 13))):
+        user.write(f"{name}.csv", "problem,solution\n" + "".join(f"{n} + 1,It is {n + 1}.\n" for n in numbers))
+    user.write("chats.jsonl", "\n".join([*map(chat, range(3)), chat(3, tool_calls=[CALL])]))
+    user.write("held-chats.jsonl", chat(99))
+    small = ("data.train_batch_size=4", "model.lora_rank=4", "model.lora_alpha=24", "optim.lr=2e-2")
+    small += ("trainer.total_epochs=1", "trainer.max_ckpt_to_keep=1")
+    job = user.submit("tutor", "--name", "tutor", "--time", "30m", "--set", "model=tiny", *small)
+    user.finish(job, timeout=900)
+    first = user.status(job)
+    assert (first["step"], first["total_steps"], set(first["validation"])) == (2, 2, {"exam", "held-chats"})
+
+    user.finish(json.loads(user.rlslurm("resume", "tutor", "--json", "trainer.total_epochs=2").stdout), timeout=900)
+    last = user.status(job)
+    print(user.rlslurm("status", "tutor").stdout, user.rlslurm("logs", "-q", "tutor").stdout)
+    assert [step for step, _ in logged(job, "train/loss")] == [1, 2, 3, 4] and last["total_steps"] == 4
+    assert all(0 < last["validation"][name] < loss for name, loss in first["validation"].items())
+    arguments = merged(user, "tutor"), f"{job['run_dir']}/global_step_4"
+    print(user.run("python3", "-c", test_lora.COMPARE, *arguments, timeout=900).stdout)
