@@ -39,6 +39,8 @@ nav:
       - how-to/resume.md
       - how-to/sweeps.md
       - how-to/eval.md
+      - how-to/pipelines.md
+      - how-to/teams.md
       - how-to/scripts.md
       - how-to/storage.md
       - Vendors' tutorials:

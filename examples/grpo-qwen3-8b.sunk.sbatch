@@ -1,7 +1,7 @@
 #!/bin/bash
 # Job grpo-qwen3-8b on site sunk. It needs no rlslurm to run.
 # rlslurm-inputs: {"site": "sunk", "job": "grpo-qwen3-8b"}
-# rlslurm-seal: format 2, version 0.2.0, sha256 548cd21de07f18f8
+# rlslurm-seal: format 2, version 0.2.0, sha256 5953d79c5d2abc97
 #SBATCH --job-name=grpo-qwen3-8b
 #SBATCH --nodes=1
 #SBATCH --time=10:00:00
@@ -84,7 +84,7 @@ job() {
   JOB_PHASES=(storage image data model ray train teardown)
 }
 
-# rlslurm-runner 0.2.0 105a251c14bea3b2
+# rlslurm-runner 0.2.0 8bbcb0e19047df83
 # From here on, this text is the same for every job of this workload on this kind of site.
 RUNNER_WORKLOAD=verl
 RUNNER_SCHEDULER=slurm
@@ -950,6 +950,7 @@ experiment::find_data() {
   fi
   [[ -d $path ]] || return 1
   DATA_PATH=$path
+  [[ $path == "$run"/* ]] || MOUNTS+=("$path:ro") # It may be in another user's cache.
   share DATA_PATH
   log "the run keeps its data, $path; resume --new-data, or RUN_NEW_DATA=1, reads the source again"
 }
@@ -1268,7 +1269,9 @@ data::stamp() {
 model::ensure() {
   local -r skip='["onnx/*","original/*","runs/*","*.onnx","*.gguf","*.h5","*.msgpack"]' # Other formats of the weights.
   local -r recipe="{\"hub\":\"$SITE_MODEL_HUB\",\"revision\":$(json "$JOB_MODEL_REVISION"),\"skip\":$skip}"
-  if [[ -e $JOB_MODEL || $JOB_MODEL == [/.]* ]]; then
+  if [[ $JOB_MODEL == run:* ]]; then
+    pipeline::model
+  elif [[ -e $JOB_MODEL || $JOB_MODEL == [/.]* ]]; then
     [[ -f $JOB_MODEL/config.json ]] || die "the model $JOB_MODEL is not a folder with a config.json in it"
     MODEL_PATH=$(realpath -- "$JOB_MODEL")
     storage::expose "$MODEL_PATH"
@@ -1423,6 +1426,62 @@ accelerator::list() {
     awk -F', ' 'NR > 1 && NF > 2 { print "process", $(NF - 2), $(NF - 1), $NF }'
 }
 
+# ---- Pipelines: inputs that another run makes, and that are known only once it has ended.
+# pipeline::last_step RUN: set LAST_STEP. Listing the folder is what makes NFS show another node's files.
+pipeline::last_step() {
+  LAST_STEP=$(ls "$1" >/dev/null && cat "$1/latest_checkpointed_iteration.txt") 2>/dev/null || true
+  [[ $LAST_STEP =~ ^[1-9][0-9]*$ ]] || die "the run in $1 has no whole checkpoint"
+}
+
+# pipeline::choose_step PATH: if a task's path has @last@ for a step, put the run's last one in all of RUN_ARGS.
+pipeline::choose_step() {
+  [[ $1 == *@last@* ]] || return 0
+  pipeline::last_step "$JOB_PARENT_RUN"
+  RUN_ARGS=("${RUN_ARGS[@]//@last@/$LAST_STEP}")
+  event checkpoint "\"step\":$LAST_STEP"
+  log "the run's last checkpoint is that of step $LAST_STEP"
+}
+
+# Set MODEL_PATH for the model run:NAME. The first attempt links its files into inputs/, so the run keeps them
+# whatever becomes of the other. `submit` names the merged model in RLSLURM_MODEL.
+pipeline::model() {
+  local -r kept=${JOB_PARENT_RUN:-$RUN_DIR}/inputs/weights-$(cache::key "$JOB_MODEL" "$JOB_MODEL_REVISION")
+  MODEL_PATH=${RLSLURM_MODEL:-}
+  if [[ -e $kept || -L $kept ]]; then
+    MODEL_PATH=$kept
+  elif [[ $JOB_TASK == @(locate|prepare) && ! -f $MODEL_PATH/config.json ]]; then
+    MODEL_PATH='' # A job that is still in the queue makes it.
+    return
+  elif [[ -z $MODEL_PATH ]]; then
+    pipeline::find_model
+  fi
+  MODEL_PATH=$(realpath -m -- "$MODEL_PATH")
+  [[ -f $MODEL_PATH/config.json ]] || die "the model $JOB_MODEL is no longer in $MODEL_PATH"
+  if [[ $JOB_TASK == train && ! -e $kept ]]; then
+    log "the model $JOB_MODEL is $MODEL_PATH"
+    mkdir -p "${kept%/*}" && rm -rf "$kept.new"
+    # Linux allows no hard link to another user's file, or to another file system's.
+    cp -al "$MODEL_PATH" "$kept.new" 2>/dev/null || { rm -rf "$kept.new" && ln -s "$MODEL_PATH" "$kept.new"; }
+    mv -T "$kept.new" "$kept"
+    MODEL_PATH=$(realpath -- "$kept")
+  fi
+  storage::expose "$MODEL_PATH"
+}
+
+# After plain sbatch, nobody has queued a merge or looked at the other run's state.
+pipeline::find_model() {
+  local run=${JOB_MODEL#run:}
+  [[ $run == */* ]] || run=$CHECKPOINT_DIR/run_$run
+  LAST_STEP=$JOB_MODEL_REVISION
+  if [[ -z $LAST_STEP ]]; then
+    [[ $(grep -sv '"job_id":""' "$run/events.jsonl" | tail -n 1) == *'"exit"'*'"status":0,'*'"requeue":""'* ]] ||
+      refuse "the model is $JOB_MODEL, and $run is no completed run" "give this script to rlslurm submit"
+    pipeline::last_step "$run"
+  fi
+  MODEL_PATH=$run/merged/global_step_$LAST_STEP
+  [[ -d $MODEL_PATH ]] || refuse "step $LAST_STEP of $run has not been merged" "give this script to rlslurm submit"
+}
+
 # ---- The job's own lines of shell. What they export may be secret, so it travels as the secrets do.
 phase::before_training() {
   local said status=0
@@ -1509,14 +1568,21 @@ task::prepare() {
 
 # ---- Task: turn a checkpoint into a Hugging Face model. Arguments: WEIGHTS_FOLDER TARGET BACKEND.
 task::merge() {
+  local base
   run::begin "$@"
+  pipeline::choose_step "$1"
+  set -- "${RUN_ARGS[@]}"
+  [[ -d $1 || -d $2 ]] || die "the run has not saved $1, or has deleted it"
   mkdir -p "${2%/*}"
   # A LoRA adapter also needs the run's config, and the base model.
   MOUNTS+=("${2%/*}" "$1" "$JOB_PARENT_RUN:ro")
-  if [[ -d $JOB_MODEL ]]; then storage::expose "$(realpath -- "$JOB_MODEL")"; fi
+  for base in "$JOB_MODEL" "$JOB_PARENT_RUN"/inputs/weights-*; do
+    if [[ -d $base ]]; then storage::expose "$(realpath -- "$base")"; fi
+  done
   phases::run image
   phase merge cache::ensure "$2" step::run "$JOB_MERGE_NODES" program runner.tasks merge "$1" "$3"
   rm -f "$2.lock"
+  ln -sfT "$2" "$RUN_DIR/model" # A run that was queued to follow this job knows only this path.
   log "the model is in $2"
 }
 
@@ -1531,10 +1597,12 @@ task::eval() {
     set -- "${@:2:$1}"
   fi
   run::begin "$@"
+  pipeline::choose_step "$2"
+  set -- "${RUN_ARGS[@]}"
   RUN_ARGS=("${@:3}")
   if [[ -d $JOB_PARENT_RUN/inputs ]]; then MOUNTS+=("$JOB_PARENT_RUN/inputs:ro"); fi
   if [[ -n $2 ]]; then
-    [[ -d $2/$JOB_EVAL_WEIGHTS ]] || die "the checkpoint $2 has been deleted since this job was submitted"
+    [[ -d $2/$JOB_EVAL_WEIGHTS ]] || die "the checkpoint $2 has been deleted, or was never saved"
     MOUNTS+=("$2:ro")
   fi
   phases::run "${JOB_PHASES[@]}"
@@ -5174,6 +5242,7 @@ def _gather(actor: Path, backend: str, target: Path) -> None:
             return
     configs = (file.read_bytes() for folder in folders for file in folder.glob("config.json"))
     is_tied = any(re.search(rb'"tie_word_embeddings": *true', config) for config in configs)
+    backend = backend or ("fsdp" if any(actor.glob("model_world_size_*.pt")) else "megatron")
     options = ["--backend", backend, "--local_dir", str(actor), "--target_dir", str(target)]
     status = subprocess.call(
         ["python3", "-m", "verl.model_merger", "merge", *options, *["--tie-word-embedding"] * is_tied]

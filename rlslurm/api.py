@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from rlslurm import checks
 from rlslurm.checks import resumption
@@ -18,6 +19,9 @@ from rlslurm.runs.submission import Submitted
 from rlslurm.script.plan import Plan, make_plan
 from rlslurm.script.render import render
 from rlslurm.storage import checkpoints
+
+if TYPE_CHECKING:
+    from rlslurm.runs.committed import Committed
 
 __all__ = ["Finding", "InputError", "Plan", "Status", "Submitted"]
 __all__ += ["check", "metrics", "plan", "render", "status", "submit", "wait"]
@@ -41,7 +45,7 @@ def check(plan: Plan) -> list[Finding]:
 
 
 def order(
-    plan: Plan,
+    plan: "Plan | Committed",
     *,
     name: str | None = None,
     after: Iterable[AnyRun] = (),
@@ -50,12 +54,19 @@ def order(
     tell: Callable[[str], object] = _quiet,
 ) -> launch.RunToSubmit:
     """All of `submit` but the submission. It changes nothing."""
-    wanted = launch.new_run(plan, name)
+    if isinstance(plan, Plan):
+        wanted = launch.new_run(plan, name)
+    else:
+        from rlslurm.checks.committed import check as check_script
+        from rlslurm.runs import committed
+
+        wanted = committed.new_run(plan, name)
     launch.refuse_if_taken(wanted)
     for run in after:
         wanted = launch.after(wanted, status(run))
     if checked:
-        found = checks.run(plan, Path.cwd(), wanted.run.path if wanted.run else None)
+        run_dir = wanted.run.path if wanted.run else None
+        found = checks.run(plan, Path.cwd(), run_dir) if isinstance(plan, Plan) else check_script(plan, wanted)
         checks.gate(checks.excuse_absences(found) if wanted.launch.needs else found, tell)
     return wanted if idle_seconds is None else attach.interactive(wanted, idle_seconds)
 

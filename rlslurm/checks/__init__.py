@@ -6,8 +6,9 @@ from pathlib import Path
 
 from rlslurm import workloads
 from rlslurm.checks import code, credentials, slurm, storage
+from rlslurm.config.schema import FROM_RUN
 from rlslurm.errors import InputError
-from rlslurm.finding import LEVELS, Absence, Finding
+from rlslurm.finding import LEVELS, Absence, Finding, refusal
 from rlslurm.remote import hosts
 from rlslurm.runs.inputs import locate
 from rlslurm.script.plan import Plan
@@ -28,15 +29,24 @@ def gate(findings: list[Finding], tell: Callable[[str], object]) -> None:
         raise InputError("\n".join([*map(str, errors), closing]).removeprefix("error: "))
 
 
-def without_slurm(plan: Plan, project: Path, run_dir: Path | None) -> list[Finding]:
+def without_slurm(plan: Plan, project: Path, run_dir: Path | None, script: str = "") -> list[Finding]:
+    """A `script` says where the inputs are, in place of the plan."""
     site = plan.settings.site
     there = hosts.named(site.host).directory(site.storage.root, project)
     if site.host:
         from rlslurm.checks import remote
 
-        inputs = remote.inputs(plan, project, there)
+        inputs = remote.inputs(plan, project, there, script)
     else:
-        inputs = locate(plan, project)
+        inputs = locate(script or plan, project)
+    of_model = []
+    if plan.work.model.startswith(FROM_RUN) and not slurm.is_out_of_reach(plan):
+        from rlslurm.runs import pipelines
+
+        try:
+            inputs = pipelines.for_checks(plan.work.model, plan.settings.job.model_revision, inputs, project, there)
+        except InputError as error:
+            of_model.append(refusal(error, "model"))
     run_dir = run_dir or storage.named_run(plan, there)
     own = workloads.checks(plan.settings.job.workload)
     of_workload = list(own.check(plan, project, inputs, run_dir) if own else ())
@@ -46,6 +56,7 @@ def without_slurm(plan: Plan, project: Path, run_dir: Path | None) -> list[Findi
         of_workload = [*before_training.check(plan), *excuse_absences(of_workload, "before_training")]
     return [
         *storage.check(plan, there, inputs, run_dir),
+        *of_model,
         *of_workload,
         *code.check(plan, project),
         *credentials.check(plan, inputs),

@@ -12,6 +12,7 @@ from rlslurm.errors import InputError
 from rlslurm.finding import Finding, soften
 from rlslurm.runs import resuming
 from rlslurm.runs.directory import Run
+from rlslurm.runs.launch import RunToSubmit
 from rlslurm.schedulers.base import JobToSubmit
 from rlslurm.script.read import Script
 from rlslurm.script.render import render
@@ -36,3 +37,10 @@ def check(run_dir: Path, launch: JobToSubmit, rendered: bool = False) -> list[Fi
     new = [finding for finding in without_slurm(given, project, run_dir) if finding not in old]
     # If the site or the job has changed since, the plan may not be the script's.
     return gravest_first(found + soften(new, sure=Script(render(plan)).settings == Script(launch.script).settings))
+
+
+def of_fork(parent: Path, in_place: JobToSubmit, order: RunToSubmit) -> list[Finding]:
+    """Slurm is always asked, since the script may be another user's, and copying the checkpoint takes long."""
+    job = order.launch
+    verdict = slurm.verdict(job.script, job.directory, job.host, job.options)
+    return gravest_first([*check(parent, replace(in_place, options=())), *verdict])

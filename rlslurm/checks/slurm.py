@@ -44,11 +44,16 @@ def is_out_of_reach(plan: Plan) -> bool:
 
 
 def check(plan: Plan, project: Path) -> Iterator[Finding]:
-    if is_out_of_reach(plan):
-        yield Finding("unknown", "slurm", "there is no sbatch here, so Slurm and the site's storage were not asked")
-    elif plan.settings.site.scheduler == "slurm":
+    if plan.settings.site.scheduler == "slurm":
         request = "".join(f"#SBATCH {directive}\n" for directive in plan.directives)
-        yield from verdict(f"#!/bin/bash\n{request}true\n", project, plan.settings.site.host)
+        yield from of_script(f"#!/bin/bash\n{request}true\n", project, plan.settings.site.host)
+
+
+def of_script(script: str, project: Path, host: str, options: tuple[str, ...] = ()) -> Iterator[Finding]:
+    if host or shutil.which("sbatch"):
+        yield from verdict(script, project, host, options)
+    else:
+        yield Finding("unknown", "slurm", "there is no sbatch here, so Slurm and the site's storage were not asked")
 
 
 def verdict(script: str, project: Path, host: str, options: tuple[str, ...] = ()) -> Iterator[Finding]:

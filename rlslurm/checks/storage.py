@@ -95,10 +95,14 @@ def _folder(plan: Plan, name: str, place: _Place, written: bool) -> Iterator[Fin
         )
 
 
-def check(plan: Plan, project: Path, inputs: Inputs, run_dir: Path | None) -> Iterator[Finding]:
+def of_inputs(inputs: Inputs) -> Iterator[Finding]:
     for error in inputs.errors:
         kind = Absence if error in inputs.absent else Finding
         yield kind("error", "inputs", error, cause="model-path-missing" if error == inputs.model_error else None)
+
+
+def check(plan: Plan, project: Path, inputs: Inputs, run_dir: Path | None) -> Iterator[Finding]:
+    yield from of_inputs(inputs)
     host = plan.settings.site.host
     if is_out_of_reach(plan):
         return

@@ -24,6 +24,7 @@ COMMANDS = {
         "check": ("check", "Find a job's mistakes before it queues."),
         "prepare": ("launch", "Cache a job's image, data and model without accelerators."),
         "resume": ("launch", "Go on from a run's last whole checkpoint."),
+        "fork": ("fork", "Start a run of your own from a copy of a run's checkpoint."),
         "cancel": ("launch", "Stop a run."),
         "merge": ("launch", "Turn a checkpoint into a Hugging Face model."),
     },

@@ -1,6 +1,7 @@
 """The commands sites, jobs, show and schema."""
 
 import json
+import os
 from pathlib import Path
 
 import click
@@ -48,13 +49,32 @@ def jobs(as_json: bool) -> None:
     _list(JOB, as_json)
 
 
+def _of_run(asked: options.Asked) -> list[listing.Entry] | None:
+    """None unless a run is meant. A job's name means the job, where there is a site for it."""
+    name, here = "".join(asked.words[:1]), Path.cwd()
+    if not name or (asked.site and (name in JOB.available(here) or os.path.isfile(name))):
+        return None
+    from rlslurm.runs import as_submitted, status
+
+    try:
+        run = status.last_known(name).directory
+    except InputError:
+        if asked.site or name in JOB.available(here) or os.path.isfile(name):
+            return None
+        raise
+    if asked.words[1:] or asked.assignments or asked.smoke:
+        raise InputError(f"run {run.name} is shown as it was submitted, so nothing can be changed in it")
+    return as_submitted.entries(run)
+
+
 @click.command()
 @options.site_and_job
 @options.as_json
 def show(asked: options.Asked, as_json: bool) -> None:
-    """Show the resolved settings of a job on a site, each with its origin."""
-    plan = make_plan(asked.request())
-    entries = listing.entries(plan.settings, plan.work.overrides)
+    """Show the resolved settings of a job on a site, each with its origin. JOB may be a run."""
+    if (entries := _of_run(asked)) is None:
+        plan = make_plan(asked.request())
+        entries = listing.entries(plan.settings, plan.work.overrides)
     if as_json:
         output.show_json(entries)
     else:

@@ -2,7 +2,6 @@
 
 import shlex
 import sys
-from pathlib import Path
 
 import click
 
@@ -19,7 +18,7 @@ def _show(run: Run, found: list[Evaluation], as_json: bool) -> None:
     if as_json:
         output.show_json(
             [
-                {"step": item.subject.step, "data": item.subject.data or None, "settings": item.subject.settings}
+                {"step": item.subject.known_step, "data": item.subject.data or None, "settings": item.subject.settings}
                 | {"state": item.state, "reason": item.reason or None, "scores": item.scores}
                 | {"job_id": item.job_id, "directory": item.directory, "log": item.log}
                 for item in found
@@ -34,7 +33,7 @@ def _show(run: Run, found: list[Evaluation], as_json: bool) -> None:
         subject = item.subject
         rows.append(
             (
-                str(subject.step),
+                subject.step_name,
                 state_cell(item.state),
                 *(f"{item.scores[key]:.4g}" if key in item.scores else "" for key in keys),
                 subject.data or ("the run's (new)" if subject.stamp else "the run's" if other else ""),
@@ -65,6 +64,7 @@ def _show(run: Run, found: list[Evaluation], as_json: bool) -> None:
 @click.option("--time", metavar="TIME", help="Each job's time limit. [default: the run's]")
 @click.option("--no-array", is_flag=True, help="Submit a plain job for each step, not one job array.")
 @click.option("--again", is_flag=True, help="Also evaluate what has a score already.")
+@options.after
 @click.option("-f", "--follow", is_flag=True, help="Wait for the scores.")
 @click.option("--show", is_flag=True, help="Submit nothing: show the scores so far.")
 @click.option("--cancel", is_flag=True, help="Stop the run's evaluations.")
@@ -78,16 +78,17 @@ def eval(
     time: str | None,
     no_array: bool,
     again: bool,
+    after: tuple[str, ...],
     follow: bool,
     show: bool,
     cancel: bool,
     as_json: bool,
 ) -> None:
     """Score a run's checkpoints with the trainer's validation. Step 0 is the model before training."""
-    named = bool(words) and ("=" not in words[0] or Path(words[0]).is_dir())
-    chosen = status.last_known(words[0] if named else None)
-    run, words = chosen.directory, words[named:]
-    if (show or cancel) and (words or steps or data or assignments or again):
+    name, words = options.run_and_overrides(words)
+    chosen = status.last_known(name)
+    run = chosen.directory
+    if (show or cancel) and (words or steps or data or assignments or again or after):
         raise InputError("--show and --cancel take all of a run's evaluations, so they need only the run")
     if cancel:
         output.say(f"cancelled {len(evaluations.cancel(run))} evaluation(s) of run {run.name} in {run.address}")
@@ -106,13 +107,16 @@ def eval(
             time_limit=time,
             array=not no_array,
             again=again,
+            after=[status.find(name) for name in after],
+            how_to_wait=chosen.how_to_wait,
             tell=output.say,
         )
     later = f"rlslurm eval {chosen.argument} --show"
+    waiting = [item.job_id for item in evaluations.of_run(run, True) if item.active] if follow and after else []
     if follow:
         try:
             with output.working("waiting for the scores"):
-                found = evaluations.wait(run, lambda item: output.say(f"step {item.subject.step} is {item.state}"))
+                found = evaluations.wait(run, lambda item: output.say(f"step {item.subject.step_name} is {item.state}"))
         except KeyboardInterrupt:
             output.say(f"\nthe jobs go on; for their scores: {later}")
             sys.exit(130)
@@ -124,5 +128,6 @@ def eval(
         output.say(f"run {run.name} has no evaluations")
     if any(item.active for item in found):
         output.say(f"for the scores: {later} --follow")
-    if follow and any(item.state != "COMPLETED" for item in found if asked is None or item.subject in asked):
+    wanted = [item for item in found if asked is None or item.subject in asked or item.job_id in waiting]
+    if follow and any(item.state != "COMPLETED" for item in wanted):
         sys.exit(1)

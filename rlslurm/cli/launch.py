@@ -11,13 +11,11 @@ from rlslurm.cli.monitor import follow_to_end
 from rlslurm.config import units
 from rlslurm.errors import InputError
 from rlslurm.experiments import sweeps
-from rlslurm.runs import launch, resuming, status, tasks
+from rlslurm.runs import borrowing, launch, resuming, status, task_list, tasks
 from rlslurm.runs.submission import Submitted
 
 
-def _report(
-    job: Submitted, follow: bool, as_json: bool, task: bool = False, by_path: bool = False, **more: str
-) -> None:
+def report(job: Submitted, follow: bool, as_json: bool, task: bool = False, by_path: bool = False, **more: str) -> None:
     if as_json:
         output.show_json(vars(job) | more)
     else:
@@ -42,9 +40,7 @@ def _idle_seconds(text: str | None) -> int:
 @options.follow
 @click.option("--dry-run", is_flag=True, help="Print the script; submit and create nothing.")
 @click.option("--no-check", is_flag=True, help="Skip the checks.")
-@click.option(
-    "--after", multiple=True, metavar="RUN", shell_complete=completion.runs, help="Start once that run has succeeded."
-)
+@options.after
 @click.option("--interactive", is_flag=True, help="Bring Ray up and hold the allocation for `rlslurm shell`.")
 @click.option("--idle", metavar="TIME", help="End an interactive job after this long unused. [default: 30m]")
 @options.as_json
@@ -59,15 +55,16 @@ def submit(
     idle: str | None,
     as_json: bool,
 ) -> None:
-    """Check a job, render it for a site, and submit it."""
+    """Check a job, render it for a site, and submit it. JOB may be a rendered script."""
     hold = _idle_seconds(idle) if interactive or idle else None
-    order = api.order(asked.plan(), name=name, after=after, idle_seconds=hold, checked=not no_check, tell=output.say)
+    job = asked.plan_or_script()
+    order = api.order(job, name=name, after=after, idle_seconds=hold, checked=not no_check, tell=output.say)
     if not dry_run:
-        _report(launch.submit(order, output.say), follow, as_json)
+        report(launch.submit(order, output.say), follow, as_json)
     elif as_json:
         run = order.run
-        job = Submitted(run.name, None, str(run.path), None) if run else Submitted(None, None, None, None)
-        output.show_json(vars(job) | {"script": order.launch.script})
+        known = Submitted(run.name, None, str(run.path), None) if run else Submitted(None, None, None, None)
+        output.show_json(vars(known) | {"script": order.launch.script})
     else:
         click.echo(order.launch.script.encode(), nl=False)
         output.say("dry run: nothing was submitted")
@@ -82,7 +79,7 @@ def prepare(asked: options.Asked, follow: bool, as_json: bool) -> None:
     order = launch.new_run(asked.plan())
     launch.deliver(order)
     here = order.facts.prepare == "login" or order.facts.scheduler != "slurm"
-    _report(tasks.prepare(order.launch, order.facts), follow or here, as_json, task=True, by_path=True)
+    report(tasks.prepare(order.launch, order.facts), follow or here, as_json, task=True, by_path=True)
 
 
 @click.command()
@@ -95,6 +92,7 @@ def prepare(asked: options.Asked, follow: bool, as_json: bool) -> None:
 @click.option("--render", is_flag=True, help="Render the script again, from the site and the job as they are now.")
 @click.option("--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Change a key of those, and --render.")
 @click.option("--no-check", is_flag=True, help="Skip the checks.")
+@options.after
 @options.follow
 @options.as_json
 def resume(
@@ -105,31 +103,35 @@ def resume(
     render: bool,
     assignments: tuple[str, ...],
     no_check: bool,
+    after: tuple[str, ...],
     follow: bool,
     as_json: bool,
 ) -> None:
     """Submit a run's own script again, to go on from its last whole checkpoint. RUN may be a sweep."""
-    named = words and ("=" not in words[0] or Path(words[0]).is_dir())
+    run, words = options.run_and_overrides(words)
     render = render or bool(assignments)
-    if named and sweeps.members(words[0]) is not None:
+    if run and sweeps.members(run) is not None:
         if follow:
-            raise InputError("a sweep has no one log to follow", fix=f"rlslurm status --watch {words[0]}")
+            raise InputError("a sweep has no one log to follow", fix=f"rlslurm status --watch {run}")
         if render:
             raise InputError("a sweep is not rendered again as a whole", fix="resume each of its runs by name")
-        if step is not None or new_data:
-            raise InputError("--step and --new-data are for one run", fix="resume each of the sweep's runs by name")
-        sweep.resume_sweep(words[0], words[1:], time, as_json, not no_check)
+        if step is not None or new_data or after:
+            problem = "--step, --new-data and --after are for one run"
+            raise InputError(problem, fix="resume each of the sweep's runs by name")
+        sweep.resume_sweep(run, words, time, as_json, not no_check)
         return
-    found = status.find(words[0] if named else None)
-    typed = (*(words[1:] if named else words), *(() if step is None else resuming.from_step(found, step)))
+    found = status.find(run)
+    typed = (*words, *(() if step is None else resuming.from_step(found, step)))
     order = resuming.resumption(found, typed, time, new_data)
     order = resuming.rendered_again(order, assignments) if render else order
+    for name in after:
+        order = launch.after(order, status.find(name))
     outlook, findings = api.check_resumption(found, order, checked=not no_check, rendered=render)
     checks.gate(findings, output.say)
     job = launch.submit(order, output.say, (lambda *_: None) if outlook.is_cached else launch.prepare_if_cold)
     for note in outlook.notes:
         output.say(note)
-    _report(job, follow, as_json, by_path=found.argument != shlex.quote(found.run))
+    report(job, follow, as_json, by_path=found.argument != shlex.quote(found.run))
 
 
 @click.command()
@@ -142,14 +144,24 @@ def resume(
     type=click.Path(path_type=Path),
     help="The folder to make. [default: RUN/merged/global_step_N]",
 )
+@options.after
 @options.follow
 @options.as_json
-def merge(run: str | None, step: int | None, target: Path | None, follow: bool, as_json: bool) -> None:
+def merge(
+    run: str | None, step: int | None, target: Path | None, after: tuple[str, ...], follow: bool, as_json: bool
+) -> None:
     """Submit a job that turns a checkpoint into a Hugging Face model."""
-    directory = status.last_known(run).directory
-    job, target = tasks.merge(directory, launch.as_before(directory), step, target)
-    output.say(f"the model will be in {target}")
-    _report(job, follow, as_json, task=True, by_path=True, model=str(target))
+    found = status.last_known(run)
+    directory = found.directory
+    before = launch.following(directory, map(status.find, after))
+    wanted = tasks.planned_merge(
+        directory, before, step, target, launch.is_awaited(directory, before), found.how_to_wait
+    )
+    job = tasks.merge(directory, borrowing.adapted(directory, before), wanted)
+    # The job's own link leads to the model whatever its step turns out to be.
+    is_known = task_list.LAST not in str(wanted.target)
+    output.say(f"the model will be in {wanted.shown}" + ("" if is_known else ", where N is the run's last step"))
+    report(job, follow, as_json, task=True, by_path=True, model=wanted.shown if is_known else f"{job.run_dir}/model")
 
 
 @click.command()

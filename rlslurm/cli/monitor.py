@@ -73,10 +73,10 @@ def status(run: str | None, watch: bool, everywhere: bool, as_json: bool) -> Non
 
         show_ranking(run, as_json)
         return
-    found = statuses.survey(run, everywhere=everywhere)
+    found = statuses.survey(run, everywhere=everywhere, with_tasks=True)
     if found.left_out and not found.statuses:
         output.say("there are no runs here; these are other projects'")
-        found = statuses.survey(everywhere=True)
+        found = statuses.survey(everywhere=True, with_tasks=True)
     elif found.left_out:
         output.say(f"this leaves out {found.left_out} run(s) of other projects: rlslurm status --all")
     if found.trouble:

@@ -1,5 +1,8 @@
 """How runs look in the terminal."""
 
+import itertools
+import os
+import re
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -12,14 +15,18 @@ from rlslurm.config import units
 from rlslurm.monitor import curves
 from rlslurm.monitor.progress import Progress
 from rlslurm.runs import metrics, step_lines, timeline, validation
+from rlslurm.runs.directory import user_name
 from rlslurm.runs.status import Status
+from rlslurm.runs.task_list import Task
+from rlslurm.schedulers.base import FINAL
 
 _STYLES = {"COMPLETED": "green", "RUNNING": "cyan", "PENDING": "yellow", "COMPLETING": "cyan", "CANCELLED": "dim"}
 SHOWN_STEPS = 10
+_ENDED_TASKS = 3
 _NARROWEST_NOTE = 50
 
 
-def state(run: Status) -> output.Cell:
+def state(run: Status | Task) -> output.Cell:
     return run.state, _STYLES.get(run.state, "red")
 
 
@@ -102,6 +109,50 @@ def summary(run: Status) -> str:
     return f"run {run.run} is {run.state}{step}" + (f": {note(run)}" if note(run) else "")
 
 
+def nodes(run: Status) -> str:
+    """As Slurm writes them: n[1-3,7]."""
+    found = []
+    parts = [re.fullmatch(r"(.*?)(\d{0,9})", name, re.DOTALL) for name in run.nodes]
+    for stem, group in itertools.groupby((part.groups() for part in parts if part), key=lambda part: part[0]):
+        spans: list[list[str]] = []
+        for _, digits in group:
+            if spans and spans[-1][-1] and digits == str(int(spans[-1][-1]) + 1).zfill(len(spans[-1][-1])):
+                spans[-1][1:] = [digits]
+            else:
+                spans.append([digits])
+        text = ",".join(map("-".join, spans))
+        found.append(stem + (text if text.isdecimal() or not text else f"[{text}]"))
+    return ",".join(found)
+
+
+def _task_step(task: Task) -> str:
+    return "last" if task.step is None else str(task.step)
+
+
+def _task_rows(run: Status) -> list[Status]:
+    """A run's tasks that are in the queue, and the last few that have ended, each as a row under the run's."""
+    ended = [task for task in run.tasks if task.state in FINAL]
+    shown = [task for task in run.tasks if task not in ended[:-_ENDED_TASKS]]
+    rows = [
+        Status(
+            run=f"  {task.kind} {_task_step(task)}",
+            job_id=task.job_id,
+            state=task.state,
+            reason=task.reason,
+            validation=task.validation,
+            time_left=task.time_left,
+        )
+        for task in shown
+    ]
+    more = len(run.tasks) - len(shown)
+    return [Status(run=f"  {more} earlier", job_id="", state=""), *rows] if more else rows
+
+
+def _label(row: Status) -> str:
+    """What names a row away from its table, where a task no longer stands under its run."""
+    return f"{row.run}, job {row.job_id}" if row.run.startswith(" ") else row.run
+
+
 def all_runs(runs: list[Status]) -> None:
     # Where a name would not lead to a run, its directory stands in its place.
     names = Counter(run.run for run in runs if run.project is None)
@@ -109,10 +160,14 @@ def all_runs(runs: list[Status]) -> None:
         run if run.project is None and names[run.run] == 1 else msgspec.structs.replace(run, run=run.run_dir or run.run)
         for run in runs
     ]
+    runs = [row for run in runs for row in (run, *_task_rows(run))]
     show_ids = any(run.job_id != run.run for run in runs)
-    headings = ["RUN", "JOB ID", "STATE", "PHASE", "STEP", "REWARD", "LEFT"]
+    headings = ["RUN", "JOB ID", "OWNER", "STATE", "NODES", "PHASE", "STEP", "REWARD", "LEFT"]
     rows: list[list[output.Cell]] = [
-        [run.run, run.job_id * show_ids, state(run), phase(run), progress(run), number(run.reward), run.time_left or ""]
+        [
+            *(run.run, run.job_id * show_ids, run.owner or "", state(run), nodes(run) * run.active),
+            *(phase(run), progress(run), number(run.reward), run.time_left or ""),
+        ]
         for run in runs
     ]
     sets, scores = validation_columns(runs)
@@ -128,11 +183,13 @@ def all_runs(runs: list[Status]) -> None:
     output.show_table(headings, rows, keep=0)
     if not together and any(run.validation for run in runs):
         output.show()
-        validated = [(run.run, *cells) for run, cells in zip(runs, scores, strict=True) if run.validation]
+        validated = [(_label(run), *cells) for run, cells in zip(runs, scores, strict=True) if run.validation]
         output.show_wide_table(("RUN", *sets), validated)
     if any(notes):
         output.show()
-        output.show_table(("", ""), (((run.run, "bold"), text) for run, text in zip(runs, notes, strict=True) if text))
+        output.show_table(
+            ("", ""), (((_label(run), "bold"), text) for run, text in zip(runs, notes, strict=True) if text)
+        )
 
 
 def time_spent(run: Status) -> dict[str, int]:
@@ -147,7 +204,9 @@ def one_run(reached: Progress) -> None:
         "reason": note(run),
         "job id": job_id(run),
         "also queued": ", ".join(run.other_job_ids),
-        "owner": run.owner,
+        "owner": run.owner or (user_name(os.getuid()) if not run.host else None),
+        "nodes": nodes(run),
+        "forked from": f"step {parent.step} of {parent.run_dir}" if (parent := run.forked_from) else None,
         "phase": phase(run),
         "step": progress(run),
         "ETA": eta(reached),
@@ -163,6 +222,18 @@ def one_run(reached: Progress) -> None:
     if run.run_dir and (rows := dict(list(metrics.of_run(run.directory, tail=True).items())[-SHOWN_STEPS:])):
         output.show()
         _last_steps(run, rows)
+    if run.tasks:
+        output.show()
+        _tasks(run.tasks)
+
+
+def _tasks(tasks: list[Task]) -> None:
+    sets, scores = score_columns([task.validation for task in tasks])
+    rows = [
+        (task.kind, task.job_id, state(task), _task_step(task), *cells, task.reason or task.model or task.data or "")
+        for task, cells in zip(tasks, scores, strict=True)
+    ]
+    output.show_table(("TASK", "JOB ID", "STATE", "STEP", *sets, "NOTE"), rows, keep=4)
 
 
 def _last_steps(run: Status, rows: step_lines.Rows) -> None:

@@ -10,6 +10,9 @@ from rlslurm.config.code_and_data import Code, Data
 from rlslurm.config.services import Service
 from rlslurm.config.table import Amount, Count, Scalar, Table
 
+FROM_RUN = "run:"
+"""What a job's `model` starts with if it is another run's result."""
+
 
 class Slurm(Table, frozen=True):
     partition: str = ""
@@ -222,9 +225,9 @@ class CommonJob(Table, frozen=True):
     time: str = "01:00:00"
     """The time limit of one attempt."""
     model: str = ""
-    """A hub id, or a folder with a `config.json`."""
+    """A hub id, a folder with a `config.json`, or `run:NAME` for that run's last checkpoint, merged."""
     model_revision: str = ""
-    """The model's branch, tag or commit on the hub."""
+    """The model's branch, tag or commit on the hub; or, for `run:NAME`, the checkpoint's step."""
     backend: Literal["fsdp", "megatron"] = "fsdp"
     """The trainer's backend."""
     command: list[str] = []

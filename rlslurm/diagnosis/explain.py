@@ -137,6 +137,8 @@ def _without_failure(diagnosis: Diagnosis, status: Status, records: list[Record]
             who = f"user {int(who)}" if status.host else pwd.getpwuid(int(who)).pw_name
         command = shlex.join(["rlslurm", "resume", subject.resume]) if subject.resume else None
         summary = "no failure: the job was cancelled" + (f" by {who}" if who else "")
+        if status.reason and status.reason.startswith(statuses.NOT_STARTED):
+            summary = status.reason
         evidence = [*diagnosis.evidence, *map(str, records[:1])]
         return replace(diagnosis, summary=summary, evidence=evidence, command=command, fix=command)
     if status.state == "UNKNOWN":

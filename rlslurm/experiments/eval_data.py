@@ -100,6 +100,11 @@ def _place(source: str, spec: dict[str, Any], base: JobToSubmit) -> tuple[str, s
 def _trained_on(run: Run, script: str, base: JobToSubmit, names: Columns) -> list[Contents]:
     """Those of the run's training files that can be read here."""
     found = [entry / "train.parquet" for entry in continuity.data_entries(run)[-1:]]
+    if not found and (first := Script(script).value("JOB_DATA")):  # The run has not begun, so its source is read.
+        recipe = _own_recipe(script)
+        spec = (recipe.get("sources") or [{}])[0] | {"source": first}
+        splits = convert([spec], recipe, Path.cwd() if base.host else base.directory, names).splits
+        return [splits["train"]] if "train" in splits else []
     for key in trainer.class_of(run.facts.workload).data_keys[:1]:
         if text := hydra.last([*Script(script).words("JOB_OVERRIDES"), *base.args], key):
             found = [base.directory / os.path.expanduser(path) for path in overrides.Override(key, text).paths]

@@ -1,33 +1,50 @@
 """Submit the jobs that score a run's checkpoints: one job array, or a plain job for each."""
 
 import dataclasses
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
 
 from rlslurm import workloads
+from rlslurm.config.schema import FROM_RUN
 from rlslurm.errors import InputError, SchedulerError, Unreachable, nearest
 from rlslurm.experiments import eval_data, evaluations
-from rlslurm.experiments.evaluations import Subject
+from rlslurm.experiments.evaluations import LAST, Subject
 from rlslurm.remote import paths
-from rlslurm.runs import continuity, launch, submission
+from rlslurm.runs import borrowing, continuity, launch, submission, task_list
 from rlslurm.runs.directory import Facts, Run
 from rlslurm.runs.launch import RunToSubmit, Tell
+from rlslurm.runs.status import Status
 from rlslurm.runs.submission import Submitted
+from rlslurm.runs.tasks import coming_checkpoint
 from rlslurm.schedulers.base import Dependency, JobToSubmit
 from rlslurm.script import tasks
 from rlslurm.script.quoting import Value
 from rlslurm.script.read import Script
 
 
-def _steps(run: Run, wanted: Sequence[str]) -> list[int]:
+def _coming_steps(run: Run, base: JobToSubmit, words: list[str]) -> list[int]:
+    for word in words:
+        if not re.fullmatch("last|[0-9]{1,11}", word):
+            problem = f"--step {word} cannot be known before run {run.name} has completed"
+            raise InputError(problem, fix="numbers and last, such as --step 0,20,last")
+        if word.strip("0"):
+            coming_checkpoint(run, base, None if word == "last" else int(word))
+    return sorted({LAST if word == "last" else int(word) for word in words})
+
+
+def _steps(run: Run, base: JobToSubmit, wanted: Sequence[str], how_to_wait: str) -> list[int]:
     saved = workloads.checkpoints(run.facts.workload).checkpoints(run.path)
     known = {str(step): [step] for step in (0, *saved)} | ({"all": saved, "last": saved[-1:]} if saved else {})
     words = [word.strip() for text in wanted or ["last"] for word in text.split(",")]
+    if launch.is_awaited(run, base):
+        return _coming_steps(run, base, words)
     for word in words:
         if word not in known and not saved:
-            raise InputError(f"run {run.name} has no whole checkpoint", fix="--step 0 scores the model before training")
+            fix = how_to_wait or "--step 0 scores the model before training"
+            raise InputError(f"run {run.name} has no whole checkpoint", fix=fix)
         if word not in known:
             raise InputError(
                 f"run {run.name} has no whole checkpoint at step {word!r}",
@@ -102,11 +119,17 @@ def submit(
     time_limit: str | None = None,
     array: bool = True,
     again: bool = False,
+    after: Sequence[Status] = (),
+    how_to_wait: str = "",
     tell: Tell,
 ) -> list[Subject]:
     """Submit the subjects that have neither a score nor a job. Return all subjects that were asked for."""
     workload = evaluations.workload_of(run)
-    chosen, words, base = _steps(run, steps), workload.typed(words), launch.as_before(run)
+    base = launch.following(run, after)
+    chosen, words = _steps(run, base, steps, how_to_wait), workload.typed(words)
+    is_from_run = Script(base.script).value("JOB_MODEL").startswith(FROM_RUN)
+    if is_from_run and not (launch.is_awaited(run, base) or RunToSubmit(base, run.facts).inputs().model):
+        raise InputError(f"run {run.name} does not have its model yet", fix=how_to_wait)
     if assignments and not data:
         raise InputError("--set says how to read another data set, and none is named", fix="--data SOURCE")
     options = launch.time_options(time_limit) or base.options
@@ -123,17 +146,19 @@ def submit(
     if not (new := [subject for subject in asked if subject not in have]):
         return asked
 
-    store, prefix, name = evaluations.store(run), evaluations.prefix(run), f"eval-{base.name}"
+    store, prefix, name = task_list.store(run), task_list.prefix(run, "eval"), f"eval-{base.name}"
+    base = borrowing.adapted(run, dataclasses.replace(base, script=script), needs_inputs=True)
     env = base.env | {"CHECKPOINT_DIR": str(store), "RUN_DIR": "", "WANDB_DIR": ""}
     submission.make_folders(dataclasses.replace(base, env=env), prefix)
-    base = dataclasses.replace(base, script=script, env=env | {"RUN_DIR": str(run.path)}, options=options)
+    base = dataclasses.replace(base, env=env | {"RUN_DIR": str(run.path)}, options=options)
     prepare = launch.prepare_if_cold(RunToSubmit(base, run.facts), tell)
     before = [Dependency(Run(Path(str(prepare.run_dir))).handle, f"{prepare.run_dir}/events.jsonl")] if prepare else []
-    base = dataclasses.replace(base, env=env, needs=tuple(before))
-    text, launches = script_for(script, name, prefix, paths.split(run.path)[1], workload.WEIGHTS), []
+    base = dataclasses.replace(base, env=env, needs=(*base.needs, *before))
+    text, launches = script_for(base.script, name, prefix, paths.split(run.path)[1], workload.WEIGHTS), []
     folders = _checkpoints(run)
     for subject in new:
-        checkpoint = paths.split(folders[subject.step])[1] if subject.step else ""
+        folder = subject.step and (folders.get(subject.step) or coming_checkpoint(run, base, subject.known_step))
+        checkpoint = paths.split(folder)[1] if folder else ""
         note = msgspec.json.encode(subject).decode()
         args = (note, checkpoint, *workload.arguments(Script(script), base.args, checkpoint, words))
         launches.append(dataclasses.replace(base, script=text, name=name, args=args))
@@ -142,5 +167,5 @@ def submit(
     # A connection that broke while an array's elements were being recorded would leave the rest unknown.
     start = _as_array if array and run.facts.scheduler == "slurm" and not run.host and len(new) > 1 else _as_jobs
     start(launches, facts, prefix, cap, prepare)
-    tell(f"submitted the evaluation of step(s) {', '.join(str(subject.step) for subject in new)}")
+    tell(f"submitted the evaluation of step(s) {', '.join(subject.step_name for subject in new)}")
     return asked

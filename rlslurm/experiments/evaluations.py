@@ -1,6 +1,5 @@
 """The evaluations of a run: their directories, their states and their scores."""
 
-import hashlib
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -10,12 +9,14 @@ import msgspec
 from rlslurm import schedulers, workloads
 from rlslurm.errors import InputError, Refused, SchedulerError
 from rlslurm.remote import hosts, paths
-from rlslurm.runs import history, metrics, places
+from rlslurm.runs import history, metrics, status, task_list
 from rlslurm.runs.directory import Event, Run
 from rlslurm.runs.logs import MAX_POLL_SECONDS
 from rlslurm.schedulers.base import FINAL, JobState
-from rlslurm.script.directives import plain
 from rlslurm.workloads.base import Evaluating
+
+LAST = 10**12
+"""The step of a job that follows the run, until it has started and found the last checkpoint."""
 
 
 class Subject(msgspec.Struct, frozen=True, order=True, kw_only=True):
@@ -27,6 +28,18 @@ class Subject(msgspec.Struct, frozen=True, order=True, kw_only=True):
     step: int
     stamp: str = ""
     """It changes when the data's files do."""
+
+    @property
+    def work(self) -> tuple[str, tuple[str, ...]]:
+        return self.data, self.settings
+
+    @property
+    def known_step(self) -> int | None:
+        return None if self.step == LAST else self.step
+
+    @property
+    def step_name(self) -> str:
+        return "last" if self.step == LAST else str(self.step)
 
 
 class Evaluation(msgspec.Struct, frozen=True, kw_only=True):
@@ -47,16 +60,6 @@ def workload_of(run: Run) -> Evaluating:
     if not (found := workloads.evaluating(run.facts.workload)):
         raise InputError(f"run {run.name} is a {run.facts.workload} run, whose checkpoints eval cannot score")
     return found
-
-
-def store(run: Run) -> Path:
-    return places.or_own(run.store, "checkpoints")
-
-
-def prefix(run: Run) -> str:
-    """The start of the path of each evaluation, outside the run. The hash tells runs of the same name apart."""
-    identity = hashlib.sha256(f"{run.facts.job_id} {run.facts.created}".encode()).hexdigest()[:6]
-    return f"tasks/eval-{plain(run.name)}-{identity}-"
 
 
 def _end(job: Run) -> Event | None:
@@ -90,6 +93,8 @@ def _describe(subject: Subject, job: Run, known: JobState | None) -> Evaluation:
         state, reason = "UNKNOWN", "the job left no record of its end"
     if state == "CANCELLED" and job.preparation and (before := _end(job.preparation)) and before.message:
         state, reason = "FAILED", f"preparing failed: {before.message}"
+    if not job.events and (obstacle := status.obstacle(state, reason, job)):
+        state, reason = obstacle
     start = workload_of(job).SCORES
     scores = {key: value for row in metrics.of_run(job).values() for key, value in row.items() if key.startswith(start)}
     return Evaluation(
@@ -103,19 +108,18 @@ def _describe(subject: Subject, job: Run, known: JobState | None) -> Evaluation:
     )
 
 
-def _jobs(run: Run) -> list[Run]:
-    found = (path for folder in {run.store, store(run)} for path in folder.glob(f"{prefix(run)}*"))
-    return [job for job in map(Run, found) if job.jobs]
+def _subject(job: Run) -> Subject:
+    asked = msgspec.json.decode(job.jobs[0].args[0], type=Subject)
+    return msgspec.structs.replace(asked, step=task_list.chosen_step(job) or asked.step)
 
 
 def of_run(run: Run, patient: bool = False) -> list[Evaluation]:
     """The latest evaluation of each subject. The scheduler is asked only while a job's own record leaves it open."""
-    jobs = _jobs(run)
+    jobs = task_list.of_run(run, "eval")
     if unended := [job for job in jobs if not _end(job)]:
         hosts.named(run.host).refresh([part.path for job in unended for part in (job, job.preparation) if part])
-        jobs = _jobs(run)
-    jobs.sort(key=lambda job: job.jobs[0].time)
-    latest = {msgspec.json.decode(job.jobs[0].args[0], type=Subject): job for job in jobs}
+        jobs = task_list.of_run(run, "eval")
+    latest = {_subject(job): job for job in jobs}
     began = {asked: job.events[0].time for asked, job in latest.items() if job.events}
     for asked, when in began.items():
         if history.was_abandoned(run, asked.step, when):
@@ -125,7 +129,13 @@ def of_run(run: Run, patient: bool = False) -> list[Evaluation]:
     lost = [job.path for job in latest.values() if job.handle.job_id not in known and not _end(job)]
     hosts.named(run.host).refresh(lost)
     # Read again: a job may have ended between the first reading and the scheduler's answer.
-    return [_describe(asked, Run(job.path), known.get(job.handle.job_id)) for asked, job in sorted(latest.items())]
+    again = [Run(job.path) for job in latest.values()]
+    found = [_describe(_subject(job), job, known.get(job.handle.job_id)) for job in again]
+    # A job that never learned its step is of no more interest once another has been given the same work.
+    order = {job.address: index for index, job in enumerate(jobs)}
+    newest = {item.subject.work: item for item in sorted(found, key=lambda item: order[item.directory])}
+    found = [item for item in found if item.subject.step != LAST or item.active or newest[item.subject.work] is item]
+    return sorted(found, key=lambda item: item.subject)
 
 
 def wait(run: Run, tell: Callable[[Evaluation], object]) -> list[Evaluation]:

@@ -13,6 +13,7 @@ from typing import Any
 import msgspec
 
 from rlslurm import excerpts, extras, workloads
+from rlslurm.config.schema import FROM_RUN
 from rlslurm.errors import InputError
 from rlslurm.finding import Finding
 from rlslurm.runs import snapshot
@@ -97,6 +98,11 @@ def _files(plan: Plan, project: Path, folder: Path, rows: int, given: dict[str, 
 
 
 def _model(plan: Plan, project: Path, reading: Reading) -> str:
+    if plan.work.model.startswith(FROM_RUN):
+        from rlslurm.runs import pipelines
+
+        found = pipelines.source(plan.work.model, plan.settings.job.model_revision, project, project)
+        return str(pipelines.stand_in(found, project) or "")
     cached = locate(plan, project).model if plan.work.model and not plan.settings.site.host else None
     named = plan.work.model or reading.model
     return str(cached if cached and os.path.isdir(cached) else data.on_host(named, project) or named) if named else ""

@@ -33,7 +33,7 @@ def data_entries(run: Run) -> list[Path]:
     return [Path(event.path) for event in run.events if (event.event, event.phase) == ("cache", "data")]
 
 
-def _changed_data(run: Run, launch: JobToSubmit) -> bool:
+def has_changed_data(run: Run, launch: JobToSubmit) -> bool:
     """Whether the source now gives other data than the run last read from it."""
     if not (used := data_entries(run)):
         return False
@@ -49,7 +49,7 @@ def _has_lost_its_data(run: Run) -> bool:
 
 def refuse_lost_data(run: Run, launch: JobToSubmit) -> None:
     """Refuse to use the run's own test rows again if they can no longer be had."""
-    if _has_lost_its_data(run) and _changed_data(run, launch):
+    if _has_lost_its_data(run) and has_changed_data(run, launch):
         problem = f"the source of the run's data has changed, and the cache no longer has {data_entries(run)[-1].name}"
         raise InputError(problem, fix="--data SOURCE")
 
@@ -74,7 +74,7 @@ def _check_inputs(run: Run, launch: JobToSubmit, inputs: Inputs) -> str:
         raise inputs.conflict
     if not trained or launch.env["RUN_NEW_DATA"]:
         return ""
-    changed = _changed_data(run, before)
+    changed = has_changed_data(run, before)
     # Another converter holds out other rows, and the run has trained on those.
     if (changed or was.value("JOB_CONVERTER") != now.value("JOB_CONVERTER")) and _has_lost_its_data(run):
         raise InputError(

@@ -76,6 +76,17 @@ class Event(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The run's training steps after this one were set aside."""
     warning: str = ""
     requeue: str = ""
+    step: int | None = None
+    """The checkpoint that a task has found to be the run's last."""
+    after: dict[str, str] = {}
+    """In a submission: the directory and the id of each job that must succeed first."""
+
+
+class ForkedFrom(msgspec.Struct, frozen=True):
+    """fork.json"""
+
+    run_dir: str
+    step: int
 
 
 def user_name(uid: int) -> str:
@@ -156,6 +167,10 @@ class Run:
             raise InputError(f"{self.path} was made by a newer rlslurm (format {facts.format})", fix="upgrade rlslurm")
         return facts
 
+    @property
+    def forked_from(self) -> ForkedFrom | None:
+        return _decode(_bytes(self.path / "fork.json"), ForkedFrom)
+
     @cached_property
     def events(self) -> list[Event]:
         lines = _bytes(self.path / "events.jsonl").splitlines()
@@ -219,6 +234,12 @@ class Run:
     def preparation(self) -> "Run | None":
         """The job that fills the cache for the latest job."""
         return Run(Path(self.jobs[-1].path)) if self.jobs and self.jobs[-1].path else None
+
+    @property
+    def awaited(self) -> "list[Run]":
+        """The runs and tasks that the latest job was queued to follow, each with the job that it had then."""
+        after = self.jobs[-1].after if self.jobs else {}
+        return [Run(paths.at(self.host, path), job_id) for path, job_id in after.items()]
 
     def step_log(self, attempt: int) -> Path | None:
         """The file of an attempt's step lines, each with its time in front, if it can be read."""

@@ -5,14 +5,16 @@ import dataclasses
 import os
 import re
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
-from rlslurm import schedulers
+from rlslurm import schedulers, workloads
 from rlslurm.config import units
+from rlslurm.config.schema import FROM_RUN
 from rlslurm.errors import InputError, SchedulerError, Unreachable
 from rlslurm.remote import hosts, paths, uploads
 from rlslurm.runs import (
@@ -29,13 +31,14 @@ from rlslurm.runs import (
     tasks,
 )
 from rlslurm.runs import status as statuses
-from rlslurm.runs.directory import Facts, Run
+from rlslurm.runs.directory import Facts, Run, is_same
 from rlslurm.runs.inputs import Inputs, locate
 from rlslurm.runs.status import Status
 from rlslurm.runs.submission import Submitted
 from rlslurm.schedulers.base import Dependency, JobToSubmit, SubmittedJob
 from rlslurm.script.directives import plain
 from rlslurm.script.plan import Plan
+from rlslurm.script.read import Script
 from rlslurm.script.render import render
 from rlslurm.script.tasks import upgraded
 
@@ -66,7 +69,7 @@ class RunToSubmit:
         return locate(self.launch.script, self.launch.directory, self.launch.env)
 
 
-def _check_path(path: Path, containers: bool) -> None:
+def check_path(path: Path, containers: bool) -> None:
     """Refuse a path that the script would refuse, but before the queue and even with --no-check."""
     text = paths.split(path)[1]
     if bad := re.search(r"[\x00-\x1f\x7f\\\ud800-\udfff]|\$\{" + ('|[,:$`"]' if containers else ""), text):
@@ -76,35 +79,61 @@ def _check_path(path: Path, containers: bool) -> None:
         )
 
 
-def _run_dir(plan: Plan, name: str | None, checkpoints: Path, project: Path) -> Path | None:
-    if name is None and os.environ.get("RUN_DIR") and not plan.settings.request.smoke:
-        return paths.join(project, os.environ["RUN_DIR"])
-    if plan.work.run_dir:
-        if name is not None:
-            raise InputError(f"--name and {plan.work.run_dir_key} both say where the run goes; give one of them")
-        return places.expand(plan.work.run_dir, project)
-    prefix = plan.run_prefix if name is None else "run_"
-    if name is None and not (name := os.environ.get("RUN_SUFFIX")):
-        return None
+def has_containers(script: str) -> bool:
+    return Script(script).value("RUNNER_RUNTIME") != "none"
+
+
+def checked_name(name: str) -> str:
     if not re.fullmatch(r"\w[\w.+@ '-]{0,79}", name) or len(name.encode()) > 200:
         raise InputError(f"{name!r} cannot name a run", fix="up to 80 letters, digits, spaces and . _ - + @ '")
-    return checkpoints / f"{prefix}{name}"
+    return name
+
+
+class Place(NamedTuple):
+    """What a site and a job, or a script, say about where a new run goes."""
+
+    host: str
+    root: str
+    has_containers: bool
+    prefix: str
+    run_dir: str
+    run_dir_key: str
+
+
+def _run_dir(place: Place, name: str | None, checkpoints: Path, project: Path) -> Path | None:
+    if name is None and os.environ.get("RUN_DIR") and place.prefix == "run_":  # A smoke run has another prefix.
+        return paths.join(project, os.environ["RUN_DIR"])
+    if place.run_dir:
+        if name is not None:
+            raise InputError(f"--name and {place.run_dir_key} both say where the run goes; give one of them")
+        return places.expand(place.run_dir, project)
+    prefix = place.prefix if name is None else "run_"
+    if name is None and not (name := os.environ.get("RUN_SUFFIX")):
+        return None
+    return checkpoints / f"{prefix}{checked_name(name)}"
+
+
+def placed(script: str, facts: Facts, place: Place, name: str | None, here: Path, sources: list[Path]) -> RunToSubmit:
+    """A new run of the project `here`, closed to those who cannot read its `sources`."""
+    project = hosts.named(place.host).directory(place.root, here)
+    checkpoints = places.store("CHECKPOINT_DIR", place.root, project)
+    run_dir = _run_dir(place, name, checkpoints, project)
+    for path in (project, run_dir or checkpoints):
+        check_path(path, place.has_containers)
+    log_dir = places.expand(place.root, project) / "logs"
+    own = privacy.variables(sources, run_dir.parent if run_dir else checkpoints, log_dir)
+    own |= {"CHECKPOINT_DIR": str(checkpoints), submission.MODEL: ""}
+    env, typed_in = submission.environment(os.environ | own, run_dir), "" if here == project else str(here)
+    launch = JobToSubmit(script, project, log_dir, plain(facts.job), env, project=typed_in)
+    return RunToSubmit(launch, facts, place.prefix, project=str(here))
 
 
 def new_run(plan: Plan, name: str | None = None, project: Path | None = None) -> RunToSubmit:
-    here, site = project or Path.cwd(), plan.settings.site
-    project = hosts.named(site.host).directory(site.storage.root, here)
-    checkpoints = places.store("CHECKPOINT_DIR", site.storage.root, project)
-    run_dir = _run_dir(plan, name, checkpoints, project)
-    for path in (project, run_dir or checkpoints):
-        _check_path(path, containers=site.container.runtime != "none")
-    log_dir = places.expand(site.storage.root, project) / "logs"
-    closed = privacy.variables(privacy.sources(plan, here), run_dir.parent if run_dir else checkpoints, log_dir)
-    env = submission.environment(os.environ | {"CHECKPOINT_DIR": str(checkpoints)} | closed, run_dir)
-    typed_in = "" if here == project else str(here)
-    launch = JobToSubmit(render(plan), project, log_dir, plain(plan.settings.job_name), env, project=typed_in)
-    facts = msgspec.convert(plan.facts, Facts)
-    return RunToSubmit(launch, facts, plan.run_prefix, snapshot.paths(plan), str(here), uploads.names(plan, here))
+    here, site, work = project or Path.cwd(), plan.settings.site, plan.work
+    contained = site.container.runtime != "none"
+    place = Place(site.host, site.storage.root, contained, plan.run_prefix, work.run_dir, work.run_dir_key)
+    order = placed(render(plan), msgspec.convert(plan.facts, Facts), place, name, here, privacy.sources(plan, here))
+    return dataclasses.replace(order, code=snapshot.paths(plan), uploads=uploads.names(plan, here))
 
 
 def refuse_if_taken(order: RunToSubmit) -> None:
@@ -171,6 +200,18 @@ def after(order: RunToSubmit, status: Status, must_succeed: bool = True) -> RunT
         raise InputError(f"run {status.run} is under another scheduler, {run.facts.scheduler}")
     need = Dependency(run.handle, str(run.path / "events.jsonl") if must_succeed else "")
     return dataclasses.replace(order, launch=dataclasses.replace(order.launch, needs=(*order.launch.needs, need)))
+
+
+def following(run: Run, before: Iterable[Status]) -> JobToSubmit:
+    """The run's own script, for a task that starts once these runs have completed."""
+    order = RunToSubmit(as_before(run), run.facts)
+    for status in before:
+        order = after(order, status)
+    return order.launch
+
+
+def is_awaited(run: Run, launch: JobToSubmit) -> bool:
+    return any(is_same(os.path.dirname(need.events), run.path) for need in launch.needs)
 
 
 def as_pending(job: Submitted) -> Status:
@@ -244,7 +285,9 @@ def _refuse_if_closed(run: Run) -> None:
         raise InputError(
             f"you cannot write to {paths.address(closed[0])}",
             *([f"the run is {run.owner}'s"] if run.owner else []),
-            fix=f"cp -r {shlex.quote(run.address)} copy && rlslurm resume ./copy",
+            fix=f"rlslurm fork {shlex.quote(run.address)}"
+            if workloads.checkpoints(run.facts.workload).checkpoints(run.path) and not run.host
+            else f"cp -r {shlex.quote(run.address)} copy && rlslurm resume ./copy",
         )
 
 
@@ -271,6 +314,12 @@ def submit(
 ) -> Submitted:
     if order.run and order.launch.previous:
         _refuse_if_closed(order.run)
+    source = None
+    if Script(order.launch.script).value("JOB_MODEL").startswith(FROM_RUN):
+        from rlslurm.runs import pipelines
+
+        if source := pipelines.wanted_by(order):
+            order = pipelines.closed_like(order, source)
     order = with_snapshot(order, tell)
     with queued.accounted_for(), receipts.submitting_once(order.launch) as launch:
         order = dataclasses.replace(order, launch=launch)
@@ -280,6 +329,7 @@ def submit(
         prepare = prepare_by(order, tell) if on_login else None
         with _alone(order):
             prepare = prepare if on_login else prepare_by(order, tell)
+            order = pipelines.with_model(order, source, tell) if source else order
             with queued.uninterrupted():
                 return _submit(order, prepare)
 

@@ -13,6 +13,7 @@ from rlslurm.runs.directory import Run
 
 LOCAL_DISK = "^(ext[234]|xfs|btrfs|zfs|f2fs|tmpfs|ramfs|overlay)"
 """The kinds of file system that a script takes for a disk which other nodes cannot see."""
+FOLDERS = {"DATA_DIR": "data", "MODEL_DIR": "models", "CONTAINER_DIR": "images", "CHECKPOINT_DIR": "checkpoints"}
 
 
 def expand(text: str, project: Path) -> Path:
@@ -22,8 +23,7 @@ def expand(text: str, project: Path) -> Path:
 
 def store(variable: str, root: str, project: Path) -> Path:
     """The folder that a script will have as DATA_DIR, MODEL_DIR, CONTAINER_DIR or CHECKPOINT_DIR."""
-    folder = {"DATA_DIR": "data", "MODEL_DIR": "models", "CONTAINER_DIR": "images", "CHECKPOINT_DIR": "checkpoints"}
-    return paths.join(project, os.environ.get(variable) or expand(root, project) / folder[variable])
+    return paths.join(project, os.environ.get(variable) or expand(root, project) / FOLDERS[variable])
 
 
 def or_own(folder: Path, name: str) -> Path:

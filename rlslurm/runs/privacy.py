@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from rlslurm import access, workloads
+from rlslurm.config.overrides import Override
 from rlslurm.remote import hosts
 from rlslurm.runner import trainer
 from rlslurm.runs.directory import Event, Facts, Run
@@ -29,12 +30,14 @@ def sources(plan: Plan, project: Path) -> list[Path]:
         *data.paths(data.sources(plan.settings, plan.work)),
         plan.work.model,
     )
-    workload = plan.settings.job.workload
+    return [project, *plan.settings.files, *inputs(named, plan.work.overrides, plan.settings.job.workload, project)]
+
+
+def inputs(named: Iterable[str], overrides: Iterable[Override], workload: str, project: Path) -> list[Path]:
+    """Those of these paths that exist, and the code, data and models that the overrides name."""
     keys = *trainer.class_of(workload).data_keys, *workloads.checkpoints(workload).START_KEYS[-1:]
-    inputs = (item for item in plan.work.overrides if item.key in keys or _INPUTS.fullmatch(item.key))
-    given = (text for item in inputs for text in item.texts)
-    found = (expand(text, project) for text in (*named, *given) if text)
-    return [project, *plan.settings.files, *filter(os.path.exists, found)]
+    given = (text for item in overrides if item.key in keys or _INPUTS.fullmatch(item.key) for text in item.texts)
+    return list(filter(os.path.exists, (expand(text, project) for text in (*named, *given) if text)))
 
 
 def variables(made_from: Iterable[Path], *folders: Path, closed: int = access.OPEN) -> dict[str, str]:

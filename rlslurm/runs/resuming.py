@@ -1,6 +1,7 @@
 """The job that resumes a run: its own script, or that script rendered again."""
 
 import dataclasses
+from collections.abc import Collection
 from pathlib import Path
 
 import msgspec
@@ -10,7 +11,7 @@ from rlslurm.config import overrides
 from rlslurm.errors import InputError
 from rlslurm.remote import paths
 from rlslurm.runner import trainer
-from rlslurm.runs import privacy
+from rlslurm.runs import privacy, submission
 from rlslurm.runs.directory import Run
 from rlslurm.runs.launch import RunToSubmit, as_before, time_options
 from rlslurm.runs.status import Status
@@ -21,6 +22,7 @@ from rlslurm.script.render import render
 
 # run.json is written once, and the snapshot is taken once.
 _FIXED = ("workload", "scheduler", "nodes", "devices")
+_MODEL = ("JOB_MODEL", "JOB_MODEL_REVISION")
 
 
 def _key(word: str) -> str:
@@ -88,14 +90,23 @@ def resumption(
             f"run {status.run} has done all of its {status.total_steps} steps",
             fix=f"rlslurm resume {name} KEY=VALUE, with more epochs or steps",
         )
-    options = time_options(time_limit) or launch.options
-    added = overrides.typed(words)
-    dropped = {*added, *(start_keys if settled or added.keys() & start_keys[:1] else ())}
-    args = (*(word for word in launch.args if _key(word) not in dropped), *map(str, added.values()))
-    order = RunToSubmit(dataclasses.replace(launch, args=args, options=options), status.directory.facts)
-    return (
-        with_new_data(order) if new_data or (added and added.keys() & trainer.class_of(workload).data_keys) else order
-    )
+    if settled or overrides.typed(words).keys() & start_keys[:1]:
+        launch = dataclasses.replace(launch, args=without_keys(launch.args, start_keys))
+    return changed(RunToSubmit(launch, status.directory.facts), words, time_limit, new_data)
+
+
+def without_keys(words: tuple[str, ...], keys: Collection[str]) -> tuple[str, ...]:
+    return tuple(word for word in words if _key(word) not in keys)
+
+
+def changed(order: RunToSubmit, words: tuple[str, ...], time_limit: str | None, new_data: bool) -> RunToSubmit:
+    """The same job, with more overrides and another time limit. An override of the data asks for new data."""
+    launch, added = order.launch, overrides.typed(words)
+    args = (*without_keys(launch.args, added), *map(str, added.values()))
+    launch = dataclasses.replace(launch, args=args, options=time_options(time_limit) or launch.options)
+    order = RunToSubmit(launch, order.facts)
+    names_data = added and added.keys() & trainer.class_of(order.facts.workload).data_keys
+    return with_new_data(order) if new_data or names_data else order
 
 
 def _code(text: str) -> list[str]:
@@ -112,11 +123,13 @@ def rendered_again(order: RunToSubmit, assignments: tuple[str, ...]) -> RunToSub
         raise InputError("a run's time limit has an option of its own", fix="--time TIME")
     plan = plan_of(launch, assignments)
     script = render(plan)
-    changed = [name for name in _FIXED if plan.facts[name] != getattr(order.facts, name)]
-    changed += ["host"] * (plan.settings.site.host != launch.host) + ["code"] * (_code(script) != _code(launch.script))
-    if changed:
-        raise InputError(f"a run keeps its {' and '.join(changed)}", fix="a new run")
+    fixed = [name for name in _FIXED if plan.facts[name] != getattr(order.facts, name)]
+    fixed += ["host"] * (plan.settings.site.host != launch.host) + ["code"] * (_code(script) != _code(launch.script))
+    if fixed:
+        raise InputError(f"a run keeps its {' and '.join(fixed)}", fix="a new run")
     facts = msgspec.convert(msgspec.to_builtins(order.facts) | plan.facts, type(order.facts))
     closed = privacy.variables(plan.settings.files, launch.log_dir, closed=privacy.mask(launch))
+    if any(Script(script).value(name) != Script(launch.script).value(name) for name in _MODEL):
+        closed[submission.MODEL] = ""
     again = RunToSubmit(dataclasses.replace(launch, script=script, env=launch.env | closed), facts)
     return with_new_data(again) if any(text.lstrip().startswith("data.") for text in assignments) else again

@@ -79,6 +79,13 @@ class Search:
         except Unreachable as error:
             self.troubles[host] = error
 
+    def refreshed(self, tasks: list[Run]) -> list[Run]:
+        """These tasks as they are now. Another host does not list them with its runs."""
+        unended = [task for task in tasks if task.host and recorded(task).state == "UNKNOWN"]
+        for host in {task.host for task in unended}:
+            self.refresh(host, [task for task in unended if task.host == host])
+        return [Run(task.path) if task in unended else task for task in tasks]
+
     def jobs_without_a_run(self) -> list[JobState]:
         """The queued jobs from plain sbatch that have made no directory yet."""
         known = {(run.host, job.job_id) for run in self.runs for job in run.jobs}

@@ -11,13 +11,15 @@ import msgspec
 from rlslurm import workloads
 from rlslurm.errors import InputError, SchedulerError, Unreachable
 from rlslurm.remote import paths
-from rlslurm.runs import metrics, naming, validation
-from rlslurm.runs.directory import Run
+from rlslurm.runs import metrics, naming, task_list, validation
+from rlslurm.runs.directory import ForkedFrom, Run
 from rlslurm.runs.job_states import last_attempt, recorded
 from rlslurm.runs.search import Search
 from rlslurm.schedulers import slurm
 from rlslurm.schedulers.base import FINAL, JobState
 from rlslurm.script.directives import MARK
+
+NOT_STARTED = "not started:"
 
 
 class Status(msgspec.Struct, frozen=True, kw_only=True):
@@ -35,6 +37,8 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     """Where the run was submitted from, if it is not this project's."""
     owner: str | None = None
     """Who started the job, if that is another user."""
+    nodes: list[str] = []
+    """The nodes of the latest attempt, unless the job is waiting."""
     state: str
     reason: str | None = None
     phase: str | None = None
@@ -55,6 +59,9 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     warning: str | None = None
     cause: str | None = None
     """Why the run failed, in a line. Only the command `status` fills this in, because it has to read the log."""
+    forked_from: ForkedFrom | None = None
+    tasks: list[task_list.Task] = []
+    """The run's merges and evaluations, oldest first. Only the command `status` fills this in."""
 
     @property
     def active(self) -> bool:
@@ -71,6 +78,11 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
         """What to type for this run in a command. Its name may mean another run here, or none."""
         named = not self.run_dir or (self.project is None and os.path.basename(self.run_dir).startswith("run_"))
         return shlex.quote(self.run if named else str(self.run_dir))
+
+    @property
+    def how_to_wait(self) -> str:
+        """The fix for a checkpoint that is missing, if the run may yet save it."""
+        return f"--after {self.argument}, to wait until the run has completed" if self.active else ""
 
     @property
     def how_to_stop(self) -> str:
@@ -109,6 +121,8 @@ def _describe(run: Run, job: JobState) -> Status:
         log=paths.address(run.handle.log) or None,
         host=run.host or None,
         owner=run.owner or None,
+        nodes=list(attempt[0].nodes) if attempt and not waiting else [],
+        forked_from=run.forked_from,
         state=job.state,
         reason=failure or job.reason or None,
         phase=attempt[-1].phase if attempt and not waiting else None,
@@ -146,6 +160,30 @@ def _with_preparation(status: Status, run: Run) -> Status:
     return status
 
 
+def _first_unfinished(run: Run, depth: int = 20) -> tuple[str, str] | None:
+    """The first job of its pipeline that has not completed, and the state that this has recorded."""
+    for before in run.awaited if depth and not last_attempt(run) else ():
+        if (state := recorded(before).state) != "COMPLETED":
+            kind = task_list.kind_of(before)
+            name = f"the {kind} job {before.job_id}" if kind else f"run {before.name}"
+            return _first_unfinished(before, depth - 1) or (name, state)
+    return None
+
+
+def obstacle(state: str, reason: str | None, run: Run) -> tuple[str, str] | None:
+    """For a job that follows others and has not started: its state, and a reason that names the one in its way."""
+    if not (first := _first_unfinished(run)):
+        return None
+    name, ended = first
+    if state == "PENDING" and (reason or "Dependency") == "Dependency":
+        return state, f"waiting for {name}"
+    # Slurm's accounting has no line for an array's element that never started.
+    if state == "CANCELLED" or (state == "UNKNOWN" and ended != "UNKNOWN"):
+        end = {"FAILED": "failed", "CANCELLED": "was stopped"}.get(ended, "has not completed")
+        return "CANCELLED", f"{NOT_STARTED} {name} {end}"
+    return None
+
+
 def _unstarted(job: JobState, is_here: bool) -> Status:
     """A job from plain sbatch that has made no directory yet."""
     site, _, name = job.comment.partition(slurm.TOKEN)[0].removeprefix(MARK).partition("/")
@@ -175,14 +213,43 @@ def _status(run: Run, answers: dict[Run, JobState | None], search: Search) -> St
         run = Run(run.path, run.handle.job_id)  # It may have ended since its events were read.
     if job is None and recorded(run).state == "UNKNOWN" and search.has_lost(run.host):
         job = JobState(run.handle.job_id, "UNREACHABLE", f"{run.host} does not answer")
+    status = _with_preparation(_describe(run, job or recorded(run)), run)
+    state, reason = obstacle(status.state, status.reason, run) or (status.state, status.reason)
     return msgspec.structs.replace(
-        _with_preparation(_describe(run, job or recorded(run)), run),
+        status,
+        state=state,
+        reason=reason,
         other_job_ids=[view.handle.job_id for view in live if view != run],
         project=None if search.project.has(run) else naming.origin(run),
     )
 
 
-def survey(name: str | None = None, project: Path | None = None, everywhere: bool = False) -> RunListing:
+def _task(task: Run, run: Run, now: Status) -> task_list.Task:
+    step, data, model = task_list.work(task, run)
+    return task_list.Task(
+        kind=task_list.kind_of(task),
+        job_id=now.job_id,
+        state=now.state,
+        reason=now.reason,
+        step=step,
+        data=data,
+        model=model,
+        validation=now.validation,
+        time_left=now.time_left,
+        directory=task.address,
+        log=now.log,
+    )
+
+
+def _task_with(job_id: str, runs: list[Run], search: Search) -> Run | None:
+    tasks = task_list.of_runs(filter(search.project.has, runs)).values()
+    found = [task for own in tasks for task in own if task.handle.job_id == job_id]
+    return search.refreshed(found[-1:])[0] if found else None
+
+
+def survey(
+    name: str | None = None, project: Path | None = None, everywhere: bool = False, with_tasks: bool = False
+) -> RunListing:
     """The project's runs, oldest first, or the one that `name` stands for. Each cluster is asked at most twice.
 
     `everywhere` adds the runs of other projects that share its storage, or that have a job in the user's queue.
@@ -194,7 +261,7 @@ def survey(name: str | None = None, project: Path | None = None, everywhere: boo
     if name is not None:
         chosen = naming.select(name, runs, here)
         unstarted = [] if chosen else [job for job in unstarted if job.job_id == name]
-        if not (chosen or unstarted):
+        if not (chosen or unstarted) and not (chosen := _task_with(name, runs, search)):
             lost = (trouble for host, trouble in search.troubles.items() if search.has_lost(host))
             raise next(lost, None) or naming.unknown(name, runs, here)
         if len(unstarted) > 1:
@@ -204,8 +271,13 @@ def survey(name: str | None = None, project: Path | None = None, everywhere: boo
             search.keep_troubles_of(chosen)
     elif not everywhere:
         runs, unstarted = list(filter(here.has, runs)), [job for job in unstarted if job.project is None]
-    answers = search.job_states(runs)
+    found = task_list.of_runs(runs) if with_tasks else {}
+    tasks = {task.path: task for task in search.refreshed([task for own in found.values() for task in own])}
+    answers = search.job_states([*runs, *tasks.values()])
     statuses = [_status(run, answers[run], search) for run in runs]
+    for index, (run, own) in enumerate(found.items()):
+        listed = [_task(task, run, _status(task, answers[task], search)) for task in (tasks[t.path] for t in own)]
+        statuses[index] = msgspec.structs.replace(statuses[index], tasks=listed)
     return RunListing(statuses + unstarted, search.troubles, 0 if name else count - len(runs) - len(unstarted))
 
 

@@ -18,6 +18,9 @@ from rlslurm.runs.directory import Event, Facts, Run
 from rlslurm.schedulers.base import JobToSubmit
 from rlslurm.script.directives import plain
 
+MODEL = "RLSLURM_MODEL"
+"""This tells the script where the model `run:NAME` is, or will be."""
+
 
 @dataclass(frozen=True)
 class Submitted:
@@ -39,7 +42,7 @@ def remembered() -> tuple[str, ...]:
     trainers = map(trainer.class_of, assets.axis("workloads"))
     images = (name for one in trainers for name in (one.tag_variable, one.argument_variable) if name)
     stores = "DATA_DIR", "CHECKPOINT_DIR", "CONTAINER_DIR", "MODEL_DIR", "WANDB_DIR"
-    return (*stores, *dict.fromkeys(images), "CODE_DIR", privacy.VARIABLE)
+    return (*stores, *dict.fromkeys(images), "CODE_DIR", MODEL, privacy.VARIABLE)
 
 
 def environment(values: dict[str, str], run_dir: Path | None = None) -> dict[str, str]:
@@ -113,6 +116,7 @@ def hand_over(launch: JobToSubmit, facts: Facts, prefix: str, prepare: Submitted
             args=args,
             options=launch.options,
             path=paths.split(prepare.run_dir or "")[1] if prepare else "",
+            after={paths.split(os.path.dirname(n.events))[1]: n.handle.job_id for n in launch.needs if n.events},
         )
         record(launch, own, facts, job)
     log = paths.address(handle.log)

@@ -4,6 +4,7 @@ import dataclasses
 import re
 import shlex
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
@@ -11,15 +12,18 @@ from rlslurm import workloads
 from rlslurm.config import units
 from rlslurm.errors import InputError, SchedulerError, nearest
 from rlslurm.remote import hosts, paths
-from rlslurm.runs import submission
+from rlslurm.runner import hydra, trainer
+from rlslurm.runs import submission, task_list
 from rlslurm.runs.directory import Facts, Run
 from rlslurm.runs.inputs import locate
 from rlslurm.runs.submission import Submitted
 from rlslurm.schedulers import slurm
 from rlslurm.schedulers.base import JobToSubmit
 from rlslurm.script import tasks
+from rlslurm.script.directives import plain
 from rlslurm.script.quoting import Value
 from rlslurm.script.read import Script
+from rlslurm.workloads.base import Weights
 
 PREPARE_CPUS, PREPARE_MEGABYTES, PREPARE_SECONDS = 8, 64 << 10, 4 * 3600
 WHOLE_NODE_MEGABYTES = 512 << 10
@@ -28,15 +32,15 @@ _PLACE = ("partition", "account", "qos", "reservation", "exclude", "wckey", "clu
 _OUTPUT = ("output", "open-mode")
 
 
-def _start(task: str, launch: JobToSubmit, facts: Facts, directives: list[str], **more: str) -> Submitted:
-    prefix, name = f"tasks/{task}-", f"{task}-{launch.name}"
+def _start(task: str, prefix: str, launch: JobToSubmit, facts: Facts, directives: list[str], **more: str) -> Submitted:
+    name = f"{task}-{launch.name}"
     facts = msgspec.structs.replace(facts, workload="ray", nodes=1, devices=0, total_steps=None)
     settings: dict[str, Value] = {"JOB_TASK": task, "JOB_NODES": 1, "JOB_TOTAL_STEPS": "null", "JOB_RUN_DIR": ""}
     settings |= {"JOB_RUN_PREFIX": prefix, "JOB_PARENT_RUN": paths.split(launch.env["RUN_DIR"])[1], **more}
     directives = [f"--job-name={name}", "--nodes=1", "--ntasks-per-node=1", *directives]
     script = tasks.with_settings(launch.script, settings, directives, facts.scheduler)
     env = launch.env | {"RUN_DIR": "", "WANDB_DIR": ""}
-    return submission.start(dataclasses.replace(launch, script=script, env=env, needs=()), facts, prefix)
+    return submission.start(dataclasses.replace(launch, script=script, env=env), facts, prefix)
 
 
 def _kept(script: str, names: tuple[str, ...]) -> list[str]:
@@ -85,7 +89,8 @@ def prepare(launch: JobToSubmit, facts: Facts) -> Submitted:
         directives.append(f"--time-min={units.clock(least)}")
     if "mem" in given:
         directives.append(_memory(launch, facts, directives, given["mem"]))
-    return _start("prepare", dataclasses.replace(launch, args=(), options=facts.prepare_options), facts, directives)
+    launch = dataclasses.replace(launch, args=(), options=facts.prepare_options, needs=())
+    return _start("prepare", "tasks/prepare-", launch, facts, directives)
 
 
 def _check_target(target: Path, run: Run) -> None:
@@ -101,35 +106,83 @@ def _check_target(target: Path, run: Run) -> None:
             )
 
 
-def merge(run: Run, launch: JobToSubmit, step: int | None, target: Path | None) -> tuple[Submitted, Path]:
-    """Turn a checkpoint into a Hugging Face model. Give the job, and where the model will be."""
-    if not (merging := workloads.merging(run.facts.workload)):
-        raise InputError(f"run {run.name} is a {run.facts.workload} run, whose checkpoints merge cannot read")
-    saved = workloads.checkpoints(run.facts.workload)
-    steps = saved.checkpoints(run.path)
+def whole_step(run: Run, step: int | None, fix: str = "") -> int:
+    """This step if it has a whole checkpoint; by default, the last that has."""
+    steps = workloads.checkpoints(run.facts.workload).checkpoints(run.path)
     if not steps:
-        raise InputError(f"run {run.name} has no whole checkpoint")
+        raise InputError(f"run {run.name} has no whole checkpoint", fix=fix)
     if step is not None and step not in steps:
         raise InputError(
             f"run {run.name} has no whole checkpoint at step {step}",
             f"it has: {', '.join(map(str, steps))}",
-            fix=f"--step {nearest(str(step), map(str, steps))}",
+            fix=fix if fix and step > steps[-1] else f"--step {nearest(str(step), map(str, steps))}",
         )
-    checkpoint = dict(saved.step_folders(run.path))[step or steps[-1]]
-    target = paths.join(launch.directory if run.host else Path.cwd(), target or run.path / "merged" / checkpoint.name)
-    shown = Path(paths.address(target))
-    _check_target(target, run)
+    return step or steps[-1]
+
+
+def coming_checkpoint(run: Run, launch: JobToSubmit, step: int | None) -> Path:
+    """Where a run that is in the queue will have this checkpoint, or with None its last. Refuse one that it won't."""
+    saved, script = workloads.checkpoints(run.facts.workload), Script(launch.script)
+    words = [*script.words("JOB_COMMAND"), *script.words("JOB_OVERRIDES"), *launch.args]
+    key = trainer.class_of(run.facts.workload).override_keys.get("JOB_TOTAL_STEPS", "")
+    given = hydra.given(launch.args, key)
+    announced = [event.total_steps for event in run.events if event.total_steps and event.job_id == run.handle.job_id]
+    total = int(given) if given.isdecimal() else [run.facts.total_steps, *announced][-1]
+    if step and total and step > total:
+        raise InputError(f"run {run.name} ends at step {total}, before step {step}")
+    if reason := "" if step in saved.checkpoints(run.path) else saved.why_not_kept(words, step, total):
+        raise InputError(f"run {run.name} will end without {f'step {step}' if step else 'a checkpoint'}: {reason}")
+    return run.path / saved.name(step or task_list.LAST)
+
+
+class Merge(NamedTuple):
+    weights: Weights
+    target: Path
+    """Like the weights' folder, it may hold task_list.LAST."""
+
+    @property
+    def arguments(self) -> tuple[str, ...]:
+        return str(self.weights.folder), str(self.target), self.weights.form
+
+    @property
+    def shown(self) -> str:
+        return paths.address(self.target).replace(task_list.LAST, "N")
+
+
+def _merged(run: Run) -> Path:
+    """The run's own folder of models, or one of this user's. A later job of the run may save the same steps again."""
+    if run.host or not hosts.named("").unwritable([run.path / "merged"]):
+        return run.path / "merged"
+    return task_list.store(run) / "merged" / f"{plain(run.name)}-{plain(run.handle.job_id)}"
+
+
+def planned_merge(
+    run: Run, launch: JobToSubmit, step: int | None, target: Path | None, is_awaited: bool, fix: str = ""
+) -> Merge:
+    """What to merge, and where to. If the job `is_awaited` to follow the run, the checkpoint need not exist yet."""
+    if not (merging := workloads.merging(run.facts.workload)):
+        raise InputError(f"run {run.name} is a {run.facts.workload} run, whose checkpoints merge cannot read")
+    if is_awaited:
+        checkpoint = coming_checkpoint(run, launch, step)
+        weights = merging.expected(checkpoint, Script(launch.script))
+    else:
+        checkpoint = dict(workloads.checkpoints(run.facts.workload).step_folders(run.path))[whole_step(run, step, fix)]
+        weights = merging.weights(checkpoint)
+    if target is None:
+        own = run.path / "merged" / checkpoint.name
+        target = own if hosts.of(own).existing([own]) else _merged(run) / checkpoint.name
+    _check_target(target := paths.join(launch.directory if run.host else Path.cwd(), target), run)
+    return Merge(weights, target)
+
+
+def merge(run: Run, launch: JobToSubmit, wanted: Merge) -> Submitted:
+    """Submit the job that turns a checkpoint into a Hugging Face model."""
+    target, on_device = wanted.target, wanted.weights.needs_device
     if hosts.of(target).existing([target]) or target.is_symlink():
-        raise InputError(f"{shown} exists already", fix="delete it, or name another folder with -o")
-    weights = merging.weights(checkpoint)
-    devices = ("gpus-per-node", "gres", "constraint") if weights.needs_device else ()
+        raise InputError(f"{wanted.shown} exists already", fix="delete it, or name another folder with -o")
+    devices = ("gpus-per-node", "gres", "constraint") if on_device else ()
     directives = _kept(launch.script, (*_PLACE, *_OUTPUT, "time", "cpus-per-task", "mem", *devices))
-    launch = dataclasses.replace(
-        launch,
-        args=(str(weights.folder), str(target), weights.form),
-        options=() if weights.needs_device else run.facts.prepare_options,
-    )
+    launch = dataclasses.replace(launch, args=wanted.arguments, options=() if on_device else run.facts.prepare_options)
     hosts.of(target).make(target.parent, fix="-o with a folder of your own")
-    return _start(
-        "merge", launch, run.facts, directives, JOB_MERGE_NODES="all" if weights.needs_device else "head"
-    ), shown
+    prefix, nodes = task_list.prefix(run, "merge"), "all" if on_device else "head"
+    return _start("merge", prefix, launch, run.facts, directives, JOB_MERGE_NODES=nodes)

@@ -23,8 +23,8 @@ TOKEN = "#"
 _SEPARATOR = "\x1f"
 _KEPT = {"SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS"}
 # sbatch lets these variables beat the script's own lines.
-_DEFAULTS = {"SBATCH_ACCOUNT": "account", "SBATCH_PARTITION": "partition", "SBATCH_QOS": "qos"}
-_DEFAULTS |= {"SBATCH_RESERVATION": "reservation", "SBATCH_CONSTRAINT": "constraint", "SBATCH_WCKEY": "wckey"}
+DEFAULTS = {"SBATCH_ACCOUNT": "account", "SBATCH_PARTITION": "partition", "SBATCH_QOS": "qos"}
+DEFAULTS |= {"SBATCH_RESERVATION": "reservation", "SBATCH_CONSTRAINT": "constraint", "SBATCH_WCKEY": "wckey"}
 _DROPPED = ("SLURM_", "SLURMD_", "SBATCH_", "SRUN_", "SQUEUE_", "SACCT_", "SCANCEL_", "SINFO_")
 _ANSWER_LOST = (
     r"timed out|Zero Bytes|\((?:send|receive|shutdown) failure\)|Unexpected (?:message|missing socket)|Header lengths"
@@ -41,7 +41,7 @@ class NoSlurm(SchedulerError):
 def _kept_variables(script: str) -> set[str]:
     """The variables of Slurm's that its commands may see. The others are an outer job's, or change what they do."""
     given = {line.name for line in Script(script).directives}
-    return _KEPT | {name for name, option in _DEFAULTS.items() if option not in given}
+    return _KEPT | {name for name, option in DEFAULTS.items() if option not in given}
 
 
 def _hidden(program: str, script: str) -> hosts.Hidden:

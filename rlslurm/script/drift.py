@@ -33,7 +33,7 @@ def _render_again(request: Request, file: Path) -> str:
     raise InputError(f"{file}: {errors[0].problem}", *errors[0].details, fix=errors[0].fix)
 
 
-def _read(file: Path) -> tuple[str, str]:
+def read(file: Path) -> tuple[str, str]:
     """The text as it is, and without what Windows adds to it."""
     if file.stat().st_size > MAX_BYTES:
         raise InputError(f"{file} is too large to be a script that rlslurm made")
@@ -45,7 +45,7 @@ def require_unedited(file: Path) -> None:
     """Only a script that is as rlslurm wrote it can be replaced with no loss."""
     fix = "another name, or delete that file first"
     try:
-        made = Script(_read(file)[1]).header(str(file))
+        made = Script(read(file)[1]).header(str(file))
     except InputError as error:
         raise InputError(f"{file} exists, and is not replaced", error.problem, fix=fix) from None
     if not made.intact:
@@ -54,7 +54,7 @@ def require_unedited(file: Path) -> None:
 
 
 def drift(file: Path) -> Drift | None:
-    raw, text = _read(file)
+    raw, text = read(file)
     made = Script(text).header(str(file))
     old, new = Script(text).unsealed, Script(_render_again(made.request, file)).unsealed
     command = shlex.join(["rlslurm", "render", *made.request.arguments(), "-o", str(file)])

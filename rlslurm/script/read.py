@@ -114,6 +114,16 @@ class Script(msgspec.Struct, frozen=True, dict=True):
         """The value of the last #SBATCH line with one of these names."""
         return next((line.value for line in reversed(self.directives) if line.name in names), None)
 
+    def without_options(self, *names: str) -> str:
+        """The text, less the #SBATCH options with these names."""
+
+        def rest(line: re.Match[str]) -> str:
+            options = list(_options(line[1]))
+            kept = [found for found in options if found.name not in names]
+            return line[0] if kept == options else "".join(f"#SBATCH {found.option}\n" for found in kept)
+
+        return _DIRECTIVE.sub(rest, self._preamble) + self.text[len(self._preamble) :]
+
     def _old_main(self) -> tuple[str, str]:
         """Of a script of format 1: the lines of the function main that name the phases, and all that follows it."""
         phases, _, rest = self.text.rpartition('\nmain() {\n  run::begin "$@"\n  phase ')[2].partition("\n}\n")
@@ -127,6 +137,11 @@ class Script(msgspec.Struct, frozen=True, dict=True):
             return _assignments(self.top) | _assignments(task.partition("\n# ---- ")[0])
         defaults, job = _DEFAULTS.search(self.text, len(self.top)), _JOB.search(self.top)
         return _assignments(defaults[0] + job[1]) if defaults and job else {}
+
+    @property
+    def stated(self) -> dict[str, list[str]]:
+        """The settings that the top gives."""
+        return _assignments(self.split()[1])
 
     def top_without(self, name: str) -> str:
         """The top less one setting. Lines that a user has added may name paths that no setting shows."""

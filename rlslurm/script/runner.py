@@ -67,7 +67,7 @@ DEFAULTS: dict[str, Value] = {
 _SHELL = (
     *("settings", "log", "lifecycle", "{scheduler}", "credentials", "modules", "step", "access", "storage", "cache"),
     *("experiment", "setup", "{runtime}", "code", "packages", "data", "model", "nodes", "devices", "{accelerator}"),
-    "before_training",
+    *("pipeline", "before_training"),
     *("ray", *(f"tasks/{name}" for name in ("train", "prepare", "merge", "eval", "call", "shell", "locate")), "main"),
 )
 

@@ -116,6 +116,9 @@ class Merging(Protocol):
     def weights(self, checkpoint: Path) -> Weights:
         """Raise InputError if the checkpoint cannot be merged."""
 
+    def expected(self, checkpoint: Path, script: Script) -> Weights:
+        """The same for a checkpoint that is yet to be saved, by a run with this script."""
+
 
 class Evaluating(Protocol):
     """The module `evaluate`. A run's trainer is given other arguments, with which it only validates."""

@@ -110,6 +110,10 @@ class Checkpoints:
         """Checkpoints up to this step were in the folder before the run was."""
         return trainer.inherited_step(run_dir) or 0
 
+    def why_not_kept(self, words: list[str], step: int | None, total: int | None) -> str:
+        """Why a trainer with this command will end without that checkpoint, or with None without any; else empty."""
+        return ""
+
     def going_back(self, folder: str | None) -> tuple[str, ...]:
         """The overrides that start training from this checkpoint, or with None from the beginning."""
         return ()

@@ -98,6 +98,7 @@ experiment::find_data() {
   fi
   [[ -d $path ]] || return 1
   DATA_PATH=$path
+  [[ $path == "$run"/* ]] || MOUNTS+=("$path:ro") # It may be in another user's cache.
   share DATA_PATH
   log "the run keeps its data, $path; resume --new-data, or RUN_NEW_DATA=1, reads the source again"
 }

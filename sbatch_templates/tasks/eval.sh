@@ -9,10 +9,12 @@ task::eval() {
     set -- "${@:2:$1}"
   fi
   run::begin "$@"
+  pipeline::choose_step "$2"
+  set -- "${RUN_ARGS[@]}"
   RUN_ARGS=("${@:3}")
   if [[ -d $JOB_PARENT_RUN/inputs ]]; then MOUNTS+=("$JOB_PARENT_RUN/inputs:ro"); fi
   if [[ -n $2 ]]; then
-    [[ -d $2/$JOB_EVAL_WEIGHTS ]] || die "the checkpoint $2 has been deleted since this job was submitted"
+    [[ -d $2/$JOB_EVAL_WEIGHTS ]] || die "the checkpoint $2 has been deleted, or was never saved"
     MOUNTS+=("$2:ro")
   fi
   phases::run "${JOB_PHASES[@]}"

@@ -60,7 +60,8 @@ def test_bobs_tasks_for_alices_run_go_to_his_own_folder_and_her_checkpoints_stay
     add_checkpoints(user, job)
     end = {"time": 1, "job_id": job["job_id"], "event": "exit", "status": 1}
     user.write(Path(job["run_dir"], "events.jsonl").relative_to(user.dir), json.dumps(end) + "\n")
-    assert "try: -o" in bob.rlslurm("merge", job["run_dir"], status=2).stderr and not jobs.read_text()
+    hers = bob.rlslurm("merge", job["run_dir"], "-o", user.dir / "model", status=2).stderr
+    assert "try: -o" in hers and not jobs.read_text()
     merge = json.loads(bob.rlslurm("merge", job["run_dir"], "-o", "mine", "--json").stdout)
     (scored,) = json.loads(bob.rlslurm("eval", job["run_dir"], "--no-array", "--json").stdout)
     for path in merge["run_dir"], merge["log"], scored["directory"], scored["log"]:

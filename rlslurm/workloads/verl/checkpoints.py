@@ -4,7 +4,9 @@ from pathlib import Path
 
 from rlslurm.config import overrides
 from rlslurm.errors import InputError
+from rlslurm.runner import hydra
 from rlslurm.runner.job import Failure
+from rlslurm.workloads.verl.node import COMMAND
 from rlslurm.workloads.verl.node.checkpoints import MODE, PATH, PPO, Form, Start, choose, found_before, is_readable
 from rlslurm.workloads.verl.node.checkpoints import saved_steps as checkpoints
 
@@ -20,6 +22,20 @@ def listed(form: Form) -> tuple[str, ...]:
 LISTED = listed(PPO)
 START_KEYS = (MODE, PATH)
 UNRECORDED_START = "resume_mode=resume_path"
+
+
+def why_not_kept(words: list[str], step: int | None, total: int | None) -> str:
+    """verl saves at each multiple of trainer.save_freq and at its last step. By default, it never saves."""
+    is_stock = words[: len(COMMAND)] == COMMAND and not any(word.startswith("-") for word in words[len(COMMAND) :])
+    every = hydra.given(words, "trainer.save_freq") or ("-1" if is_stock else "")
+    if every in ("-1", "0"):
+        return f"trainer.save_freq is {every}"
+    if not (step and total and every.isdecimal()) or step == total:
+        return ""
+    if step % int(every):
+        return f"trainer.save_freq is {every}"
+    keep = hydra.given(words, key := "trainer.max_actor_ckpt_to_keep")
+    return f"{key} is {keep}" if keep.isdecimal() and 0 < int(keep) <= -((step - total) // int(every)) else ""
 
 
 def going_back(folder: str | None) -> tuple[str, ...]:

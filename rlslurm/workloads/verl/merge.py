@@ -1,10 +1,12 @@
 """Which of verl's mergers a checkpoint needs."""
 
 import os
+import re
 from pathlib import Path
 
 from rlslurm.errors import InputError
 from rlslurm.remote import paths
+from rlslurm.script.read import Script
 from rlslurm.workloads.base import Weights
 from rlslurm.workloads.verl.node.checkpoints import PPO, Form
 
@@ -24,3 +26,10 @@ def weights(checkpoint: Path, form: Form = PPO) -> Weights:
         )
     has_adapter = any(actor.glob("**/huggingface/adapter/*.safetensors"))
     return on_cpu if has_adapter else Weights(actor, "megatron", needs_device=True)
+
+
+def expected(checkpoint: Path, script: Script, form: Form = PPO) -> Weights:
+    """The job itself tells the backend, from the files that it finds."""
+    words = [*script.words("JOB_COMMAND"), *script.words("VERL_EXAMPLE"), *script.words("JOB_OVERRIDES")]
+    megatron = re.compile(r"(strategy|engine)=\W?megatron|megatron_trainer|^[^=]*megatron[^=]*$")
+    return Weights(checkpoint / form.weights, "", needs_device=any(map(megatron.search, words)))

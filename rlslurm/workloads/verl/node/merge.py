@@ -17,6 +17,7 @@ def _gather(actor: Path, backend: str, target: Path) -> None:
             return
     configs = (file.read_bytes() for folder in folders for file in folder.glob("config.json"))
     is_tied = any(re.search(rb'"tie_word_embeddings": *true', config) for config in configs)
+    backend = backend or ("fsdp" if any(actor.glob("model_world_size_*.pt")) else "megatron")
     options = ["--backend", backend, "--local_dir", str(actor), "--target_dir", str(target)]
     status = subprocess.call(
         ["python3", "-m", "verl.model_merger", "merge", *options, *["--tie-word-embedding"] * is_tied]

@@ -1,0 +1,126 @@
+"""Runs, merges and evaluations that are queued in one go, on real Slurm."""
+
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.cluster import staged
+from tests.cluster.harness import wait_until
+from tests.cluster.staged import answer, submit, weights
+from tests.cluster.user import LIGHT_RAY, SMALL
+
+SECOND = ("--set", "model=run:first", "+rate=10")
+
+
+@pytest.fixture
+def alice(user):
+    return staged.set_up(user)
+
+
+def notes(user, **options):
+    """The state and the reason of each run and of each of its tasks."""
+    runs = answer(user, "status", **options)
+    return {
+        " ".join(filter(None, (run["run"], job.get("kind")))): (job["state"], job["reason"])
+        for run in runs
+        for job in (run, *run["tasks"])
+    }
+
+
+def test_a_pipeline_waits_through_a_requeue_and_its_second_run_keeps_its_model(alice):
+    hold = alice.write("hold-first-2", "")
+    for name in "easy", "hard":
+        alice.write(f"{name}.csv", f"q,a\n{name},2\n")
+    first, second = submit(alice, "first"), submit(alice, "second", *SECOND)
+    assert "try: --after second" in alice.rlslurm("merge", "second", status=2).stderr
+    merge = answer(alice, "merge", "second", "--after", "second")
+    sets = ("--data", "easy.csv", "--data", "hard.csv")
+    (queued,) = answer(alice, "eval", "second", "--after", "second", *sets)
+    assert (queued["step"], queued["state"]) == (None, "PENDING")
+
+    alice.wait_for(first, "holding")
+    followers = ("first merge", "second", "second merge", "second eval")
+    assert [notes(alice)[name] for name in followers] == [("PENDING", "waiting for run first")] * 4
+    table = alice.rlslurm("status").stdout
+    assert re.findall(r"^(\w+|  \w+ last) +\d+ +[A-Z]+", table, re.MULTILINE) == [
+        *("first", "  merge last"),
+        *("second", "  merge last", "  eval last"),
+    ]
+    assert re.search(r"^first .* RUNNING +n\d ", table, re.MULTILINE)
+    alice.run("scontrol", "requeue", first["job_id"])
+    wait_until(lambda: "stopped by SIGTERM" in alice.log(first), 60, "the requeue")
+    hold.unlink()
+    alice.run("scontrol", "update", f"JobId={first['job_id']}", "StartTime=now")
+
+    (scored,) = answer(alice, "eval", "second", "--show", "--follow")
+    assert alice.status(first)["attempt"] == 2 and weights(second, 2) == 1022
+    assert scored["step"] == 2 and scored["scores"] == {
+        f"val-core/{name}/acc/mean@1": 1022 for name in ("easy", "hard")
+    }
+    assert "building" not in alice.log(second) + alice.log(scored), "a job converted data while holding devices"
+    alice.finish(merge)
+    assert Path(merge["model"]).resolve() == Path(second["run_dir"], "merged/global_step_2")
+    assert "the model is in" in alice.rlslurm("logs", merge["job_id"]).stdout
+    assert re.search(r"^eval +\d+ +COMPLETED +2 +1022 +1022", alice.rlslurm("status", "second").stdout, re.MULTILINE)
+
+    # Plain sbatch finds the merged model by itself.
+    alice.rlslurm("render", "--site", "bed", "staged", *SECOND, "-o", "job.sbatch")
+    alice.finish(plain := alice.sbatch("job.sbatch"))
+    assert weights(plain, 2) == 1022
+
+    shutil.rmtree(first["run_dir"])
+    alice.finish(answer(alice, "resume", "second", "--no-check", "trainer.total_training_steps=3"))
+    assert weights(second, 3) == 1032
+    assert "has trained another model" in alice.rlslurm("resume", "second", "--set=model=base", "x=1", status=2).stderr
+
+
+def test_a_failed_first_stage_ends_the_rest_and_resume_queues_it_again(alice):
+    fail, hold = alice.write("fail-first", ""), alice.write("hold-first-1", "")
+    first, second = submit(alice, "first"), submit(alice, "second", *SECOND)
+    third = submit(alice, "third", *SECOND, "--set", "model_revision=1")
+    answer(alice, "eval", "second", "--after", "second", "--step", "0,last")
+    hold.unlink()
+    alice.finish(first, "FAILED", 1)
+    wait_until(lambda: not alice.run("squeue", "-h", "--me").stdout, 90, "Slurm to cancel the rest")
+    ended = notes(alice)
+    assert ended.pop("first")[0] == "FAILED" and set(ended.values()) == {("CANCELLED", "not started: run first failed")}
+    assert "run first failed" in alice.rlslurm("why", "second", status=None).stdout
+    assert {item["reason"] for item in answer(alice, "eval", "second", "--show")} == {"not started: run first failed"}
+    assert "try: rlslurm resume first" in alice.rlslurm("resume", "second", status=2).stderr
+
+    fail.unlink()
+    hold = alice.write("hold-first-1", "")
+    answer(alice, "resume", "first")
+    second, third = answer(alice, "resume", "second"), answer(alice, "resume", "third")
+    swept = answer(alice, "sweep", "--site", "bed", "staged", "--no-check", *SECOND[:2], "+rate=2,3")
+    merges = [task for task in alice.status(first)["tasks"] if task["state"] == "PENDING"]
+    assert [task["step"] for task in merges] == [None, 1], "runs that want the same model share one merge"
+    hold.unlink()
+    for job in second, third, *swept:
+        alice.finish(job)
+    assert [weights(job, 2) for job in (second, third, *swept)] == [1022, 1021, 1006, 1008]
+
+
+@pytest.mark.long
+def test_on_one_host_a_pipeline_runs_and_a_cancelled_stage_ends_the_rest(alice):
+    light = f'environments.verl.activate = ["PATH={LIGHT_RAY}:$PATH"]'
+    alice.write("site_configs/bed.toml", f'scheduler = "local"\n{light}\n{SMALL}')
+
+    def ask(*args, **options):
+        return answer(alice, *args, host="n1", **options)
+
+    hold = alice.write("hold-first-2", "")
+    first = ask("submit", "--site=bed", "staged", "--no-check", "--name=first")
+    second = ask("submit", "--site=bed", "staged", "--no-check", "--name=second", *SECOND)
+    alice.wait_for(first, "holding")
+    alice.rlslurm("cancel", "first", host="n1")
+    stopped = ("CANCELLED", "not started: run first was stopped")
+    wait_until(lambda: notes(alice, host="n1")["second"] == stopped, 60, "the second run to give up")
+    ask("resume", "first", "--no-check")
+    ask("resume", "second")
+    ask("eval", "second", "--after", "second")
+    hold.unlink()
+    (scored,) = ask("eval", "second", "--show", "--follow")
+    assert weights(second, 2) == 1022 and list(scored["scores"].values()) == [1022]
