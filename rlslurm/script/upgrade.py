@@ -10,7 +10,7 @@ from rlslurm.script.quoting import Value
 from rlslurm.script.read import Script
 from rlslurm.script.runner import AXES, Runner, exists
 
-_CONVERTER = ("programs/dataset.py", "programs/own_rows.py", "programs/word_problems.py", "programs/converter/")
+_CONVERTER = ("programs/dataset.py", "programs/own_rows.py", "programs/word_problems.py")
 
 
 def _facts(script: Script) -> dict[str, Value]:
