@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from rlslurm import workloads
-from rlslurm.checks import code, credentials, slurm, storage
+from rlslurm.checks import code, credentials, preset, slurm, storage
 from rlslurm.config.schema import FROM_RUN
 from rlslurm.errors import InputError
 from rlslurm.finding import LEVELS, Absence, Finding, refusal
@@ -58,6 +58,7 @@ def without_slurm(plan: Plan, project: Path, run_dir: Path | None, script: str =
         *storage.check(plan, there, inputs, run_dir),
         *of_model,
         *of_workload,
+        *preset.check(plan.settings),
         *code.check(plan, project),
         *credentials.check(plan, inputs),
     ]

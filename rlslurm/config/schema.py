@@ -54,6 +54,10 @@ class Node(Table, frozen=True):
     """Where CANN is: by default `/usr/local/Ascend`."""
     device_memory: str = ""
     """One device's memory, for `check`'s estimate."""
+    driver: str = ""
+    """The version of the devices' driver, which `check` compares with what an image's preset needs."""
+    capability: str = ""
+    """The devices' compute capability, such as `"9.0"`, for the same check."""
     check_devices: bool = True
     """Run the device check in each job."""
 
@@ -133,6 +137,8 @@ class Environment(Table, frozen=True):
 class Image(Environment, frozen=True):
     """The software of one workload at a site with containers."""
 
+    preset: str = ""
+    """A shipped set of image, set-up and version, such as `0.9.1-vllm`. Keys beside it change its values."""
     reference: str = ""
     """An image in a registry."""
     tag: str = ""

@@ -8,18 +8,18 @@ import msgspec
 from msgspec.structs import replace
 
 from rlslurm import assets
-from rlslurm.config import keys, layers, overrides, secrets, units
+from rlslurm.config import keys, layers, overrides, presets, secrets, units
 from rlslurm.config.keys import Key
 from rlslurm.config.layers import Layer
 from rlslurm.config.lookup import JOB, SITE
 from rlslurm.config.overrides import Override
+from rlslurm.config.presets import IMAGE_SOURCES
 from rlslurm.config.schema import Environment, Image, Job, Site, Tuning
 from rlslurm.config.services import share_of_ray
 from rlslurm.config.table import Table
 from rlslurm.errors import InputError
 
 T = TypeVar("T", bound=Table)
-_IMAGE_SOURCES = {"reference", "file", "repository"}
 _WITH_SOURCE = {("data", "test_source"), ("data", "more")}
 SMOKE_SECONDS = 3600
 
@@ -158,7 +158,7 @@ def _merge(stack: list[Layer], schema: type[T], origins: dict[str, str]) -> T:
     for layer in stack:
         for key in layer.values:
             # An image of another kind shares no set-up or version with the one that it replaces.
-            if key[0] == "images" and key[-1] in _IMAGE_SOURCES and key not in flat:
+            if key[0] == "images" and key[-1] in IMAGE_SOURCES and key not in flat:
                 flat = {old: value for old, value in flat.items() if old[:2] != key[:2]}
         if ("data", "source") in layer.values:  # Other data is not mixed with what it replaces.
             flat = {k: v for k, v in flat.items() if k not in _WITH_SOURCE or origins[".".join(k)] == layer.origin}
@@ -203,7 +203,7 @@ def _refuse_secrets(stack: list[Layer], words: tuple[str, ...], passed: list[str
 
 def load_site(name: str, project: Path) -> Site:
     """Secrets are not refused here, so that a site which holds one does not hide its runs."""
-    return _merge(layers.chain(SITE, name, project), Site, {})
+    return _merge(presets.expand(layers.chain(SITE, name, project)), Site, {})
 
 
 def resolve(request: Request, project: Path) -> Settings:
@@ -212,6 +212,7 @@ def resolve(request: Request, project: Path) -> Settings:
     for assignment in request.set:
         kind, layer = layers.from_assignment(assignment, SITE, JOB)
         stacks[kind].append(layer)
+    stacks[SITE] = presets.expand(stacks[SITE])
     origins: dict[str, str] = {}
     site, job = _merge(stacks[SITE], Site, origins), _merge(stacks[JOB], Job, origins)
     if request.smoke and origins.get("time") != "--set" and (units.seconds(job.time) or 0) > SMOKE_SECONDS:
@@ -247,9 +248,9 @@ def resolve(request: Request, project: Path) -> Settings:
             f"it runs on: {', '.join(job.sites)}, and on sites of your own",
             fix="another site, or --set 'sites=[]' to run it there anyway",
         )
-    if isinstance(image := settings.software, Image) and sum(bool(getattr(image, key)) for key in _IMAGE_SOURCES) != 1:
+    if isinstance(image := settings.software, Image) and sum(bool(getattr(image, key)) for key in IMAGE_SOURCES) != 1:
         raise InputError(
             f"the image for {settings.family} at site {settings.site_name} needs exactly one of these keys: "
-            + ", ".join(sorted(_IMAGE_SOURCES))
+            + ", ".join(sorted(IMAGE_SOURCES))
         )
     return settings

@@ -21,6 +21,20 @@ class Accelerator:
     site: str
     gres_types: str
     """A pattern for the names that sites give this vendor's devices."""
+    driver: str = ""
+    """A command that prints the driver's version and a device's compute capability."""
+
+    @property
+    def questions(self) -> dict[str, list[str]]:
+        """The probe's commands for what an image's preset needs."""
+        return {f"driver {self.name}": self.driver.split(), "machine": ["uname", "-m"]} if self.driver else {}
+
+    def answers(self, commands: dict[str, tuple[bool, str]]) -> tuple[str, str, str]:
+        """The driver, the compute capability and the machine in a report. Each is "" if it is not known."""
+        answered = {name: text for name, (done, text) in commands.items() if done}
+        said, machine = answered.get(f"driver {self.name}", ""), answered.get("machine", "")
+        found = re.fullmatch(r"(\d[\d.]*), *(\d+\.\d+)?.*", said)
+        return (found[1], found[2] or "", machine) if found else ("", "", machine)
 
 
 def _fact(part: str, key: str) -> str:
@@ -28,7 +42,7 @@ def _fact(part: str, key: str) -> str:
 
 
 def accelerators() -> dict[str, Accelerator]:
-    keys = ("gres", "tool", "device_files", "site", "gres_types")
+    keys = ("gres", "tool", "device_files", "site", "gres_types", "driver")
     return {
         name: Accelerator(name, *(_fact(f"accelerators/{name}", key) for key in keys))
         for name in assets.axis("accelerators")

@@ -39,7 +39,8 @@ def _question(site: Site, project: Path, markers: dict[str, str]) -> ProbeReques
     python = f"{_path(container.venv, project)}/bin/python3" if container.venv else "python3"
     return ProbeRequest(
         modules=container.modules,
-        commands={"runtime": [tool, *_VERSION.get(tool, ["--version"])] if tool else survey.has_ray(python)},
+        commands={"runtime": [tool, *_VERSION.get(tool, ["--version"])] if tool else survey.has_ray(python)}
+        | vendor.questions,
         devices={vendor.device_files: vendor.tool} if vendor.device_files else {},
         folders={**markers, "tmp": _path(site.node.tmp, project), "shm": "/dev/shm"},
         urls=[(url, "") for url in (axes.hub_url(site), *(axes.image_urls(site) if tool else []))],

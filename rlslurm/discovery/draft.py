@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from rlslurm.config import units
+from rlslurm.config import presets, units
 from rlslurm.config.schema import Site
 from rlslurm.discovery import axes
 from rlslurm.discovery.axes import Accelerator
@@ -30,7 +30,7 @@ class Draft:
 
     def text(self) -> str:
         lines = ["# Written by `rlslurm init`. Edit it freely; `rlslurm doctor` tests it on the nodes."]
-        for table in _TABLES:
+        for table in dict.fromkeys([*_TABLES, *(key.rpartition(".")[0] for key in self.keys)]):
             keys = sorted((key for key in self.keys if key.rpartition(".")[0] == table), key="extends".__ne__)
             lines += ["", f"[{table}]"] if keys and table else []
             for key in keys:
@@ -150,6 +150,30 @@ def _runtime(draft: Draft, evidence: Evidence, runtime: str, base: Site) -> str:
     return "none"
 
 
+def _presets(draft: Draft, evidence: Evidence, vendor: Accelerator, base: Site) -> None:
+    """Choose the newest preset that the probed node can run."""
+    driver, capability, machine = vendor.answers(evidence.report.commands if evidence.report else {})
+    for workload, image in base.images.items():
+        if not image.preset:
+            continue
+        key, needs = f"images.{workload}.preset", {n: presets.needs(workload, n) for n in presets.names(workload)}
+        unmet = {name: one.unmet(driver, capability, machine) for name, one in needs.items()}
+        newest, fits = next(iter(needs)), presets.fitting(workload, driver, capability, machine)
+        if not fits:
+            reasons = "; ".join(f"{name} needs {text}" for name, text in unmet.items())
+            draft.set(key, image.preset, f"No preset runs here, so name an image of your own: {reasons}.", warn=True)
+        elif not driver:
+            why = f'The driver is not known. With {needs[newest].driver} or later, "{newest}" gives a newer {workload}.'
+            draft.set(key, image.preset, why, warn=True)
+        elif unmet[newest]:
+            draft.set(key, fits[0], f"The newer preset {newest} needs {unmet[newest]}.", warn=True)
+        else:
+            draft.set(key, newest, f"The newest that these nodes can run. {_others('presets', fits[1:])}")
+    for key, value in (("node.driver", driver), ("node.capability", capability)):
+        if value:
+            draft.set(key, value)
+
+
 def _storage(draft: Draft, evidence: Evidence) -> None:
     report, why = evidence.report, 'Images, data, models and runs go here. "." is the directory of submission.'
     shared = [root for root in evidence.roots if report and report.folders[root].writable]
@@ -213,6 +237,8 @@ def decide(evidence: Evidence) -> Draft:
     base = evidence.bases.get(name, Site())
     _size(draft, evidence, offer, base)
     runtime = _runtime(draft, evidence, runtime, base)
+    if runtime != "none":
+        _presets(draft, evidence, vendor, base)
     _storage(draft, evidence)
     _network(draft, evidence, base)
     _disown(draft, base, runtime)

@@ -65,7 +65,8 @@ def gather(cluster: str, partition: str | None, project: Path, wait: int | None)
     }
     question = ProbeRequest(
         tools=[*axes.runtimes().values(), *(vendor.tool for vendor in vendors)],
-        commands={"ray": survey.has_ray(f"{sys.prefix}/bin/python3")},
+        commands={"ray": survey.has_ray(f"{sys.prefix}/bin/python3")}
+        | {name: command for vendor in vendors for name, command in vendor.questions.items()},
         devices={vendor.device_files: vendor.tool for vendor in vendors},
         urls=sorted(urls),
     )

@@ -7,7 +7,7 @@ from typing import Literal
 import msgspec
 
 from rlslurm import excerpts
-from rlslurm.config import units
+from rlslurm.config import presets, units
 from rlslurm.config.schema import Site
 from rlslurm.discovery import axes
 from rlslurm.discovery.survey import Report
@@ -90,6 +90,18 @@ def _devices(site: Site, report: Report) -> Iterator[Outcome]:
         yield Outcome("devices", "warning", message, "ray.cpus", str(report.cpus))
     else:
         yield Outcome("devices", "ok", f"{report.cpus} CPUs, {_size(report.megabytes << 20)} of memory", "node.cpus")
+
+
+def _presets(site: Site, report: Report) -> Iterator[Outcome]:
+    driver, capability, machine = axes.accelerators()[site.node.accelerator].answers(report.commands)
+    for workload in site.images:
+        if name := presets.in_use(site, workload):
+            key = f"images.{workload}.preset"
+            if unmet := presets.needs(workload, name).unmet(driver, capability, machine):
+                fix = next(iter(presets.fitting(workload, driver, capability, machine)), "an image of your own")
+                yield Outcome("devices", "error", f"the preset {name} needs {unmet}", key, fix)
+            elif driver:
+                yield Outcome("devices", "ok", f"driver {driver} runs the preset {name}", key)
 
 
 def _selects(value: str, names: list[str]) -> bool:
@@ -175,7 +187,7 @@ def of(site: Site, root: str, reports: list[Report], extra: list[Outcome]) -> li
     """All outcomes, sorted by topic. One that holds on several nodes is given once."""
     nodes: dict[Outcome, list[str]] = {finding: [] for finding in extra}
     for report in reports:
-        checks = (check(site, report) for check in (_runtime, _devices, _interfaces, _limits, _hub))
+        checks = (check(site, report) for check in (_runtime, _devices, _presets, _interfaces, _limits, _hub))
         for finding in (*_storage(site, root, report), *(finding for check in checks for finding in check)):
             nodes.setdefault(finding, []).append(report.node)
     merged = (msgspec.structs.replace(finding, nodes=tuple(names)) for finding, names in nodes.items())

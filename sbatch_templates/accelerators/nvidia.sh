@@ -2,6 +2,7 @@
 #: gres = gpu
 #: tool = nvidia-smi
 #: device_files = /dev/nvidia[0-9]*
+#: driver = nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader
 #: site = sunk
 # accelerator::needs RUNTIME: outside the container, say what it must be given.
 # shellcheck disable=SC2034 # Each runtime reads those that it has a use for.

@@ -42,7 +42,11 @@ def sbatch(project, tmp_path, monkeypatch):
 @pytest.fixture
 def check(project):
     """The findings of some levels, for a job on eight devices. A. stands for actor_rollout_ref."""
-    write("site_configs/here.toml", 'extends = "sunk"\n[storage]\ncheck_shared = false\n[node]\ndevice_memory = "140G"')
+    site = ('extends = "sunk"', "storage.check_shared = false", 'node.device_memory = "140G"')
+    # An image of which only the stated version is known.
+    write(
+        "site_configs/here.toml", "\n".join([*site, 'images.verl.reference = "lab/verl:1"', "images.verl.setup = []"])
+    )
     write("jobs/job.toml", 'extends = "grpo-qwen3-8b"\nwandb = false\nmodel = "./model"')
     write("model/config.json", json.dumps(MODEL))
 

@@ -112,10 +112,8 @@ def record(site, *assignments, image=""):
 
 def test_an_images_keys_are_recorded_once_and_then_checked(check, project):
     image = write("mine.sqsh", "")
-    write(
-        "site_configs/here.toml",
-        (project / "site_configs/here.toml").read_text() + '\n[images.verl]\nfile = "mine.sqsh"',
-    )
+    site = project / "site_configs/here.toml"
+    site.write_text(site.read_text().replace('reference = "lab/verl:1"', 'file = "mine.sqsh"'))
     assert check("trainer.nnode=2", version="") == []
     record("here", "images.verl.version=", image=image)
     (file,) = (project / "images").iterdir()

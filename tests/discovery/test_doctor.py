@@ -10,6 +10,7 @@ import msgspec
 import pytest
 
 from rlslurm.config.schema import Site
+from rlslurm.config.settings import load_site
 from rlslurm.discovery import findings
 from rlslurm.discovery.survey import Folder
 from tests.discovery.reports import LARGE, NVIDIA, gpus, report
@@ -162,3 +163,12 @@ def test_a_healthy_node_has_no_findings_and_a_bad_one_is_named():
     assert judged({"env": env}, report(), report(node="g2", devices={"/dev/kfd": {"/dev/kfd": True}})) == []
     (finding,) = judged({}, report(), *(report(node=name, devices={NVIDIA: gpus(7)}) for name in ("g2", "g3")))
     assert (finding.nodes, finding.fix) == (("g2", "g3"), "7")
+
+
+@pytest.mark.parametrize(
+    ("said", "level", "fix"), [("535.104.05, 9.0", "ok", ""), ("590.48.01, 10.0", "error", "0.9.1-vllm")]
+)
+def test_the_preset_is_compared_with_the_nodes_driver_and_devices(project, said, level, fix):
+    probed = report(commands={"runtime": (True, "4.0.1"), "driver nvidia": (True, said), "machine": (True, "x86_64")})
+    found = findings.of(load_site("sunk", project), "/shared", [probed], [])
+    assert [(one.level, one.fix) for one in found if one.key == "images.verl.preset"] == [(level, fix)]

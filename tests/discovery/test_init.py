@@ -188,3 +188,26 @@ def test_bad_input_is_refused(cluster):
 )
 def test_where_an_image_comes_from(toml, url):
     assert axes.image_urls(load_site(str(write("s.toml", toml)), Path.cwd())) == [url]
+
+
+@pytest.mark.parametrize(
+    ("said", "machine", "preset", "note"),
+    [
+        ("590.48.01, 9.0", "x86_64", "0.9.1-vllm", ""),
+        ("580.65.06, 10.0", "x86_64", "0.9.1-vllm", ""),
+        ("535.104.05, 8.0", "x86_64", "0.5.0-vllm", "0.9.1-vllm needs driver 580 or later, not 535.104.05"),
+        ("570.86.10, 10.0", "x86_64", "0.5.0-vllm", "No preset runs here"),
+        ("580.65.06, 7.0", "x86_64", "0.5.0-vllm", "No preset runs here"),
+        ("580.65.06, 9.0", "aarch64", "0.5.0-vllm", "needs an x86_64 node, not aarch64"),
+        ("No devices were found", "x86_64", "0.5.0-vllm", "The driver is not known"),
+    ],
+)
+def test_the_preset_is_the_newest_that_the_node_can_run(cluster, said, machine, preset, note):
+    commands = {"ray": (False, ""), "driver nvidia": (True, said), "machine": (True, machine)}
+    cluster(probed=node(commands=commands, tools=["apptainer"]))
+    told = cli("init").stderr
+    site = load_site("owl", Path.cwd())
+    assert (site.images["verl"].preset, site.images["verl"].version) == (preset, preset[:5])
+    assert note in told and ("preset" in told or "driver" in told) == bool(note)
+    assert f"{site.node.driver}, {site.node.capability}" == (said if "," in said else ", ")
+    assert site.images["verl"].reference in render()

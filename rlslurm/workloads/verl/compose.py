@@ -142,11 +142,11 @@ class _Composer:
                     item.names = self.met[item.key] = self.choices.get(item.key, item.names)
             for part in reversed(package.split(".") if package else ()):
                 table = {part: table}
-            for item in reversed([*items, *appended]):
-                if item is None:
+            for inner in reversed([*items, *appended]):
+                if inner is None:
                     yield table
-                elif "override" not in item.marks:
-                    yield from self.expand(item)
+                elif "override" not in inner.marks:
+                    yield from self.expand(inner)
 
 
 def _searched(files: Files, path: str) -> str:

@@ -22,6 +22,7 @@ from rlslurm.workloads.verl.checks import (
     reward_function,
     rules,
     shards,
+    software,
 )
 from rlslurm.workloads.verl.checks.known import Setup
 from rlslurm.workloads.verl.checks.sizes import DEVICES
@@ -51,9 +52,13 @@ def _check(plan: Plan, project: Path, inputs: Inputs, run_dir: Path | None) -> I
     if settings.table(Verl).example.split():
         problem = "verl's settings were not checked: the example script has settings of its own"
         yield Finding("unknown", "verl", problem, example.replaced(settings, plan.work.overrides))
+        yield from software.check(settings, plan.work.overrides)
         yield from _without_config(plan, project, inputs)
         return
     found = configs.find(plan, project, inputs)
+    yield from software.check(
+        settings, found.overrides, found.release.version if found.release and found.release.stamp else ""
+    )
     yield from keys.check(plan, found)
     is_plain = found.program in (MAIN_PPO, MAIN_PPO._replace(config_name="ppo_megatron_trainer"))
     if not (found.composed or (is_plain and not found.release)):
