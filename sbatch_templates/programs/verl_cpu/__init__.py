@@ -6,6 +6,7 @@ import os
 # Order matters: verl asks for its platform while the modules that the others need are still loading.
 importlib.import_module(".host", __name__)
 importlib.import_module(".replica", __name__)
-# verl sets this for its training ranks alone, which spares every other process the slow import of the engines.
+importlib.import_module(".weights", __name__)
+# verl sets this for its training ranks and samplers alone, which spares every other process the slow import of the engines.
 if "WG_BACKEND" in os.environ:
     importlib.import_module(".rank", __name__).set_up()

@@ -6,6 +6,7 @@ import socket
 from typing import Any
 
 import torch.distributed
+from verl.utils import fsdp_utils
 from verl.workers.engine.base import EngineRegistry
 from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead
 from verl.workers.rollout.base import _ROLLOUT_REGISTRY
@@ -31,6 +32,12 @@ class HostEngine(FSDPEngineWithLMHead):
             self.engine_config = configured
 
 
+def _copy_shards(model: Any, save: Any = fsdp_utils.fsdp2_sharded_save_to_cpu) -> Any:
+    """verl keeps an older policy by moving it to the processor, which here would make no copy."""
+    shards, layout = save(model)
+    return {name: (tensor.clone(), spec) for name, (tensor, spec) in shards.items()}, layout
+
+
 def _join_process_group() -> None:
     """Join before verl does: it would ask for "cpu:gloo,cpu:gloo", which torch refuses."""
     host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
@@ -49,4 +56,5 @@ def set_up() -> None:
     EngineRegistry.register(model_type="language_model", backend="fsdp2", device="cpu")(HostEngine)
     # This table has no public setter, which is one reason to pin verl's version.
     _ROLLOUT_REGISTRY["transformers", "async"] = f"{__package__}.sampler.Sampler"
+    fsdp_utils.fsdp2_sharded_save_to_cpu = _copy_shards
     _join_process_group()

@@ -1,4 +1,4 @@
-"""Carry verl's generation requests, in batches, to the sampler in each training rank."""
+"""Carry verl's generation requests, in batches, to the sampler in each rank."""
 
 import asyncio
 from dataclasses import dataclass
@@ -14,6 +14,8 @@ _open: dict[tuple[int, str], tuple[list[list[int]], "asyncio.Task[Any]"]] = {}
 
 
 def _answer_in_rank(actor: Any, prompts: list[list[int]], params: dict[str, Any]) -> Any:
+    if hasattr(actor, "server_adapter"):  # A rank of a separate pool, which only samples.
+        return actor.server_adapter.answer(prompts, params)
     (sampler,) = (role.rollout for role in actor.worker_dict.values() if getattr(role, "rollout", None))
     return sampler.answer(prompts, params)
 

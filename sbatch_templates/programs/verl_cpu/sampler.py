@@ -1,20 +1,20 @@
-"""Generate responses with transformers, inside a training rank, where a GPU run would use vLLM."""
+"""Generate responses with transformers, inside a rank, where a GPU run would use vLLM."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
 from verl.workers.rollout.base import BaseRollout
 from verl.workers.rollout.replica import TokenOutput
+from verl.workers.rollout.utils import ensure_async_iterator
 
 
 class Sampler(BaseRollout):
     """A whole copy of the policy: the sharded one can only run on all ranks in step."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, replica_rank: int = 0, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        torch.manual_seed(self.config.seed + torch.distributed.get_rank())
+        torch.manual_seed(self.config.seed + replica_rank + torch.distributed.get_rank())
         self.policy = AutoModelForCausalLM.from_pretrained(self.model_config.local_path, dtype=torch.float32)
         ends = self.policy.generation_config.eos_token_id or self.model_config.tokenizer.eos_token_id
         self.ends: list[int] = [ends] if isinstance(ends, int) else list(ends)
@@ -22,12 +22,10 @@ class Sampler(BaseRollout):
         self.policy.generation_config = GenerationConfig(eos_token_id=self.ends, pad_token_id=self.ends[0])
         self.step: int | None = None
 
-    async def update_weights(
-        self, weights: Iterable[tuple[str, Any]], global_steps: int | None = None, **_options: Any
-    ) -> None:
+    async def update_weights(self, weights: Any, global_steps: int | None = None, **_options: Any) -> None:
         """Copy in the trained weights."""
         own = self.policy.state_dict()
-        for name, trained in weights:
+        async for name, trained in ensure_async_iterator(weights):
             own[name].copy_(trained.detach())
         self.step = global_steps
 
