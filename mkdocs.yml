@@ -35,6 +35,7 @@ nav:
       - how-to/own-code.md
       - how-to/own-data.md
       - how-to/sft.md
+      - how-to/async.md
       - how-to/monitor.md
       - how-to/debug.md
       - how-to/resume.md

@@ -1,7 +1,7 @@
 #!/bin/bash
 # Job grpo-qwen3-8b on site sunk. It needs no rlslurm to run.
 # rlslurm-inputs: {"site": "sunk", "job": "grpo-qwen3-8b"}
-# rlslurm-seal: format 2, version 0.2.0, sha256 5953d79c5d2abc97
+# rlslurm-seal: format 2, version 0.2.0, sha256 73ec36277b1c29a6
 #SBATCH --job-name=grpo-qwen3-8b
 #SBATCH --nodes=1
 #SBATCH --time=10:00:00
@@ -84,7 +84,7 @@ job() {
   JOB_PHASES=(storage image data model ray train teardown)
 }
 
-# rlslurm-runner 0.2.0 8bbcb0e19047df83
+# rlslurm-runner 0.2.0 eedccf7e50f15ad2
 # From here on, this text is the same for every job of this workload on this kind of site.
 RUNNER_WORKLOAD=verl
 RUNNER_SCHEDULER=slurm
@@ -108,10 +108,10 @@ SHARED=(
   WORKLOAD_DATA_KEYS WORKLOAD_TAG WORKLOAD_ARGUMENT CONVERTER_VERSION RUN_IMAGE RUN_PACKAGES RUNNER_HAS_ENGINE JOB_TASK
   JOB_PHASES RUN_SITE RUN_JOB JOB_MODEL JOB_MODEL_REVISION JOB_DATA JOB_CONVERTER JOB_NODES JOB_TOTAL_STEPS JOB_RUN_DIR
   JOB_PARENT_RUN JOB_COMMAND JOB_OVERRIDES JOB_ENV JOB_SECRETS JOB_MORE_DATA JOB_CODE JOB_CODE_IN_SNAPSHOT JOB_PIP
-  JOB_BEFORE_TRAINING JOB_DATA_RECIPE JOB_DATA_SUBFOLDERS JOB_RUN_PREFIX JOB_WANDB JOB_OFFLINE JOB_REQUEUES JOB_RETRIES
-  JOB_SAVE_SECONDS JOB_FIRST_STEP_TIMEOUT JOB_STEP_TIMEOUT JOB_REPORTS_STEPS JOB_IDLE_SECONDS IMAGE_REFERENCE
-  IMAGE_FILE IMAGE_SOURCE IMAGE_RECIPE IMAGE_ARGS IMAGE_SETUP IMAGE_ACTIVATE SITE_ROOT SITE_TMP SITE_DEVICES
-  SITE_ARCHITECTURE SITE_TOOLKIT SITE_INTERFACE SITE_VENV SITE_MODULES SITE_MOUNTS SITE_CONTAINER_FLAGS
+  JOB_BEFORE_TRAINING JOB_DATA_RECIPE JOB_MORE_MODEL_KEYS JOB_DATA_SUBFOLDERS JOB_RUN_PREFIX JOB_WANDB JOB_OFFLINE
+  JOB_REQUEUES JOB_RETRIES JOB_SAVE_SECONDS JOB_FIRST_STEP_TIMEOUT JOB_STEP_TIMEOUT JOB_REPORTS_STEPS JOB_IDLE_SECONDS
+  IMAGE_REFERENCE IMAGE_FILE IMAGE_SOURCE IMAGE_RECIPE IMAGE_ARGS IMAGE_SETUP IMAGE_ACTIVATE SITE_ROOT SITE_TMP
+  SITE_DEVICES SITE_ARCHITECTURE SITE_TOOLKIT SITE_INTERFACE SITE_VENV SITE_MODULES SITE_MOUNTS SITE_CONTAINER_FLAGS
   SITE_TRUSTED_USERS SITE_RAY_FLAGS SITE_FAULTS SITE_PREPARE_OPTIONS SITE_MODEL_HUB SITE_PREPARE SITE_SIGNATURES
   SITE_CHECK_DEVICES SITE_CHECK_SHARED SITE_CACHE_TIMEOUT SITE_RAY_CPUS SITE_RAY_TIMEOUT SITE_HEARTBEAT_TIMEOUT
   SITE_DASHBOARD SITE_TRUSTED_NETWORK JOB_MERGE_NODES JOB_EVAL_WEIGHTS JOB_EVAL_RECIPE JOB_CALL_FOLDER JOB_CALL_KIT
@@ -141,6 +141,7 @@ defaults() {
   JOB_PIP=()
   JOB_BEFORE_TRAINING=()
   JOB_DATA_RECIPE='{"sources":[{}]}'
+  JOB_MORE_MODEL_KEYS=()
   JOB_DATA_SUBFOLDERS=(main)
   JOB_RUN_PREFIX=run_
   JOB_WANDB=false
@@ -1265,21 +1266,39 @@ data::stamp() {
     -printf '%p %s %T@ %C@\n' | LC_ALL=C sort | sha256sum
 }
 
-# ---- The model: a folder as it is, or a hub's copy in the cache.
+# ---- A model: a folder as it is, or a hub's copy in the cache.
 model::ensure() {
-  local -r skip='["onnx/*","original/*","runs/*","*.onnx","*.gguf","*.h5","*.msgpack"]' # Other formats of the weights.
-  local -r recipe="{\"hub\":\"$SITE_MODEL_HUB\",\"revision\":$(json "$JOB_MODEL_REVISION"),\"skip\":$skip}"
+  local key name folder
+  MORE_MODEL_PATHS=()
   if [[ $JOB_MODEL == run:* ]]; then
     pipeline::model
-  elif [[ -e $JOB_MODEL || $JOB_MODEL == [/.]* ]]; then
-    [[ -f $JOB_MODEL/config.json ]] || die "the model $JOB_MODEL is not a folder with a config.json in it"
-    MODEL_PATH=$(realpath -- "$JOB_MODEL")
-    storage::expose "$MODEL_PATH"
-  else
-    MODEL_PATH=$MODEL_DIR/${JOB_MODEL//\//--}-$(cache::key "$JOB_MODEL" "$recipe")
-    cache::ensure "$MODEL_PATH" step::run head program runner.download "$JOB_MODEL" "$recipe"
+  elif [[ -n $JOB_MODEL ]]; then
+    model::fetch "$JOB_MODEL" "$JOB_MODEL_REVISION"
+    MODEL_PATH=$folder
   fi
-  share MODEL_PATH
+  # Models that overrides name. A path that this host lacks is left to the trainer, whose image may have it.
+  for key in "${JOB_MORE_MODEL_KEYS[@]}"; do
+    name=$(experiment::given "$key")
+    if [[ -e $name || $name =~ ^[[:alnum:]_][[:alnum:]_.-]*(/[[:alnum:]_.-]+)?$ && $name != null ]]; then
+      model::fetch "$name" ""
+      MORE_MODEL_PATHS+=("$key=$folder")
+    fi
+  done
+  share ${JOB_MODEL:+MODEL_PATH} MORE_MODEL_PATHS
+}
+
+# model::fetch NAME REVISION: set the caller's `folder`.
+model::fetch() {
+  local -r skip='["onnx/*","original/*","runs/*","*.onnx","*.gguf","*.h5","*.msgpack"]' # Other formats of the weights.
+  local -r recipe="{\"hub\":\"$SITE_MODEL_HUB\",\"revision\":$(json "$2"),\"skip\":$skip}"
+  if [[ -e $1 || $1 == [/.]* ]]; then
+    [[ -f $1/config.json ]] || die "the model $1 is not a folder with a config.json in it"
+    folder=$(realpath -- "$1")
+    storage::expose "$folder"
+  else
+    folder=$MODEL_DIR/${1//\//--}-$(cache::key "$1" "$recipe")
+    cache::ensure "$folder" step::run head program runner.download "$1" "$recipe"
+  fi
 }
 
 # ---- One Slurm step holds an agent on every node, and the head's agent hosts the supervisor. This script relays
@@ -1692,7 +1711,7 @@ task::locate() {
   locate::ask error storage::trust "${MOUNTS[@]}" "$MODEL_DIR/huggingface" ${JOB_CODE:+"$CHECKPOINT_DIR/code"}
   locate::ask error locate::image
   if [[ -n $JOB_DATA || ${#JOB_EVAL_DATA[@]} != 0 ]]; then locate::ask error locate::input data DATA_PATH; fi
-  if [[ -n $JOB_MODEL ]]; then locate::ask error locate::input model MODEL_PATH; fi
+  if [[ -n $JOB_MODEL || ${#JOB_MORE_MODEL_KEYS[@]} != 0 ]]; then locate::ask error locate::input model MODEL_PATH; fi
 }
 
 locate::answer() { printf '%s\0%s\0' "$1" "$2"; }
@@ -4232,7 +4251,7 @@ class Training:
         self.from_step: int | None = None
         self.step: int | None = None
         self.stepped_at = self.longest_step = 0.0
-        self.last_saved, self.asked_to_save = 0, False
+        self.last_saved, self.asked_to_save, self.is_last_step = 0, False, False
         self.leave_at: float | None = None
 
     def saved_step(self) -> int:
@@ -4277,8 +4296,7 @@ class Training:
             now = self.link.now()
             self.longest_step = max(self.longest_step, now - self.stepped_at)
             self.step, self.stepped_at = int(message.text), now
-            if self.nodes.said("saving") and self.leave_at is None:  # A step is logged after its save.
-                self.leave_at = now + LEAVING_SECONDS
+            self.is_last_step = self.asked_to_save or bool(self.nodes.said("saving"))
             self.report_retry()
 
     def step_timeout(self) -> int:
@@ -4304,6 +4322,9 @@ class Training:
         if not self.asked_to_save and now + next_step + self.job.save_seconds >= self.deadline:
             self.asked_to_save = True
             self.link.order("save")
+        # Most trainers log a step after its save, and the fully asynchronous one before.
+        if self.is_last_step and self.leave_at is None and self.nodes.said("saving") and self.saved_step() == self.step:
+            self.leave_at = now + LEAVING_SECONDS
         if now + LAST_SECONDS >= self.deadline or (self.leave_at is not None and now >= self.leave_at):
             if self.is_done():  # Only the last validation is left, and a requeue would not repeat it.
                 self.deadline = None
@@ -4335,7 +4356,7 @@ class Training:
         saved, total = self.saved_step(), int(self.nodes.said("total_steps") or 0)
         reached, reports_steps = max(self.step or 0, saved), self.job.flag("JOB_REPORTS_STEPS")
         # A fully asynchronous trainer ends with its samples. It loses some to a restart or a full queue.
-        if self.nodes.said("sampled_all"):
+        if self.nodes.said("sampled_all") and self.job.text("JOB_TASK") != "eval":
             if not reached:
                 raise Verdict("the samples ran out before the first training step; raise rollout.total_rollout_steps")
             if reached < total:
@@ -4494,7 +4515,7 @@ from pathlib import Path
 
 from rlslurm.runner import hydra, trainer
 from rlslurm.runner.job import Failure, log, put_on_python_path
-from rlslurm.workloads.verl.node import checkpoints
+from rlslurm.workloads.verl.node import checkpoints, experimental
 
 COMMAND = ["python3", "-m", "verl.trainer.main_ppo"]
 _HERE = Path(__file__).parent
@@ -4530,6 +4551,9 @@ class Trainer(trainer.Trainer):
         # Near this time, the trainers before V1 save after every step. With its MLP_ twin, they never save their first.
         if job.deadline:
             os.environ["SAGEMAKER_CURRENT_CAPACITY_BLOCK_EXPIRATION_TIMESTAMP"] = str(job.deadline)
+        if job.deadline and experimental.is_fully_async(job):
+            modules = os.environ.get("VERL_USE_EXTERNAL_MODULES"), "verl_async_deadline"
+            os.environ["VERL_USE_EXTERNAL_MODULES"] = ",".join(filter(None, modules))
 
     def started_by(self) -> list[str]:
         """The last job that started the trainer, and the run's W&B id."""
@@ -4588,20 +4612,20 @@ class Trainer(trainer.Trainer):
             paths[self.model_key] = Path(job.text("MODEL_PATH"))
         if data := job.text("DATA_PATH"):
             paths |= {"data.train_files": Path(data, "train.parquet"), "data.val_files": Path(data, "test.parquet")}
-        words = [f"{key}={hydra.quoted(path)}" for key, path in paths.items()]
+        words = [f"{key}={hydra.quoted(path)}" for key, path in paths.items()] + experimental.search_path(job)
         for key in job.words("VERL_REWARD_KEYS"):  # Each key under which this verl may look for a reward function.
             words.append(f"++{key}.path={hydra.quoted(job.text('CODE'))}")
             words += [f"++{key}.{setting}" for setting in job.words("VERL_REWARD_SETTINGS")]
         return words
 
-    def going_on(self) -> list[str]:
+    def going_on(self, earlier: dict[str, int]) -> list[str]:
         """The overrides for a run that has a checkpoint of its own, which the tracker file now names."""
         words = ["++trainer.resume_mode=auto"]
-        if (steps := self.job.announced("total_steps")) is not None:
+        if (steps := self.job.announced("total_steps") or earlier.get("total_steps")) is not None:
             # verl 0.7 skips an epoch when it resumes at the end of one, so the steps alone are to end the run.
             words += [f"++trainer.total_training_steps={steps}", f"++trainer.total_epochs={steps + 1}"]
             # The fully asynchronous trainer is ended by its samples instead.
-            if (samples := self.job.announced("total_samples")) is not None:
+            if (samples := self.job.announced("total_samples") or earlier.get("total_samples")) is not None:
                 words += [f"++rollout.total_rollout_steps={samples}", f"++trainer.total_epochs={samples + 1}"]
         return words
 
@@ -4612,6 +4636,10 @@ class Trainer(trainer.Trainer):
         own, arguments = job.words("JOB_OVERRIDES"), job.words("RUN_ARGS")
         if job.text("JOB_EVAL_DATA_PATH"):
             arguments.append(f"data.val_files={hydra.quoted(job.text('JOB_EVAL_DATA_PATH') + '/test.parquet')}")
+        if job.text("JOB_TASK") == "eval" and experimental.is_fully_async(job):
+            arguments.append("++trainer.total_epochs=0")  # That trainer ignores trainer.val_only.
+        models = (word.partition("=") for word in job.words("MORE_MODEL_PATHS"))
+        arguments += (f"++{key}={hydra.quoted(path)}" for key, _, path in models)
         given, folder = [*own, *arguments, *typed], Path(parent or job.run_dir, "inputs/files")
         copies = given_files.overrides(folder, not parent, given, self.data_keys)
         # An argument of the job that names a starting point counts only the first time that the job trains.
@@ -4624,7 +4652,8 @@ class Trainer(trainer.Trainer):
         wandb_id = self.wandb_id()
         (job.run_dir / ".started-by").write_text(f"{job.id} {wandb_id}\n")
 
-        words = [*self.locations(), *given, *copies, *(self.going_on() if start.own else [])]
+        earlier = experimental.earlier_totals(job, given) if experimental.is_used(job) else {}
+        words = [*self.locations(), *given, *copies, *(self.going_on(earlier) if start.own else [])]
         return trainer.Command(self.launch(words), start.step)
 
     def launch(self, words: list[str]) -> list[str]:
@@ -4970,6 +4999,51 @@ def main(script: str, *overrides: str) -> int:
         return 1
     return int(status.read_text())
 END_OF_FILE
+  cat >lib/rlslurm/workloads/verl/node/experimental.py <<'END_OF_FILE'
+"""What the fully asynchronous and one-step-off trainers need on the nodes."""
+
+import hashlib
+import re
+
+from rlslurm.runner.job import Job, read_events
+
+# All that decides how many steps a run has, except for the data's files.
+_LENGTH = re.compile(r"[+~]*(data\.|async_training\.|rollout\.total_|trainer\.total_|\S*\.ppo_mini_batch_size=)")
+
+
+def is_fully_async(job: Job) -> bool:
+    words = " ".join((*job.words("JOB_COMMAND"), *job.words("JOB_OVERRIDES")))
+    return bool(re.search(r"fully_async_(policy|main)|\b(async_training\.|rollout\.total_rollout_steps=)", words))
+
+
+def is_used(job: Job) -> bool:
+    return is_fully_async(job) or "one_step_off_policy" in " ".join(job.words("JOB_COMMAND"))
+
+
+def search_path(job: Job) -> list[str]:
+    """Some of their configs look for main_ppo's in the working directory, as if that were a checkout of verl."""
+    command = " ".join(job.words("JOB_COMMAND"))
+    is_stock = re.search(r"-m verl\.experimental\.(fully_async|one_step_off)_policy\.", command)
+    has_own = re.search(r" (-cp|-cd|--config-path|--config-dir|hydra\.searchpath)\b", command)
+    return ["hydra.searchpath=[pkg://verl.trainer.config]"] if is_stock and not has_own else []
+
+
+def earlier_totals(job: Job, given: list[str]) -> dict[str, int]:
+    """The totals that an earlier job announced for the same data and length. This notes the present length too.
+
+    These trainers read prompts ahead and lose them at a restart, so the epochs alone would end a resumed run early.
+    """
+    source = job.run_dir / "inputs/source"  # It changes when the run is given new data.
+    words = [*filter(_LENGTH.match, given), source.read_text(errors="replace") if source.exists() else ""]
+    length = hashlib.sha256("\0".join(words).encode(errors="replace")).hexdigest()[:12]
+    totals: dict[str, int] = {}
+    is_same = False
+    for event in read_events(job.run_dir):
+        is_same = event["length"] == length if "length" in event else is_same
+        totals |= {key: int(event[key]) for key in ("total_steps", "total_samples") if is_same and key in event}
+    job.note("length", length)
+    return totals
+END_OF_FILE
   cat >lib/rlslurm/workloads/verl/node/fold_lora.py <<'END_OF_FILE'
 """Fold a LoRA adapter into the model that verl's merger left beside it.
 
@@ -5268,6 +5342,25 @@ def merge(actor: Path, backend: str, target: Path) -> None:
         fold_lora.fold(actor, target)
     for file in target.rglob("*.safetensors"):  # safetensors writes private files, whatever the umask.
         shutil.copymode(target / "config.json", file)
+END_OF_FILE
+  cat >lib/rlslurm/workloads/verl/node/plugins/verl_async_deadline.py <<'END_OF_FILE'
+"""For verl's fully asynchronous trainer: once the supervisor asks, bring the time limit forward, so that it saves.
+
+That trainer never times its steps, so by itself it would save only if an update happened to end in the last minutes.
+"""
+
+import os
+import threading
+import time
+
+
+def await_request() -> None:
+    while not os.path.exists(os.environ["RLSLURM_STOP_FILE"]):
+        time.sleep(1)
+    os.environ["SAGEMAKER_CURRENT_CAPACITY_BLOCK_EXPIRATION_TIMESTAMP"] = str(int(time.time()))
+
+
+threading.Thread(target=await_request, daemon=True).start()
 END_OF_FILE
   cat >lib/rlslurm/workloads/verl/node/plugins/verl_deadline.py <<'END_OF_FILE'
 """For verl's V1 trainer, from 0.9.1: once the supervisor asks, save after the running step and leave."""

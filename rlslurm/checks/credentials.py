@@ -35,8 +35,10 @@ def check(plan: Plan, inputs: Inputs) -> Iterator[Finding]:
         if name not in available:
             where = f"`secrets` in {settings.origin('secrets')} names it"
             yield Finding("warning", "credentials", f"{name} is not set", (where,), f"export {name} before you submit")
-    download = inputs.model in inputs.missing and settings.site.hub.models == "huggingface"
-    if download and plan.work.model.startswith(_GATED) and "HF_TOKEN" not in available:
-        problem = f"{plan.work.model} is of a gated family, and there is no Hugging Face token"
-        fix = "accept its licence on the hub, then `hf auth login` or export HF_TOKEN"
-        yield Finding("warning", "credentials", problem, fix=fix, cause="hub-gated")
+    needs_token = settings.site.hub.models == "huggingface" and "HF_TOKEN" not in available
+    uncached = {entry.name.rpartition("-")[0] for entry in inputs.missing}
+    for model in dict.fromkeys((plan.work.model, *plan.work.more_models.values())):
+        if needs_token and model.startswith(_GATED) and model.replace("/", "--") in uncached:
+            problem = f"{model} is of a gated family, and there is no Hugging Face token"
+            fix = "accept its licence on the hub, then `hf auth login` or export HF_TOKEN"
+            yield Finding("warning", "credentials", problem, fix=fix, cause="hub-gated")

@@ -24,7 +24,7 @@ class Training:
         self.from_step: int | None = None
         self.step: int | None = None
         self.stepped_at = self.longest_step = 0.0
-        self.last_saved, self.asked_to_save = 0, False
+        self.last_saved, self.asked_to_save, self.is_last_step = 0, False, False
         self.leave_at: float | None = None
 
     def saved_step(self) -> int:
@@ -69,8 +69,7 @@ class Training:
             now = self.link.now()
             self.longest_step = max(self.longest_step, now - self.stepped_at)
             self.step, self.stepped_at = int(message.text), now
-            if self.nodes.said("saving") and self.leave_at is None:  # A step is logged after its save.
-                self.leave_at = now + LEAVING_SECONDS
+            self.is_last_step = self.asked_to_save or bool(self.nodes.said("saving"))
             self.report_retry()
 
     def step_timeout(self) -> int:
@@ -96,6 +95,9 @@ class Training:
         if not self.asked_to_save and now + next_step + self.job.save_seconds >= self.deadline:
             self.asked_to_save = True
             self.link.order("save")
+        # Most trainers log a step after its save, and the fully asynchronous one before.
+        if self.is_last_step and self.leave_at is None and self.nodes.said("saving") and self.saved_step() == self.step:
+            self.leave_at = now + LEAVING_SECONDS
         if now + LAST_SECONDS >= self.deadline or (self.leave_at is not None and now >= self.leave_at):
             if self.is_done():  # Only the last validation is left, and a requeue would not repeat it.
                 self.deadline = None
@@ -127,7 +129,7 @@ class Training:
         saved, total = self.saved_step(), int(self.nodes.said("total_steps") or 0)
         reached, reports_steps = max(self.step or 0, saved), self.job.flag("JOB_REPORTS_STEPS")
         # A fully asynchronous trainer ends with its samples. It loses some to a restart or a full queue.
-        if self.nodes.said("sampled_all"):
+        if self.nodes.said("sampled_all") and self.job.text("JOB_TASK") != "eval":
             if not reached:
                 raise Verdict("the samples ran out before the first training step; raise rollout.total_rollout_steps")
             if reached < total:

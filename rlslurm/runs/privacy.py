@@ -29,6 +29,7 @@ def sources(plan: Plan, project: Path) -> list[Path]:
         *code.paths(plan.settings, plan.work),
         *data.paths(data.sources(plan.settings, plan.work)),
         plan.work.model,
+        *plan.work.more_models.values(),
     )
     return [project, *plan.settings.files, *inputs(named, plan.work.overrides, plan.settings.job.workload, project)]
 

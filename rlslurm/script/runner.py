@@ -20,6 +20,7 @@ DEFAULTS: dict[str, Value] = {
     **dict.fromkeys(("JOB_COMMAND", "JOB_OVERRIDES", "JOB_ENV", "JOB_SECRETS", "JOB_MORE_DATA"), []),
     **dict.fromkeys(("JOB_CODE", "JOB_CODE_IN_SNAPSHOT", "JOB_PIP", "JOB_BEFORE_TRAINING"), []),
     "JOB_DATA_RECIPE": '{"sources":[{}]}',
+    "JOB_MORE_MODEL_KEYS": [],
     "JOB_DATA_SUBFOLDERS": ["main"],
     "JOB_RUN_PREFIX": "run_",
     "JOB_WANDB": False,

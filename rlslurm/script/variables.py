@@ -94,7 +94,7 @@ def _recovery(settings: Settings, work: Work) -> dict[str, Value]:
 
 
 def _phases(settings: Settings, work: Work) -> list[str]:
-    optional = {"check": work.checks_image, "data": work.data, "model": work.model}
+    optional = {"check": work.checks_image, "data": work.data, "model": work.model or work.more_models}
     optional["before_training"] = bool(settings.job.before_training)
     return ["storage", "image", *(name for name, wanted in optional.items() if wanted), "ray", "train", "teardown"]
 
@@ -116,6 +116,7 @@ def variables(settings: Settings, work: Work, prepare: str, faults: list[str]) -
         "SITE_ROOT": _path(settings, "storage.root", site.storage.root or "."),
         "JOB_MODEL": _path(settings, "model", work.model),
         "JOB_MODEL_REVISION": job.model_revision,
+        "JOB_MORE_MODEL_KEYS": list(work.more_models),
         "JOB_DATA": _path(settings, "data.source", work.data),
         "JOB_MORE_DATA": [_path(settings, "data.more", path) for path in data.paths(sources)[1:]],
         "JOB_DATA_RECIPE": _json(recipe),

@@ -26,6 +26,8 @@ class Work(msgspec.Struct, frozen=True):
     data: str = ""
     data_recipe: dict[str, Any] = {}
     """Settings for the converter, which are laid over the job's [data] table."""
+    more_models: dict[str, str] = {}
+    """Further models to cache, by the override that names each. The trainer is given their folders."""
     scorers: Collection[str] | None = ()
     """The names of validation sets that choose their own reward function. With None, every name does."""
     code: list[str] | None = None

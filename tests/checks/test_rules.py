@@ -10,6 +10,10 @@ MICRO, MINI = "A.actor.ppo_micro_batch_size_per_gpu", "A.actor.ppo_mini_batch_si
 OLD, ALL, NEW = ("0.5.0", "0.7.1"), tuple(shipped()), ("0.9.0", "0.9.1")
 LEGACY, DYNAMIC = "++trainer.use_v1=false", "A.actor.use_dynamic_bsz=true"
 MEGATRON = "--set backend=megatron A.actor.megatron"
+SEPARATE = "--set nodes=2 trainer.v1.trainer_mode=separate_async"
+FULLY = '--set nodes=2 --set command=["python3","-m","verl.experimental.fully_async_policy.fully_async_main"]'
+ONE_OFF = '--nodes 2 --set command=["python3","-m","verl.experimental.one_step_off_policy.main_ppo"]'
+REWARD_MODEL = "reward.reward_model.enable=true"
 # The rule, what breaks it, and the versions in which that is an error.
 CASES = [
     ("megatron-devices", f"{MEGATRON}.context_parallel_size=3", ALL),
@@ -39,6 +43,21 @@ CASES = [
     ("mini-divides-batch", f"data.train_batch_size=1000 {LEGACY}", NEW),
     ("group-devices", f"{MEGATRON}.context_parallel_size=3 {DYNAMIC}", ALL[1:]),
     ("cpus-per-device", "--set node.cpus=16", ALL[1:]),
+    ("devices-allocated", f"{SEPARATE} trainer.nnodes=2 trainer.n_gpus_per_node=8", NEW),
+    ("devices-allocated", "--nodes 2 distillation.enabled=true trainer.nnodes=2 trainer.n_gpus_per_node=8", NEW),
+    ("rollout-devices", f"{FULLY} --set nodes=1 rollout.n_gpus_per_node=7 trainer.n_gpus_per_node=1", ALL[1:]),
+    ("rollout-devices", f"{REWARD_MODEL} reward.reward_model.rollout.tensor_model_parallel_size=3", ALL[1:]),
+    ("cpus-per-device", f"{FULLY} --set ray.cpus=24", ALL[1:]),
+    ("mode-settings", f"{SEPARATE} A.rollout.checkpoint_engine.backend=naive", NEW),
+    ("mode-settings", f"{SEPARATE} trainer.v1.separate_async.parameter_sync_step=2", NEW),
+    ("mode-settings", f"{SEPARATE} A.hybrid_engine=false", ("0.9.1",)),
+    ("mode-settings", f"{FULLY} data.train_batch_size=1024", ALL[1:]),
+    ("mode-settings", f"{ONE_OFF} A.hybrid_engine=true", ALL[1:]),
+    ("pool-settings", f"{SEPARATE} --set nodes=3 A.rollout.nnodes=0 trainer.nnodes=2", NEW),
+    ("pool-settings", f"{ONE_OFF} {REWARD_MODEL}", ALL[1:]),
+    ("pool-settings", f"{SEPARATE} --set nodes=3 {REWARD_MODEL}", NEW),
+    ("unused-settings", f"trainer.v1.trainer_mode=colocate_async {LEGACY}", NEW),
+    ("enough-prompts", f"{FULLY} rollout.total_rollout_steps=100", ALL[1:]),
 ]
 
 
@@ -49,8 +68,11 @@ def errors(check, words, version):
 
 @pytest.mark.parametrize(("rule", "words", "versions"), CASES)
 def test_a_rule_fires_in_its_versions_alone_and_its_fix_works(check, rule, words, versions):
-    found = {version: [e for e in errors(check, words, version) if e["check"] == rule] for version in ALL}
-    assert tuple(version for version in ALL if found[version]) == versions
+    tried = (
+        ALL[1:] if "verl.experimental" in words or REWARD_MODEL in words else NEW if "distillation" in words else ALL
+    )
+    found = {version: [e for e in errors(check, words, version) if e["check"] == rule] for version in tried}
+    assert tuple(version for version in tried if found[version]) == versions
     for version in versions[:1]:
         assert errors(check, f"{words} {found[version][0]['fix'].partition(';')[0]}", version) == []
 
@@ -95,3 +117,29 @@ def test_an_error_gives_the_arithmetic_the_files_and_a_value(check):
 )
 def test_a_setting_that_would_waste_the_run_is_a_warning(check, words, version, cause):
     assert [(found["level"], found["cause"]) for found in check(words, version=version)] == [("warning", cause)]
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        (SEPARATE, ""),
+        (f"{SEPARATE} --set nodes=1", ""),
+        (f"{FULLY} trainer.total_training_steps=3", ""),
+        (ONE_OFF, ""),
+        (f"{REWARD_MODEL} reward.reward_model.model_path=./absent", "absent does not exist"),
+        (f"{REWARD_MODEL} reward.reward_model.model_path=./model", ""),
+        ("A.rollout.nnodes=1", "the mode sync ignores"),
+        (f"{FULLY} trainer.total_training_steps=3 rollout.total_rollout_steps=2048", "this trainer ignores"),
+        ("--nodes 2 reward.reward_model.enable_resource_pool=true", "the reward model has a pool, and is not"),
+        ("--nodes 2 distillation.enabled=true distillation.n_gpus_per_node=4", "4 devices would be idle"),
+        ('--set command=["bash","x"] rollout.nnodes=1 trainer.nnodes=1 trainer.n_gpus_per_node=8', "= 12 devices"),
+        (
+            f"{SEPARATE} --set nodes=3 {REWARD_MODEL} reward.reward_model.enable_resource_pool=true"
+            " reward.reward_model.model_path=google/gemma-3-4b-it",
+            "gemma-3-4b-it is of a gated family",
+        ),
+    ],
+)
+def test_a_job_with_pools_is_told_what_it_would_waste_and_nothing_else(check, words, said):
+    problems = [found["problem"] for found in check(words, version="0.9.1")]
+    assert [said in problem for problem in problems] == [True] * bool(said), problems

@@ -29,6 +29,7 @@ def fully_async(user, *args):
         actor_rollout_ref.model.path = "none"
         data = {{ train_files = "none", val_files = "none" }}
         trainer = {{ total_epochs = 1, save_freq = 1 }}
+        rollout.total_rollout_steps = 100
         """,
     )
     return user.submit("async", "--no-check", *args)
@@ -57,12 +58,12 @@ def test_a_fully_asynchronous_run_counts_weight_versions_across_a_requeue(user):
     assert {event["total_steps"] for event in user.events(job) if "total_steps" in event} == {3}
 
 
-def test_a_fully_asynchronous_run_has_failed_if_its_rollouter_did_and_completed_if_its_samples_are_spent(user):
+def test_a_fully_asynchronous_run_has_failed_if_its_rollouter_did_and_is_resumed_to_its_last_step(user):
     job = fully_async(user, "+crash=1", "trainer.total_training_steps=500")
     user.finish(job, "FAILED", 1)
     assert reached(user, job) == ("FAILED", 1, 3)
     user.rlslurm("resume", "--no-check", "--follow", job["run"])
-    assert reached(user, job) == ("COMPLETED", 2, 3)
+    assert reached(user, job) == ("COMPLETED", 3, 3)
 
 
 def test_a_fully_asynchronous_run_with_too_few_samples_for_a_step_has_failed(user):

@@ -68,6 +68,23 @@ def test_a_trainer_that_saves_and_stays_gets_fifteen_seconds():
     assert (attempt.ending, attempt.seconds) == ("requeued", 3415)
 
 
+def test_a_step_that_is_logged_before_its_save_is_waited_for_until_it_is_saved():
+    """The fully asynchronous trainer can also save its last step again in the middle of the next."""
+
+    def trainer(attempt):
+        for step in itertools.count(1):
+            for seconds, line in ((100, ""), (100, f"step:{step} - fully_async/rollouter/idle_ratio:0")):
+                yield from (seconds, line)
+                if attempt.ordered("save") is not None:
+                    yield from ("Force saving checkpoint", 30)
+                    save(step if line else step - 1)
+            yield from (40, f"step:{step} - actor/grad_norm:1")
+
+    attempt = Attempt(trainer, limit=2350, JOB_SAVE_SECONDS=150)
+    assert attempt.ordered("save") == 2350 - 240 - 150
+    assert (attempt.message, attempt.seconds) == ("stopping before the time limit, with step 9 saved", 2180 + 15)
+
+
 def test_a_trainer_without_a_hook_is_requeued_ten_seconds_before_the_limit():
     attempt = Attempt(steps(*[100] * 50, total=50, every=5), limit=1200)
     assert (attempt.ending, attempt.seconds) == ("requeued", 1190) and "step 10 saved" in attempt.message

@@ -16,7 +16,9 @@ EXAMPLE = ROOT / "examples" / "grpo-qwen3-8b.sunk.sbatch"
 PAIRS = [
     (site.stem, job.stem) for site in sorted(assets.SITES.glob("*.toml")) for job in sorted(assets.JOBS.glob("*.toml"))
 ]
-OFFERED = [(site, job) for site, job in PAIRS if site in layers.read(assets.JOBS / f"{job}.toml")["sites"]]
+NEED_A_PRESET = [(site, "grpo-qwen3-8b-async") for site in ("sunk", "apptainer")]
+LISTED = [(site, job) for site, job in PAIRS if site in layers.read(assets.JOBS / f"{job}.toml")["sites"]]
+OFFERED = [pair for pair in LISTED if pair not in NEED_A_PRESET]
 
 
 def abridged(site, job):

@@ -22,6 +22,8 @@ def directives(*args):
 def test_each_built_in_pair_has_its_golden_script_or_a_refusal(site, job):
     if (site, job) in golden.OFFERED:
         assert golden.abridged(site, job) == (golden.FOLDER / f"{job}.{site}.txt").read_text(), "run `make golden`"
+    elif (site, job) in golden.NEED_A_PRESET:
+        assert "--set images.verl.preset=" in cli("render", "--site", site, job, status=2).stderr
     else:
         assert f"job {job} is not made for site {site}" in cli("render", "--site", site, job, status=2).stderr
 

@@ -13,13 +13,13 @@ from rlslurm.config import layers, overrides
 from rlslurm.config.settings import Request
 from rlslurm.script.plan import make_plan
 from tests import verl_versions
+from tests.script import golden
 from tests.support import cli, write
 
 A = "actor_rollout_ref"
 MICRO = f"{A}.actor.ppo_micro_batch_size_per_gpu"
 JOBS = {file.stem: layers.read(file) for file in sorted(assets.JOBS.glob("grpo-*.toml"))}
-SITES = sorted(file.stem for file in assets.SITES.glob("*.toml"))
-OFFERED = [(site, job) for job, table in JOBS.items() for site in table.get("sites") or SITES]
+OFFERED = [(site, job) for site, job in golden.OFFERED if job in JOBS]
 CLUSTERS = JOBS["grpo-qwen3-8b"]["sites"]
 
 
@@ -54,7 +54,8 @@ def test_every_offered_job_composes_for_its_site(site, job, smoke):
     plan = planned(site, job, smoke=smoke)
     config = composed(plan, quick=smoke)
     OmegaConf.to_container(config, resolve=True)
-    assert_batches_divide(config, plan.settings.devices)
+    rollouts = config[A].rollout.get("nnodes", 0) * plan.settings.site.node.devices
+    assert_batches_divide(config, plan.settings.devices - rollouts)
     assert config[A].rollout.n > 1 and config.trainer.save_freq > 0
     if smoke:
         assert config.trainer.total_training_steps == config.trainer.save_freq == config.trainer.test_freq == 2

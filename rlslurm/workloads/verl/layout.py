@@ -2,7 +2,7 @@
 
 import math
 
-from rlslurm.workloads.verl import versions
+from rlslurm.workloads.verl import modes, versions
 from rlslurm.workloads.verl.config import ACTOR, REF, ROLLOUT, Config, Unknown
 
 CRITIC = "critic"
@@ -34,7 +34,7 @@ def uses_engines(config: Config) -> bool:
 
 
 def is_v1(config: Config) -> bool:
-    return config.flag("trainer.use_v1", False)
+    return config.flag("trainer.use_v1", False) and modes.of(config) not in modes.EXPERIMENTAL
 
 
 def uses_critic(config: Config) -> bool:
@@ -82,22 +82,23 @@ def mini_batch(config: Config, role: str = ACTOR) -> int:
 
 
 def step_batch(config: Config) -> int:
-    """The samples of a training step, with the padding that the V1 trainer adds."""
-    samples = config.count(BATCH) * config.count(SAMPLES)
+    """The samples that the trainer takes at a time, with the padding that the V1 trainer adds."""
+    samples = modes.batch(config) * config.count(SAMPLES)
     unit = math.lcm(ranks(config), *(mini_batch(config, role) for role in trained(config))) if is_v1(config) else 1
     return -(-samples // unit) * unit
 
 
 def agent_workers(config: Config) -> int:
     """The number of equal parts into which a step's samples are cut for generation."""
-    return config.count(WORKERS) if config[f"{ROLLOUT}.mode"] == "async" and not is_v1(config) else 1
+    is_streamed = is_v1(config) or modes.of(config) == modes.FULLY_ASYNC
+    return config.count(WORKERS) if config[f"{ROLLOUT}.mode"] == "async" and not is_streamed else 1
 
 
 def share(config: Config, role: str) -> int:
     """The number that a role's micro-batch has to divide."""
     samples = mini_batch(config, role) if role in (ACTOR, CRITIC) else step_batch(config)
     if role == ACTOR and is_megatron(config):
-        samples = math.gcd(samples, config.count(BATCH) * config.count(SAMPLES))
+        samples = math.gcd(samples, modes.batch(config) * config.count(SAMPLES))
     return samples // ranks(config, role)
 
 

@@ -36,7 +36,7 @@ _ADDED = {
 def with_defaults(defaults: dict[str, Any], command: Sequence[str]) -> dict[str, Any]:
     """What an experimental trainer adds to main_ppo's defaults, for one whose own config could not be read."""
     mode = next((mode for mode in EXPERIMENTAL if any(f"{mode}_policy" in word for word in command)), None)
-    return defaults | _ADDED[mode] if mode and "rollout.nnodes" not in defaults else defaults
+    return defaults | _ADDED[mode] if mode and "-m" in command and "rollout.nnodes" not in defaults else defaults
 
 
 def of(config: Config) -> str:

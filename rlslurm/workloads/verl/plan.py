@@ -13,8 +13,9 @@ from rlslurm.config.overrides import Override
 from rlslurm.config.settings import Settings
 from rlslurm.errors import InputError
 from rlslurm.workloads.base import Work
-from rlslurm.workloads.verl import example, launch, layout, releases, reward, smoke, versions
+from rlslurm.workloads.verl import example, launch, layout, modes, pools, releases, reward, smoke, versions
 from rlslurm.workloads.verl.config import ACTOR, MODEL, REF, ROLLOUT, Config, Unknown, ancestry, backend_of
+from rlslurm.workloads.verl.node import entry
 from rlslurm.workloads.verl.table import Verl
 
 RUN_DIR_KEY, NAME_KEY = "trainer.default_local_dir", "trainer.experiment_name"
@@ -37,7 +38,9 @@ def seed_keys(settings: Settings) -> list[str]:
 def _config(settings: Settings, derived: dict[str, Any]) -> Config:
     release = releases.closest(versions.name_of(settings))
     given = {key: overrides.of(key, value) for key, value in derived.items()} | settings.overrides
-    return Config(versions.number(release.version), launch.defaults(settings), given)
+    return Config(
+        versions.number(release.version), modes.with_defaults(launch.defaults(settings), settings.job.command), given
+    )
 
 
 def _applies(override: Override, release: str, chosen: str) -> bool:
@@ -113,13 +116,46 @@ def _launch(settings: Settings) -> tuple[list[str], dict[str, str]]:
     return launch.command(settings)
 
 
+def _refuse_missing_mode(settings: Settings) -> None:
+    mode, is_old = settings.overrides.get(modes.MODE), versions.of(settings) in versions.NO_V1_MODES
+    if mode and mode.value != modes.SYNC and is_old and not settings.job.code.verl:
+        raise InputError(
+            f"the mode {mode.value} needs verl 0.9, and site {settings.site_name} has {versions.name_of(settings)}",
+            f"{mode} comes from {mode.origin}",
+            fix="--set images.verl.preset=0.9.1-vllm" if settings.site.node.accelerator == "nvidia" else "a newer verl",
+        )
+
+
+def _with_pools(settings: Settings, derived: dict[str, Any], unseen: bool) -> tuple[Settings, dict[str, Any]]:
+    """Add what an asynchronous mode requires, which beats a built-in file, and the sizes of all pools."""
+    _refuse_missing_mode(settings)
+    # Derived values come after the command's own overrides, so those are repeated to keep them in force.
+    program = entry.of(settings.job.command)
+    own = (
+        {item.key: item for item in launch.in_command(program) if "." in item.key and not item.prefix}
+        if program
+        else {}
+    )
+    whole = replace(settings, overrides=own | settings.overrides)
+    config = _config(whole, derived)
+    if not (pools.tables(config, unseen) or modes.of(config) in modes.EXPERIMENTAL):
+        return settings, derived
+    settings = whole
+    if required := modes.required(config):
+        kept = {key: item for key, item in settings.overrides.items() if not (item.built_in and key in required)}
+        settings, derived = replace(settings, overrides=kept), derived | required
+    if sizes := pools.sizes(config, settings, unseen):
+        derived = derived | sizes | pools.left_to_trainer(_config(settings, derived | sizes), settings, unseen)
+    return settings, derived
+
+
 def _reports_steps(config: Config) -> bool:
     only = config.given.get("trainer.val_only")
     return "console" in config.given["trainer.logger"].text and not (only and only.value is True)
 
 
 def names_a_hub_model(override: Override) -> bool:
-    """Whether it names a model that the script does not cache, such as a critic or a reward model."""
+    """Whether it names a model that the script does not cache, such as a critic."""
     names_model = re.search(r"(model[._]path|tokenizer(_path)?|config_path|adapter_path)$", override.key)
     return bool(names_model and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", str(override.value or "")))
 
@@ -155,34 +191,37 @@ def plan(settings: Settings) -> Work:
         "trainer.n_gpus_per_node": settings.ray_devices_per_node,
         "trainer.logger": loggers,
     }
+    unseen = pools.is_unseen(command)
+    settings, derived = _with_pools(settings, derived, unseen)
     if not script:
         derived |= _followers(_config(settings, derived))
     derived |= _sample_seed(_config(settings, derived))
     if is_smoke:
         settings = settings.shrunk(smoke.values(_config(settings, derived), bool(script)))
     if not script:
-        derived |= _micro_batches(_config(settings, derived), settings.table(Verl).micro_batch)
+        config = _config(settings, derived)
+        derived |= modes.sizes(config) | _micro_batches(config, settings.table(Verl).micro_batch)
     config = _config(settings, derived)
 
     # Checkpoints are found in the run directory, so naming one names the other. A smoke run gets its own.
     named = config.given.get(RUN_DIR_KEY)
     run_dir = named.value if named and (not is_smoke or named.origin == overrides.TYPED) else ""
-    # The fully asynchronous trainer ignores this key.
-    total = None if "fully_async" in " ".join(command) else config.given.get("trainer.total_training_steps")
-    record = launch.needs_record(settings)
+    models, record = pools.models(config, unseen), launch.needs_record(settings)
     rows = smoke.rows(config, job.data.max_train_rows, job.data.max_test_rows) if is_smoke else {}
     return Work(
         command=command,
         overrides=[item for item in config.given.values() if item is not named],
         model="" if own_model else job.model,
+        more_models=models,
         data="" if own_data else job.data.source,
         data_recipe={"media": media(config.given.values()), **rows},
         scorers=reward.scorers(bool(job.code.reward), config.given.values()) if job.data.validation else (),
         code=[settings.reward[0], *job.code.paths, job.code.verl],  # The node expects this order.
-        total_steps=total.value if total and type(total.value) is int else None,
+        total_steps=None if unseen and "fully_async" in " ".join(command) else modes.total_steps(config),
         reports_steps=_reports_steps(config),
         # An example may name models of its own, such as a reward model.
-        offline=not script and not any(map(names_a_hub_model, config.given.values())),
+        offline=not script
+        and not any(names_a_hub_model(item) for item in config.given.values() if item.key not in models),
         run_dir=str(run_dir or ""),
         run_dir_key=RUN_DIR_KEY,
         variables={

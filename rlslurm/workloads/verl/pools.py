@@ -4,10 +4,9 @@ import contextlib
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from rlslurm.config import overrides
 from rlslurm.config.settings import Settings
 from rlslurm.errors import InputError
 from rlslurm.workloads.verl import modes, versions
@@ -48,13 +47,19 @@ def reward_table(config: Config) -> str:
     return OLD_REWARD if is_read and f"{OLD_REWARD}.enable" in config.given else REWARD
 
 
-def _is_on(config: Config, switch: str, table: str, unseen: bool) -> bool:
-    """A script whose own settings are `unseen` is taken to use each pool that the job gives a size."""
+def _is_set(config: Config, key: str) -> bool:
     with contextlib.suppress(Unknown):
-        if unseen and switch not in config.given:
-            return f"{table}.{NODES}" in config.given and bool(config.count(f"{table}.{NODES}"))
-        return bool(config.get(switch))
-    return False
+        return bool(config.get(key))
+    return key in config.given
+
+
+def _has_nodes(config: Config, table: str) -> bool:
+    return _is_set(config, f"{table}.{NODES}")
+
+
+def _is_on(config: Config, switch: str, table: str, unseen: bool) -> bool:
+    """A script whose own settings are `unseen` is taken to use each pool that the job gives nodes."""
+    return _has_nodes(config, table) if unseen and switch not in config.given else _is_set(config, switch)
 
 
 def tables(config: Config, unseen: bool = False) -> dict[str, str]:
@@ -62,8 +67,8 @@ def tables(config: Config, unseen: bool = False) -> dict[str, str]:
     mode, reward, found = modes.of(config), reward_table(config), {}
     if mode in modes.EXPERIMENTAL:
         # With no rollout nodes, the fully asynchronous trainer can generate on its own devices.
-        found = {} if (given := config.given.get("rollout.nnodes")) and given.value == 0 else {"rollout": "rollout"}
-    elif mode == modes.SEPARATE or (unseen and _is_on(config, modes.MODE, ROLLOUT, modes.MODE not in config.given)):
+        found = {"rollout": "rollout"} if _has_nodes(config, "rollout") else {}
+    elif mode == modes.SEPARATE or (unseen and modes.MODE not in config.given and _has_nodes(config, ROLLOUT)):
         found = {"rollout": ROLLOUT}
     # verl counts this pool's devices even if the reward model is not enabled.
     found |= {"reward model": reward} if _is_on(config, f"{reward}.enable_resource_pool", reward, unseen) else {}
@@ -115,7 +120,8 @@ def is_unseen(command: Sequence[str]) -> bool:
 
 def sizes(config: Config, settings: Settings, unseen: bool) -> dict[str, int]:
     """A pool has one whole node unless the job says otherwise. If there is only one node, the pools share it."""
-    found, derived = list(tables(config, unseen).values()), {}
+    found = tables(config, unseen).values()
+    derived: dict[str, int] = {}
     each = settings.ray_devices_per_node if settings.ray_nodes > 1 else settings.devices // (len(found) + 1)
     for table in found:
         # The V1 rollout's own default is the trainer's width.
@@ -124,37 +130,37 @@ def sizes(config: Config, settings: Settings, unseen: bool) -> dict[str, int]:
     return derived
 
 
-def _shapes(config: Config, settings: Settings, most: int) -> Iterator[Pool]:
-    """The trainer's possible pools of at most this many devices, with the sizes that the job gives."""
-    nodes, each = (
-        [config.count(key)] if (key := f"{TRAINER}.{name}") in settings.overrides else range(1, limit + 1)
-        for name, limit in ((NODES, settings.ray_nodes), (EACH, settings.ray_devices_per_node))
-    )
-    return (Pool(TRAINER, TRAINER, count, width, width) for count in nodes for width in each if count * width <= most)
+def largest_trainer(others: Sequence[Pool], settings: Settings, nodes: int = 0, each: int = 0) -> Pool | None:
+    """The most devices that fit beside the other pools, on the fewest nodes. A size that is given stays."""
+    left = settings.devices - sum(pool.devices for pool in others)
+    shapes = [
+        Pool(TRAINER, TRAINER, count, width, width)
+        for count in ([nodes] if nodes else range(1, settings.ray_nodes + 1))
+        for width in ([each] if each else range(1, settings.ray_devices_per_node + 1))
+        if count * width <= left
+    ]
+    shapes.sort(key=lambda shape: (-shape.devices, shape.nodes))
+    return next((shape for shape in shapes if fit([shape, *others], settings)), None)
 
 
 def left_to_trainer(config: Config, settings: Settings, unseen: bool) -> dict[str, int]:
-    """The trainer's sizes: the most devices that fit beside the other pools, on the fewest nodes."""
     with contextlib.suppress(Unknown):  # A size that is no number is for the checks to report.
         others = separate(config, unseen)
-        if not others or all(f"{TRAINER}.{name}" in settings.overrides for name in (NODES, EACH)):
+        own = [config.count(key) if key in settings.overrides else 0 for key in trainer(config).keys]
+        if not others or all(own):
             return {}
-        taken, each = sum(pool.devices for pool in others), settings.ray_devices_per_node
-        shapes = sorted(_shapes(config, settings, settings.devices - taken), key=lambda p: (-p.devices, p.nodes))
-        if best := next((shape for shape in shapes if fit([shape, *others], settings)), None):
+        if best := largest_trainer(others, settings, *own):
             return dict(zip(best.keys, (best.nodes, best.each), strict=True))
+        taken, each = sum(pool.devices for pool in others), settings.ray_devices_per_node
         given = (settings.overrides.get(key) for pool in (trainer(config), *others) for key in pool.keys)
         widest = max(others, key=lambda pool: pool.each)
-        needed = settings.job.nodes - settings.ray_nodes + -(-taken // each) + 1
-        if needed > settings.job.nodes and widest.each <= each:
-            fix = f"--nodes {needed}, or smaller pools" if each > 1 or settings.site.scheduler == "slurm" else ""
-        else:
-            fix = f"{widest.keys[1]}={each}" if widest.each > each else "more --nodes, or smaller pools"
+        needed = settings.job.nodes + max(-(-taken // each) + 1 - settings.ray_nodes, 1)
+        more = f"--nodes {needed}" if settings.site.scheduler == "slurm" else f"--set node.devices={taken + 1}"
         raise InputError(
             "the trainer does not fit beside verl's other pools",
             f"{arithmetic(others)}, and Ray has {settings.ray_nodes} node(s) of {each}",
             *(f"{item} comes from {item.origin}" for item in given if item),
-            fix=fix or "--set node.devices=2",
+            fix=f"{widest.keys[1]}={each}" if widest.each > each else f"{more}, or smaller pools",
         )
     return {}
 
@@ -163,8 +169,11 @@ def models(config: Config, unseen: bool) -> dict[str, str]:
     """The reward model and the teachers that the job uses, by the override that names each."""
     found = {}
     for key, item in config.given.items():
-        if _MODEL.fullmatch(key) and item.paths and not item.is_list and item.origin != overrides.DERIVED:
+        if _MODEL.fullmatch(key) and item.paths and not item.is_list:
             switch = f"{TEACHER}.enabled" if key.startswith(TEACHER) else f"{reward_table(config)}.enable"
-            if (unseen and switch not in config.given) or _is_on(config, switch, "", unseen=False):
+            if (unseen and switch not in config.given) or _is_set(config, switch):
                 found[key] = item.paths[0]
+        if found.get(key, "").startswith("run:"):
+            problem, fix = "only `model` can name a run", "the folder that `rlslurm merge` makes of that run"
+            raise InputError(problem, f"{item} comes from {item.origin}", fix=fix)
     return found

@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from rlslurm.config.overrides import TYPED
-from rlslurm.workloads.verl import layout
+from rlslurm.workloads.verl import layout, modes
 from rlslurm.workloads.verl.config import ACTOR, Config, Unknown
 from rlslurm.workloads.verl.layout import BATCH, CRITIC, MICRO, SAMPLES
 
@@ -20,7 +20,7 @@ def _at_most(config: Config, key: str, limit: int) -> int:
 
 def _batch(config: Config, typed: dict[str, int], samples: int) -> int:
     """The fewest prompts whose samples divide evenly, given the sizes that the user typed."""
-    if BATCH in typed:
+    if BATCH in typed and modes.of(config) not in modes.UPDATES:
         return typed[BATCH]
     units = [layout.devices(config), layout.agent_workers(config)]
     units += [
@@ -28,6 +28,17 @@ def _batch(config: Config, typed: dict[str, int], samples: int) -> int:
     ]
     prompts = [size for key, size in typed.items() if key.endswith("ppo_mini_batch_size") or key in MICRO.values()]
     return math.lcm(math.lcm(*units, samples) // samples, *prompts)
+
+
+def _asynchronous(config: Config, mini_batch: int, steps: int) -> dict[str, int]:
+    """A training step of these modes keeps its number of mini-batches."""
+    if (mode := modes.of(config)) not in modes.UPDATES:
+        return {}
+    updates = config.count(modes.UPDATES[mode])
+    if mode == modes.SEPARATE:
+        return {BATCH: mini_batch * updates}
+    prompts = steps * mini_batch * config.count(modes.MINI_BATCHES) * updates
+    return {BATCH: 0, "data.gen_batch_size": 1, modes.PROMPTS: prompts}
 
 
 def values(config: Config, example: bool) -> dict[str, Any]:
@@ -54,6 +65,7 @@ def values(config: Config, example: bool) -> dict[str, Any]:
         batch = _batch(config, typed, small.get(SAMPLES) or config.count(SAMPLES))
         small |= {BATCH: batch, f"{ACTOR}.ppo_mini_batch_size": batch}
         small |= {key: batch for key in ("data.gen_batch_size", "critic.ppo_mini_batch_size") if key in config.given}
+        small |= _asynchronous(config, batch, steps)
         for role, key in MICRO.items():
             if key not in typed and (role != CRITIC or example or layout.uses_critic(config)):
                 small |= {f"{key}_per_gpu": 1} | ({key: "null"} if key in config.given else {})
@@ -64,6 +76,6 @@ def rows(config: Config, train: int | None, test: int | None) -> dict[str, str |
     """Twice the rows that the steps take, since verl drops prompts that are too long."""
     limits: dict[str, str | int] = {"max_test_rows": min(test or TEST_ROWS, TEST_ROWS)}
     with contextlib.suppress(Unknown):
-        enough = max(2 * STEPS * config.count(BATCH), 32)
+        enough = max(2 * STEPS * modes.prompts_per_step(config), 32)
         limits["max_train_rows"] = min(train or enough, enough)
     return limits

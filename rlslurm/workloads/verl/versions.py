@@ -42,6 +42,11 @@ AGENT_WORKERS = Trait("An asynchronous rollout splits a step's samples among age
 RESERVES_CPUS = Trait("Three CPUs are reserved for each device.", since=(0, 7))
 DELETES_BEFORE_SAVING = Trait("The oldest checkpoint is deleted before the next is saved.", before=(0, 6))
 
+# The asynchronous modes.
+EXPERIMENTAL_TRAINERS = Trait("The fully asynchronous and one-step-off trainers are part of verl.", since=(0, 7, 1))
+NO_V1_MODES = Trait("There is not yet a V1 trainer, with its asynchronous modes.", before=(0, 9))
+CRASHES_WITHOUT_HYBRID = Trait("separate_async fails with hybrid_engine=false.", since=(0, 9, 1), before=(0, 9, 2))
+
 # What verl tests as it starts.
 VALIDATES_DYNAMIC_BATCHES = Trait("Batch sizes are tested against devices even if batches are dynamic.", before=(0, 6))
 VALIDATES_MEGATRON_CRITIC = Trait("A Megatron critic's global micro-batch must cover all devices.", before=(0, 6))

@@ -7,6 +7,6 @@ import os
 importlib.import_module(".host", __name__)
 importlib.import_module(".replica", __name__)
 importlib.import_module(".weights", __name__)
-# verl sets this for its training ranks and samplers alone, which spares every other process the slow import of the engines.
+# verl sets this for its ranks alone, which spares every other process the slow import of the engines.
 if "WG_BACKEND" in os.environ:
     importlib.import_module(".rank", __name__).set_up()

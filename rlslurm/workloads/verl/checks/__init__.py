@@ -10,7 +10,7 @@ from rlslurm.runner import hydra
 from rlslurm.runs.inputs import Inputs
 from rlslurm.script.plan import Plan
 from rlslurm.script.read import Script
-from rlslurm.workloads.verl import example, releases
+from rlslurm.workloads.verl import example, pools, releases
 from rlslurm.workloads.verl.checks import (
     configs,
     data,
@@ -43,6 +43,8 @@ def _without_config(plan: Plan, project: Path, inputs: Inputs) -> Iterator[Findi
     # Another trainer may read a path in its own way.
     yield from soften(paths.inputs(Setup(plan, project, Config((), {}, given), None, {})), sure=False)
     config = Config((), _agreed(backend_of(plan.settings)), given)
+    if pools.tables(config, unseen=True):
+        yield from rules.check(Setup(plan, project, config, None, {}), only="devices-allocated")
     yield from data.for_any_trainer(Setup(plan, project, config, None, {}), inputs)
 
 

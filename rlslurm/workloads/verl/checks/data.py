@@ -14,7 +14,7 @@ from rlslurm.errors import nearest
 from rlslurm.finding import Finding, soften
 from rlslurm.runs.inputs import Inputs
 from rlslurm.script import data
-from rlslurm.workloads.verl import reward
+from rlslurm.workloads.verl import modes, reward
 from rlslurm.workloads.verl.checks import paths
 from rlslurm.workloads.verl.checks.known import Setup
 from rlslurm.workloads.verl.config import Unknown
@@ -59,12 +59,24 @@ def _contents(setup: Setup, file: object, found: Contents, mapped: bool = False)
     yield from _unscored(setup, found.sources, file, mapped)
 
 
+def _prompts(setup: Setup, rows: int) -> Iterator[Finding]:
+    """The fully asynchronous trainer ends with its epochs or with its limit on prompts, whichever comes first."""
+    config, each = setup.config, modes.prompts_per_step(setup.config)
+    steps, wanted = rows * config.count(EPOCHS) // each, config.count(STEPS) if config[STEPS] else 1
+    if steps < min(wanted, modes.total_steps(config) or wanted):
+        problem = f"the epochs end at step {steps} of {wanted}: a step takes {each} of at most {rows} rows"
+        yield Finding("error", "rows", problem, setup.sources(STEPS, EPOCHS), f"{EPOCHS}={-(-wanted * each // rows)}")
+
+
 def _rows(setup: Setup, rows: int) -> Iterator[Finding]:
     config = setup.config
-    key = "data.gen_batch_size" if config.get("data.gen_batch_size") else BATCH
+    is_streamed = modes.of(config) in (modes.COLOCATED, modes.SEPARATE)  # Their epochs count whole batches.
+    key = "data.gen_batch_size" if config.get("data.gen_batch_size") and not is_streamed else BATCH
     cap = config.get("data.train_max_samples")
     rows = min(rows, cap) if type(cap) is int and cap > 0 else rows
-    if rows < config.count(key):
+    if modes.of(config) == modes.FULLY_ASYNC and rows:
+        yield from _prompts(setup, rows)
+    elif rows < config.count(key):
         yield Finding(
             "error",
             "rows",

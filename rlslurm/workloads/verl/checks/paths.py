@@ -113,7 +113,13 @@ def at_remote_site(plan: Plan, project: Path) -> Iterator[Finding]:
 
 def inputs(setup: Setup, *more: str) -> Iterator[Finding]:
     """Check the data, models and reward that overrides name. This does not depend on verl's version."""
-    for key in (*DATA, *MODELS, *REWARDS, *more):
+    # The script mounts a pool's model if this host has it, and caches one from a hub.
+    absent = (
+        key
+        for key, text in setup.plan.work.more_models.items()
+        if text.startswith(("/", ".", "~")) and not os.path.exists(setup.project / text)
+    )
+    for key in (*DATA, *MODELS, *REWARDS, *absent, *more):
         # A data class of the user's own may take anything for a file's name.
         if key not in DATA or "data.custom_cls.path" not in setup.config.given:
             for text in texts(setup, key):

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from rlslurm.config import overrides
 from rlslurm.finding import Finding
 from rlslurm.workloads.verl import layout, versions
-from rlslurm.workloads.verl.checks import sizes
+from rlslurm.workloads.verl.checks import placement, sizes
 from rlslurm.workloads.verl.checks.known import Setup
 from rlslurm.workloads.verl.checks.sizes import Breach
 from rlslurm.workloads.verl.config import ACTOR, Unknown
@@ -39,10 +39,10 @@ RULES = (
     Rule("global-micro-batch", sizes.global_micro_batch, BATCH, at_start=True),
     Rule("sequence-padding", sizes.sequence_padding, at_start=True),
     Rule("validation-temperature", sizes.validation_temperature, at_start=True),
-    Rule("devices-allocated", sizes.devices_allocated, "ray-not-enough-gpus"),
+    Rule("devices-allocated", placement.devices_allocated, "ray-not-enough-gpus"),
     Rule("mini-per-device", sizes.mini_per_device, BATCH, versions.LEGACY_WORKERS),
     Rule("micro-divides-mini", sizes.micro_divides_mini, BATCH),
-    Rule("rollout-devices", sizes.rollout_devices, PARALLEL),
+    Rule("rollout-devices", placement.rollout_devices, PARALLEL),
     Rule("prefill-tokens", sizes.prefill_tokens, needs=versions.PREFILL_HOLDS_SEQUENCE),
     Rule("context-length", sizes.context_length, "prompt-too-long"),
     Rule("dynamic-tokens", sizes.dynamic_tokens),
@@ -51,7 +51,11 @@ RULES = (
     Rule("engine-batches", sizes.engine_batches, BATCH, versions.OPTIONAL_ENGINES),
     Rule("mini-divides-batch", sizes.mini_divides_batch, BATCH, versions.OPTIONAL_ENGINES),
     Rule("group-devices", sizes.group_devices, BATCH),
-    Rule("cpus-per-device", sizes.cpus_per_device, "ray-placement-pending", versions.RESERVES_CPUS),
+    Rule("cpus-per-device", placement.cpus_per_device, "ray-placement-pending", versions.RESERVES_CPUS),
+    Rule("mode-settings", placement.mode_settings),
+    Rule("pool-settings", placement.pool_settings),
+    Rule("unused-settings", placement.unused_settings),
+    Rule("enough-prompts", placement.enough_prompts),
 )
 
 
@@ -100,11 +104,8 @@ def _can_tell(setup: Setup) -> bool:
         return False
 
 
-def check(setup: Setup) -> Iterator[Finding]:
-    # V1's asynchronous modes place rollouts and cut batches in their own ways.
-    mode = setup.config.given.get("trainer.v1.trainer_mode")
-    plain = not mode or mode.value == "sync"
-    rules = [rule for rule in RULES if rule.holds_in(setup.config.version) and (plain or rule.at_start)]
+def check(setup: Setup, only: str = "") -> Iterator[Finding]:
+    rules = [rule for rule in RULES if rule.holds_in(setup.config.version) and only in ("", rule.name)]
     found = [(rule, breach) for rule in rules for breach in _breaches(rule, setup)]
     broken = {rule.name for rule, _ in found}
     for rule, breach in found:

@@ -27,7 +27,7 @@ class Breach(msgspec.Struct, frozen=True):
     level: Level = "error"
 
 
-def _product(config: Config, *keys: str) -> str:
+def product(config: Config, *keys: str) -> str:
     return " × ".join(f"{config.count(key)} ({key.rpartition('.')[2]})" for key in keys)
 
 
@@ -41,26 +41,21 @@ def _is_validated(config: Config) -> bool:
     return config.version in versions.VALIDATES_DYNAMIC_BATCHES or not layout.is_dynamic(config)
 
 
-def _whole_groups(config: Config, keys: list[str], what: str) -> Iterator[Breach]:
-    devices, group = layout.devices(config), math.prod(map(config.count, keys))
+def whole_groups(config: Config, keys: list[str], what: str, pool: tuple[str, str] = DEVICES) -> Iterator[Breach]:
+    devices, group = math.prod(map(config.count, pool)), math.prod(map(config.count, keys))
     if devices % group:
         problem = f"{devices} devices do not make whole {what} groups of {group}"
-        yield Breach(problem, f"{_product(config, *keys)} = {group}", (*keys, *DEVICES), tuple(keys))
+        yield Breach(problem, f"{product(config, *keys)} = {group}", (*keys, *pool), tuple(keys))
 
 
 def megatron_devices(setup: Setup) -> Iterator[Breach]:
     if layout.is_megatron(setup.config) and _is_validated(setup.config):
-        yield from _whole_groups(setup.config, layout.group_keys(setup.config), "Megatron")
+        yield from whole_groups(setup.config, layout.group_keys(setup.config), "Megatron")
 
 
 def group_devices(setup: Setup) -> Iterator[Breach]:
     if not (layout.is_megatron(setup.config) and _is_validated(setup.config)):
-        yield from _whole_groups(setup.config, layout.group_keys(setup.config), "parallel")
-
-
-def rollout_devices(setup: Setup) -> Iterator[Breach]:
-    keys = [ROLLOUT_TP, f"{ROLLOUT}.data_parallel_size", f"{ROLLOUT}.pipeline_model_parallel_size"]
-    yield from _whole_groups(setup.config, [key for key in keys if setup.config.has(key)], "rollout")
+        yield from whole_groups(setup.config, layout.group_keys(setup.config), "parallel")
 
 
 def batch_devices(setup: Setup) -> Iterator[Breach]:
@@ -77,7 +72,7 @@ def batch_devices(setup: Setup) -> Iterator[Breach]:
     samples = config.count(BATCH) * config.count(SAMPLES)
     if samples % unit:
         problem = f"a step's {samples} samples are not a multiple of {unit}, {parts}"
-        arithmetic = f"{_product(config, BATCH, SAMPLES)} = {samples}"
+        arithmetic = f"{product(config, BATCH, SAMPLES)} = {samples}"
         yield Breach(problem, arithmetic, (*knobs, SAMPLES, *DEVICES), tuple(knobs))
 
 
@@ -119,7 +114,7 @@ def global_micro_batch(setup: Setup) -> Iterator[Breach]:
             role == CRITIC and layout.is_megatron(config) and config.version not in versions.VALIDATES_MEGATRON_CRITIC
         )
         if config.count(micro) * parallel < devices and not exempt:
-            arithmetic = f"{_product(config, micro)} × {parallel} (sequence parallel) < {devices}"
+            arithmetic = f"{product(config, micro)} × {parallel} (sequence parallel) < {devices}"
             yield Breach(f"{short(micro)} leaves a device with no sample", arithmetic, (micro, *DEVICES), (micro,))
 
 
@@ -143,34 +138,11 @@ def validation_temperature(setup: Setup) -> Iterator[Breach]:
         yield Breach("sampled validation needs a temperature above zero", "", (sample, heat), fix=f"{heat}=1.0")
 
 
-def devices_allocated(setup: Setup) -> Iterator[Breach]:
-    settings, (nodes, each) = setup.plan.settings, map(setup.config.count, DEVICES)
-    has = f"the job has {settings.ray_nodes} node(s) of {settings.ray_devices_per_node}"
-    fix = f"trainer.nnodes={settings.ray_nodes} trainer.n_gpus_per_node={settings.ray_devices_per_node}"
-    fix += "; --nodes and node.devices change the allocation, and these two follow"
-    if nodes > settings.ray_nodes * (settings.ray_devices_per_node // each):
-        yield Breach(f"verl is told to use {nodes} × {each} devices, and {has}", "", DEVICES, fix=fix)
-    elif nodes * each < settings.devices and not any(
-        key.endswith(".nnodes") for key in {*setup.config.given} - {*DEVICES}
-    ):
-        problem = f"{settings.devices - nodes * each} devices would be idle: verl uses {nodes} × {each}, and {has}"
-        yield Breach(problem, "", DEVICES, fix=fix, level="warning")
-
-
-def cpus_per_device(setup: Setup) -> Iterator[Breach]:
-    site, each = setup.plan.settings.site, setup.config.count(DEVICES[1])
-    key, cpus = ("ray.cpus", site.ray.cpus) if site.ray.cpus else ("node.cpus", site.node.cpus)
-    if cpus and cpus < 3 * min(each, setup.plan.settings.ray_devices_per_node):
-        problem = f"verl would wait for ever for {3 * each} CPUs on a node, and Ray is given {cpus}"
-        arithmetic = f"it reserves 3 for each of {each} devices; {key} comes from {setup.plan.settings.origin(key)}"
-        yield Breach(problem, arithmetic, (), fix=f"--set ray.cpus={3 * each + 4}")
-
-
 def _per_device(config: Config, role: str) -> tuple[str, tuple[str, ...]]:
     """The arithmetic that gives a device's share of a mini-batch, and the settings in it."""
     mini, ranks = f"{role}.ppo_mini_batch_size", layout.ranks(config, role)
     among = "devices" if layout.group(config, role) == 1 else "data-parallel ranks"
-    arithmetic = f"{_product(config, mini, SAMPLES)} ÷ {ranks} {among} = {layout.mini_batch(config, role) / ranks:g}"
+    arithmetic = f"{product(config, mini, SAMPLES)} ÷ {ranks} {among} = {layout.mini_batch(config, role) / ranks:g}"
     return arithmetic, (mini, SAMPLES, *(key for key in layout.group_keys(config, role) if config.count(key) > 1))
 
 
@@ -241,7 +213,7 @@ def agent_workers(setup: Setup) -> Iterator[Breach]:
     samples = config.count(BATCH) * config.count(SAMPLES)
     if samples % workers and not padded and config.get(f"{ROLLOUT}.agent.agent_loop_manager_class") is None:
         problem = f"a step's {samples} samples do not divide evenly among {workers} agent workers"
-        arithmetic = f"{_product(config, BATCH, SAMPLES)} = {samples}"
+        arithmetic = f"{product(config, BATCH, SAMPLES)} = {samples}"
         yield Breach(problem, arithmetic, (BATCH, SAMPLES, WORKERS), (WORKERS, BATCH))
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from rlslurm.runner import hydra, trainer
 from rlslurm.runner.job import Failure, log, put_on_python_path
-from rlslurm.workloads.verl.node import checkpoints
+from rlslurm.workloads.verl.node import checkpoints, experimental
 
 COMMAND = ["python3", "-m", "verl.trainer.main_ppo"]
 _HERE = Path(__file__).parent
@@ -45,6 +45,9 @@ class Trainer(trainer.Trainer):
         # Near this time, the trainers before V1 save after every step. With its MLP_ twin, they never save their first.
         if job.deadline:
             os.environ["SAGEMAKER_CURRENT_CAPACITY_BLOCK_EXPIRATION_TIMESTAMP"] = str(job.deadline)
+        if job.deadline and experimental.is_fully_async(job):
+            modules = os.environ.get("VERL_USE_EXTERNAL_MODULES"), "verl_async_deadline"
+            os.environ["VERL_USE_EXTERNAL_MODULES"] = ",".join(filter(None, modules))
 
     def started_by(self) -> list[str]:
         """The last job that started the trainer, and the run's W&B id."""
@@ -103,20 +106,20 @@ class Trainer(trainer.Trainer):
             paths[self.model_key] = Path(job.text("MODEL_PATH"))
         if data := job.text("DATA_PATH"):
             paths |= {"data.train_files": Path(data, "train.parquet"), "data.val_files": Path(data, "test.parquet")}
-        words = [f"{key}={hydra.quoted(path)}" for key, path in paths.items()]
+        words = [f"{key}={hydra.quoted(path)}" for key, path in paths.items()] + experimental.search_path(job)
         for key in job.words("VERL_REWARD_KEYS"):  # Each key under which this verl may look for a reward function.
             words.append(f"++{key}.path={hydra.quoted(job.text('CODE'))}")
             words += [f"++{key}.{setting}" for setting in job.words("VERL_REWARD_SETTINGS")]
         return words
 
-    def going_on(self) -> list[str]:
+    def going_on(self, earlier: dict[str, int]) -> list[str]:
         """The overrides for a run that has a checkpoint of its own, which the tracker file now names."""
         words = ["++trainer.resume_mode=auto"]
-        if (steps := self.job.announced("total_steps")) is not None:
+        if (steps := self.job.announced("total_steps") or earlier.get("total_steps")) is not None:
             # verl 0.7 skips an epoch when it resumes at the end of one, so the steps alone are to end the run.
             words += [f"++trainer.total_training_steps={steps}", f"++trainer.total_epochs={steps + 1}"]
             # The fully asynchronous trainer is ended by its samples instead.
-            if (samples := self.job.announced("total_samples")) is not None:
+            if (samples := self.job.announced("total_samples") or earlier.get("total_samples")) is not None:
                 words += [f"++rollout.total_rollout_steps={samples}", f"++trainer.total_epochs={samples + 1}"]
         return words
 
@@ -127,6 +130,10 @@ class Trainer(trainer.Trainer):
         own, arguments = job.words("JOB_OVERRIDES"), job.words("RUN_ARGS")
         if job.text("JOB_EVAL_DATA_PATH"):
             arguments.append(f"data.val_files={hydra.quoted(job.text('JOB_EVAL_DATA_PATH') + '/test.parquet')}")
+        if job.text("JOB_TASK") == "eval" and experimental.is_fully_async(job):
+            arguments.append("++trainer.total_epochs=0")  # That trainer ignores trainer.val_only.
+        models = (word.partition("=") for word in job.words("MORE_MODEL_PATHS"))
+        arguments += (f"++{key}={hydra.quoted(path)}" for key, _, path in models)
         given, folder = [*own, *arguments, *typed], Path(parent or job.run_dir, "inputs/files")
         copies = given_files.overrides(folder, not parent, given, self.data_keys)
         # An argument of the job that names a starting point counts only the first time that the job trains.
@@ -139,7 +146,8 @@ class Trainer(trainer.Trainer):
         wandb_id = self.wandb_id()
         (job.run_dir / ".started-by").write_text(f"{job.id} {wandb_id}\n")
 
-        words = [*self.locations(), *given, *copies, *(self.going_on() if start.own else [])]
+        earlier = experimental.earlier_totals(job, given) if experimental.is_used(job) else {}
+        words = [*self.locations(), *given, *copies, *(self.going_on(earlier) if start.own else [])]
         return trainer.Command(self.launch(words), start.step)
 
     def launch(self, words: list[str]) -> list[str]:

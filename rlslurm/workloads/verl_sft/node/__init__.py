@@ -22,7 +22,7 @@ class Trainer(verl.Trainer):
         """The driver saves even an attempt's first step, so another attempt would fare no better."""
         return False
 
-    def going_on(self) -> list[str]:
+    def going_on(self, earlier: dict[str, int]) -> list[str]:
         # Even in the mode `auto`, this trainer prefers a path to its tracker file.
         return [f"++{checkpoints.MODE}=auto", f"++{checkpoints.PATH}=null"]
 

@@ -1,0 +1,143 @@
+"""Whether verl's pools fit the allocation, and whether an asynchronous mode has the settings that it asserts."""
+
+from collections.abc import Iterator
+
+from rlslurm.workloads.verl import modes, pools, versions
+from rlslurm.workloads.verl.checks.known import Setup, short
+from rlslurm.workloads.verl.checks.sizes import DEVICES, Breach, product, whole_groups
+from rlslurm.workloads.verl.config import ROLLOUT, Config
+from rlslurm.workloads.verl.modes import BACKEND, BATCH, HYBRID, MINI_BATCH, MODE, PROMPTS, STEPS, UPDATES
+
+# The CPUs that each of a trainer's coordinating actors reserves.
+_COORDINATORS = {modes.FULLY_ASYNC: (10, 10, 2, 1), modes.ONE_STEP_OFF: (10,)}
+_TEACHER_ENGINE = f"{pools.TEACHER}.teacher_models.teacher_model.inference"
+
+
+def _others(setup: Setup) -> list[pools.Pool]:
+    return pools.separate(setup.config, pools.is_unseen(setup.plan.work.command))
+
+
+def devices_allocated(setup: Setup) -> Iterator[Breach]:
+    settings, others = setup.plan.settings, _others(setup)
+    every = [trainer := pools.trainer(setup.config), *others]
+    keys = tuple(key for pool in every for key in pool.keys)
+    uses = pools.arithmetic(every) if others else f"{trainer.nodes} × {trainer.each} devices"
+    has = f"the job has {settings.ray_nodes} node(s) of {settings.ray_devices_per_node}"
+    fix = "more --nodes, or smaller pools"
+    if best := pools.largest_trainer(others, settings):
+        fix = f"{DEVICES[0]}={best.nodes} {DEVICES[1]}={best.each}"
+        fix += "; --nodes and node.devices change the allocation, and these two follow"
+    # A recipe may have pools that are not known here.
+    has_more = any(
+        key.endswith(".nnodes") and item.value for key, item in setup.config.given.items() if key not in keys
+    )
+    if not pools.fit(every, settings):
+        yield Breach(f"verl is told to use {uses}, and {has}", "", keys, fix=fix)
+    elif (idle := settings.devices - sum(pool.devices for pool in every)) and not has_more:
+        fix = fix if best and best.devices > trainer.devices else "pools that fill whole nodes between them"
+        yield Breach(f"{idle} devices would be idle: verl uses {uses}, and {has}", "", keys, fix=fix, level="warning")
+
+
+def rollout_devices(setup: Setup) -> Iterator[Breach]:
+    config, mode = setup.config, modes.of(setup.config)
+    hosts = {pool.name: pool.keys for pool in _others(setup)}
+    lends = ("async_training.use_trainer_do_validate", "async_training.use_dynamic_resource_scheduling")
+    if any(map(config.get, lends)) if mode in modes.EXPERIMENTAL else mode != modes.SEPARATE or config.flag(HYBRID):
+        yield from whole_groups(config, pools.replica_keys(config, ROLLOUT), "rollout")
+    if "rollout" in hosts:
+        yield from whole_groups(config, pools.replica_keys(config, ROLLOUT), "rollout", hosts["rollout"])
+    if config.get(f"{pools.REWARD}.enable"):
+        sizes = pools.replica_keys(config, f"{pools.REWARD}.rollout")
+        yield from whole_groups(config, sizes, "reward model", hosts.get("reward model", DEVICES))
+    # With several teachers, the job says how many servers each has.
+    if "teacher" in hosts and config.get(f"{pools.TEACHER}.teacher_models.teacher_model.model_path"):
+        yield from whole_groups(config, pools.replica_keys(config, _TEACHER_ENGINE), "teacher", hosts["teacher"])
+
+
+def cpus_per_device(setup: Setup) -> Iterator[Breach]:
+    settings, config = setup.plan.settings, setup.config
+    key, cpus = (
+        ("ray.cpus", settings.site.ray.cpus) if settings.site.ray.cpus else ("node.cpus", settings.site.node.cpus)
+    )
+    each, where = config.count(DEVICES[1]), f"{key} comes from {settings.origin(key)}"
+    actors = _COORDINATORS.get(modes.of(config), (0,))
+    reserved = sum(actors) + sum(pool.devices * (2 if pool.name == "rollout" else 3) for pool in _others(setup))
+    reserved += 3 * pools.trainer(config).devices
+    fix = f"--set ray.cpus={3 * settings.ray_devices_per_node + sum(actors) + 4}"
+    if cpus and cpus < 3 * min(each, settings.ray_devices_per_node):
+        problem = f"verl would wait for ever for {3 * each} CPUs on a node, and Ray is given {cpus}"
+        yield Breach(problem, f"it reserves 3 for each of {each} devices; {where}", (), fix=fix)
+    elif cpus and sum(actors) and (cpus < max(actors) or cpus * settings.ray_nodes < reserved):
+        problem = f"verl would wait for ever for {reserved} CPUs, and Ray is given {cpus} on each node"
+        arithmetic = f"besides those of its devices, this trainer reserves {' + '.join(map(str, actors))}; {where}"
+        yield Breach(problem, arithmetic, (), fix=fix)
+
+
+def _needs(config: Config, key: str, value: object, why: str = "") -> Iterator[Breach]:
+    if config[key] != value:
+        wanted = f"{key}={str(value).lower()}"
+        yield Breach(f"the mode {modes.of(config)} needs {short(wanted)}", why, (key,), fix=wanted)
+
+
+def mode_settings(setup: Setup) -> Iterator[Breach]:
+    config, mode = setup.config, modes.of(setup.config)
+    if mode in modes.WITH_ROLLOUT_POOL and config.get(BACKEND) == "naive":
+        problem = "the checkpoint engine `naive` cannot send weights to a rollout on other devices"
+        yield Breach(problem, "", (BACKEND,), fix=f"{BACKEND}=nccl")
+    if mode in modes.EXPERIMENTAL:
+        yield from _needs(config, HYBRID, False)
+    if mode == modes.FULLY_ASYNC:
+        yield from _needs(config, BATCH, 0, "a step takes trigger_parameter_sync_step × require_batches mini-batches")
+        yield from _needs(config, "data.gen_batch_size", 1)
+        yield from _needs(config, f"{ROLLOUT}.calculate_log_probs", True)
+    if mode == modes.SEPARATE:
+        is_quiet = setup.plan.settings.env.get("VERL_LOGGING_LEVEL", "INFO") not in ("DEBUG", "INFO")
+        if config.version in versions.CRASHES_WITHOUT_HYBRID and not is_quiet:
+            yield from _needs(config, HYBRID, True, "without it, this verl raises a TypeError in a call of its logger")
+        if config.count(BATCH) != (prompts := modes.prompts_per_step(config)):
+            arithmetic = f"{product(config, UPDATES[mode], MINI_BATCH)} = {prompts}"
+            problem = f"the batch ({config[BATCH]}) is not the {prompts} prompts of a step of separate_async"
+            fix = f"{BATCH}={prompts}"
+            yield Breach(problem, arithmetic, (BATCH, UPDATES[mode], MINI_BATCH), fix=fix)
+
+
+def pool_settings(setup: Setup) -> Iterator[Breach]:
+    config, mode, reward = setup.config, modes.of(setup.config), pools.reward_table(setup.config)
+    enable, own_pool = f"{reward}.enable", f"{reward}.enable_resource_pool"
+    for table in pools.tables(config).values():
+        for key in (key for name in (pools.NODES, pools.EACH) if config[key := f"{table}.{name}"] == 0):
+            yield Breach(f"a pool cannot have {short(key)}=0", "", (key,), fix=f"{key}=1")
+    if config.get(enable) and mode == modes.ONE_STEP_OFF and config.version in versions.EXPERIMENTAL_TRAINERS:
+        problem = "the one-step-off trainer makes no pool for a reward model, and fails as it starts"
+        yield Breach(problem, "", (enable,), fix=f"{enable}=false; or another mode")
+    elif config.get(enable) and mode in modes.WITH_ROLLOUT_POOL:
+        yield from _needs(config, own_pool, True, "its rollout never pauses, so it cannot share devices")
+    elif config.get(own_pool) and not config.get(enable):
+        problem = "the reward model has a pool, and is not enabled"
+        yield Breach(problem, "", (enable, own_pool), fix=f"{own_pool}=false; or {enable}=true", level="warning")
+
+
+def unused_settings(setup: Setup) -> Iterator[Breach]:
+    """Settings that verl would pass over, so that the run would not be the one that was asked for."""
+    config, mode = setup.config, modes.of(setup.config)
+    asked, own = config.given.get(MODE), f"{ROLLOUT}.{pools.NODES}"
+    if asked and asked.value not in (mode, modes.SYNC):
+        fix = f"{MODE}=sync" if mode in modes.EXPERIMENTAL else "trainer.use_v1=true"
+        yield Breach(f"only the V1 trainer reads {MODE}", "", (MODE,), fix=fix)
+    elif own in config.given and config[own] and mode != modes.SEPARATE and config[own] != config.get("rollout.nnodes"):
+        fix = f"rollout.nnodes={config[own]}" if mode in modes.EXPERIMENTAL else f"{MODE}={modes.SEPARATE}"
+        yield Breach(f"the mode {mode} ignores {own}", "", (own,), fix=fix, level="warning")
+
+
+def enough_prompts(setup: Setup) -> Iterator[Breach]:
+    config = setup.config
+    if modes.of(config) != modes.FULLY_ASYNC:
+        return
+    each, sizes = modes.prompts_per_step(config), (MINI_BATCH, modes.MINI_BATCHES, UPDATES[modes.FULLY_ASYNC])
+    arithmetic = f"{product(config, *sizes)} = {each} prompts a step"
+    if config[PROMPTS] is not None and config.count(PROMPTS) < each:
+        problem = f"{PROMPTS} ({config[PROMPTS]}) counts prompts, and is too few for one training step"
+        yield Breach(problem, arithmetic, (PROMPTS, *sizes), fix=f"{PROMPTS}={config.count(PROMPTS) * each}")
+    elif config.count(STEPS) != modes.total_steps(config):
+        problem = f"this trainer ignores {STEPS}, and goes by {PROMPTS}"
+        yield Breach(problem, arithmetic, (STEPS, PROMPTS), fix=f"{PROMPTS}={config[STEPS] * each}", level="warning")
