@@ -24,6 +24,8 @@ class Columns(msgspec.Struct, frozen=True):
     prompt: str = "prompt"
     source: str = "data_source"
     media: tuple[tuple[str, str], ...] = ()
+    has_responses: bool = False
+    """Whether the prompt's column holds whole conversations, whose last message is no part of the prompt."""
 
 
 class Contents(msgspec.Struct, frozen=True):
@@ -34,6 +36,8 @@ class Contents(msgspec.Struct, frozen=True):
     """The names that choose a reward function."""
     prompts: Sequence[int] | None = None
     """A hash of each row's prompt, unless there are too many rows."""
+    longest: int = 0
+    """The characters of text in the longest conversation, of those that were read."""
 
 
 def can_read(file: Path) -> bool:
@@ -51,19 +55,25 @@ def stamp(files: Iterable[Path]) -> tuple[object, ...]:
 
 
 def of_rows(rows: Iterable[dict[str, Any]], names: Columns) -> Contents:
+    from rlslurm.runner.data.conversations import turns_of
     from rlslurm.runner.data.mapping import Mapping
 
     mapping = Mapping({}, dict(names.media))
     count, columns, sources, prompts = 0, set[str](), set[str](), array("Q")
+    longest = 0
     for row in rows:
         count += 1
         columns.update(row)
         if names.source in row:
             info = row.get("extra_info")
             sources.add(str((isinstance(info, dict) and info.get("rlslurm_scorer")) or row[names.source]))
+        prompt = row.get(names.prompt)
+        if names.has_responses and (turns := turns_of(prompt)):
+            longest = max(longest, sum(len(turn["content"]) for turn in turns))
+            prompt = turns[:-1] if turns[-1]["role"] == "assistant" else turns
         if names.prompt in row:
-            prompts.extend(mapping.hashes(row | {"prompt": row[names.prompt], "reward_model": None}))
-    return Contents(count, frozenset(columns), frozenset(sources), prompts)
+            prompts.extend(mapping.hashes(row | {"prompt": prompt, "reward_model": None}))
+    return Contents(count, frozenset(columns), frozenset(sources), prompts, longest)
 
 
 def parquet_rows(file: Path) -> int:
@@ -87,7 +97,7 @@ def _parquet(file: Path, names: Columns) -> Contents:
         wanted = [names.prompt, names.source, "extra_info.rlslurm_scorer", *media.values()]
         batches = table.iter_batches(256, columns=wanted, use_threads=False)
         found = of_rows((row for batch in batches for row in batch.to_pylist()), names)
-    return Contents(count, columns, found.sources, found.prompts)
+    return Contents(count, columns, found.sources, found.prompts, found.longest)
 
 
 @functools.lru_cache(maxsize=64)

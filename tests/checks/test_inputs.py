@@ -13,6 +13,7 @@ import pytest
 
 from rlslurm.checks import gate, storage
 from rlslurm.checks.storage import free_bytes
+from rlslurm.config import signatures
 from rlslurm.errors import InputError
 from rlslurm.finding import Finding
 from rlslurm.workloads.verl.checks.shards import world_size
@@ -276,4 +277,4 @@ def test_every_cause_is_a_known_kind_of_failure():
     kinds = set(re.findall(r"^\|([a-z-]+)\|", shared("failures.md").read_text(), re.MULTILINE))
     source = "".join(file.read_text() for file in ROOT.glob("rlslurm/**/checks/*.py"))
     words = set(re.findall(r'"([a-z]+(?:-[a-z]+)+)"', source)) - set(re.findall(r'Rule\("([a-z-]+)"', source))
-    assert len(words) > 20 and words <= kinds
+    assert len(words) > 20 and words <= kinds | set(signatures.built_in().kinds)

@@ -1,18 +1,16 @@
 """Supervised fine-tuning with real verl: time limits, a resume and merges."""
 
 import json
-import re
 from pathlib import Path
 
 import pytest
 
 from tests.cluster import real_verl, test_lora, test_verl
-from tests.support import ROOT
+from tests.workloads.test_verl_sft import write_the_manuals_job
 
 pytestmark = pytest.mark.long
 # In a wrapper, verl's trainer runs without rlslurm's driver.
 PLAIN = """command=["bash", "-c", 'exec python3 -m verl.trainer.sft_trainer_ray "$@"', "bash"]"""
-CALL = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
 
 
 def logged(job, key):
@@ -48,19 +46,9 @@ def test_a_run_that_meets_the_time_limit_in_an_epoch_and_at_its_end_learns_what_
     user.run("python3", "-c", test_verl.COMPARE, "tiny", merged(user, "cut"), f"{cut['run_dir']}/global_step_3")
 
 
-def chat(number, **more):
-    turns = [{"role": "user", "content": f"Say {number}."}, {"role": "assistant", "content": str(number), **more}]
-    return json.dumps({"messages": turns})
-
-
 def test_the_manuals_lora_job_trains_resumes_and_merges(user):
     real_verl.set_up(user)
-    page = (ROOT / "docs/how-to/sft.md").read_text()
-    user.write("jobs/tutor.toml", re.search(r"```toml\n(.*?)```", page, re.DOTALL)[1])
-    for name, numbers in (("solutions", range(4)), ("exam", range(10, 13))):
-        user.write(f"{name}.csv", "problem,solution\n" + "".join(f"{n} + 1,It is {n + 1}.\n" for n in numbers))
-    user.write("chats.jsonl", "\n".join([*map(chat, range(3)), chat(3, tool_calls=[CALL])]))
-    user.write("held-chats.jsonl", chat(99))
+    write_the_manuals_job(user.write)
     small = ("data.train_batch_size=4", "model.lora_rank=4", "model.lora_alpha=24", "optim.lr=2e-2")
     small += ("trainer.total_epochs=1", "trainer.max_ckpt_to_keep=1")
     job = user.submit("tutor", "--name", "tutor", "--time", "30m", "--set", "model=tiny", *small)

@@ -24,7 +24,7 @@ START_KEYS = (MODE, PATH)
 UNRECORDED_START = "resume_mode=resume_path"
 
 
-def why_not_kept(words: list[str], step: int | None, total: int | None) -> str:
+def why_not_kept(words: list[str], step: int | None, total: int | None, form: Form = PPO) -> str:
     """verl saves at each multiple of trainer.save_freq and at its last step. By default, it never saves."""
     is_stock = words[: len(COMMAND)] == COMMAND and not any(word.startswith("-") for word in words[len(COMMAND) :])
     every = hydra.given(words, "trainer.save_freq") or ("-1" if is_stock else "")
@@ -34,7 +34,7 @@ def why_not_kept(words: list[str], step: int | None, total: int | None) -> str:
         return ""
     if step % int(every):
         return f"trainer.save_freq is {every}"
-    keep = hydra.given(words, key := "trainer.max_actor_ckpt_to_keep")
+    keep = hydra.given(words, key := next(iter(form.retention)))
     return f"{key} is {keep}" if keep.isdecimal() and 0 < int(keep) <= -((step - total) // int(every)) else ""
 
 

@@ -28,6 +28,7 @@ ENGINE_GROUP = Trait("`model_engine` is a config group.", since=(0, 7))
 MEGATRON_ENGINE = Trait("`model_engine=megatron` replaces the config file ppo_megatron_trainer.", since=(0, 8))
 FSDP_TURBO = Trait("There is a strategy `fsdp_turbo`.", since=(0, 9, 1))
 HF_ROLLOUT = Trait("There is a rollout `hf`, and not yet `trtllm`.", before=(0, 6))
+SFT_ON_RAY = Trait("There is a trainer for supervised fine-tuning that runs on Ray.", since=(0, 7))
 
 # The reward function. From 0.7.1 until 0.9 both keys are read, and the old one wins.
 NEW_REWARD_KEY = Trait("reward.custom_reward_function is read.", since=(0, 7, 1))

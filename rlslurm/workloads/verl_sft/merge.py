@@ -6,3 +6,4 @@ from rlslurm.workloads.verl import merge as verl
 from rlslurm.workloads.verl_sft.node import Trainer
 
 weights = partial(verl.weights, form=Trainer.form)
+expected = partial(verl.expected, form=Trainer.form)

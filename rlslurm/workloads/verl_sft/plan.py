@@ -9,6 +9,7 @@ from rlslurm.config.overrides import Override
 from rlslurm.config.settings import Settings
 from rlslurm.errors import InputError
 from rlslurm.workloads.base import Work
+from rlslurm.workloads.verl import launch, releases
 from rlslurm.workloads.verl import plan as verl
 from rlslurm.workloads.verl.config import ACTOR, MODEL
 from rlslurm.workloads.verl.layout import BATCH
@@ -22,7 +23,7 @@ __all__ = ["NAME_KEY", "RUN_DIR_KEY"]
 
 TOTAL, MICRO = "trainer.total_training_steps", "data.micro_batch_size_per_gpu"
 LENGTH, MESSAGES, MISMATCH = "data.max_length", "data.messages_key", "data.ignore_input_ids_mismatch"
-TOKENS, DEFAULT_LENGTH = "data.max_token_len_per_gpu", 1024
+TOKENS, KEEP, DEFAULT_LENGTH = "data.max_token_len_per_gpu", "trainer.max_ckpt_to_keep", 1024
 # verl's SFT trainer has the same groups of settings as its actor, under other names.
 _ANY_ENGINE = {f"{MODEL}.": "model.", "trainer.device": "trainer.device"}
 _BY_ENGINE = {
@@ -99,6 +100,7 @@ def plan(settings: Settings) -> Work:
     if PATH in given and given[PATH].value and (MODE not in given or given[MODE].value == "auto"):
         given[MODE] = overrides.of(MODE, "resume_path")  # So this trainer reads a path, unlike the others.
 
+    record = launch.needs_record(replace(settings, job=replace(job, command=job.command or COMMAND, backend="fsdp")))
     named, total = given.get(RUN_DIR_KEY), _count(given, TOTAL, 0)
     run_dir = named.value if named and (not is_smoke or named.origin == overrides.TYPED) else ""
     return Work(
@@ -113,5 +115,6 @@ def plan(settings: Settings) -> Work:
         offline=not any(map(verl.names_a_hub_model, given.values())),
         run_dir=str(run_dir or ""),
         run_dir_key=RUN_DIR_KEY,
-        variables={"VERL_FORK": bool(job.code.verl)},
+        variables={"VERL_KEYS": releases.record_name(settings) if record else "", "VERL_FORK": bool(job.code.verl)},
+        checks_image=record,
     )

@@ -27,6 +27,7 @@ from rlslurm.workloads.verl.checks import (
 from rlslurm.workloads.verl.checks.known import Setup
 from rlslurm.workloads.verl.checks.sizes import DEVICES
 from rlslurm.workloads.verl.config import Config, backend_of
+from rlslurm.workloads.verl.node.checkpoints import PPO, Form
 from rlslurm.workloads.verl.releases import MAIN_PPO
 from rlslurm.workloads.verl.table import Verl
 
@@ -82,16 +83,11 @@ def _check(plan: Plan, project: Path, inputs: Inputs, run_dir: Path | None) -> I
 
 
 def check(plan: Plan, project: Path, inputs: Inputs, run_dir: Path | None) -> Iterator[Finding]:
-    found = _check(plan, project, inputs, run_dir)
-    if plan.settings.site.host:  # This machine cannot tell whether the host lacks a path.
-        yield from (finding for finding in found if (finding.check, finding.level) != ("paths", "error"))
-        yield from paths.at_remote_site(plan, project)
-    else:
-        yield from found
+    yield from paths.on_the_sites_host(_check(plan, project, inputs, run_dir), plan, project)
     yield from reward_function.check(plan, project)
 
 
-def check_resumption(run_dir: Path, script: Script, args: Sequence[str]) -> list[Finding]:
+def check_resumption(run_dir: Path, script: Script, args: Sequence[str], form: Form = PPO) -> list[Finding]:
     nodes, each = (hydra.given([*script.words("JOB_OVERRIDES"), *args], key) for key in DEVICES)
     is_known = re.fullmatch(r"\d{1,9} \d{1,9}", f"{nodes} {each}")
-    return shards.world_size(run_dir, int(nodes) * int(each)) if is_known else []
+    return shards.world_size(run_dir, int(nodes) * int(each), form) if is_known else []

@@ -114,7 +114,7 @@ def _roots(text: str, project: Path) -> Iterator[Path]:
     yield from (path / "src", path)
 
 
-def _swapped(settings: Settings) -> str:
+def swapped(settings: Settings) -> str:
     """The variable, if any, that makes the script use another verl than the site's."""
     software = settings.software
     own = {
@@ -140,7 +140,7 @@ def _recorded(settings: Settings, project: Path, inputs: Inputs) -> Release | No
 def _release(plan: Plan, project: Path, inputs: Inputs) -> tuple[Release | None, bool]:
     """The site's verl, and whether the job is certain to get it."""
     settings, container = plan.settings, plan.settings.site.container
-    shipped = None if _swapped(settings) else releases.shipped().get(settings.software.version)
+    shipped = None if swapped(settings) else releases.shipped().get(settings.software.version)
     recorded = _recorded(settings, project, inputs) if not shipped or plan.work.checks_image else None
     if shipped and recorded:  # The record adds the checkout's recipes and examples.
         entries, files = recorded.entries | shipped.entries, recorded.files | shipped.files
@@ -153,9 +153,9 @@ def _unknown(plan: Plan, release: Release | None, reason: str) -> Finding:
     records = "`rlslurm prepare` or the first job reads them from the site's verl, and they are checked from then on"
     details = [records] if plan.work.checks_image else []
     if not release:
-        swapped = _swapped(plan.settings)
-        reason = f"${swapped} is set" if swapped else "those of the site's verl are not known"
-        details = details if swapped else [f"rlslurm has the keys of {', '.join(releases.shipped())}", *details]
+        variable = swapped(plan.settings)
+        reason = f"${variable} is set" if variable else "those of the site's verl are not known"
+        details = details if variable else [f"rlslurm has the keys of {', '.join(releases.shipped())}", *details]
     return Finding("unknown", "keys", f"override keys were not checked: {reason}", tuple(details))
 
 

@@ -4,8 +4,9 @@ import contextlib
 import fnmatch
 import importlib.util
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from rlslurm import extras
 from rlslurm.checks import datafiles, sources
@@ -100,14 +101,27 @@ def _columns(setup: Setup) -> Columns:
     return Columns(prompt, source, tuple(media(setup.plan.work.overrides).items()))
 
 
-def _ready(setup: Setup, file: Path | None, found: list[Finding]) -> Contents | None:
+class Reader(NamedTuple):
+    """How one of verl's trainers reads its data."""
+
+    columns: Callable[[Setup], Columns] = _columns
+    contents: Callable[[Setup, object, Contents, bool], Iterator[Finding]] = _contents
+    """What the trainer would refuse in a file. The last argument says whether the job has converted it."""
+    needs_test: bool = True
+    has_reward: bool = True
+
+
+RL = Reader()
+
+
+def _ready(setup: Setup, file: Path | None, found: list[Finding], reader: Reader) -> Contents | None:
     """Check a file that is in verl's form."""
     try:
-        contents = datafiles.read(file, _columns(setup)) if file and os.path.isfile(file) else None
+        contents = datafiles.read(file, reader.columns(setup)) if file and os.path.isfile(file) else None
     except Unreadable as error:
         found.append(Finding("error", "data", f"{file} cannot be read as {file and file.suffix[1:]}", (str(error),)))
         return None
-    found += _contents(setup, file, contents) if contents else []
+    found += reader.contents(setup, file, contents, False) if contents else []
     return contents
 
 
@@ -129,28 +143,30 @@ def _overlap(setup: Setup, train: list[Contents | None], test: list[Contents | N
         yield Finding("unknown", "data", problem, fix="name the files in [data] and [[data.validation]]")
 
 
-def _examine(setup: Setup, inputs: Inputs, certain: list[Finding], found: list[Finding]) -> None:
+def _examine(setup: Setup, inputs: Inputs, certain: list[Finding], found: list[Finding], reader: Reader = RL) -> None:
     """Add what the conversion would refuse to `certain`, and what only verl would refuse to `found`."""
     given, settings, work = setup.config.given, setup.plan.settings, setup.plan.work
     cached = inputs.data if inputs.data not in inputs.missing else None
     source = sources.Conversion()
     if specs := [] if cached else data.sources(settings, work):
-        source = sources.convert(specs, data.recipe(settings, work), setup.project, _columns(setup))
+        source = sources.convert(specs, data.recipe(settings, work), setup.project, reader.columns(setup))
         certain += source.findings
         converted = list(source.splits.values())
-        found += (finding for contents in converted for finding in _contents(setup, work.data, contents, mapped=True))
-        found += _unscored(setup, source.names.difference(*(c.sources for c in converted)), work.data, mapped=True)
+        found += (finding for contents in converted for finding in reader.contents(setup, work.data, contents, True))
+        unseen = source.names.difference(*(c.sources for c in converted)) if reader.has_reward else ()
+        found += _unscored(setup, unseen, work.data, mapped=True)
     sides: dict[str, list[Contents | None]] = {}
     for key, split in ((TRAIN, "train"), (TEST, "test")):
         if key in given:
             files = [paths.on_host(setup, text) for text in paths.texts(setup, key)]
-            sides[key] = [_ready(setup, file, found) for file in files] or [None]
+            sides[key] = [_ready(setup, file, found, reader) for file in files] or [None]
         elif cached:
-            sides[key] = [_ready(setup, cached / f"{split}.parquet", found)]
+            sides[key] = [_ready(setup, cached / f"{split}.parquet", found, reader)]
         else:
             sides[key] = [source.splits.get(split), *([] if source.whole else [None])]
     counts = [source.rows] if specs and TRAIN not in given else [one.rows if one else None for one in sides[TRAIN]]
-    if (TRAIN in given or TEST in given) and not settings.job.data.allow_overlap:
+    has_test = reader.needs_test or (given[TEST].value if TEST in given else work.data)
+    if has_test and (TRAIN in given or TEST in given) and not settings.job.data.allow_overlap:
         overlap = _overlap(setup, sides[TRAIN], sides[TEST])
         certain += (finding for finding in overlap if finding.level == "error" or None not in counts)
     if None not in counts:
@@ -176,7 +192,7 @@ def for_any_trainer(setup: Setup, inputs: Inputs) -> list[Finding]:
     ]
 
 
-def check(setup: Setup, inputs: Inputs, sure: bool) -> Iterator[Finding]:
+def check(setup: Setup, inputs: Inputs, sure: bool, reader: Reader = RL) -> Iterator[Finding]:
     """If we are not `sure` which verl the job has, its rules give warnings, not errors."""
     if "data.custom_cls.path" in setup.config.given:
         yield Finding("unknown", "data", "the data was not checked: data.custom_cls reads it")
@@ -184,7 +200,7 @@ def check(setup: Setup, inputs: Inputs, sure: bool) -> Iterator[Finding]:
     certain: list[Finding] = []
     found: list[Finding] = []
     with contextlib.suppress(Unknown):
-        _examine(setup, inputs, certain, found)
+        _examine(setup, inputs, certain, found, reader)
     yield from _unused(setup)
     yield from certain
     yield from soften(found, sure)

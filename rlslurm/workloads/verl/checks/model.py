@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from rlslurm.checks import storage
 from rlslurm.checks.slurm import is_out_of_reach
@@ -22,12 +22,12 @@ from rlslurm.workloads.verl.config import ACTOR, MODEL, ROLLOUT, Config, Unknown
 SAVED, TRAINED = 12, 16
 
 
-def read(plan: Plan, project: Path, inputs: Inputs, config: Config) -> dict[str, Any]:
+def read(plan: Plan, project: Path, inputs: Inputs, config: Config, table: str = MODEL) -> dict[str, Any]:
     """The config.json in the model's folder or in a cache. It is empty if overrides change the model's config."""
-    changes = [key for key in config.given if key.startswith((f"{MODEL}.override_config", f"{MODEL}.hf_config_path"))]
+    changes = [key for key in config.given if key.startswith((f"{table}.override_config", f"{table}.hf_config_path"))]
     if any("attn_implementation" not in key for key in changes):
         return {}
-    own = config.given.get(f"{MODEL}.path")
+    own = config.given.get(f"{table}.path")
     folder = project / str(own.value) if own else inputs.model
     cached = (
         Path(os.environ.get("HF_HOME") or os.path.expanduser("~/.cache/huggingface"), "hub")
@@ -53,16 +53,19 @@ def parameters(setup: Setup) -> int:
     return setup.size("num_hidden_layers") * (attention + feed_forward) + embeddings
 
 
-def _is_full_training(setup: Setup) -> bool:
+def is_full_training(setup: Setup) -> bool:
     words = ("lora", "model_dtype", "save_contents", "freeze")
     return not any(word in key for key in setup.config.given for word in words)
 
 
-def _disk(setup: Setup, run_dir: Path | None) -> Iterator[Finding]:
-    config, keep = setup.config, "trainer.max_actor_ckpt_to_keep"
+def disk(setup: Setup, run_dir: Path | None, keep: str, models: int) -> Iterator[Finding]:
+    """A checkpoint holds that many `models`, and the override `keep` limits the checkpoints."""
+    config = setup.config
+    if setup.plan.settings.site.host or is_out_of_reach(setup.plan):
+        return
     folder = storage.stores(setup.plan, setup.project, run_dir)["CHECKPOINT_DIR"]
     free, every = storage.free_bytes(folder), config.count("trainer.save_freq")
-    one = parameters(setup) * SAVED * len(layout.trained(config))
+    one = parameters(setup) * SAVED * models
     saves = -(-setup.plan.work.total_steps // every) if setup.plan.work.total_steps else None
     # An old checkpoint goes only once the new one is whole.
     kept = min(filter(None, (saves, config[keep] and config.count(keep) + 1)), default=3)
@@ -77,21 +80,35 @@ def _disk(setup: Setup, run_dir: Path | None) -> Iterator[Finding]:
         )
 
 
-def _memory(setup: Setup) -> Iterator[Finding]:
-    config, count = setup.config, parameters(setup)
-    has = units.megabytes(setup.plan.settings.site.node.device_memory or "0") << 20
-    if not has:
+class Update(NamedTuple):
+    """What decides how much memory a model's update takes."""
+
+    knob: str
+    """The setting that limits a micro-batch."""
+    tokens: int
+    devices: int
+    group: int
+    """The number of devices that share a micro-batch."""
+    is_dynamic: bool
+    is_megatron: bool
+    recomputes: bool
+
+
+def _device_bytes(setup: Setup) -> int:
+    return units.megabytes(setup.plan.settings.site.node.device_memory or "0") << 20
+
+
+def update_memory(setup: Setup, update: Update) -> Iterator[Finding]:
+    count, (knob, tokens, devices, group, dynamic, megatron, recomputes) = parameters(setup), update
+    if not (has := _device_bytes(setup)):
         return
-    dynamic, megatron = layout.is_dynamic(config), layout.is_megatron(config)
-    knob = f"{ACTOR}.ppo_max_token_len_per_gpu" if dynamic else f"{layout.MICRO[ACTOR]}_per_gpu"
-    tokens = config.count(knob) * (1 if dynamic else sum(map(config.count, LENGTHS)))
-    state = count * TRAINED / layout.devices(config)
+    state = count * TRAINED / devices
     if megatron:  # Its optimizer is spread over all devices, but weights and gradients only over one group.
-        state = count * SAVED / layout.devices(config) + count * 6 / layout.group(config)
+        state = count * SAVED / devices + count * 6 / group
     # Without recomputation a layer keeps about 17 values for each of its inputs. Logits come with their gradient.
-    kept = 1 if not megatron and config.flag(f"{MODEL}.enable_gradient_checkpointing") else 17
+    kept = 1 if recomputes else 17
     token = 2 * kept * setup.size("num_hidden_layers") * setup.size("hidden_size") + 4 * setup.size("vocab_size")
-    live = tokens * token / (1 if dynamic and not megatron else layout.group(config))
+    live = tokens * token / (1 if dynamic and not megatron else group)
     yield Finding(
         "warning" if state + live > has else "note",
         "memory",
@@ -104,6 +121,18 @@ def _memory(setup: Setup) -> Iterator[Finding]:
         "" if state + live <= has else "more nodes" if state > has * 0.8 else f"a smaller {knob}",
         "gpu-oom" if state + live > has else None,
     )
+
+
+def _memory(setup: Setup) -> Iterator[Finding]:
+    config, count = setup.config, parameters(setup)
+    if not (has := _device_bytes(setup)):
+        return
+    dynamic, megatron = layout.is_dynamic(config), layout.is_megatron(config)
+    knob = f"{ACTOR}.ppo_max_token_len_per_gpu" if dynamic else f"{layout.MICRO[ACTOR]}_per_gpu"
+    tokens = config.count(knob) * (1 if dynamic else sum(map(config.count, LENGTHS)))
+    recomputes = not megatron and config.flag(f"{MODEL}.enable_gradient_checkpointing")
+    sizes = layout.devices(config), layout.group(config)
+    yield from update_memory(setup, Update(knob, tokens, *sizes, dynamic, megatron, recomputes))
     share, weights = f"{ROLLOUT}.gpu_memory_utilization", count * 2 / config.count(ROLLOUT_TP)
     if isinstance(config[share], float) and weights > has * config[share] * 0.9:
         problem = f"a rough estimate: the rollout's weights take {gigabytes(weights)} of the "
@@ -116,9 +145,8 @@ def check(setup: Setup, run_dir: Path | None) -> Iterator[Finding]:
     if not setup.model:
         skipped = "so heads, context length, checkpoint size and device memory were not checked"
         yield Finding("unknown", "model", f"the model's config.json is not at hand, {skipped}")
-    elif _is_full_training(setup):
+    elif is_full_training(setup):
         with contextlib.suppress(Unknown):
-            if not (setup.plan.settings.site.host or is_out_of_reach(setup.plan)):
-                yield from _disk(setup, run_dir)
+            yield from disk(setup, run_dir, "trainer.max_actor_ckpt_to_keep", len(layout.trained(setup.config)))
         with contextlib.suppress(Unknown):
             yield from _memory(setup)

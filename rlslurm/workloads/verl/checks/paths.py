@@ -3,7 +3,7 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from rlslurm.checks import storage
@@ -17,9 +17,10 @@ from rlslurm.workloads.verl.checks import shards
 from rlslurm.workloads.verl.checks.known import Setup
 from rlslurm.workloads.verl.config import MODEL, Unknown
 from rlslurm.workloads.verl.node import Trainer
+from rlslurm.workloads.verl.node.checkpoints import PPO, Form
 
 DATA = Trainer.data_keys
-MODELS = (f"{MODEL}.path", f"{MODEL}.tokenizer_path", "critic.model.path")
+MODELS = (f"{MODEL}.path", f"{MODEL}.tokenizer_path", "critic.model.path", "model.path", "model.tokenizer_path")
 REWARDS = ("custom_reward_function.path", "reward.custom_reward_function.path")
 RESUME = "trainer.resume_from_path"
 
@@ -91,7 +92,7 @@ def _path(setup: Setup, key: str, text: str) -> Iterator[Finding]:
         yield Finding("note", "paths", problem, where, f'[code] reward = "{text}", which takes a snapshot')
 
 
-def at_remote_site(plan: Plan, project: Path) -> Iterator[Finding]:
+def _at_remote_site(plan: Plan, project: Path) -> Iterator[Finding]:
     """Ask the site's host whether it has the paths in overrides, except for the files that `submit` will send."""
     site, sent = plan.settings.site, uploads.names(plan, project)
     there = hosts.named(site.host).directory(site.storage.root, project)
@@ -111,6 +112,15 @@ def at_remote_site(plan: Plan, project: Path) -> Iterator[Finding]:
             yield Absence(level, "paths", f"{paths.address(path)} does not exist", where)
 
 
+def on_the_sites_host(found: Iterable[Finding], plan: Plan, project: Path) -> Iterator[Finding]:
+    """The findings, with the host's own word on paths if it is another machine. This one cannot tell what it lacks."""
+    if plan.settings.site.host:
+        yield from (finding for finding in found if (finding.check, finding.level) != ("paths", "error"))
+        yield from _at_remote_site(plan, project)
+    else:
+        yield from found
+
+
 def inputs(setup: Setup, *more: str) -> Iterator[Finding]:
     """Check the data, models and reward that overrides name. This does not depend on verl's version."""
     # The script mounts a pool's model if this host has it, and caches one from a hub.
@@ -126,7 +136,7 @@ def inputs(setup: Setup, *more: str) -> Iterator[Finding]:
                 yield from _path(setup, key, text)
 
 
-def check(setup: Setup, run_dir: Path | None) -> Iterator[Finding]:
+def check(setup: Setup, run_dir: Path | None, form: Form = PPO) -> Iterator[Finding]:
     config = setup.config
     with contextlib.suppress(Unknown):
         mode = config["trainer.resume_mode"]
@@ -135,11 +145,11 @@ def check(setup: Setup, run_dir: Path | None) -> Iterator[Finding]:
             fix = "trainer.resume_mode=resume_path"
             yield Finding("error", "resume", f"verl would ignore {RESUME}", setup.sources(RESUME), fix)
         if mode != "auto" and run_dir:
-            yield from shards.displaced(run_dir, str(mode), str(config[RESUME]), setup.project)
+            yield from shards.displaced(run_dir, str(mode), str(config[RESUME]), setup.project, form)
         if mode == "auto" and run_dir:
-            yield from shards.world_size(run_dir, layout.devices(config))
+            yield from shards.world_size(run_dir, layout.devices(config), form)
         elif mode == "resume_path":
             if "global_step_" not in str(config[RESUME]):
                 yield Finding("error", "resume", f"{RESUME} must name a global_step_N folder", setup.sources(RESUME))
             for step in filter(None, (on_host(setup, text) for text in texts(setup, RESUME))):
-                yield from shards.of_step(step, layout.devices(config))
+                yield from shards.of_step(step, layout.devices(config), form)

@@ -1,7 +1,7 @@
 """Settings that verl accepts, but that are likely to waste the run."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import msgspec
 
@@ -57,14 +57,18 @@ PITFALLS = (
 )
 
 
-def check(setup: Setup) -> Iterator[Finding]:
-    config, settings = setup.config, setup.plan.settings
-    for pitfall in PITFALLS:
+def of_table(pitfalls: Iterable[Pitfall], setup: Setup) -> Iterator[Finding]:
+    for pitfall in pitfalls:
         with contextlib.suppress(Unknown):
-            if pitfall.applies(config):
+            if pitfall.applies(setup.config):
                 yield Finding(
                     "warning", "advice", pitfall.problem, setup.sources(pitfall.key), pitfall.fix, pitfall.cause
                 )
+
+
+def check(setup: Setup) -> Iterator[Finding]:
+    config, settings = setup.config, setup.plan.settings
+    yield from of_table(PITFALLS, setup)
     with contextlib.suppress(Unknown):
         for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"):
             expandable = "expandable_segments:True" in settings.env.get(name, "")
