@@ -166,7 +166,9 @@ def resume_sweep(name: str, overrides: tuple[str, ...], time: str | None, as_jso
 @click.option(
     "--max-running", type=click.IntRange(min=1), metavar="N", help="At most N runs at once. [default: all; 1 if local]"
 )
-@click.option("--metric", default="", metavar="NAME", help="Rank by this. [default: validation, or else reward]")
+@click.option(
+    "--metric", default="", metavar="NAME", help="Rank by this. [default: validation, or else reward or loss]"
+)
 @click.option("--minimize", is_flag=True, help="Lower is better.")
 @click.option("--rank", metavar="SWEEP", help="Submit nothing: rank that sweep's runs, by --metric if given.")
 @click.option("--dry-run", is_flag=True, help="Check and list the points; submit and create nothing.")

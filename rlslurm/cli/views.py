@@ -162,11 +162,11 @@ def all_runs(runs: list[Status]) -> None:
     ]
     runs = [row for run in runs for row in (run, *_task_rows(run))]
     show_ids = any(run.job_id != run.run for run in runs)
-    headings = ["RUN", "JOB ID", "OWNER", "STATE", "NODES", "PHASE", "STEP", "REWARD", "LEFT"]
+    headings = ["RUN", "JOB ID", "OWNER", "STATE", "NODES", "PHASE", "STEP", "REWARD", "LOSS", "LEFT"]
     rows: list[list[output.Cell]] = [
         [
             *(run.run, run.job_id * show_ids, run.owner or "", state(run), nodes(run) * run.active),
-            *(phase(run), progress(run), number(run.reward), run.time_left or ""),
+            *(phase(run), progress(run), number(run.reward), number(run.loss), run.time_left or ""),
         ]
         for run in runs
     ]

@@ -64,6 +64,7 @@ def _one(run: Progress, width: int) -> RenderableType:
         "ETA": views.eta(run),
         "time left": status.time_left,
         "reward": _joined(sparkline(rewards, wide), views.number(status.reward)),
+        "loss": _joined(sparkline(list(run.losses.values()), wide), views.number(status.loss)),
         "best": f"{views.number(run.rewards[best])} at step {best}" if rewards else "",
         **{name: f"{value} at step {status.validation_step}" for name, value in _scores(status).items()},
         "checkpoint": _checkpoint(run) or ("none yet" if status.step and status.active else ""),
@@ -82,12 +83,13 @@ def _many(runs: list[Progress], width: int) -> Table:
             _joined(_bar(run, wide), views.progress(run.status)) or views.phase(run.status),
             "" if run.eta_seconds is None else units.brief(run.eta_seconds),
             _joined(sparkline(list(run.rewards.values()), wide), views.number(run.status.reward)),
+            _joined(sparkline(list(run.losses.values()), wide), views.number(run.status.loss)),
             str(run.status.checkpoints[-1]) if run.status.checkpoints else "",
             views.hours(run),
         )
         for run in runs
     )
-    return output.table(("RUN", "STATE", "STEP", "ETA", "REWARD", "CKPT", "DEV-H"), rows, keep=0)
+    return output.table(("RUN", "STATE", "STEP", "ETA", "REWARD", "LOSS", "CKPT", "DEV-H"), rows, keep=0)
 
 
 def frame(runs: list[Progress], width: int) -> RenderableType:
@@ -116,8 +118,8 @@ def _changes(ticks: Iterable[list[Progress]]) -> Iterator[Progress]:
 
 
 def _line(run: Progress) -> str:
-    facts = {"phase": views.phase(run.status), "reward": views.number(run.status.reward), "ETA": views.eta(run)}
-    facts |= _scores(run.status)
+    facts = {"phase": views.phase(run.status), "reward": views.number(run.status.reward)}
+    facts |= {"loss": views.number(run.status.loss), "ETA": views.eta(run)} | _scores(run.status)
     facts |= {"checkpoint": _checkpoint(run).partition(",")[0], "device-hours": views.hours(run)}
     known = (f"{name} {value}" for name, value in facts.items() if value)
     return "; ".join((f"[{time.strftime('%F %T')}] {views.summary(run.status)}", *known))

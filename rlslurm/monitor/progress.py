@@ -24,6 +24,8 @@ _TEN_YEARS = 10 * 365 * 86400
 class Progress(msgspec.Struct, frozen=True):
     status: Status
     rewards: dict[int, float] = {}
+    losses: dict[int, float] = {}
+    """The training losses, of a trainer that has no reward."""
     eta_seconds: int | None = None
     device_hours: float | None = None
 
@@ -53,16 +55,20 @@ class _Seen(msgspec.Struct):
     """What a run's metrics held when their files had these sizes."""
 
     files: dict[Path, float]
+    loss: str
+    """A pattern for the loss, if that is what shows how this trainer fares."""
     sizes: list[int] = []
     step: int | None = None
     rewards: dict[int, float] = {}
+    losses: dict[int, float] = {}
     validated: tuple[int | None, validation.Scores] = (None, {})
 
     def add(self, rows: Iterable[tuple[int, Row]]) -> None:
         for step, row in rows:
             self.step = step
-            if (reward := metrics.pick(row, _REWARD)) is not None and math.isfinite(reward):
-                self.rewards[step] = reward
+            pattern, values = (self.loss, self.losses) if self.loss else (_REWARD, self.rewards)
+            if (value := metrics.pick(row, pattern)) is not None and math.isfinite(value):
+                values[step] = value
             if (scores := validation.scores(row)) and step >= (self.validated[0] or 0):
                 self.validated = step, scores
 
@@ -82,7 +88,8 @@ class Reader:
         if seen and same and all(0 <= now - then < _FEW_BYTES for now, then in zip(sizes, seen.sizes, strict=True)):
             seen.add(metrics.of_run(run, tail=True, keep=curves.is_headline).items())
         else:
-            seen = self.seen[run.path] = _Seen(steps.files)
+            columns = workloads.metrics(run.facts.workload).columns()
+            seen = self.seen[run.path] = _Seen(steps.files, "" if "reward" in columns else columns.get("loss", ""))
             seen.add(steps.rows(curves.is_headline))
         seen.sizes = sizes
         return seen
@@ -100,16 +107,19 @@ class Reader:
                 step=max([*checkpoints, *([] if seen.step is None else [seen.step])], default=None),
                 total_steps=totals[-1],
                 reward=next(reversed(seen.rewards.values()), None),
+                loss=next(reversed(seen.losses.values()), None),
                 validation=seen.validated[1],
                 validation_step=seen.validated[0],
                 phase=run.events[-1].phase,
                 checkpoints=checkpoints,
             )
-        return Progress(status, dict(seen.rewards), eta_seconds(status, run), device_hours(status, run))
+        return Progress(
+            status, dict(seen.rewards), dict(seen.losses), eta_seconds(status, run), device_hours(status, run)
+        )
 
 
 def of(status: Status) -> Progress:
     """The progress for a fresh status. It leaves out the rewards, for which every step would have to be read."""
     if not status.run_dir:
         return Progress(status)
-    return Progress(status, {}, eta_seconds(status, status.directory), device_hours(status, status.directory))
+    return Progress(status, {}, {}, eta_seconds(status, status.directory), device_hours(status, status.directory))

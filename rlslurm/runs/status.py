@@ -45,6 +45,8 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     step: int | None = None
     total_steps: int | None = None
     reward: float | None = None
+    loss: float | None = None
+    """The last training loss, of a trainer that has no reward."""
     validation: dict[str, float] = {}
     """The last score on each validation set, by its name."""
     validation_step: int | None = None
@@ -109,9 +111,10 @@ def _describe(run: Run, job: JobState) -> Status:
     attempt = last_attempt(run)
     end = attempt[-1] if attempt and attempt[-1].event == "exit" else None
     waiting = job.state == "PENDING"
-    rewarded = workloads.metrics(workload).columns().get("reward", "")
-    rewards = (metrics.pick(row, rewarded) for row in reversed(rows.values()))
-    reward = next((value for value in rewards if value is not None), math.nan)
+    heading, pattern = next(iter(workloads.metrics(workload).columns().items()))
+    values = (metrics.pick(row, pattern) for row in reversed(rows.values()))
+    last = next((value for value in values if value is not None), math.nan)
+    latest = {heading: last} if math.isfinite(last) else {}
     failure = f"{end.message} (on {end.node})" if end and end.message and job.state == "FAILED" else ""
     totals = [run.facts.total_steps, *(event.total_steps for event in run.events if event.total_steps)]
     return Status(
@@ -128,7 +131,8 @@ def _describe(run: Run, job: JobState) -> Status:
         phase=attempt[-1].phase if attempt and not waiting else None,
         step=max([*rows, *checkpoints], default=None),
         total_steps=totals[-1],
-        reward=reward if math.isfinite(reward) else None,
+        reward=latest.get("reward"),
+        loss=latest.get("loss"),
         validation=scores,
         validation_step=validated,
         time_left=job.time_left or None if job.state not in FINAL else None,

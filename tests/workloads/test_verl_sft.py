@@ -137,6 +137,8 @@ def test_status_shows_the_losses_and_a_sweep_puts_the_lowest_first(scene):  # no
         assert [run["run"] for run in answer("sweep", "--rank", "sweep1", *metric)] == [jobs[1]["run"], jobs[0]["run"]]
     (row,) = cells(cli("status", jobs[0]["run"]).stdout.split("\n\n")[-1])
     assert (row["LOSS"], row["VAL a/b"]) == ("2.5", "3.5")
+    assert [(run["reward"], run["loss"]) for run in answer("status", jobs[1]["run"])] == [(None, 1.5)]
+    assert "; loss 1.5; " in cli("status", "--watch", jobs[1]["run"]).stdout
 
 
 @pytest.mark.parametrize(

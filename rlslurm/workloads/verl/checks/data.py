@@ -18,7 +18,7 @@ from rlslurm.script import data
 from rlslurm.workloads.verl import modes, reward
 from rlslurm.workloads.verl.checks import paths
 from rlslurm.workloads.verl.checks.known import Setup
-from rlslurm.workloads.verl.config import Unknown
+from rlslurm.workloads.verl.config import ACTOR, Unknown
 from rlslurm.workloads.verl.layout import BATCH
 from rlslurm.workloads.verl.plan import media
 
@@ -78,12 +78,13 @@ def _rows(setup: Setup, rows: int) -> Iterator[Finding]:
     if modes.of(config) == modes.FULLY_ASYNC and rows:
         yield from _prompts(setup, rows)
     elif rows < config.count(key):
+        mini = " with a mini-batch no larger" * config.has(f"{ACTOR}.ppo_mini_batch_size")
         yield Finding(
             "error",
             "rows",
             f"the training data has at most {rows} rows, and one batch takes {config[key]}",
             setup.sources(key),
-            f"more data, or {key}={1 << rows.bit_length() - 1} with a mini-batch no larger" if rows else "more data",
+            f"more data, or {key}={1 << rows.bit_length() - 1}{mini}" if rows else "more data",
         )
     elif key == BATCH and (steps := config.count(STEPS)) > (each := rows // config[key]) * config.count(EPOCHS):
         yield Finding(

@@ -10,7 +10,7 @@ from rlslurm.runs.inputs import Inputs
 from rlslurm.script.plan import Plan
 from rlslurm.workloads.verl import checks as verl
 from rlslurm.workloads.verl import versions
-from rlslurm.workloads.verl.checks import configs, data, fork, keys, model, paths
+from rlslurm.workloads.verl.checks import configs, data, fork, keys, model, paths, software
 from rlslurm.workloads.verl.checks.known import Setup
 from rlslurm.workloads.verl.config import Unknown
 from rlslurm.workloads.verl_sft.checks import conversations, sizes
@@ -55,6 +55,8 @@ def _check(plan: Plan, project: Path, inputs: Inputs, run_dir: Path | None) -> I
         yield too_old
         return
     found = configs.find(plan, project, inputs)
+    recorded = found.release.version if found.release and found.release.stamp else ""
+    yield from software.check(plan.settings, found.overrides, recorded)
     yield from keys.check(plan, found)
     config, sure = found.config(_USUAL), bool(found.sure and found.composed and found.is_verls_own)
     setup = Setup(plan, project, config, found.release, model.read(plan, project, inputs, config, "model"))
