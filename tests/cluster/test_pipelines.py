@@ -6,12 +6,22 @@ from pathlib import Path
 
 import pytest
 
-from tests.cluster import staged
+from tests.cluster import real_verl, staged
 from tests.cluster.harness import wait_until
 from tests.cluster.staged import answer, submit, weights
-from tests.cluster.user import LIGHT_RAY, SMALL
+from tests.cluster.user import LIGHT_RAY, SMALL, User
+from tests.support import ROOT
 
 SECOND = ("--set", "model=run:first", "+rate=10")
+MERGED = ("merged/global_step_2", "global_step_2/actor")
+IS_THE_CHECKPOINT = """
+import sys, torch, transformers
+name = "model.layers.0.mlp.up_proj.weight"
+start, merged = (transformers.AutoModelForCausalLM.from_pretrained(path).state_dict()[name] for path in sys.argv[1:3])
+saved = torch.load(f"{sys.argv[3]}/model_world_size_1_rank_0.pt", weights_only=False)[name]
+assert torch.equal(merged.bfloat16(), getattr(saved, "_local_tensor", saved).bfloat16())
+assert not torch.equal(merged.bfloat16(), start.bfloat16()), "the weights were not trained"
+"""
 
 
 @pytest.fixture
@@ -124,3 +134,37 @@ def test_on_one_host_a_pipeline_runs_and_a_cancelled_stage_ends_the_rest(alice):
     hold.unlink()
     (scored,) = ask("eval", "second", "--show", "--follow")
     assert weights(second, 2) == 1022 and list(scored["scores"].values()) == [1022]
+
+
+@pytest.mark.long
+def test_the_manuals_pipeline_with_real_verl_and_a_teammates_fork_of_it(cluster, user):
+    real_verl.set_up(user)
+    page = (ROOT / "docs/how-to/pipelines.md").read_text()
+    for text, file in re.findall(r"```toml\n(# (\S+).*?)```", page, re.DOTALL):
+        user.write(file, text)
+    # The project's jobs of these names stand in for the built-in ones, which need accelerators.
+    sft = 'model = "tiny"\noverrides = { optim.lr = 1e-2, trainer.total_training_steps = 2 }'
+    user.write("jobs/sft-qwen3-0.6b.toml", f'extends = "sft-smollm2-135m"\n{sft}')
+    rl = "overrides.trainer = { total_training_steps = 2, save_freq = 1, test_freq = -1 }"
+    user.write("jobs/grpo-qwen3-0.6b.toml", f'extends = "tiny"\n{rl}')
+    for name in "easy", "hard":
+        user.write(f"{name}.csv", f"problem,answer\nAn {name} sum: 1 + 1?,2\nAn {name} sum: 2 + 2?,4\n")
+    done = user.run("bash", "-ec", re.search(r"```sh\n(.*?)```", page, re.DOTALL)[1], env={"RLSLURM_SITE": "bed"})
+    print(done.stderr, done.stdout)
+    first, second = answer(user, "status")
+    assert first["state"] in ("PENDING", "RUNNING") and second["state"] == "PENDING"
+
+    for job in first, second, *second["tasks"]:
+        user.finish(job, timeout=1500)
+    print(user.rlslurm("status").stdout, user.rlslurm("status", "rl").stdout)
+    (scored,) = answer(user, "eval", "rl", "--show")
+    assert scored["step"] == 2 and {"val-core/easy/acc/mean@1", "val-core/hard/acc/mean@1"} <= set(scored["scores"])
+    config = Path(second["run_dir"], "hydra/attempt-1/.hydra/config.yaml").read_text()
+    (began_with,) = set(re.findall(r"path: (\S+/inputs/weights-\w+)", config))
+    user.run("python3", "-c", IS_THE_CHECKPOINT, "tiny", began_with, f"{first['run_dir']}/global_step_2")
+    user.run("python3", "-c", IS_THE_CHECKPOINT, began_with, *(f"{second['run_dir']}/{end}" for end in MERGED))
+
+    bob = User(cluster, "bob")
+    fork = answer(bob, "fork", second["run_dir"], "--step=1", "actor_rollout_ref.actor.optim.lr=1e-4")
+    assert f"{fork['run_dir']}/global_step_1/actor/optim_" in bob.finish(fork, timeout=900)
+    assert real_verl.trained(fork) == [2] and bob.status(fork)["checkpoints"] == [1, 2]
