@@ -1,13 +1,15 @@
 """Runs, merges and evaluations that are queued in one go, on real Slurm."""
 
+import json
 import re
 import shutil
 from pathlib import Path
 
 import pytest
 
-from tests.cluster import real_verl, staged
+from tests.cluster import containers, real_verl, staged
 from tests.cluster.harness import wait_until
+from tests.cluster.laptop import Laptop
 from tests.cluster.staged import answer, submit, weights
 from tests.cluster.user import LIGHT_RAY, SMALL, User
 from tests.support import ROOT
@@ -22,6 +24,8 @@ saved = torch.load(f"{sys.argv[3]}/model_world_size_1_rank_0.pt", weights_only=F
 assert torch.equal(merged.bfloat16(), getattr(saved, "_local_tensor", saved).bfloat16())
 assert not torch.equal(merged.bfloat16(), start.bfloat16()), "the weights were not trained"
 """
+
+image = pytest.fixture(scope="module")(containers.publish)
 
 
 @pytest.fixture
@@ -39,11 +43,13 @@ def notes(user, **options):
     }
 
 
-def test_a_pipeline_waits_through_a_requeue_and_its_second_run_keeps_its_model(alice):
-    hold = alice.write("hold-first-2", "")
+def test_a_pipeline_waits_through_a_time_limit_and_its_second_run_keeps_its_model(alice):
+    hold = alice.write("hold-first-1", "")
     for name in "easy", "hard":
         alice.write(f"{name}.csv", f"q,a\n{name},2\n")
-    first, second = submit(alice, "first"), submit(alice, "second", *SECOND)
+    # All of the time limit is kept for saving, so the job requeues itself after a step.
+    first = submit(alice, "first", "--time=15m", "--set=recovery.save_seconds=900")
+    second = submit(alice, "second", *SECOND)
     assert "try: --after second" in alice.rlslurm("merge", "second", status=2).stderr
     merge = answer(alice, "merge", "second", "--after", "second")
     sets = ("--data", "easy.csv", "--data", "hard.csv")
@@ -52,20 +58,18 @@ def test_a_pipeline_waits_through_a_requeue_and_its_second_run_keeps_its_model(a
 
     alice.wait_for(first, "holding")
     followers = ("first merge", "second", "second merge", "second eval")
-    assert [notes(alice)[name] for name in followers] == [("PENDING", "waiting for run first")] * 4
+    waiting = dict.fromkeys(followers, ("PENDING", "waiting for run first"))
+    wait_until(lambda: waiting.items() <= notes(alice).items(), 60, "the prepare jobs to end")
     table = alice.rlslurm("status").stdout
     assert re.findall(r"^(\w+|  \w+ last) +\d+ +[A-Z]+", table, re.MULTILINE) == [
         *("first", "  merge last"),
         *("second", "  merge last", "  eval last"),
     ]
     assert re.search(r"^first .* RUNNING +n\d ", table, re.MULTILINE)
-    alice.run("scontrol", "requeue", first["job_id"])
-    wait_until(lambda: "stopped by SIGTERM" in alice.log(first), 60, "the requeue")
     hold.unlink()
-    alice.run("scontrol", "update", f"JobId={first['job_id']}", "StartTime=now")
 
     (scored,) = answer(alice, "eval", "second", "--show", "--follow")
-    assert alice.status(first)["attempt"] == 2 and weights(second, 2) == 1022
+    assert "stopping before the time limit, with step 1 saved" in alice.log(first) and weights(second, 2) == 1022
     assert scored["step"] == 2 and scored["scores"] == {
         f"val-core/{name}/acc/mean@1": 1022 for name in ("easy", "hard")
     }
@@ -168,3 +172,46 @@ def test_the_manuals_pipeline_with_real_verl_and_a_teammates_fork_of_it(cluster,
     fork = answer(bob, "fork", second["run_dir"], "--step=1", "actor_rollout_ref.actor.optim.lr=1e-4")
     assert f"{fork['run_dir']}/global_step_1/actor/optim_" in bob.finish(fork, timeout=900)
     assert real_verl.trained(fork) == [2] and bob.status(fork)["checkpoints"] == [1, 2]
+
+
+@pytest.mark.long
+def test_a_pipeline_is_queued_and_followed_from_a_laptop(cluster):
+    laptop = Laptop(cluster)
+    try:
+        laptop.new_project()
+        laptop.write("jobs/staged.toml", staged.JOB.replace('"base"', f'"{staged.set_up(User(cluster)).dir}/base"'))
+        laptop.write("sums.csv", "q,a\n1+1,2\n2+2,4\n")
+        job = ("submit", "--site=bed", "staged", "--no-check")
+        first = laptop.json(*job, "--name=first", "--set", 'slurm.options=["--hold"]')
+        laptop.rlslurm("check", "--site=bed", "staged", *SECOND, status=None)
+        laptop.json(*job, "--name=second", *SECOND)
+        laptop.json("eval", "second", "--after=second")
+        cluster.run(["scontrol", "release", first["job_id"]], user="root", check=True)
+        (scored,) = laptop.json("eval", "second", "--show", "--follow")
+        assert scored["step"] == 2 and list(scored["scores"].values()) == [1022]
+        (merge,), (evaluation,) = (run["tasks"] for run in laptop.json("status"))
+        assert merge["model"] == f"{first['run_dir']}/merged/global_step_2" and evaluation["state"] == "COMPLETED"
+    finally:
+        cluster.run(["scancel", "--user=carol"], user="root")
+        laptop.close()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("runtime", ["apptainer", "podman"])
+def test_a_container_sees_a_teammates_model_and_what_before_training_exported(cluster, alice, image, runtime):
+    bob = staged.set_up(User(cluster, "bob"))
+    first = submit(bob, "first")
+    with containers.engines(alice):
+        software = {"file": str(image.archive), "activate": containers.light_ray(alice)}
+        containers.site(alice, runtime, images={"verl": software})
+        wrapper = ["bash", "-c", f'echo "it is $WORD"; exec python3 {containers.DOUBLES}/staged_verl.py "$@"', "-"]
+        changes = (
+            f"model=run:{first['run_dir']}",
+            f"command={json.dumps(wrapper)}",
+            f"mounts=['{containers.DOUBLES}']",
+        )
+        changes += ("""before_training=['export WORD="$(cat "$MODEL_PATH/model.safetensors") \\$x"']""",)
+        second = alice.submit("staged", "--no-check", "--name=second", *(f"--set={c}" for c in changes), site="box")
+        assert "it is 1002 $x" in alice.finish(second) and weights(second, 2) == 1004
+        (scored,) = answer(alice, "eval", "second", "--step=0", "--follow")
+        assert list(scored["scores"].values()) == [1002]
