@@ -19,7 +19,7 @@ from rlslurm.diagnosis.report import Diagnosis, Subject
 from rlslurm.diagnosis.verdict import UNKNOWN, Conclusion, judge
 from rlslurm.errors import InputError, Unreachable
 from rlslurm.remote import hosts
-from rlslurm.runs import logs, places
+from rlslurm.runs import logs, places, task_list
 from rlslurm.runs import status as statuses
 from rlslurm.runs.directory import Run
 from rlslurm.runs.status import Status
@@ -122,7 +122,7 @@ def _subject(status: Status, run: Run | None) -> Subject:
     # A name finds the run only from where it was submitted.
     near = run.jobs and os.path.realpath(run.jobs[-1].dir) == os.path.realpath(os.curdir)
     return Subject(
-        resume="" if status.active else run.name if near else run.address,
+        resume="" if status.active or task_list.kind_of(run) in task_list.KINDS else run.name if near else run.address,
         overrides=_overrides(run),
         stacks=f"{run.address}/stacks/attempt-{status.attempt}",
         workload=run.facts.workload,

@@ -11,7 +11,7 @@ from rlslurm.config import overrides
 from rlslurm.errors import InputError
 from rlslurm.remote import paths
 from rlslurm.runner import trainer
-from rlslurm.runs import privacy, submission
+from rlslurm.runs import privacy, submission, task_list
 from rlslurm.runs.directory import Run
 from rlslurm.runs.launch import RunToSubmit, as_before, time_options
 from rlslurm.runs.status import Status
@@ -78,6 +78,8 @@ def resumption(
     name = status.argument
     if status.active:
         raise InputError(f"run {status.run} is still {status.state}", fix=status.how_to_stop)
+    if (kind := task_list.kind_of(status.directory)) in task_list.KINDS:
+        raise InputError(f"job {status.job_id} is no run, but a run's {kind} job", fix=f"rlslurm {kind} again")
     launch = as_before(status.directory)
     workload = status.directory.facts.workload
     start_keys = workloads.checkpoints(workload).START_KEYS

@@ -246,9 +246,12 @@ def _task(task: Run, run: Run, now: Status) -> task_list.Task:
 
 
 def _task_with(job_id: str, runs: list[Run], search: Search) -> Run | None:
-    tasks = task_list.of_runs(filter(search.project.has, runs)).values()
-    found = [task for own in tasks for task in own if task.handle.job_id == job_id]
-    return search.refreshed(found[-1:])[0] if found else None
+    """A merge or an evaluation of one of the project's runs, or one that the project has made for a teammate's."""
+    stores = {search.project.path / "checkpoints", *(run.store for run in runs if search.project.has(run))}
+    found = task_list.with_job(job_id, stores)
+    if len(found) > 1:
+        raise naming.ambiguous(job_id, [task.address for task in found])
+    return next(iter(search.refreshed(found)), None)
 
 
 def survey(

@@ -76,6 +76,12 @@ def of_run(run: Run, kind: str) -> list[Run]:
     return of_runs([run], (kind,))[run]
 
 
+def with_job(job_id: str, stores: Iterable[Path]) -> list[Run]:
+    names = ((folder, name) for folder in stores for name in _listing(folder) if name.endswith(f"-{job_id}"))
+    found = {os.path.realpath(path := folder / "tasks" / name): Run(path) for folder, name in names}
+    return [task for task in found.values() if task.exists()]
+
+
 def chosen_step(task: Run) -> int | None:
     """What LAST has turned out to be."""
     return next((event.step for event in reversed(task.events) if event.event == "checkpoint"), None)

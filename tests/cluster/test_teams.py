@@ -21,6 +21,7 @@ def test_bob_works_with_alices_run_in_his_own_directory(cluster, user):
     bob.write("new.csv", "q,a\nnew,2\n")
     user.write("jobs/big.toml", re.search(r"```toml\n(.*?)```", PAGE, re.DOTALL)[1].replace("grpo-qwen3-8b", "staged"))
     short = ("--nodes=2", "trainer.total_training_steps=3", "trainer.save_freq=1", "--set=code.paths=['helper.py']")
+    short += ("--set=slurm.options=['--mail-user=alice']", "--set=slurm.partition=gpu")
     hold = user.write("hold-big-3", "")
     job = user.submit("big", "--name=big", "--no-check", *short)
     user.wait_for(job, "holding")
@@ -37,13 +38,15 @@ def test_bob_works_with_alices_run_in_his_own_directory(cluster, user):
     before = contents(user.dir)
     said = bob.rlslurm("resume", job["run_dir"], "trainer.total_training_steps=9", "--no-check", status=2).stderr
     assert f"try: rlslurm fork {job['run_dir']}" in said
-    fork = answer(bob, "fork", job["run_dir"], "--step=1", "+rate=100", "--no-check")
+    fork = answer(bob, "fork", job["run_dir"], "--step=1", "+rate=100", "--no-check", env={"SBATCH_PARTITION": "gpu"})
+    assert not re.search("#SBATCH --(mail|partition)", Path(fork["run_dir"], "job.sbatch").read_text())
     merge = answer(bob, "merge", job["run_dir"], "--step=2", "--follow")
     assert (
         Path(merge["model"]).is_relative_to(bob.dir) and Path(merge["model"], "model.safetensors").read_text() == "1002"
     )
     (scored,) = answer(bob, "eval", job["run_dir"], "--data=new.csv", "--follow")
     assert scored["scores"] == {"val-core/new/acc/mean@1": 1003}
+    assert "a run's eval job" in bob.rlslurm("resume", scored["job_id"], status=2).stderr
     log = bob.finish(fork)
     assert re.findall(r"step:(\d) - ", log) == ["2", "3"] and weights(fork, 3) == 1300
     assert f"training on {fork['run_dir']}/inputs/data/train.parquet" in log
