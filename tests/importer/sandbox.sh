@@ -28,7 +28,7 @@ PATH=$PATH:/usr/sbin:/sbin
 pivot_root . old && umount -l /old && cd "$folder"
 
 # Any other program, such as pkill, rm, pip or sleep, does nothing and succeeds.
-# shellcheck disable=SC2317
+# shellcheck disable=SC2317,SC2329
 command_not_found_handle() { :; }
 export -f command_not_found_handle
 status=0
