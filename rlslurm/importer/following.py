@@ -15,8 +15,8 @@ from rlslurm.importer.bash.syntax import Place
 from rlslurm.importer.programs import Script
 
 MOST_RUNS = 300
-# They describe the shell or the allocation that import runs in, not the script's.
-_NOT_INHERITED = r"SLURM_(?!ARRAY_TASK_ID).*|IFS|OLDPWD|_|CUDA_VISIBLE_DEVICES|RAY_ADDRESS"
+# They describe the shell that import runs in, not the script's. So do Slurm's, if that shell is in a job.
+_NOT_INHERITED = r"IFS|OLDPWD|_|CUDA_VISIBLE_DEVICES|RAY_ADDRESS"
 
 
 class Invocation(NamedTuple):
@@ -39,7 +39,8 @@ class Source:
 
     def run(self, flipped: frozenset[Question] = frozenset()) -> Trace:
         trace = Trace(self.world, flipped)
-        given = {name: value for name, value in self.script.variables.items() if not re.fullmatch(_NOT_INHERITED, name)}
+        hidden = _NOT_INHERITED + "|SLURM_(?!ARRAY_TASK_ID).*" * ("SLURM_JOB_ID" in self.script.variables)
+        given = {name: value for name, value in self.script.variables.items() if not re.fullmatch(hidden, name)}
         variables = {name: Variable({0: value}, "x") for name, value in given.items()}
         shell = Script(trace, str(self.script.folder), [variables], [], trace.printed)
         batch = self.text if re.search(r"^#SBATCH\s", self.text, re.MULTILINE) else ""
@@ -51,6 +52,9 @@ class Source:
                 trace.notes[f"import stopped at {shell.place}, since {why}"] = None
             elif not flipped:
                 raise InputError(f"{self.script.file} cannot be followed to its end: {why}") from None
+        for at, call in enumerate(trace.calls):
+            env = {name: one._replace(items={0: trace.without_secrets(one.items[0])}) for name, one in call.env.items()}
+            trace.calls[at] = call._replace(words=list(map(trace.without_secrets, call.words)), env=env)
         return trace
 
     def later(self) -> "Source":
@@ -83,7 +87,7 @@ def _no_trainer(source: Source, trace: Trace) -> InputError:
             return InputError(
                 f"{source.script.file} stops at {place}, before any trainer: {stop.problem}", fix=stop.fix
             )
-        said = UNKNOWN.sub("…", "".join(trace.printed[-2:])).strip().splitlines()[-3:]
+        said = UNKNOWN.sub("…", trace.without_secrets("".join(trace.printed[-2:]))).strip().splitlines()[-3:]
         return InputError(
             f"{source.script.file} exits at {place}, before any trainer",
             *(f"it prints: {line[:200]}" for line in said if line.strip("…") and not holds_secret("text", line)),
@@ -99,9 +103,9 @@ def _no_trainer(source: Source, trace: Trace) -> InputError:
     )
 
 
-def alternatives(source: Source, trace: Trace, index: int) -> Iterator[tuple[Question, Call]]:
+def alternatives(source: Source, trace: Trace, call: Call) -> Iterator[tuple[Question, Call]]:
     """The trainer's call with each answer changed. A run in which the script then gives up shows nothing."""
-    commands = 0
+    commands, known = 0, [one.words for one in source.trainers(trace.calls)]
     for question in trace.questions:
         if commands > 4 * MAX_COMMANDS:
             raise InputError(
@@ -109,7 +113,9 @@ def alternatives(source: Source, trace: Trace, index: int) -> Iterator[tuple[Que
             )
         other = source.run(trace.flipped ^ {question})
         commands += other.commands
-        yield from ((question, call) for call in source.trainers(other.calls)[index:][:1])
+        calls = source.trainers(other.calls)
+        rivals = [one for one in calls if one.words == call.words] or [one for one in calls if one.words not in known]
+        yield from ((question, rival) for rival in rivals[:1])
 
 
 def relative(path: str, folder: Path) -> str:

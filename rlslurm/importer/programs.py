@@ -66,6 +66,11 @@ class Script(Shell):
         return self._skipped(words)
 
     def _skipped(self, words: list[str], why: str = "") -> Status:
+        if unknown_in(name_of(words[0])):
+            why = f", a command that is named by {self.trace.world.cause(name_of(words[0]))}"
+        for word in words[2:] if "login" in words[1:3] else ():
+            if len(key := word.rpartition("=")[2]) >= 20 and not word.startswith(("http", "--add", "--host")):
+                self.trace.hide(f"{name_of(words[0]).partition('-')[0].upper()}_KEY", key)
         self.leave_out(described(words) + why)
         # Whatever is made of an unknown text is best named after where that came from.
         self.output.append((unknown_in(*self.input) or self.unknown(f"the output of `{described(words)}`")) + "\n")
@@ -174,6 +179,8 @@ class Script(Shell):
         own = {"BASH_SOURCE": arguments[0], "PWD": self.folder, "OPTIND": "1", "BASH_VERSION": "5"}
         own["HOSTNAME"] = self.trace.world.unknown("the node's name")
         self.scopes[0] |= {name: Variable({0: value}, "", start) for name, value in own.items()}
+        if ignored := sbatch.ignored(batch):
+            self.leave_out(ignored)
         for name, value in sbatch.variables(batch, self).items() if batch else ():
             self.scopes[0][name] = Variable({0: value}, "x", start)
         return self.finish(parse(text, start))

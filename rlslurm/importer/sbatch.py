@@ -10,6 +10,7 @@ from rlslurm.script import directives, read
 
 _LETTERS = {"G": "gpus", "n": "ntasks", "e": "error", "a": "array", "D": "chdir", "d": "dependency", "w": "nodelist"}
 _SWITCHES = r"--(exclusive|(no-)?requeue|parsable|wait|hold|quiet|verbose|overcommit|oversubscribe|no-kill)|-[HQvWOsk]"
+_COMPONENT = r"(?m)^#SBATCH\s+(?:hetjob|packjob)"
 _DEVICES = ("gpus-per-node", "gres", "gpus", "gpus-per-task")
 # rlslurm writes lines of its own for these.
 _REPLACED = (*directives.OWN, "job-name", "comment", "signal", "requeue", "no-requeue", "tasks-per-node")
@@ -27,7 +28,17 @@ def with_options(text: str, options: list[str]) -> str:
 
 
 def options(text: str) -> dict[str, str]:
-    return {_LETTERS.get(found.name, found.name): found.value for found in read.Script(text).directives}
+    lines = read.Script(re.split(_COMPONENT, text)[0]).directives
+    return {_LETTERS.get(found.name, found.name): found.value for found in lines}
+
+
+def ignored(text: str) -> str:
+    """Say which #SBATCH lines do not count, if there are any."""
+    if re.search(_COMPONENT, text):
+        return "the parts of a heterogeneous job after its first"
+    first = re.search(r"(?m)^[ \t]*[^#\s]", text)
+    late = first and "\n#SBATCH" in text[first.end() :].partition("<<")[0]
+    return "#SBATCH lines after the first command, which sbatch ignores too" if late else ""
 
 
 def _count(text: str) -> int | None:
@@ -65,9 +76,9 @@ def variables(text: str, state: State) -> dict[str, str]:
     values |= {"JOB_NAME": given["job-name"]} if "job-name" in given else {}
     unknown = ["JOB_ID", "JOBID", "JOB_NAME", "JOB_NODELIST", "NODELIST", "CPUS_ON_NODE", "NTASKS", "TMPDIR"]
     unknown += ["ARRAY_JOB_ID", "ARRAY_TASK_ID"] if "array" in given else []
-    # The user picks one task of an array by setting its variable.
-    values |= {"ARRAY_TASK_ID": task} if (task := state.get("SLURM_ARRAY_TASK_ID")) else {}
-    return {f"SLURM_{name}": values.get(name) or world.unknown(f"$SLURM_{name}") for name in (*unknown, *values)}
+    # The user may give one of the others, such as the task of an array.
+    found = {f"SLURM_{name}": values.get(name) for name in (*unknown, *values)}
+    return {name: value or state.get(name) or world.unknown(f"${name}") for name, value in found.items()}
 
 
 def replaced(given: dict[str, str]) -> list[str]:

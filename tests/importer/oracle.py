@@ -73,11 +73,11 @@ def of_job(site, job, project):
 
 
 def hydra_reads(word):
-    """An override's key, and its value with each part's type. A word that Hydra refuses is its own value."""
+    """An override's key, and its value with each part's type. A value that Hydra refuses counts as text."""
     try:
         override = OverridesParser.create().parse_override(word)
     except HydraException:
-        return word.lstrip("+~").partition("=")[0], word
+        return word.lstrip("+~").partition("=")[0], repr(word.partition("=")[2])
     return override.key_or_group, word if override.is_sweep_override() else repr(override.value())
 
 

@@ -14,6 +14,8 @@ cd /mnt
 mkdir -p usr proc dev tmp fakes home/user old .upper .work ".$folder"
 for name in bin lib lib64 sbin; do ln -s "usr/$name" "$name"; done
 mount --bind -o ro /usr usr
+mount -t tmpfs local usr/local
+mkdir -p usr/local/Ascend/{ascend-toolkit,nnal/atb} && touch usr/local/Ascend/{ascend-toolkit,nnal/atb}/set_env.sh
 mount -t proc -o ro proc proc
 mount -t overlay -o "lowerdir=/proc/self/fd/3,upperdir=.upper,workdir=.work,userxattr" folder ".$folder"
 touch dev/null calls && mount --bind /dev/null dev/null
@@ -27,10 +29,14 @@ ln -s /usr/bin/{sed,seq,tail,tee,touch,tr,wc,xargs} fakes
 PATH=$PATH:/usr/sbin:/sbin
 pivot_root . old && umount -l /old && cd "$folder"
 
-# Any other program, such as pkill, rm, pip or sleep, does nothing and succeeds.
+# Any other program, such as pkill, rm, pip or sleep, does nothing and succeeds. So no folder that they make is there.
 # shellcheck disable=SC2317,SC2329
-command_not_found_handle() { :; }
-export -f command_not_found_handle
+{
+  command_not_found_handle() { :; }
+  ulimit() { :; }
+  cd() { builtin cd "$@" 2>/dev/null || { mkdir -p "${@: -1}" && builtin cd "$@"; }; }
+}
+export -f command_not_found_handle ulimit cd
 status=0
 timeout -s KILL "${SANDBOX_SECONDS:-20}" setpriv --no-new-privs --bounding-set=-all --inh-caps=-all \
   env PATH=/fakes "$@" >&2 </dev/null || status=$?

@@ -204,7 +204,7 @@ def _raise(leaving: Exception) -> Status:
 
 
 BUILTINS: dict[str, Callable[[State, list[str]], Status]] = {
-    **dict.fromkeys((":", "true", "shopt", "wait", "hash", "disown"), lambda state, words: 0),
+    **dict.fromkeys((":", "true", "wait", "hash", "disown"), lambda state, words: 0),
     "[": lambda state, words: conditions.test(state, words[:-1]) if words[-1:] == ["]"] else 2,
     "break": lambda state, words: _raise(Jump("break", _number(words, 1))),
     "cd": _cd,

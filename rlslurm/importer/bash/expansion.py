@@ -60,15 +60,12 @@ def fields(state: State, word: Word) -> list[str]:
         for pieces in _split(state, _pieces(state, _with_home(state, variant))):
             whole = "".join(piece.text for piece in pieces)
             is_glob = "f" not in state.options and any(not p.quoted and re.search(r"[*?[]", p.text) for p in pieces)
-            names = glob.iglob(_as_glob(pieces), root_dir=state.folder) if is_glob and _is_here(state, whole) else ()
+            is_here = is_glob and not unknown_in(whole, state.folder)
+            names = glob.iglob(_as_glob(pieces), root_dir=state.folder) if is_here else ()
             found += sorted(itertools.islice(names, MAX_ITEMS + 1)) or [whole]
         if len(found) > MAX_ITEMS:
             raise Overflow(f"a word grows past {MAX_ITEMS} items")
     return found
-
-
-def _is_here(state: State, path: str) -> bool:
-    return not unknown_in(path, state.folder)
 
 
 def _with_home(state: State, word: Word) -> Word:
@@ -145,7 +142,7 @@ def _pieces(state: State, word: Word) -> Iterator[_Piece]:
     size = 0
     for part in word:
         for piece in _expanded(state, part):
-            if (size := size + len(piece.text)) > MAX_TEXT:
+            if (size := size + len(state.trace.counted(piece.text))) > MAX_TEXT:
                 raise Overflow(f"a word grows past {MAX_TEXT // 1024} KB")
             yield piece
 
@@ -218,7 +215,7 @@ def _parameter(state: State, part: Parameter) -> list[_Piece]:
     elif operator == ":" and form:
         values = list(_slice(state, part, state.arguments if name == form else values))
     else:
-        values = [_changed(state, part, value) for value in values] if operator else values
+        values = [state.trace.counted(_changed(state, part, value)) for value in values] if operator else values
     return _listed(state, part, values, form or "*")
 
 

@@ -14,6 +14,7 @@ _CLOSER = rf"(?:then|elif|else|fi|do|done|esac|\}}){_WHOLE}|\)|;;|;&|\Z"
 
 @functools.lru_cache(maxsize=256)
 def parse(text: str, start: Place) -> Block:
+    text += "\n"  # So that a backslash at the very end joins lines, as it does in a file.
     parser, commands = _Parser(text, start), list[Command]()
     place = start
     try:

@@ -260,7 +260,9 @@ class Shell(State):
                 return builtins.BUILTINS[tool](self, rest)
             if tool in tools.TOOLS:
                 unknown = "" if tool in tools.COPYING else unknown_in(*rest)
-                self.output.append(unknown or tools.TOOLS[tool](self, rest))
+                if tool in ("sed", "seq", "tr") and len("".join(rest)) > 200:  # These could multiply a long text.
+                    raise ValueError
+                self.output.append(unknown or self.trace.counted(tools.TOOLS[tool](self, rest)))
                 return 0
         except (ValueError, IndexError, ArithmeticError, re.error) as error:  # A form that is not built in here.
             if unknown := unknown_in(str(error)):

@@ -1,5 +1,6 @@
 """What a running script knows: its variables, and what only a real run could tell."""
 
+import functools
 import os
 import re
 from collections.abc import Mapping
@@ -12,7 +13,7 @@ from rlslurm.config import credential_files, secrets
 from rlslurm.errors import InputError
 from rlslurm.importer.bash.syntax import Block, Command, Place
 
-MAX_TEXT, MAX_ITEMS, MAX_COMMANDS = 256 * 1024, 10_000, 100_000
+MAX_TEXT, MAX_ALL_TEXT, MAX_ITEMS, MAX_COMMANDS = 256 << 10, 64 << 20, 10_000, 100_000
 # An unknown value is one character: a lone surrogate, which no UTF-8 file holds and none can be written with.
 UNKNOWN, _FIRST_UNKNOWN, _MOST_UNKNOWNS = re.compile("[\ud800-\udbff]"), 0xD800, 1024
 LINE = "a line of"
@@ -46,6 +47,7 @@ def unknown_in(*texts: str) -> str:
     return match[0] if match else ""
 
 
+@functools.lru_cache(maxsize=1024)
 def is_secret(name: str, value: str) -> bool:
     try:
         # A script's own variables, in lower case, are named like the trainer's keys.
@@ -136,6 +138,8 @@ class Trace:
     """The variables that were read from the user's environment."""
     secrets: dict[str, str] = field(default_factory=dict)
     """For each unknown value that hides a secret, the variable's name."""
+    secret_texts: dict[str, str] = field(default_factory=dict)
+    """The unknown value for each secret. The script may also hold its text under a harmless name."""
     files: dict[str, str] = field(default_factory=dict)
     """What the script wrote, by path. It stays in memory."""
     unread: str = ""
@@ -143,14 +147,31 @@ class Trace:
     printed: list[str] = field(default_factory=list)
     end: tuple[Place, Stop] | None = None
     commands: int = 0
+    size: int = 0
+
+    def counted(self, text: str) -> str:
+        """All text that is made passes through here, which bounds the memory that a script can take."""
+        self.size += len(text)
+        if self.size > MAX_ALL_TEXT:
+            raise Overflow(f"it makes more than {MAX_ALL_TEXT >> 20} MB of text")
+        return text
 
     def hidden(self, name: str, value: str) -> str:
         """The value, unless it is a secret."""
         if not value or UNKNOWN.fullmatch(value) or not is_secret(name, value):
             return value
+        return self.hide(name, value)
+
+    def hide(self, name: str, value: str) -> str:
         unknown = self.world.unknown(f"the secret ${name}")
         self.secrets[unknown] = name
+        self.secret_texts |= {value: unknown} if len(value) >= 8 else {}
         return unknown
+
+    def without_secrets(self, text: str) -> str:
+        for secret, unknown in self.secret_texts.items():
+            text = text.replace(secret, unknown)
+        return text
 
 
 @dataclass
@@ -236,11 +257,11 @@ class State:
         """A file's text as the script would find it, or None."""
         path = self.path(name)
         if path in self.trace.files or path == os.devnull:
-            return self.trace.files.get(path, "")
+            return self.trace.counted(self.trace.files.get(path, ""))
         try:
             # What these hold is about this machine, and the script is for another.
             is_live = os.path.realpath(path).startswith(("/proc/", "/sys/", "/dev/"))
-            return None if is_live else read_text(Path(path))
+            return None if is_live else self.trace.counted(read_text(Path(path)))
         except (InputError, OSError, ValueError):
             return None
 

@@ -17,7 +17,6 @@ from rlslurm.importer.python_call import PythonCall
 from rlslurm.runner import trainer
 from rlslurm.script.read import Script
 from rlslurm.workloads.verl.importing import known, sizes, trainers
-from rlslurm.workloads.verl.importing.known import RUN_DIR
 from rlslurm.workloads.verl.node import COMMAND
 
 
@@ -49,11 +48,12 @@ def imported(script: Invocation, site_name: str, number: int = 1) -> Imported:
         trace.left_out.pop((other.place, described(other.words)), None)
         trace.left_out[other.place, f"{described(other.words)}, which --call {calls.index(other) + 1} imports"] = None
 
-    undecided = _undecided(source, trace, call, number - 1)
+    undecided = _undecided(source, trace, call)
     started = python_call.of(call.words)
     if unknown_in(*started.program):
         raise InputError(f"the trainer's name at {call.place} of {file} needs {world.cause(''.join(started.program))}")
-    given = arguments.sort(known.words(_undated(source, trace, started, number - 1), trace, str(file)), trace)
+    given = arguments.sort(known.words(started.arguments, trace, str(file)), trace)
+    _note_times(source, trace, started, number - 1)
     env, asked, workload = (
         environment.sort(call, trace, undecided),
         sbatch.options(call.batch),
@@ -90,10 +90,10 @@ def _differing(one: Mapping[str, str], other: Mapping[str, str]) -> list[str]:
     return [key for key in {**one, **other} if one.get(key) != other.get(key)]
 
 
-def _undecided(source: Source, trace: Trace, call: Call, index: int) -> set[str]:
+def _undecided(source: Source, trace: Trace, call: Call) -> set[str]:
     """Refuse a script whose arguments rest on a guess. The result is the variables that do."""
     names = set[str]()
-    for question, other in following.alternatives(source, trace, index):
+    for question, other in following.alternatives(source, trace, call):
         keys = [key if key_of(f"{key}=") else "an argument" for key in _differing(_arguments(call), _arguments(other))]
         about = UNKNOWN.sub("…", question.about.partition("\0")[0])
         if question.is_guess and keys:
@@ -111,16 +111,10 @@ def _undecided(source: Source, trace: Trace, call: Call, index: int) -> set[str]
     return names
 
 
-def _undated(source: Source, trace: Trace, started: PythonCall, index: int) -> list[str]:
-    """The arguments without a run directory that holds the time: with a fixed one, each run would resume the last."""
-    later = trainers.among(source.later().run(trace.flipped).calls)[index:][:1]
-    then = {word for call in later for word in python_call.of(call.words).arguments}
-    dated = [key_of(word) for word in started.arguments if later and word not in then]
-    if RUN_DIR in dated:
-        trace.notes[f"{RUN_DIR} is left to rlslurm, which like the script gives each run a directory of its own"] = None
-    if named := [key for key in dated if key and key != RUN_DIR]:
-        trace.notes[f"{', '.join(named)} has the time of the import, not that of the run"] = None
-    return [word for word in started.arguments if key_of(word) != RUN_DIR or RUN_DIR not in dated]
+def _note_times(source: Source, trace: Trace, started: PythonCall, index: int) -> None:
+    for later in trainers.among(source.later().run(trace.flipped).calls)[index:][:1]:
+        keys = [key_of(word) or "an argument" for word in started.arguments if word not in later.words]
+        trace.notes |= {f"the time in {', '.join(keys)} is that of the import, not of the run": None} if keys else {}
 
 
 def _model(given: Arguments, workload: str) -> str:

@@ -35,7 +35,7 @@ def words(given: list[str], trace: Trace, origin: str) -> list[str]:
         elif cause and key in _LABELS:
             trace.notes[f"{key} is left out, since it is {cause}"] = None
         elif cause:
-            unset = re.match(r"\$(\w+), which is not set|\$(SLURM_ARRAY_TASK_ID)", cause)
+            unset = re.match(r"\$(\w+), which is not set|\$(SLURM_(?!JOB_?ID)\w+)", cause)
             raise InputError(
                 f"{key or 'an argument of the trainer'} needs {cause}",
                 f"it comes from {origin}; import runs none of the script's commands",

@@ -2,7 +2,6 @@
 
 import re
 
-from rlslurm import assets
 from rlslurm.importer import python_call
 from rlslurm.importer.arguments import key_of
 from rlslurm.importer.bash.state import Call
@@ -20,7 +19,7 @@ def workload(started: PythonCall) -> str:
     keys = [key_of(word) for word in started.arguments]
     if "-c" in started.program:
         return ""
-    if started.name in (SFT, SFT_ON_RAY) and "verl-sft" in assets.axis("workloads"):
+    if started.name in (SFT, SFT_ON_RAY):
         return "verl-sft"
     is_rl = any(key.startswith("actor_rollout_ref.") for key in keys) or "main_ppo" in started.name
     if is_rl and started.torchrun is None and not _only_generates(started):
