@@ -16,8 +16,8 @@ from rlslurm.importer.following import Invocation
 from rlslurm.workloads.verl.importing.job import imported
 from tests.importer import oracle
 
-# Every job has these, whether or not its script names them.
-ALWAYS_ADDED = {"trainer.nnodes", "trainer.n_gpus_per_node", "trainer.logger"}
+# A job has these even if its script does not. The seed keeps sampled rows the same in each attempt.
+ALWAYS_ADDED = {"trainer.nnodes", "trainer.n_gpus_per_node", "trainer.logger", "data.seed"}
 SAME, NO_TRAINER = "round trip", "starts no trainer under bash"
 
 

@@ -33,7 +33,7 @@ def _value(text: str, key: str, trace: Trace) -> Any:
     try:
         return values.read(text)
     except values.NotHydra:
-        if re.match(r"\s*\w+\(|[\w.+/-]+(,[\w.+/-]+)+$", text):  # A function, or a sweep.
+        if re.match(r"[\w.+/-]+(,[\w.+/-]+)+$", text):  # A sweep.
             raise values.NotToml from None
         trace.notes[f"Hydra would refuse the script's value of {key}; the job has it as text"] = None
         return text

@@ -93,6 +93,8 @@ class Script(Shell):
             self.trace.notes[f"{self.place} looks for {name}; without --site, NVIDIA's devices are assumed"] = None
         if _PROBES[name] != (world.accelerator or "nvidia"):
             return 1
+        if name == "torch_npu":
+            return 0
         if not (is_listing and str(devices).isdecimal()):
             self._skipped(words)
         elif "=index" in text:

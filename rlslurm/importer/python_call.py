@@ -26,7 +26,7 @@ def of(words: list[str]) -> PythonCall:
     if name_of(words[0]) != "torchrun":
         while rest and rest[0].startswith("-") and "-m" not in program and "-c" not in program:
             count = 1 + (rest[0] in _PYTHON_VALUES)
-            program, rest = program + rest[:count], rest[count:]
+            program, rest = [*program, "".join(rest[:count])], rest[count:]
         if rest[:1] not in (["torch.distributed.run"], ["torch.distributed.launch"]):
             return PythonCall([word for word in program if word != "-u"] + rest[:1], rest[1:], None)
         rest = rest[1:]

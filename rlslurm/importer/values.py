@@ -12,7 +12,7 @@ _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 
 
 class NotHydra(ValueError):
-    """Hydra reads this as no single value: it is a sweep, a function, or a mistake."""
+    """Hydra reads this as no single value: it is a sweep or a mistake."""
 
 
 class NotToml(ValueError):
@@ -43,6 +43,8 @@ def _element(text: str) -> tuple[Any, str]:
         value: Any = re.sub(rf"(\\+)(?={text[0]})", lambda run: run[1][: len(run[1]) // 2], match[0][1:])[:-1]
         if value == "null":
             raise NotToml
+    elif re.match(r"\w+[ \t]*\(", text):  # One of Hydra's functions.
+        raise NotToml
     elif match := re.match(_BARE, text, re.ASCII):
         value = _primitive(re.sub(r"(?<![\\ \t])[ \t]+$", "", match[0]))
     else:

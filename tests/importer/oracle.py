@@ -96,7 +96,8 @@ def meaning(words):
         if re.match(rf"{_KEY}=|~", word):
             key, value = hydra_reads(word)
             keys[key] = (re.match(r"[+~]*", word)[0] or keys.get(key, [""])[0].strip("~"), value)
-    return [word for word in words[1:] if word != "-u" and not re.match(rf"{_KEY}=|~", word)], keys
+    program = [word for word in words[1:] if word != "-u" and not re.match(rf"{_KEY}=|~", word)]
+    return "\0".join(program).replace("-X\0", "-X").split("\0"), keys
 
 
 def differences(script, job):

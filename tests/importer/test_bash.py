@@ -45,7 +45,9 @@ def _joined(*pieces):
     return st.tuples(*(st.just(piece) if isinstance(piece, str) else piece for piece in pieces)).map("".join)
 
 
-_OPERATORS = st.sampled_from("+ - * << >> < <= > >= == != & ^ | && || ,".split())
+_OPERATORS = st.sampled_from(
+    ["+", "-", "*", "<<", ">>", "<", "<=", ">", ">=", "==", "!=", "&", "^", "|", "&&", "||", ","]
+)
 _EXPRESSIONS = st.recursive(
     st.sampled_from(["0", "1", "7", "-3", "a", "$b", "4611686018427387904", "(a += 2)", "(b--)", "010"]),
     lambda inner: st.one_of(
@@ -62,7 +64,29 @@ _WORDS = st.recursive(
     lambda inner: _joined(inner, inner) | _joined(st.sampled_from(["${e:-", "${s:+"]), inner, "}"),
     max_leaves=5,
 )
-_MARKS = [*"'\"`$(){}[]<>|&;\\#=!\n ", *"a 1 if then fi do done for in case << [[ ]] (( )) read shift printf".split()]
+_MARKS = [
+    *"'\"`$(){}[]<>|&;\\#=!\n ",
+    *[
+        "a",
+        "1",
+        "if",
+        "then",
+        "fi",
+        "do",
+        "done",
+        "for",
+        "in",
+        "case",
+        "<<",
+        "[[",
+        "]]",
+        "((",
+        "))",
+        "read",
+        "shift",
+        "printf",
+    ],
+]
 
 
 @settings(max_examples=15)

@@ -19,7 +19,7 @@ _TEXTS = st.recursive(
     lambda inner: st.one_of(
         st.lists(inner, max_size=3).map(lambda items: f"[{', '.join(items)}]"),
         st.tuples(inner, inner).map(lambda pair: f"{{k: {pair[0]},n_2:{pair[1]} }}"),
-        inner.map(lambda text: f" {text} "),
+        inner.map(lambda text: f"[ {text} ]"),
     ),
     max_leaves=4,
 )

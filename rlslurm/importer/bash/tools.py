@@ -159,7 +159,7 @@ def _wc(state: State, words: list[str]) -> str:
 def _sed(state: State, words: list[str]) -> str:
     """Only one substitution, with none of the escapes in which Python's patterns differ."""
     options, (script, *files) = _options(words, "eEr")
-    plain = r"(?:(?!\1)[^\\&]|\\[./])*"
+    plain = r"(?:\[[^]\\]+\]|(?!\1)[^\\&[]|\[\[:\w+:\]\]|\\[./])*"
     if not (match := re.fullmatch(rf"s([/|#@,:])({plain})\1({plain})\1(g?)", script)):
         raise ValueError
     pattern = with_classes(match[2] if options.keys() & {"E", "r"} else re.sub(r"[(){}+?|]", r"\\\g<0>", match[2]))

@@ -141,7 +141,7 @@ def _with_pools(settings: Settings, derived: dict[str, Any], unseen: bool) -> tu
     if not (pools.tables(config, unseen) or modes.of(config) in modes.EXPERIMENTAL):
         return settings, derived
     settings = whole
-    if required := modes.required(config):
+    if not settings.table(Verl).verbatim and (required := modes.required(config)):
         kept = {key: item for key, item in settings.overrides.items() if not (item.built_in and key in required)}
         settings, derived = replace(settings, overrides=kept), derived | required
     if sizes := pools.sizes(config, settings, unseen):
@@ -178,9 +178,11 @@ def plan(settings: Settings) -> Work:
     if script:
         settings = replace(settings, overrides=example.derived(settings) | example.laid_over(settings))
     own_model, own_data = f"{MODEL}.path" in kept, {"data.train_files", "data.val_files"} <= set(kept)
-    if not (job.model or own_model):
+    # A shell script, or a config that the command names, may have a model and data of its own.
+    brings_own = bool(job.command) and not ((program := entry.of(job.command)) and not program.config_name)
+    if not (job.model or own_model or brings_own):
         raise InputError(f"job {settings.job_name} names no model", fix='model = "Qwen/Qwen3-0.6B"')
-    if not (job.data.source or own_data):
+    if not (job.data.source or own_data or brings_own):
         raise InputError(f"job {settings.job_name} names no data", fix='[data] source = "openai/gsm8k"')
 
     command, engine = _launch(settings)
@@ -193,14 +195,16 @@ def plan(settings: Settings) -> Work:
     }
     unseen = pools.is_unseen(command)
     settings, derived = _with_pools(settings, derived, unseen)
-    if not script:
+    is_verbatim = settings.table(Verl).verbatim
+    if not (script or is_verbatim):
         derived |= _followers(_config(settings, derived))
     derived |= _sample_seed(_config(settings, derived))
     if is_smoke:
         settings = settings.shrunk(smoke.values(_config(settings, derived), bool(script)))
     if not script:
         config = _config(settings, derived)
-        derived |= modes.sizes(config) | _micro_batches(config, settings.table(Verl).micro_batch)
+        derived |= {} if is_verbatim and not is_smoke else modes.sizes(config)
+        derived |= _micro_batches(config, settings.table(Verl).micro_batch)
     config = _config(settings, derived)
 
     # Checkpoints are found in the run directory, so naming one names the other. A smoke run gets its own.

@@ -59,7 +59,7 @@ def imported(script: Invocation, site_name: str, number: int = 1) -> Imported:
         sbatch.options(call.batch),
         trainers.workload(started),
     )
-    nodes = sizes.nodes(started, given, asked, site, trace)
+    nodes = sizes.nodes(started, given, asked, site)
     keys = {
         "description": f"Imported from {file.name}",
         "workload": "" if workload == "verl" else workload,
@@ -67,6 +67,7 @@ def imported(script: Invocation, site_name: str, number: int = 1) -> Imported:
         "time": sbatch.time(asked),
         "model": _model(given, workload),
         "command": _command(started, given),
+        "verl.verbatim": workload == "verl",
         "mounts": _mounts(call, given, project),
         "secrets": env.secrets,
         "code.paths": _code(started, call, env.python_path, source, trace),
