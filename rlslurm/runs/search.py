@@ -1,5 +1,7 @@
 """Find runs on this machine and on the project's other hosts, and ask their schedulers about them."""
 
+import contextlib
+import re
 from collections.abc import Collection
 from pathlib import Path
 
@@ -124,6 +126,12 @@ class Search:
                 continue  # That cluster may be long gone.
             queue = {} if scheduler != "slurm" else self._queue(host, cluster) if cluster else self._queues[host]
             answers |= {run: own_job(run, queue) for run in group}
+            # Accounting lags behind the queue, and a cluster may have none.
+            if others := [run for run in unsettled if scheduler == "slurm" and not answers[run] and run.owner]:
+                ids = [run.handle.job_id for run in others if re.fullmatch(slurm.JOB_ID, run.handle.job_id)]
+                with contextlib.suppress(SchedulerError):  # It fails for one id that Slurm has forgotten.
+                    theirs = slurm.queue(host, cluster, of=ids)
+                    answers |= {run: own_job(run, theirs) for run in others}
             if rest := [run for run in unsettled if not answers[run]]:
                 try:
                     history = schedulers.get(scheduler).history([run.handle for run in rest])

@@ -257,8 +257,9 @@ def _task_with(job_id: str, runs: list[Run], search: Search) -> Run | None:
 def survey(
     name: str | None = None, project: Path | None = None, everywhere: bool = False, with_tasks: bool = False
 ) -> RunListing:
-    """The project's runs, oldest first, or the one that `name` stands for. Each cluster is asked at most twice.
+    """The project's runs, oldest first, or the one that `name` stands for.
 
+    Each cluster is asked at most twice, and once more about other users' jobs.
     `everywhere` adds the runs of other projects that share its storage, or that have a job in the user's queue.
     """
     search = Search(project or Path.cwd(), name)

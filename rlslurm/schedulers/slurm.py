@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 import signal
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from rlslurm.errors import SchedulerError, Unreachable
@@ -181,12 +181,19 @@ def parse_queue(text: str, host: str = "") -> dict[str, JobState]:
     return jobs
 
 
-def queue(host: str = "", cluster: str = "", required: bool = False) -> dict[str, JobState]:
-    """The user's jobs. Unless Slurm is `required`, a machine without it has none."""
+def queue(host: str = "", cluster: str = "", required: bool = False, of: Sequence[str] = ()) -> dict[str, JobState]:
+    """The user's jobs, or anyone's with the ids `of`. Unless Slurm is `required`, a machine without it has none."""
     if not (host or required) and not shutil.which("squeue"):
         return {}
     columns = _SEPARATOR.join(("%i", "%T", "%r", "%L", "%S", "%k", "%Z"))
-    options = ("--me", "--all", "--array", "--noheader", "--states=all", f"--format={columns}")
+    options = (
+        f"--jobs={','.join(of)}" if of else "--me",
+        "--all",
+        "--array",
+        "--noheader",
+        "--states=all",
+        f"--format={columns}",
+    )
     return parse_queue(call("squeue", *on(cluster), *options, host=host), host)
 
 
