@@ -36,6 +36,7 @@ def first(sft):
         ({"prompt": "1+1?", "response": "2"}, ""),
         ({"prompt": "1+1?", "completion": 2}, ""),
         ({"prompt": turns("1+1?"), "completion": turns("", "2")[1:]}, ""),
+        ({"prompt": [{"from": "human", "value": "1+1?"}], "response": "2"}, ""),
         ({"a": 1, "b": 1, "sum": 2}, 'prompt = "{a}+{b}?"\nresponse = "sum"'),
         ({"q": "1+1?", "answer": "2"}, 'prompt = "q"'),
         ({"messages": turns("1+1?", "2"), "prompt": "unused"}, ""),
@@ -55,6 +56,14 @@ def test_templates_fill_the_system_message_and_the_response(first):
         {"role": "system", "content": "Be brief."},
         *turns("1+1", "Add,\nthen stop. \\boxed{007}"),
     ]
+
+
+@pytest.mark.parametrize(
+    ("header", "table"),
+    [("PROMPT;Response", ""), ("Q;R", "prompt = 'q'\nresponse = 'r'"), ("Q;Answer", "prompt = 'q'")],
+)
+def test_a_spreadsheets_header_is_found_by_these_columns(first, header, table):
+    assert first(write("rows.csv", f"A report\n\n{header}\na;b\n"), table)["messages"] == turns("a", "b")
 
 
 def test_gsm8k_is_asked_as_for_rl_and_answered_with_the_whole_solution(sft, convert):
@@ -103,7 +112,8 @@ def test_tool_calls_keep_their_own_arguments(sft, save):
         ({"messages": [*turns("a", "b"), {"role": "bot", "content": "c"}]}, "", "has the role 'bot'"),
         ({"messages": [*turns("a"), {"role": "assistant", "content": "b", "weight": 0}]}, "", "the weight 0"),
         ({"messages": turns("a") * 2}, "", "has no message from the assistant"),
-        ({"messages": turns("a", None)}, "", "has no message from the assistant"),
+        ({"messages": turns("a", None)}, "", "of the assistant's with no content"),
+        ({"messages": [{"role": "User", "text": "a"}, *turns("", "b")[1:]]}, "", "of the user's with no content"),
         ({"messages": [{"role": "system", "content": "s"}, *turns("a", "b")]}, 'system = "t"', "a system message"),
         ({"messages": turns("a", "b"), "tools": "add"}, "", "'tools' must hold a list"),
     ],

@@ -15,6 +15,11 @@ ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
 KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 
 
+def _template(given: str) -> str:
+    """A job gives a template, or the name of a column."""
+    return given if "{" in given else f"{{{given}}}"
+
+
 def _decoded(value: Any) -> Any:
     """A list may be given as JSON, as it must be in a CSV file."""
     with contextlib.suppress(ValueError, RecursionError):
@@ -36,7 +41,7 @@ def turns_of(value: Any) -> list[Row] | None:
         role, content = turn.pop("role", None) or turn.pop("from", None), turn.pop("content", turn.pop("value", ""))
         if not isinstance(role, str):
             return None
-        content = content if isinstance(content, list) else text(content)
+        role, content = role.strip().lower(), content if isinstance(content, list) else text(content)
         turns.append({"role": ROLES.get(role, role), "content": content, **turn})
     return turns or None
 
@@ -47,6 +52,10 @@ class Conversations(Mapping):
     def __init__(self, spec: Row, media: dict[str, str]) -> None:
         super().__init__(spec, media)
         self.prompts: dict[str, Mapping] = {}
+        asked = self.asked if "prompt" in spec else ["messages", "prompt", *self.asked]
+        answered = fields(_template(spec["response"])) if "response" in spec else RESPONSES
+        own = [spec["messages"]] if "messages" in spec else [*asked, *answered]
+        self.columns = [*own, *fields(spec.get("system", ""))]
 
     def is_ready(self, row: Row) -> bool:
         return False
@@ -67,8 +76,8 @@ class Conversations(Mapping):
                 {"prompt": prompt, "answer": "", "system": self.spec.get("system", "")}, self.media
             )
             self.prompts[prompt].keys = "data.prompt and data.response, or in data.messages"
-        turns = turns_of(_decoded(row.get(column))) if column else None
-        return self.prompts[prompt], row | {column: turns} if turns else row
+        turns = turns_of(_decoded(row.get(column)) if column else row.get(prompt))
+        return self.prompts[prompt], row | {prompt: turns} if turns else row
 
     def hashes(self, row: Row) -> Iterator[int]:
         mapping, row = self._asking(row)
@@ -76,7 +85,7 @@ class Conversations(Mapping):
 
     def _response(self, row: Row, where: str) -> list[Row]:
         given = self.spec.get("response") or next((name for name in RESPONSES if name in row), RESPONSES[0])
-        names = fields(template := given if "{" in given else f"{{{given}}}")
+        names = fields(template := _template(given))
         if not names:
             sys.exit("data.response has no {column} in it, so every response would be the same")
         if lacking := [name for name in names if name not in row]:
@@ -104,10 +113,10 @@ class Conversations(Mapping):
                 sys.exit(f"{where} has the role {turn['role']!r:.50}, which is none of: {', '.join(KNOWN_ROLES)}")
             if turn["role"] == "assistant" and turn.get("weight") == 0:
                 sys.exit(f"{where} has a message with the weight 0, and the trainer learns all of the assistant's")
-        if not any(
-            turn["role"] == "assistant" and (not is_empty(turn["content"]) or turn.keys() - {"role", "content"})
-            for turn in messages
-        ):
+            is_call = turn.keys() & {"tool_calls", "function_call"}
+            if turn["role"] in ("user", "assistant") and is_empty(turn["content"]) and not is_call:
+                sys.exit(f"{where} has a message of the {turn['role']}'s with no content")
+        if not any(turn["role"] == "assistant" for turn in messages):
             sys.exit(f"{where} has no message from the assistant, so there is nothing in it to learn")
         if self.spec.get("system") and [turn["role"] for turn in messages[:2]] == ["system"] * 2:
             sys.exit(f"{where} has a system message already, and data.system would add another")

@@ -41,7 +41,7 @@ def _is_quoted(file: Path, above: int) -> bool:
 def read(file: Path, spec: Row) -> Rows:
     """The header is the line with most of the job's columns, which also tells the separator. Every cell is text."""
     csv.field_size_limit(MAX_ROW)
-    needed, raw = Mapping(spec, {}).columns, list[str]()
+    needed, raw = spec.get("columns") or Mapping(spec, {}).columns, list[str]()
     spelled = {name.lower(): name for name in needed}
     headers = [
         (sum(cell.strip().lower() in spelled for cell in cells), len(cells) > 1, -number, len(cells), separator)

@@ -59,6 +59,7 @@ class Split:
     def _parts(self, spec: Row) -> Iterator[tuple[str, str, Reader, Mapping]]:
         kind = Conversations if self.recipe.get("layout") == "messages" else Mapping
         source, mapping = next(self.paths), kind(spec, self.recipe.get("media", {}))
+        spec = spec | {"columns": mapping.columns}  # They show which line of a CSV file is its header.
         other, alone = next(self.paths) if "test_source" in spec else "", "label" in spec
         tests = [spec["test_split"]] if "test_split" in spec else TESTS + ["train"] * bool(other or alone)
         train = None if alone else self._find(source, spec, [spec.get("train_split", "train")], True)
