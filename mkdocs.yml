@@ -34,6 +34,7 @@ nav:
       - how-to/job.md
       - how-to/own-code.md
       - how-to/own-data.md
+      - how-to/recipes.md
       - how-to/sft.md
       - how-to/async.md
       - how-to/monitor.md

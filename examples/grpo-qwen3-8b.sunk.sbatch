@@ -1,7 +1,7 @@
 #!/bin/bash
 # Job grpo-qwen3-8b on site sunk. It needs no rlslurm to run.
 # rlslurm-inputs: {"site": "sunk", "job": "grpo-qwen3-8b"}
-# rlslurm-seal: format 2, version 0.2.0, sha256 f7dcbc2d075de8cb
+# rlslurm-seal: format 2, version 0.2.0, sha256 991b2d32acd135cb
 #SBATCH --job-name=grpo-qwen3-8b
 #SBATCH --nodes=1
 #SBATCH --time=10:00:00
@@ -84,7 +84,7 @@ job() {
   JOB_PHASES=(storage image data model ray train teardown)
 }
 
-# rlslurm-runner 0.2.0 7759b130b8d2c3f0
+# rlslurm-runner 0.2.0 208bcf0faca01598
 # From here on, this text is the same for every job of this workload on this kind of site.
 RUNNER_WORKLOAD=verl
 RUNNER_SCHEDULER=slurm
@@ -4590,7 +4590,9 @@ class Trainer(trainer.Trainer):
         job = self.job
         if job.words("VERL_EXAMPLE"):
             self.example()
-        if job.text("VERL_KEYS"):  # rlslurm ships no keys for this verl. Training does not need them.
+        # A checkout among the user's files would hide the image's verl, and `check` reads that one itself.
+        is_hidden = any(Path(folder, "verl/__init__.py").exists() for folder in (".", *job.words("CODE")))
+        if job.text("VERL_KEYS") and not is_hidden:  # Training does not need the record.
             name = ".".join(filter(None, (os.path.basename(job.text("RUN_IMAGE")), job.text("VERL_KEYS"))))
             if subprocess.call(job.program("workloads.verl.node.keys", Path(job.text("CONTAINER_DIR"), name))):
                 log("could not record verl's keys")
@@ -4622,7 +4624,7 @@ class Trainer(trainer.Trainer):
             paths[self.model_key] = Path(job.text("MODEL_PATH"))
         if data := job.text("DATA_PATH"):
             paths |= {"data.train_files": Path(data, "train.parquet"), "data.val_files": Path(data, "test.parquet")}
-        words = [f"{key}={hydra.quoted(path)}" for key, path in paths.items()] + experimental.search_path(job)
+        words = [f"{key}={hydra.quoted(path)}" for key, path in paths.items()]
         for key in job.words("VERL_REWARD_KEYS"):  # Each key under which this verl may look for a reward function.
             words.append(f"++{key}.path={hydra.quoted(job.text('CODE'))}")
             words += [f"++{key}.{setting}" for setting in job.words("VERL_REWARD_SETTINGS")]
@@ -4677,6 +4679,10 @@ class Trainer(trainer.Trainer):
         if job.words("VERL_EXAMPLE"):
             return job.program("workloads.verl.node.example", self.example(), *words)
         words = [*job.words("JOB_COMMAND"), *words]
+        if job.words("JOB_COMMAND") != COMMAND:
+            from rlslurm.workloads.verl.node import search_path
+
+            words = search_path.repaired(words)
         # Another command, such as a wrapper script, may return while its work on Ray goes on.
         is_stock = words[: len(COMMAND)] == COMMAND
         return words if is_stock else job.program("runner.ray_jobs", *words)
@@ -4895,7 +4901,9 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+VERL_CONFIGS = "verl/trainer/config"
 _FLAGS = {"-cp": "--config-path", "-cn": "--config-name", "-cd": "--config-dir"}
+_OVERRIDE = r"\+{0,2}[A-Za-z_][\w./@-]*=|~[A-Za-z_][\w./@-]*(=|\Z)"
 _PYTHON = r"(\S*/)?python[\d.]*"
 
 
@@ -4909,36 +4917,45 @@ class Entry(NamedTuple):
     config_name: str = ""
     config_dir: str = ""
     overrides: tuple[str, ...] = ()
+    strays: tuple[str, ...] = ()
+    """Words that are neither options nor overrides."""
 
     @property
     def name(self) -> str:
         return self.file.removesuffix(".py").replace("/", ".") if self.is_module else self.file
 
 
+def with_option(command: Sequence[str], option: str) -> list[str]:
+    """The command with one more word before its overrides. Hydra refuses an option that stands between two."""
+    program = of(command)
+    at = command.index(program.overrides[0]) if program and program.overrides else len(command)
+    return [*command[:at], option, *command[at:]]
+
+
 def of(command: Sequence[str]) -> Entry | None:
-    """None unless the command is Python with a module or a file, and then only Hydra's words."""
+    """None unless the command is Python with a module or a file, and no options but Hydra's."""
     words = list(command)
     if not words or not re.fullmatch(_PYTHON, words.pop(0)):
         return None
-    while words and re.fullmatch(r"-[uBsO]+|-[XW].+", words[0]):
-        del words[0]
+    while words and re.fullmatch(r"-[uBsO]+|-[XW].*", words[0]):
+        del words[: 2 if words[0] in ("-X", "-W") else 1]
     if len(words) > 1 and words[0] == "-m" and re.fullmatch(r"[\w-]+(\.[\w-]+)*", words[1]):
         file, is_module, rest = words[1].replace(".", "/") + ".py", True, iter(words[2:])
     elif words and words[0].endswith(".py"):
         file, is_module, rest = words[0], False, iter(words[1:])
     else:
         return None
-    options, overrides = dict.fromkeys(_FLAGS.values(), ""), []
+    options, overrides, strays = dict.fromkeys(_FLAGS.values(), ""), list[str](), list[str]()
     for word in rest:
         flag, equals, value = word.partition("=")
         if (flag := _FLAGS.get(flag, flag)) in options:
             options[flag] = value if equals else next(rest, "")
-        elif word.startswith("-") or not (equals or word.startswith("~")):
+        elif word.startswith("-"):
             return None
         else:
-            overrides.append(word)
+            (overrides if re.match(_OVERRIDE, word, re.ASCII) else strays).append(word)
     path, name, folder = options.values()
-    return Entry(file, is_module, path, name.removesuffix(".yaml"), folder, tuple(overrides))
+    return Entry(file, is_module, path, name.removesuffix(".yaml"), folder, tuple(overrides), tuple(strays))
 
 
 def declared(source: str) -> tuple[str, str] | None:
@@ -5028,14 +5045,6 @@ def is_fully_async(job: Job) -> bool:
 
 def is_used(job: Job) -> bool:
     return is_fully_async(job) or "one_step_off_policy" in " ".join(job.words("JOB_COMMAND"))
-
-
-def search_path(job: Job) -> list[str]:
-    """Some of their configs look for main_ppo's in the working directory, as if that were a checkout of verl."""
-    command = " ".join(job.words("JOB_COMMAND"))
-    is_stock = re.search(r"-m verl\.experimental\.(fully_async|one_step_off)_policy\.", command)
-    has_own = re.search(r" (-cp|-cd|--config-path|--config-dir|hydra\.searchpath)\b", command)
-    return ["hydra.searchpath=[pkg://verl.trainer.config]"] if is_stock and not has_own else []
 
 
 def earlier_totals(job: Job, given: list[str]) -> dict[str, int]:
@@ -5218,6 +5227,7 @@ END_OF_FILE
   cat >lib/rlslurm/workloads/verl/node/keys.py <<'END_OF_FILE'
 """Record the installed verl's entry points and config files, for `rlslurm check`."""
 
+import collections
 import functools
 import importlib.util
 import json
@@ -5231,14 +5241,22 @@ from typing import Any
 from rlslurm.workloads.verl.node import entry
 
 FOLDERS = ("verl", "recipe", "examples")
-MAX_BYTES, MAX_VALUES = 1 << 20, 100_000
+MAX_BYTES, MAX_VALUES, MAX_DEPTH = 1 << 20, 100_000, 100
 
 
 @functools.cache
 def _loader() -> Any:
     import yaml
 
-    loader: Any = type("Loader", (getattr(yaml, "CSafeLoader", yaml.SafeLoader),), {})
+    base: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+    def construct_mapping(self: Any, node: Any, deep: bool = False) -> Any:
+        names = collections.Counter(key.value for key, _ in node.value if key.tag.endswith(":str"))
+        for name in (name for name, times in names.items() if times > 1):
+            raise ValueError(f"the table at line {node.start_mark.line + 1} has the key {name} twice")
+        return base.construct_mapping(self, node, deep)
+
+    loader: Any = type("Loader", (base,), {"construct_mapping": construct_mapping})
     # OmegaConf reads 1e-6 as a number, and YAML 1.1 does not.
     exponent = re.compile(r"[-+]?\d[\d_]*(\.[\d_]*)?[eE][-+]?\d+$")
     loader.add_implicit_resolver("tag:yaml.org,2002:float", exponent, list("-+0123456789"))
@@ -5266,12 +5284,17 @@ def document(file: Path) -> dict[str, Any]:
         raise ValueError(f"it is larger than {MAX_BYTES >> 20} MB")
     text = file.read_text(encoding="utf-8")
     try:
+        depth = 0
+        for event in yaml.parse(text, _loader()):  # The loader recurses in C, where too deep a file would crash it.
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if depth > MAX_DEPTH:
+                raise ValueError(f"it nests more than {MAX_DEPTH} deep")
         found = plain(yaml.load(text, _loader()) or {})
     except (yaml.YAMLError, RecursionError) as error:
         raise ValueError(" ".join(str(error).replace('in "<unicode string>", ', "in ").split())) from None
     if not isinstance(found, dict):
         raise ValueError("it is not a table of keys")
-    # Hydra's header ends at the first line that is neither blank nor one of these.
+    # Hydra reads this line only if nothing comes before it.
     header = re.match(r"\s*#\s*@package +(\S+)", text)
     return found | ({"@package": header[1]} if header else {})
 
@@ -5466,6 +5489,50 @@ sys.meta_path.insert(0, Finder())
 later = sys.path[sys.path.index(os.path.dirname(__file__)) + 1 :]
 if (other := machinery.PathFinder.find_spec("sitecustomize", later)) and other.loader:
     other.loader.exec_module(util.module_from_spec(other))
+END_OF_FILE
+  cat >lib/rlslurm/workloads/verl/node/search_path.py <<'END_OF_FILE'
+"""Let a recipe, which looks for verl's configs as if it ran in a checkout, find those of the installed verl."""
+
+import contextlib
+import os
+import sys
+from pathlib import Path
+
+from rlslurm.runner import hydra
+from rlslurm.workloads.verl.node import entry, keys
+
+_INSTALLED = "pkg://verl.trainer.config"
+
+
+def _is_lost(path: str) -> bool:
+    return path.rstrip("/").endswith(entry.VERL_CONFIGS) and not os.path.isdir(path.removeprefix("file://"))
+
+
+def _repaired(command: list[str], program: entry.Entry) -> list[str]:
+    roots = [".", *os.environ.get("PYTHONPATH", "").split(":"), *sys.path] if program.is_module else ["."]
+    file = next(file for root in roots if (file := Path(root, program.file)).is_file()).resolve()
+    if not (declared := entry.declared(file.read_text(errors="replace"))):
+        return command
+    folder = file.parent / (program.config_path or declared[0])
+    if not program.config_path and _is_lost(str(folder)):
+        return entry.with_option(command, f"--config-path={_INSTALLED}")
+    configs = (
+        Path(one, f"{program.config_name or declared[1]}.yaml") for one in (folder, program.config_dir or folder)
+    )
+    paths = [str(path) for path in keys.document(next(filter(Path.is_file, configs)))["hydra"]["searchpath"]]
+    if hydra.last(command, "hydra.searchpath") or not any(map(_is_lost, paths)):
+        return command
+    found = (hydra.quoted(_INSTALLED if _is_lost(path) else path) for path in paths)
+    return entry.with_option(command, f"hydra.searchpath=[{','.join(found)}]")
+
+
+def repaired(command: list[str]) -> list[str]:
+    """The command, with an option or an override that names the installed configs if it needs one."""
+    # The trainer reports a config that is missing or broken.
+    with contextlib.suppress(StopIteration, ImportError, OSError, ValueError, KeyError, TypeError):
+        if program := entry.of(command):
+            return _repaired(command, program)
+    return command
 END_OF_FILE
   cat >lib/__main__.py <<'END_OF_FILE'
 """Call the `main` of one of the script's modules. The first argument names it, as in runner.agent."""

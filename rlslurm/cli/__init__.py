@@ -120,7 +120,15 @@ class Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         with queued.accounted_for(), _without_traceback():
-            return super().invoke(ctx)
+            try:
+                return super().invoke(ctx)
+            except click.NoSuchOption as error:
+                if not error.option_name.startswith("--config-"):
+                    raise
+                raise InputError(
+                    f"{error.option_name} is an option of Hydra, so it belongs in the job's command",
+                    fix=f'command = ["python3", "-m", "MODULE", "{error.option_name}=…"], in the job or with --set',
+                ) from None
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})

@@ -123,6 +123,10 @@ def test_pools_that_leave_the_trainer_nothing_are_refused(words, fix):
 )
 def test_hydra_composes_a_config_that_passes_the_modes_assertions(job, version, smoke):
     plan, package = planned(job, version=version, smoke=smoke), verl_versions.package(version)
+    if version == "0.7.1":  # The job reads this trainer's source, which that wheel leaves out.
+        main = '@hydra.main(config_path="config", config_name="fully_async_ppo_trainer")'
+        own = write("verl/experimental/fully_async_policy/fully_async_main.py", main).with_name("config")
+        own.symlink_to(package / "experimental/fully_async_policy/config")
     words = trainers_words(plan, MODEL_PATH="/model", DATA_PATH="/data")
     # Importing verl.trainer.config would import torch.
     found = f"file://{package}/trainer/config"

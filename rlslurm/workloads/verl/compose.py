@@ -10,10 +10,9 @@ import msgspec
 from rlslurm.config.overrides import Override
 from rlslurm.errors import InputError, nearest
 from rlslurm.workloads.verl.config import Unknown
-from rlslurm.workloads.verl.node.entry import Entry
+from rlslurm.workloads.verl.node.entry import VERL_CONFIGS, Entry
 
-VERL_CONFIGS = "verl/trainer/config"
-MAX_FILES = 500
+MAX_FILES = 200
 _DEFAULT = re.compile(r"((?:(?:override|optional) +)*)([^@\s]+)(?:@(\S*))?")
 
 
@@ -149,13 +148,16 @@ class _Composer:
                     yield from self.expand(inner)
 
 
-def _searched(files: Files, path: str) -> str:
-    """The folder for an item of hydra.searchpath."""
+def _named(files: Files, path: str) -> str:
+    """The folder that a path or a URI of Hydra's stands for."""
     if path.startswith("pkg://"):
         return files.imported(path.removeprefix("pkg://").replace(".", "/"))
-    folder = files.opened(path.removeprefix("file://"))
-    # node/search_path.py does the same when the job runs.
-    return files.imported(VERL_CONFIGS) if path.endswith(VERL_CONFIGS) and not files.listing(folder) else folder
+    return files.opened(path.removeprefix("file://"))
+
+
+def _or_installed(files: Files, folder: str) -> str:
+    """A recipe looks for verl's configs as if it ran in a checkout. node/search_path.py gives it the installed ones."""
+    return files.imported(VERL_CONFIGS) if folder.endswith(VERL_CONFIGS) and not files.listing(folder) else folder
 
 
 def _composer(files: Files, entry: Entry, given: list[Override]) -> tuple[_Composer, str]:
@@ -163,9 +165,12 @@ def _composer(files: Files, entry: Entry, given: list[Override]) -> tuple[_Compo
     file = files.imported(entry.file) if entry.is_module else files.opened(entry.file)
     if not (declared := files.declared(file)):
         raise Unknown(f"{entry.name} is no Hydra program whose source is at hand")
+    for word in entry.strays:
+        raise InputError(f"{word!r:.200} in the job's command is not an override", fix="KEY=VALUE, or leaving it out")
     path, name = entry.config_path or declared[0], entry.config_name or declared[1]
     beside = posixpath.normpath(posixpath.join(posixpath.dirname(file), path))
-    folder = _searched(files, path) if path.startswith(("/", "pkg://")) else beside
+    folder = _named(files, path) if path.startswith(("/", "pkg://")) else beside
+    folder = folder if entry.config_path else _or_installed(files, folder)
     if files.listing(folder) == []:
         is_here = not path.startswith("/") and files.listing(files.opened(path))
         raise InputError(
@@ -176,8 +181,10 @@ def _composer(files: Files, entry: Entry, given: list[Override]) -> tuple[_Compo
     composer = _Composer(files, [folder, *([files.opened(entry.config_dir)] if entry.config_dir else [])])
     own = (composer.document(name) or {}).get("hydra")
     paths = own.get("searchpath") if isinstance(own, dict) else None
-    paths = [paths, *(item.texts for item in given if item.key == "hydra.searchpath")][-1]
-    composer.folders += [_searched(files, str(path)) for path in (paths if isinstance(paths, list) else ())]
+    if typed := [item for item in given if item.key == "hydra.searchpath"]:
+        composer.folders += [_named(files, path) for path in typed[-1].texts]
+    elif isinstance(paths, list):
+        composer.folders += [_or_installed(files, _named(files, str(path))) for path in paths]
     return composer, name
 
 
@@ -191,6 +198,9 @@ def compose(files: Files, entry: Entry, given: list[Override]) -> Composed:
             raise InputError(f"Hydra refuses ++ before the config group {item.key}", fix=f"{item.key}={item.text}")
     chosen = {item.key: item.texts for item in groups if item.prefix != "+"}
     composer.choices |= chosen
+    for group, option in ((key.partition("@")[0], option) for key, options in chosen.items() for option in options):
+        if composer.document(f"{group}/{option}") is None:  # Other files' names may follow from it, and would mislead.
+            raise composer.absence(group, option)
     appended = [_default({item.key: item.texts}, "", "") for item in groups if item.prefix == "+"]
     merged: dict[str, Any] = {}
     for table in reversed(list(composer.expand(_default(name, "", ""), appended))):

@@ -29,9 +29,7 @@ def command(settings: Settings) -> tuple[list[str], dict[str, str]]:
     program = entry.of(words)
     declared = releases.closest(versions.name_of(settings)).declared(program.file) if program else None
     name = declared[1] if declared else "dapo_trainer" if "recipe.dapo.main_dapo" in words else "ppo_trainer"
-    # Hydra refuses an option between two overrides.
-    at = next((words.index(word) for word in program.overrides), len(words)) if program else len(words)
-    return [*words[:at], f"--config-name={name.replace('_trainer', '_megatron_trainer')}", *words[at:]], {}
+    return entry.with_option(words, f"--config-name={name.replace('_trainer', '_megatron_trainer')}"), {}
 
 
 def _shipped(settings: Settings) -> dict[str, Any] | None:

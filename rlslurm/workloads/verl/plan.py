@@ -43,15 +43,15 @@ def _config(settings: Settings, derived: dict[str, Any]) -> Config:
     )
 
 
-def _applies(override: Override, release: str, chosen: str) -> bool:
+def _applies(override: Override, release: str, chosen: str, defaults: dict[str, Any]) -> bool:
     """Built-in files hold a worker's keys for all backends and versions. A job keeps those that its verl has."""
     if not override.built_in or not override.key.startswith(("actor_rollout_ref.", "critic.")):
         return True
     if override.key.endswith(".strategy"):
-        return (override.text == "megatron") == (chosen == "megatron")
+        return override.text.removesuffix("2") == str(defaults.get(f"{ACTOR}.strategy", chosen))
     variants = [(release, chosen), *itertools.product(reversed(releases.shipped()), ("fsdp", "megatron"))]
     known = next(name for name in ancestry(override.key) if any(name in releases.names(*one) for one in variants))
-    return known in releases.names(release, chosen)
+    return known in defaults or any(key.startswith(f"{known}.") for key in defaults)
 
 
 def _for_any_version(override: Override, chosen: str) -> Override:
@@ -169,7 +169,8 @@ def media(given: Iterable[Override]) -> dict[str, str]:
 def plan(settings: Settings) -> Work:
     job, is_smoke, script = settings.job, settings.request.smoke, settings.table(Verl).example.split()
     release, chosen = releases.closest(versions.name_of(settings)).version, backend_of(settings)
-    kept = {key: item for key, item in settings.overrides.items() if _applies(item, release, chosen)}
+    defaults = launch.defaults(settings)
+    kept = {key: item for key, item in settings.overrides.items() if _applies(item, release, chosen, defaults)}
     if job.data.validation and (cap := kept.get("data.val_max_samples")) and cap.built_in:
         del kept[cap.key]  # verl would draw that many rows from all sets together, and could miss one.
     if not versions.name_of(settings):
@@ -180,9 +181,10 @@ def plan(settings: Settings) -> Work:
     own_model, own_data = f"{MODEL}.path" in kept, {"data.train_files", "data.val_files"} <= set(kept)
     # A shell script, or a config that the command names, may have a model and data of its own.
     brings_own = bool(job.command) and not ((program := entry.of(job.command)) and not program.config_name)
-    if not (job.model or own_model or brings_own):
+    named_keys = {*kept, *(word.lstrip("+").partition("=")[0] for word in job.command)}
+    if not (job.model or brings_own or f"{MODEL}.path" in named_keys):
         raise InputError(f"job {settings.job_name} names no model", fix='model = "Qwen/Qwen3-0.6B"')
-    if not (job.data.source or own_data or brings_own):
+    if not (job.data.source or brings_own or {"data.train_files", "data.val_files"} <= named_keys):
         raise InputError(f"job {settings.job_name} names no data", fix='[data] source = "openai/gsm8k"')
 
     command, engine = _launch(settings)

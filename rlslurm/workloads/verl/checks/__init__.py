@@ -26,7 +26,7 @@ from rlslurm.workloads.verl.checks import (
 )
 from rlslurm.workloads.verl.checks.known import Setup
 from rlslurm.workloads.verl.checks.sizes import DEVICES
-from rlslurm.workloads.verl.config import Config, backend_of
+from rlslurm.workloads.verl.config import ROLLOUT, Config, backend_of
 from rlslurm.workloads.verl.node.checkpoints import PPO, Form
 from rlslurm.workloads.verl.releases import MAIN_PPO
 from rlslurm.workloads.verl.table import Verl
@@ -49,33 +49,42 @@ def _without_config(plan: Plan, project: Path, inputs: Inputs) -> Iterator[Findi
     yield from data.for_any_trainer(Setup(plan, project, config, None, {}), inputs)
 
 
+def _for_recipe(setup: Setup, found: configs.Found) -> Iterator[Finding]:
+    """A recipe has a trainer of its own, and may have its own workers. Most keep verl's rules."""
+    given, key = setup.config.given, f"{ROLLOUT}.name"
+    rollout = given[key].value if key in given else setup.config.defaults.get(key)
+    is_alike = rollout in (*software.ENGINES, "transformers")
+    rest = "verl's rules on sizes are warnings" if is_alike else "it has its own rollout, so no rules on sizes apply"
+    yield Finding("note", "verl", f"{found.subject} is not one of verl's main trainers: {rest}")
+    if is_alike:
+        yield from soften((one for one in rules.check(setup) if one.check != "engine-batches"), sure=False)
+
+
 def _check(plan: Plan, project: Path, inputs: Inputs, run_dir: Path | None) -> Iterator[Finding]:
     settings = plan.settings
     yield from fork.check(plan, project) if settings.job.code.verl else ()
     if settings.table(Verl).example.split():
         problem = "verl's settings were not checked: the example script has settings of its own"
         yield Finding("unknown", "verl", problem, example.replaced(settings, plan.work.overrides))
-        yield from software.check(settings, plan.work.overrides)
+        yield from software.check(settings, configs.Found(None, plan.work.overrides))
         yield from _without_config(plan, project, inputs)
         return
     found = configs.find(plan, project, inputs)
-    yield from software.check(
-        settings, found.overrides, found.release.version if found.release and found.release.stamp else ""
-    )
+    yield from software.check(settings, found)
     yield from keys.check(plan, found)
     is_plain = found.program in (MAIN_PPO, MAIN_PPO._replace(config_name="ppo_megatron_trainer"))
     if not (found.composed or (is_plain and not found.release)):
         yield from _without_config(plan, project, inputs)
         return
     config = found.config({} if found.composed else _agreed(backend_of(settings)))
-    if found.release and config.version and not settings.software.version:
+    if found.release and not found.is_fork and not settings.software.version:
         version, table = found.release.version, settings.software_table
         problem = f"the site's verl is {version}, and the overrides were not made for that version"
         yield Finding("note", "verl", problem, fix=f'version = "{version}" in [{table}.verl]')
     # The rules are those of verl's own trainers.
     sure = bool(found.sure and found.composed and found.is_verls_own)
     setup = Setup(plan, project, config, found.release, model.read(plan, project, inputs, config))
-    yield from soften(rules.check(setup), sure)
+    yield from _for_recipe(setup, found) if found.is_recipe else soften(rules.check(setup), sure)
     yield from data.check(setup, inputs, sure)
     yield from paths.check(setup, run_dir)
     yield from model.check(setup, run_dir)

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from rlslurm.config.overrides import Override
+from rlslurm.config.overrides import Override, literal
 from rlslurm.config.settings import Settings
 from rlslurm.errors import InputError
 from rlslurm.finding import Finding, refusal, soften
@@ -19,11 +19,12 @@ from rlslurm.script.quoting import expand
 from rlslurm.workloads.verl import launch, releases, versions
 from rlslurm.workloads.verl.checks import paths
 from rlslurm.workloads.verl.checks.known import Setup
-from rlslurm.workloads.verl.compose import VERL_CONFIGS, Composed, compose
-from rlslurm.workloads.verl.config import Config, Unknown
-from rlslurm.workloads.verl.node import entry
+from rlslurm.workloads.verl.compose import Composed, compose
+from rlslurm.workloads.verl.config import ACTOR, Config, Unknown
+from rlslurm.workloads.verl.node import Trainer, entry
 from rlslurm.workloads.verl.releases import MAIN_PPO, Release
 
+_OWN = ("verl/trainer/", "verl/experimental/fully_async_policy/", "verl/experimental/one_step_off_policy/")
 _STOCK = ("", "ppo_trainer", "ppo_megatron_trainer")
 
 
@@ -40,25 +41,32 @@ class Found(msgspec.Struct, frozen=True):
     is_fork: bool = False
     findings: list[Finding] = []
     """Why nothing is composed."""
+    changed: dict[str, Override] = {}
+    """The values in which a config that is not one of verl's differs from main_ppo's."""
+
+    @property
+    def is_recipe(self) -> bool:
+        return bool(self.program and not self.program.file.startswith(_OWN))
 
     @property
     def is_verls_own(self) -> bool:
-        """Whether the trainer is part of verl. A recipe or a fork may have other rules, losses and rewards."""
-        return bool(self.program and self.program.file.startswith("verl/") and not self.is_fork)
+        """Whether this is one of verl's main trainers. A recipe or a fork may have other rules, losses and rewards."""
+        return bool(self.program and not (self.is_recipe or self.is_fork))
 
     @property
     def subject(self) -> str:
         """Whose keys these are, for a message."""
-        verl = f"verl {self.release.version}" if self.release else "verl"
+        verl = "your own verl" if self.is_fork else f"verl {self.release.version}" if self.release else "verl"
         if not self.program or (self.program.file == MAIN_PPO.file and self.program.config_name in _STOCK):
             return verl
         return f"{self.program.config_name or self.program.name} on {verl}"
 
     def config(self, otherwise: dict[str, Any] | None = None) -> Config:
-        version = versions.number(self.release.version) if self.release and not self.is_fork else ()
+        version = versions.number(self.release.version) if self.release else ()
         defaults = self.composed.defaults if self.composed else otherwise or {}
         groups = self.composed.groups if self.composed else frozenset()
-        return Config(version, defaults, {item.key: item for item in self.overrides if item.key not in groups})
+        given = {item.key: item for item in self.overrides if item.key not in groups}
+        return Config(version, defaults, self.changed | given)
 
 
 class _View:
@@ -94,7 +102,7 @@ class _View:
     def imported(self, path: str) -> str:
         # A folder named verl is not the package unless it says so: it may be a clone. A recipe needs no such file.
         mark = "verl/__init__.py" if path.startswith("verl/") else path
-        return next((str(root / path) for root in self.roots if os.path.exists(root / mark)), path)
+        return next((os.path.realpath(root / path) for root in self.roots if os.path.exists(root / mark)), path)
 
     def opened(self, path: str) -> str:
         settings, path = self.setup.plan.settings, posixpath.normpath(path)
@@ -102,7 +110,7 @@ class _View:
         source = settings.software.source
         if source and Path(path).is_relative_to(source) and not (on_host and os.path.exists(on_host)):
             return posixpath.relpath(path, source)
-        return str(on_host or f"the trainer's {path}")
+        return os.path.realpath(on_host) if on_host else f"the trainer's {path}"
 
 
 def _roots(text: str, project: Path) -> Iterator[Path]:
@@ -144,19 +152,33 @@ def _release(plan: Plan, project: Path, inputs: Inputs) -> tuple[Release | None,
     recorded = _recorded(settings, project, inputs) if not shipped or plan.work.checks_image else None
     if shipped and recorded:  # The record adds the checkout's recipes and examples.
         entries, files = recorded.entries | shipped.entries, recorded.files | shipped.files
-        return msgspec.structs.replace(shipped, entries=entries, files=files), True
+        return msgspec.structs.replace(shipped, entries=entries, files=files, stamp=recorded.stamp), True
     # What was recorded from whichever verl was on PATH may not hold for the next job.
     return shipped or recorded, bool(shipped or container.runtime != "none" or container.venv)
 
 
 def _unknown(plan: Plan, release: Release | None, reason: str) -> Finding:
     records = "`rlslurm prepare` or the first job reads them from the site's verl, and they are checked from then on"
-    details = [records] if plan.work.checks_image else []
+    details = [records] if plan.work.checks_image and not (release and release.stamp) else []
     if not release:
         variable = swapped(plan.settings)
         reason = f"${variable} is set" if variable else "those of the site's verl are not known"
         details = details if variable else [f"rlslurm has the keys of {', '.join(releases.shipped())}", *details]
     return Finding("unknown", "keys", f"override keys were not checked: {reason}", tuple(details))
+
+
+def _changed(view: _View, program: entry.Entry, composed: Composed) -> dict[str, Override]:
+    """The checks take these for the job's own settings, such as a reward function or a class for the data."""
+    name = "ppo_megatron_trainer" if composed.defaults.get(f"{ACTOR}.strategy") == "megatron" else ""
+    try:
+        stock = compose(view, MAIN_PPO._replace(config_name=name), []).defaults
+    except (Unknown, InputError):
+        return {}
+    origin, work = f"the config of {program.config_name or program.name}", view.setup.plan.work
+    ours = [*([Trainer.model_key] if work.model else []), *(Trainer.data_keys if work.data else [])]
+    values = {key: value for key, value in composed.defaults.items() if stock.get(key, value) != value}
+    literals = {key: "null" if value is None else literal(value) for key, value in values.items()}
+    return {key: Override(key, text, origin) for key, text in literals.items() if key not in ours}
 
 
 def find(plan: Plan, project: Path, inputs: Inputs) -> Found:
@@ -165,11 +187,11 @@ def find(plan: Plan, project: Path, inputs: Inputs) -> Found:
         fix = '["python3", "-m", "MODULE", "--config-name=NAME"] as the command; `rlslurm import` reads a shell script'
         return Found(None, plan.work.overrides, findings=[Finding("unknown", "verl", problem, fix=fix)])
     view = _View(plan, project, None)
-    own = Path(view.imported(VERL_CONFIGS))
+    own = Path(view.imported(entry.VERL_CONFIGS))
     if is_fork := own.is_absolute():
         file = own.parents[1] / "version/version"
         stated = file.read_text(errors="replace").strip()[:40] if os.path.isfile(file) else ""
-        release, sure = Release(f"{stated} in {os.path.relpath(own.parents[2], project)}".strip()), True
+        release, sure = Release(plan.settings.job.code.verl_version or stated or "?"), True
     else:
         site, sure = _release(plan, project, inputs)
         release = view.release = site or view.release
@@ -184,4 +206,7 @@ def find(plan: Plan, project: Path, inputs: Inputs) -> Found:
         return msgspec.structs.replace(found, findings=soften([refusal(error, "keys")], sure))
     except (Unknown, OSError) as reason:
         return msgspec.structs.replace(found, findings=[_unknown(plan, known, str(reason))])
-    return msgspec.structs.replace(found, composed=composed, release=release)
+    is_listed = f"{os.path.dirname(program.file)}/config/{program.config_name}" in release.files
+    is_stock = program.file.startswith(_OWN) and (is_listed or program.config_name in _STOCK)
+    changed = {} if is_stock or f"{ACTOR}.strategy" not in composed.defaults else _changed(view, program, composed)
+    return msgspec.structs.replace(found, composed=composed, release=release, changed=changed)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from rlslurm.config.overrides import Override
+from rlslurm.config.overrides import DERIVED, Override
 from rlslurm.errors import InputError, nearest
 from rlslurm.finding import Finding, Level, soften
 from rlslurm.script.plan import Plan
@@ -141,7 +141,7 @@ def _type(item: Override, before: Config) -> Finding | None:
 
 
 def _choices(plan: Plan, config: Config, found: Found, release: Release) -> dict[str, list[str]]:
-    if not release.choices:
+    if not (release.choices and found.is_verls_own):
         return {}
     fsdp = ["fsdp", "fsdp2", *(["fsdp_turbo"] if config.version in versions.FSDP_TURBO else [])]
     choices = release.choices | {
@@ -156,7 +156,7 @@ def _choices(plan: Plan, config: Config, found: Found, release: Release) -> dict
     modules = set(re.findall(r"(\w+)[\w.]*", imported))
     # rlslurm's own plug-ins add a rollout, and no algorithm.
     foreign = modules - {*settings.tuning.plugins, *settings.job.plugins}
-    extended = _REGISTRIES if foreign or not found.is_verls_own else ("rollout.name",) if modules else ()
+    extended = _REGISTRIES if foreign else ("rollout.name",) if modules else ()
     return {key: values for key, values in choices.items() if not key.endswith(extended)}
 
 
@@ -173,6 +173,15 @@ def _value(item: Override, choices: list[str], version: str) -> Finding | None:
     return None
 
 
+def _displaced(item: Override, found: Found) -> Finding | None:
+    """The plan does not read a config of the user's own, so what it derives could replace a value there."""
+    own = found.changed.get(item.key)
+    if own and item.origin == DERIVED and own.text != item.text and not item.key.endswith(("nnodes", "_per_node")):
+        problem = f"rlslurm sets {item}, in place of {own.text} in {own.origin}"
+        return Finding("warning", "keys", problem, fix=f"{own} as an override of the job, to keep it")
+    return None
+
+
 def _overrides(plan: Plan, found: Found, groups: frozenset[str], release: Release) -> Iterator[Finding]:
     config = found.config()
     choices = _choices(plan, config, found, release)
@@ -186,12 +195,15 @@ def _overrides(plan: Plan, found: Found, groups: frozenset[str], release: Releas
                 finding = _presence(item, before, tables, found, release)
             finding = finding or _type(item, replace(config, given={}))
             finding = finding or (_value(item, choices[item.key], release.version) if item.key in choices else None)
-        if finding:
+        if finding := finding or _displaced(item, found):
             yield finding
         if item.key not in groups:
             before.given[item.key] = item
         tables |= set(ancestry(item.key)[1:]) if "+" in item.prefix else set()
-    if config.defaults.get(f"{ROLLOUT}.name") == "???" and not {f"{ROLLOUT}.name", ROLLOUT} & set(config.given):
+    is_unnamed = config.defaults.get(f"{ROLLOUT}.name") == "???" and not {f"{ROLLOUT}.name", ROLLOUT} & set(
+        config.given
+    )
+    if is_unnamed and found.is_verls_own:
         yield Finding("error", "keys", f"{found.subject} needs {ROLLOUT}.name", fix=f"{ROLLOUT}.name=vllm")
 
 
@@ -199,7 +211,8 @@ def check(plan: Plan, found: Found) -> list[Finding]:
     """For any of verl's trainers: what is wrong with the overrides, or why they cannot be checked."""
     config = found.config()
     engine = next((item for item in found.overrides if item.key == "model_engine"), None)
-    if engine and engine.value == "megatron" and config.version and config.version not in versions.MEGATRON_ENGINE:
+    is_old = config.version and config.version not in versions.MEGATRON_ENGINE and not found.is_fork
+    if engine and engine.value == "megatron" and is_old:
         return soften([_finding(engine, f"{found.subject} has no such engine", "--set backend=megatron")], found.sure)
     if not (found.composed and found.release):
         return found.findings

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 import msgspec
 
 from rlslurm.config import presets
-from rlslurm.config.overrides import Override
+from rlslurm.config.schema import Image
 from rlslurm.config.settings import Settings
 from rlslurm.finding import Finding, Level
+from rlslurm.workloads.verl.checks.configs import Found
 from rlslurm.workloads.verl.versions import Trait, Version, number
 
 ENGINES = ("vllm", "sglang", "trtllm")
@@ -63,8 +64,9 @@ def _reference(settings: Settings) -> tuple[str, str]:
 def _pin(settings: Settings) -> tuple[str, str, str]:
     """The commit or the tag of verl that the image will hold, the key that sets it, and where that comes from."""
     software, table = settings.software, f"{settings.software_table}.verl"
+    is_built = isinstance(software, Image) and software.repository
     for name in ("VERL_VERSION", "VERL_TAG"):
-        if name in software.args and (getattr(software, "repository", "") or name in " ".join(software.setup)):
+        if name in software.args and (is_built or name in " ".join(software.setup)):
             swapped, key = name == "VERL_VERSION" and os.environ.get(name), f"{table}.args.{name}"
             return (swapped, name, "your shell") if swapped else (software.args[name], key, settings.origin(key))
     return "", "", ""
@@ -76,12 +78,15 @@ def _preset_for(version: Version, engine: str) -> str:
     return f"--set images.verl.preset={found[0]}"
 
 
-def check(settings: Settings, given: list[Override], recorded: str = "") -> Iterator[Finding]:
-    """`recorded` is the version that was found in the image, if a job has looked."""
+def check(settings: Settings, found: Found) -> Iterator[Finding]:
     software, code = settings.software, settings.job.code
     (reference, source), (pin, pin_key, pin_origin) = _reference(settings), _pin(settings)
     pinned = _TAGS.get(pin) or "".join(re.findall(r"^v(\d+\.\d+\.\d+)$", pin))
-    named = [item for item in given if item.key.endswith("rollout.name") and item.value in ENGINES]
+    named = [
+        item
+        for item in (found.changed | {item.key: item for item in found.overrides}).values()
+        if item.key.endswith("rollout.name") and item.value in ENGINES
+    ]
     engine = str(named[0].value) if named else "vllm"
     pins = (f"{pin_key} = {pin} comes from {pin_origin}",) if pin else ()
     if pinned and software.version and pin_key != "VERL_VERSION" and number(software.version) != number(pinned):
@@ -97,7 +102,9 @@ def check(settings: Settings, given: list[Override], recorded: str = "") -> Iter
     if not has or re.search(r"install[^;&|]*(\s-r|\[(vllm|sglang)|manage_envs)|\buv sync", installs):
         return
     replaced = set(re.findall(r"\b(vllm|sglang|transformers|trtllm)\b", installs))
-    name = (code.verl and code.verl_version) or pinned or recorded or (pin if pin == "main" else "")
+    is_fork, release = found.is_fork or bool(code.verl), found.release
+    seen = release.version if release and (found.is_fork or release.stamp) else ""
+    name = (is_fork and (code.verl_version or seen)) or pinned or seen or (pin if pin == "main" else "")
     name = name or ("" if pin_key == "VERL_VERSION" else software.version)
     version = _MAIN if name == "main" else number(name)
     for item in (item for item in named if item.value not in {*has, *replaced}):
@@ -110,9 +117,9 @@ def check(settings: Settings, given: list[Override], recorded: str = "") -> Iter
         limits = (one for one in LIMITS if one.package == package and version in one.verl)
         if limit := next((one for one in limits if number(has[package]) in one.versions), None):
             # A fork may have been adapted.
-            level = "warning" if code.verl else limit.level
+            level = "warning" if is_fork else limit.level
             verdict = "does not work" if level == "error" else "may not work"
             problem = f"verl {name} {verdict} with the image's {package} {has[package]}"
-            details = (limit.versions.about, image, *(() if code.verl else pins))
+            details = (limit.versions.about, image, *(() if is_fork else pins))
             fix = _preset_for(max(version, (0, 9)), engine) + ", whose image, set-up and verl match"
             yield Finding(level, "software", problem, details, fix)

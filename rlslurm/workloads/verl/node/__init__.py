@@ -74,7 +74,9 @@ class Trainer(trainer.Trainer):
         job = self.job
         if job.words("VERL_EXAMPLE"):
             self.example()
-        if job.text("VERL_KEYS"):  # rlslurm ships no keys for this verl. Training does not need them.
+        # A checkout among the user's files would hide the image's verl, and `check` reads that one itself.
+        is_hidden = any(Path(folder, "verl/__init__.py").exists() for folder in (".", *job.words("CODE")))
+        if job.text("VERL_KEYS") and not is_hidden:  # Training does not need the record.
             name = ".".join(filter(None, (os.path.basename(job.text("RUN_IMAGE")), job.text("VERL_KEYS"))))
             if subprocess.call(job.program("workloads.verl.node.keys", Path(job.text("CONTAINER_DIR"), name))):
                 log("could not record verl's keys")
@@ -106,7 +108,7 @@ class Trainer(trainer.Trainer):
             paths[self.model_key] = Path(job.text("MODEL_PATH"))
         if data := job.text("DATA_PATH"):
             paths |= {"data.train_files": Path(data, "train.parquet"), "data.val_files": Path(data, "test.parquet")}
-        words = [f"{key}={hydra.quoted(path)}" for key, path in paths.items()] + experimental.search_path(job)
+        words = [f"{key}={hydra.quoted(path)}" for key, path in paths.items()]
         for key in job.words("VERL_REWARD_KEYS"):  # Each key under which this verl may look for a reward function.
             words.append(f"++{key}.path={hydra.quoted(job.text('CODE'))}")
             words += [f"++{key}.{setting}" for setting in job.words("VERL_REWARD_SETTINGS")]
@@ -161,6 +163,10 @@ class Trainer(trainer.Trainer):
         if job.words("VERL_EXAMPLE"):
             return job.program("workloads.verl.node.example", self.example(), *words)
         words = [*job.words("JOB_COMMAND"), *words]
+        if job.words("JOB_COMMAND") != COMMAND:
+            from rlslurm.workloads.verl.node import search_path
+
+            words = search_path.repaired(words)
         # Another command, such as a wrapper script, may return while its work on Ray goes on.
         is_stock = words[: len(COMMAND)] == COMMAND
         return words if is_stock else job.program("runner.ray_jobs", *words)

@@ -18,14 +18,6 @@ def is_used(job: Job) -> bool:
     return is_fully_async(job) or "one_step_off_policy" in " ".join(job.words("JOB_COMMAND"))
 
 
-def search_path(job: Job) -> list[str]:
-    """Some of their configs look for main_ppo's in the working directory, as if that were a checkout of verl."""
-    command = " ".join(job.words("JOB_COMMAND"))
-    is_stock = re.search(r"-m verl\.experimental\.(fully_async|one_step_off)_policy\.", command)
-    has_own = re.search(r" (-cp|-cd|--config-path|--config-dir|hydra\.searchpath)\b", command)
-    return ["hydra.searchpath=[pkg://verl.trainer.config]"] if is_stock and not has_own else []
-
-
 def earlier_totals(job: Job, given: list[str]) -> dict[str, int]:
     """The totals that an earlier job announced for the same data and length. This notes the present length too.
 

@@ -1,5 +1,6 @@
 """Record the installed verl's entry points and config files, for `rlslurm check`."""
 
+import collections
 import functools
 import importlib.util
 import json
@@ -13,14 +14,22 @@ from typing import Any
 from rlslurm.workloads.verl.node import entry
 
 FOLDERS = ("verl", "recipe", "examples")
-MAX_BYTES, MAX_VALUES = 1 << 20, 100_000
+MAX_BYTES, MAX_VALUES, MAX_DEPTH = 1 << 20, 100_000, 100
 
 
 @functools.cache
 def _loader() -> Any:
     import yaml
 
-    loader: Any = type("Loader", (getattr(yaml, "CSafeLoader", yaml.SafeLoader),), {})
+    base: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+    def construct_mapping(self: Any, node: Any, deep: bool = False) -> Any:
+        names = collections.Counter(key.value for key, _ in node.value if key.tag.endswith(":str"))
+        for name in (name for name, times in names.items() if times > 1):
+            raise ValueError(f"the table at line {node.start_mark.line + 1} has the key {name} twice")
+        return base.construct_mapping(self, node, deep)
+
+    loader: Any = type("Loader", (base,), {"construct_mapping": construct_mapping})
     # OmegaConf reads 1e-6 as a number, and YAML 1.1 does not.
     exponent = re.compile(r"[-+]?\d[\d_]*(\.[\d_]*)?[eE][-+]?\d+$")
     loader.add_implicit_resolver("tag:yaml.org,2002:float", exponent, list("-+0123456789"))
@@ -48,12 +57,17 @@ def document(file: Path) -> dict[str, Any]:
         raise ValueError(f"it is larger than {MAX_BYTES >> 20} MB")
     text = file.read_text(encoding="utf-8")
     try:
+        depth = 0
+        for event in yaml.parse(text, _loader()):  # The loader recurses in C, where too deep a file would crash it.
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if depth > MAX_DEPTH:
+                raise ValueError(f"it nests more than {MAX_DEPTH} deep")
         found = plain(yaml.load(text, _loader()) or {})
     except (yaml.YAMLError, RecursionError) as error:
         raise ValueError(" ".join(str(error).replace('in "<unicode string>", ', "in ").split())) from None
     if not isinstance(found, dict):
         raise ValueError("it is not a table of keys")
-    # Hydra's header ends at the first line that is neither blank nor one of these.
+    # Hydra reads this line only if nothing comes before it.
     header = re.match(r"\s*#\s*@package +(\S+)", text)
     return found | ({"@package": header[1]} if header else {})
 

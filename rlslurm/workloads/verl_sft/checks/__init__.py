@@ -55,8 +55,7 @@ def _check(plan: Plan, project: Path, inputs: Inputs, run_dir: Path | None) -> I
         yield too_old
         return
     found = configs.find(plan, project, inputs)
-    recorded = found.release.version if found.release and found.release.stamp else ""
-    yield from software.check(plan.settings, found.overrides, recorded)
+    yield from software.check(plan.settings, found)
     yield from keys.check(plan, found)
     config, sure = found.config(_USUAL), bool(found.sure and found.composed and found.is_verls_own)
     setup = Setup(plan, project, config, found.release, model.read(plan, project, inputs, config, "model"))
