@@ -51,9 +51,10 @@ def hydra_refuses(plan: Plan, checkout: Path, project: Path) -> str:
     path, name = entry.declared(file.read_text())
     words = [*program.overrides, *program.strays, *map(str, plan.work.overrides)]
     groups = tuple(word for word in words if re.match(r"model_engine=|[^=]*@[^=]*=|hydra\.", word))
-    os.chdir(checkout if program.is_module else file.parent)
+    folder = file.parent / (program.config_path or path)
+    # The scripts are run from the checkout's root, or from the folder that their search path is relative to.
+    os.chdir(file.parent if any("file://../" in one.read_text() for one in folder.glob("*.yaml")) else checkout)
     try:
-        folder = file.parent / (program.config_path or path)
         config = pickle.loads(_composed(folder, program.config_name or name, groups))
         parsed = OverridesParser.create().parse_overrides([word for word in words if word not in groups])
         if any(override.is_sweep_override() for override in parsed):

@@ -21,16 +21,16 @@ def test_prepare_reads_the_keys_of_another_pin_from_the_image(cluster, user):
     trees = {
         f"/opt/image/clone/verl/{part}": verl / part for part in ("version", "trainer/config", "trainer/main_ppo.py")
     }
-    words = ("--site", "bed", "grpo-qwen3-8b", "actor_rollout_ref.actor.optim.lrr=1")
+    words = ("--site", "bed", "grpo-qwen3-8b", "--set=ray.cpus=28", "actor_rollout_ref.actor.optim.lrr=1")
     with registry.serving(cluster) as images, hub.on_cluster(cluster) as served:
         images.publish("verlai/verl:vllm024.latest", TOOLS, {"PYTHONPATH": "/opt/verl"}, trees=trees)
         served.add_model("Qwen/Qwen3-8B")
         served.add_gsm8k(train=1024)
         user.env |= served.env
         assert "override keys were not checked" in user.rlslurm("submit", "--dry-run", *words).stderr
-        user.rlslurm("prepare", *words[:3], "--follow")
+        user.rlslurm("prepare", *words[:-1], "--follow")
     assert "try: actor_rollout_ref.actor.optim.lr=1" in user.rlslurm("submit", *words, status=2).stderr
-    assert "were not checked: " not in user.rlslurm("check", *words[:3]).stdout
+    assert "were not checked: " not in user.rlslurm("check", *words[:-1]).stdout
 
 
 @pytest.mark.long

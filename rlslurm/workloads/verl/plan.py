@@ -49,6 +49,8 @@ def _applies(override: Override, release: str, chosen: str, defaults: dict[str, 
         return True
     if override.key.endswith(".strategy"):
         return override.text.removesuffix("2") == str(defaults.get(f"{ACTOR}.strategy", chosen))
+    if not override.prefix and not override.is_table:
+        return override.key in defaults
     variants = [(release, chosen), *itertools.product(reversed(releases.shipped()), ("fsdp", "megatron"))]
     known = next(name for name in ancestry(override.key) if any(name in releases.names(*one) for one in variants))
     return known in defaults or any(key.startswith(f"{known}.") for key in defaults)
