@@ -32,6 +32,7 @@ def import_(file: Path, words: tuple[str, ...], site: str | None, path: Path | N
     """Turn a verl shell script or sbatch file into a job, without running it.
 
     The script sees your variables and each ARGUMENT, as if you ran it from here. Put -- before its own options.
+    Exit status 1 means that the job has values for you to fill in.
     """
 
     def may_replace(target: Path) -> None:
@@ -57,3 +58,6 @@ def import_(file: Path, words: tuple[str, ...], site: str | None, path: Path | N
     if not is_printed:
         name = str(path) if str(path).endswith(".toml") else os.path.abspath(str(path))
         output.say(f"wrote {path}\nnext: rlslurm check --site {shlex.quote(site or 'SITE')} {shlex.quote(name)}")
+    if not job.is_whole:
+        output.say('warning: the job has "???" where only a run of the script could give the value; fill that in first')
+        sys.exit(1)

@@ -17,6 +17,8 @@ _FORM = re.compile(r"(\+{1,2}|~)?([A-Za-z_][\w./@-]*)(?:=(.*))?", re.DOTALL | re
 _WORDS = {"true": True, "false": False, "null": None}
 _QUOTED = r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\""""
 _RANGE = r"range\(\s*(-?\d{1,18})\s*,\s*(-?\d{1,18})\s*(?:,\s*(-?[1-9]\d{0,17})\s*)?\)"
+MISSING = "???"
+"""Hydra's mark for a value that is still to be given."""
 DERIVED, TYPED, SMOKE = "derived", "the command line", "--smoke"
 
 

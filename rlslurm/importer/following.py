@@ -104,15 +104,19 @@ def _no_trainer(source: Source, trace: Trace) -> InputError:
 
 
 def alternatives(source: Source, trace: Trace, call: Call) -> Iterator[tuple[Question, Call]]:
-    """The trainer's call with each answer changed. A run in which the script then gives up shows nothing."""
+    """The trainer's call with each answer changed, and with those changed too that only come up then.
+
+    A run in which the script gives up shows nothing.
+    """
     commands, known = 0, [one.words for one in source.trainers(trace.calls)]
-    for question in trace.questions:
+    waiting = [(question, trace.flipped ^ {question}, set(trace.questions)) for question in trace.questions]
+    for question, flipped, asked in waiting:
         if commands > 4 * MAX_COMMANDS:
-            raise InputError(
-                f"{source.script.file} has too many branches that depend on commands which import does not run"
-            )
-        other = source.run(trace.flipped ^ {question})
+            raise InputError(f"{source.script.file} has too many branches on commands that import does not run")
+        other = source.run(flipped)
         commands += other.commands
+        new = [one for one in other.questions if one not in asked and one.is_guess and len(waiting) < MOST_RUNS]
+        waiting += [(question, flipped | {one}, asked | set(other.questions)) for one in new]
         calls = source.trainers(other.calls)
         rivals = [one for one in calls if one.words == call.words] or [one for one in calls if one.words not in known]
         yield from ((question, rival) for rival in rivals[:1])

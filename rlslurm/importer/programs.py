@@ -53,8 +53,10 @@ class Script(Shell):
         if (status := self._probe(words)) is not None:
             return status
         if re.fullmatch(_WRAPPERS, name) and (inner := _inner(words)):
-            if not re.fullmatch(_PLAIN_WRAPPERS, name) and name != "srun":
+            if not re.fullmatch(f"{_PLAIN_WRAPPERS}|srun", name):
                 self.leave_out(f"{described(words)} around the command")
+            elif any(word.startswith(("--container-image", "--environment")) for word in words[1:inner]):
+                self.leave_out("srun's container around the command")
             return self._wrapped(words[1:inner]).start(words[inner:])
         if name == "ray" and rest[:2] == ["job", "submit"] and (inner := _inner(words)):
             return self._ray_job(words[3:inner]).start(words[inner:])
@@ -109,7 +111,7 @@ class Script(Shell):
         for before, word in itertools.pairwise(["", *options]):
             mounting = re.fullmatch(_MOUNTING_OPTIONS, word if word.startswith("-") else f"{before}={word}")
             if mounting and mounting[2]:
-                inner.mounts += tuple(mounting[2].split(","))
+                inner.mounts += _mounts(mounting[2])
             elif before in ("-u", "--unset"):
                 inner.unset(word)
             elif word.startswith("--export=") or before == "--export":
@@ -186,6 +188,14 @@ class Script(Shell):
         for name, value in sbatch.variables(batch, self).items() if batch else ():
             self.scopes[0][name] = Variable({0: value}, "x", start)
         return self.finish(parse(text, start))
+
+
+def _mounts(text: str) -> tuple[str, ...]:
+    """The mounts in a list of SOURCE:TARGET, or the one in type=bind,src=SOURCE,dst=TARGET."""
+    source, target = (re.search(rf"\b(?:{keys})=([^,]+)", text) for keys in ("src|source", "dst|destination|target"))
+    if source and target:
+        return (f"{source[1]}:{target[1]}" + ":ro" * bool(re.search(r",(ro|readonly)\b", text)),)
+    return tuple(text.split(","))
 
 
 def _inner(words: list[str]) -> int:

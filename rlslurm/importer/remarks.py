@@ -12,7 +12,7 @@ _HINTS = {
     r"pip3? install|uv pip": "name the packages in `code.pip`",
     r"module load": "name the modules in the site's `container.modules`",
     r"(conda|mamba) activate|source \S*activate$": "name the environment in the site's `container.venv`",
-    r"(apptainer|singularity|docker|podman|enroot|shifter).* around": "the site names the image",
+    r"(apptainer|singularity|docker|podman|enroot|shifter|srun).* around": "the site names the image",
     r"vllm|python\S* -m (vllm|sglang)": "make it one of the job's `services`",
     r"python\S* [^,]*$|wget|curl|(hf|huggingface-cli) download": "run it once yourself, or in `before_training`",
 }
@@ -43,7 +43,9 @@ def of(trace: Trace, replaced: list[str], for_site: dict[str, Any], site: Site |
     if inherited := [f"${name}" for name in trace.inherited if name not in _USUAL]:
         notes.append(f"taken from your environment: {', '.join(inherited)}")
     usable = (line for line in job_file.pairs(wanted) if "\\U0000d" not in line)
-    for title, items in (("Left out:", lines), ("For the site's file:", list(usable)), ("Notes:", notes)):
+    missing = [f"{key}: {what}" for key, what in trace.missing.items()]
+    sections = {"Left out:": lines, "For the site's file:": list(usable), "Notes:": notes, "To fill in:": missing}
+    for title, items in sections.items():
         shown = (UNKNOWN.sub("…", trace.without_secrets(item)) for item in items)
         yield from [title] if items else []
         yield from (f"  {'(a line that may hold a secret)' if is_secret('text', item) else item}" for item in shown)

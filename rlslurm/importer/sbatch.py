@@ -43,7 +43,7 @@ def ignored(text: str) -> str:
 
 def _count(text: str) -> int | None:
     """The number in 4, 2-4 or gpu:h100:4."""
-    match = re.search(r"(?:^|:)([1-9]\d{0,4})(?:-\d+)?$", text.partition(",")[0])
+    match = re.search(r"(?:^|:)([1-9]\d{0,4})(?:-\d+)?$", text)
     return int(match[1]) if match else None
 
 
@@ -51,10 +51,15 @@ def nodes(given: dict[str, str]) -> int | None:
     return _count(given.get("nodes", ""))
 
 
+def _request(text: str) -> str:
+    """The devices in a list of generic resources, such as tmp:200G,gpu:h100:4."""
+    return next((item for item in text.split(",") if re.match(r"[gnd]pu|dcu", item)), text)
+
+
 def devices(given: dict[str, str]) -> int | None:
     """The devices of one node."""
     name = next((name for name in _DEVICES if name in given), "")
-    if not (count := _count(given.get(name, ""))):
+    if not (count := _count(_request(given.get(name, "")))):
         return None
     tasks = _count(given.get("ntasks-per-node", "")) or 1
     return count // (nodes(given) or 1) if name == "gpus" else count * tasks if name == "gpus-per-task" else count
@@ -99,8 +104,10 @@ def site_keys(given: dict[str, str]) -> Iterator[tuple[str, object]]:
             yield "node.memory", units.size(value + "M" * value.isdecimal())
         elif name in _DEVICES and devices(given):
             yield "node.devices", devices(given)
-            if kind := re.fullmatch(r"(?:\w+:)?([^:,]+):\d+" if name != "gres" else r"\w+:([^:,]+):\d+", value):
+            one = _request(value)
+            if kind := re.fullmatch(r"(?:\w+:)?([^:,]+):\d+" if name != "gres" else r"\w+:([^:,]+):\d+", one):
                 yield "slurm.device_type", kind[1]
+            more += [f"--{name}={value}"] if one != value else []
         elif name not in (*_REPLACED, "time") and len(name) > 1:
             more.append(f"--{name}={value}" if value else f"--{name}")
     yield from [("slurm.options", more)] if more else []

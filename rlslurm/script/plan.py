@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from rlslurm import workloads
+from rlslurm.config.overrides import MISSING
 from rlslurm.config.settings import Request, Settings, resolve
 from rlslurm.errors import InputError
 from rlslurm.runner import hydra, trainer
@@ -63,6 +64,8 @@ def make_plan(request: Request, project: Path | None = None) -> Plan:
     project = project or Path.cwd()
     settings = resolve(request, project)
     site, job = settings.site, settings.job
+    for item in (item for item in settings.overrides.values() if item.value == MISSING):
+        raise InputError(f"{item.key} has no value yet", f"it is {MISSING} in {item.origin}", fix=f"{item.key}=VALUE")
     work = workloads.planning(job.workload).plan(settings)
     scheduler, runtime, accelerator = map(
         parts.load,

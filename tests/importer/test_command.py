@@ -134,6 +134,14 @@ def test_files_outside_the_project_are_mounted(tmp_path):
         f"{TRAIN} data.train_files=[{data},{write('own.parquet', '').absolute()}] data.val_files=/no/file"
     )
     assert job["mounts"] == [f"{data.parent}:ro"]
+    job, said = imported(
+        f"""
+        export HF_HUB_OFFLINE=1 HF_HOME={data.parent}
+        docker run --mount type=bind,src=/a,dst=/b,ro -v $(mktemp -d):/c image {TRAIN} data.train_files={data}
+        """
+    )
+    assert job["mounts"] == ["/a:/b:ro", str(data.parent)] and "the mount …:/c" in said
+    assert "model" not in job  # It is in the user's own cache, and cannot be downloaded.
 
 
 def test_overrides_that_toml_cannot_hold_keep_their_meaning_and_order():
@@ -237,20 +245,18 @@ def test_no_secret_reaches_the_job_or_the_terminal():
     [
         (f"{TRAIN} +a.api_key={KEY}", "is a secret"),
         (f"MY_TOKEN=t{KEY}; {TRAIN} +a.b=$MY_TOKEN", "the secret $MY_TOKEN"),
-        (f"{TRAIN} +a.b=$(cat token)", "a.b needs the output of `cat`"),
         (f"MY_TOKEN=t{KEY}; echo bad $MY_TOKEN; exit 1; {TRAIN}", "it prints: bad …"),
-        (f"n=$(nproc)\n{TRAIN} a.b=$((n * 2))", "a.b needs the output of `nproc` (line 1)"),
         (f"n=2\nif lscpu | grep -q AMD; then n=4; fi\n{TRAIN} a.b=$n", "branches on it at line 2"),
         (f"n=0; for f in $(ls); do n=$((n + 1)); done; {TRAIN} a.b=$n", "depends on the output of `ls`"),
         (f"case $(hostname) in gpu*) n=1 ;; *) n=2 ;; esac; {TRAIN} a.b=$n", "depends on the output of `hostname`"),
-        (f"source gone.sh; {TRAIN} a.b=$N", "gone.sh may set"),
+        (f"h=$(hostname); n=1; [[ $h == a* && $h == *z ]] && n=2; {TRAIN} a.b=$n", "depends on the output"),
+        (f"{TRAIN} $(more_arguments)", "needs the output of `more_arguments`"),
         (f"set -u; {TRAIN} a.b=$SIZE", "SIZE=VALUE rlslurm import"),
         (f": ${{1:?usage}}; {TRAIN}", "arguments after its name"),
         (f"#SBATCH --array=0-3\n{TRAIN} a.b=$SLURM_ARRAY_TASK_ID", "SLURM_ARRAY_TASK_ID=VALUE"),
         (f"{TRAIN} a.b=$((0.5 * 2))", "arithmetic"),
         (f"{TRAIN} a.b=${{c.d}}", "in single quotes"),
         (f"a=1\nif true; then\n{TRAIN}", "line 2, before any trainer: it is not valid bash: `fi` is missing"),
-        (f"while :; do i=$((i + 1)); done; {TRAIN} a.b=$i", "a loop that does not end"),
         (f"f() {{ f; }}; f; {TRAIN}", "without end"),
         (f"source run.sh; {TRAIN}", "without end"),
         (f"x=ab; while :; do x=$x$x; done; {TRAIN}", "grows past"),
@@ -263,9 +269,35 @@ def test_no_secret_reaches_the_job_or_the_terminal():
     ids=lambda text: text.replace(TRAIN, "")[:30],
 )
 def test_what_cannot_be_known_is_refused(text, message):
-    write("token", KEY)
     said = refusal(text)
     assert message in said and KEY not in said
+
+
+@pytest.mark.parametrize(
+    "text, message",
+    [
+        ("n=$(cat token)", "the output of `cat` (line 1)"),
+        ("n=$(nproc); n=$((n * 2))", "the output of `nproc`"),
+        ("n=http://$(hostname -i | awk '{print $1}'):80", "http://…:80, where … is the output of `hostname`"),
+        ("source gone.sh", "a variable that gone.sh may set"),
+        ("while :; do n=$((n + 1)); done", "a loop that does not end"),
+    ],
+)
+def test_a_value_that_only_a_run_gives_is_left_to_fill_in(text, message):
+    write("token", KEY)
+    said = cli("import", write("run.sh", f"{text}\n{TRAIN} +a.b=$n"), "-o", "job.toml", status=1).stderr
+    assert f"To fill in:\n  a.b: {message}" in said and KEY not in said + Path("job.toml").read_text()
+    assert "a.b has no value yet" in cli("render", "--site=sunk", "job.toml", status=2).stderr
+    assert "+a.b=7" in cli("render", "--site=sunk", "job.toml", "a.b=7").stdout
+
+
+def test_distillation_from_the_teacher_alone_may_have_one_sample():
+    teacher = "distillation.enabled=True distillation.nnodes=1 distillation.n_gpus_per_node=8"
+    imported(f"{TRAIN} algorithm.adv_estimator=grpo actor_rollout_ref.rollout.n=1 {teacher}")
+    words = ("check", "--site=sunk", "job.toml", "--set=images.verl.preset=0.9.1-vllm")
+    assert "GRPO compares" in cli(*words, status=None).stdout
+    alone = cli(*words, "distillation.distillation_loss.use_task_rewards=false", status=None).stdout
+    assert "GRPO compares" not in alone and "no checkpoint is ever saved" in alone
 
 
 def test_a_loop_that_waits_for_ever_is_passed():

@@ -27,7 +27,7 @@ _FILES: dict[str, Callable[[str], bool]] = {
 
 def matches(state: State, value: str, pattern: str) -> bool:
     if pattern != "*" and unknown_in(value, pattern):
-        return state.ask(f"{state.trace.world.cause(value + pattern)}\0{pattern}", likely=False)
+        return state.guess(value + pattern, likely=False)
     return fnmatch.fnmatchcase(value, pattern)
 
 

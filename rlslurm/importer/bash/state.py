@@ -86,7 +86,9 @@ class Question(NamedTuple):
 
     place: Place
     about: str
-    is_guess: bool = True
+    operand: str
+    """What it is compared with, which tells the tests on one line apart."""
+    is_guess: bool
     """If not, the answer was looked up here and now, as for a file's existence."""
 
 
@@ -132,6 +134,8 @@ class Trace:
     calls: list[Call] = field(default_factory=list)
     left_out: dict[tuple[Place, str], None] = field(default_factory=dict)
     notes: dict[str, None] = field(default_factory=dict)
+    missing: dict[str, str] = field(default_factory=dict)
+    """What the script has under each key whose value the user must fill in."""
     unset: dict[str, Place] = field(default_factory=dict)
     """The variables that were read with no value and no default."""
     inherited: dict[str, None] = field(default_factory=dict)
@@ -235,14 +239,14 @@ class State:
     def is_one_line(self, unknown: str) -> bool:
         return self.trace.world.cause(unknown).startswith(LINE)
 
-    def ask(self, about: str, likely: bool = True, is_guess: bool = True) -> bool:
-        question = Question(self.place, about, is_guess)
+    def ask(self, about: str, likely: bool = True, operand: str = "", is_guess: bool = True) -> bool:
+        question = Question(self.place, about, operand, is_guess)
         self.trace.questions[question] = None
         return likely != (question in self.trace.flipped)
 
     def guess(self, text: str, likely: bool = True) -> bool:
         """The answer to a test of a text that holds an unknown value."""
-        return self.ask(self.trace.world.cause(text), likely)
+        return self.ask(self.trace.world.cause(text), likely, text)
 
     def succeeded(self, status: Status) -> bool:
         return self.guess(status) if isinstance(status, str) else status == 0

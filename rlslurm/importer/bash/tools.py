@@ -109,15 +109,14 @@ def _tr(state: State, words: list[str]) -> str:
         ranges = with_classes(unescaped(text))
         return re.sub("(.)-(.)", lambda ends: "".join(map(chr, range(ord(ends[1]), ord(ends[2]) + 1))), ranges)
 
-    if re.match("-[a-z]", words[0]) and words[0] != "-d":
+    flags = words[0] if re.fullmatch("-[a-z]+", words[0]) else ""
+    if flags.strip("-cd"):
         raise ValueError
-    old, new = map(spelled, words)
-    table = (
-        dict.fromkeys(map(ord, new), "")
-        if words[0] == "-d"
-        else dict(zip(map(ord, old), new + new[-1] * len(old), strict=False))
-    )
-    return _input(state, []).translate(table)
+    old, *new = map(spelled, words[bool(flags) :])
+    text, last = _input(state, []), "" if "d" in flags else new[0][-1]
+    if "c" in flags:
+        return "".join(char if char in old else last for char in text)
+    return text.translate(dict.fromkeys(map(ord, old), last) | dict(zip(map(ord, old), "".join(new), strict=False)))
 
 
 def _cut(state: State, words: list[str]) -> str:

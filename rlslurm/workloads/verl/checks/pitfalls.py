@@ -20,6 +20,12 @@ class Pitfall(msgspec.Struct, frozen=True):
     cause: str | None = None
 
 
+def _learns_from_rewards(config: Config) -> bool:
+    """Distillation can learn from its teacher alone."""
+    is_distilled = config.flag("distillation.enabled", False)
+    return not is_distilled or config.flag("distillation.distillation_loss.use_task_rewards", True)
+
+
 PITFALLS = (
     Pitfall(
         "trainer.save_freq",
@@ -44,7 +50,7 @@ PITFALLS = (
     ),
     Pitfall(
         SAMPLES,
-        lambda c: c["algorithm.adv_estimator"] == "grpo" and c.count(SAMPLES) == 1,
+        lambda c: c["algorithm.adv_estimator"] == "grpo" and c.count(SAMPLES) == 1 and _learns_from_rewards(c),
         "GRPO compares a prompt's samples with one another, and there is only one",
         f"{SAMPLES}=8",
     ),

@@ -3,12 +3,11 @@
 import os
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import NamedTuple
 
 from rlslurm.config import settings
 from rlslurm.errors import InputError
-from rlslurm.importer import arguments, environment, following, job_file, python_call, remarks, sbatch
+from rlslurm.importer import arguments, environment, following, job_file, mounts, python_call, remarks, sbatch
 from rlslurm.importer.arguments import Arguments, key_of
 from rlslurm.importer.bash.state import UNKNOWN, Call, Trace, World, read_text, unknown_in
 from rlslurm.importer.following import Invocation, Source
@@ -25,6 +24,8 @@ class Imported(NamedTuple):
     """The TOML."""
     remarks: list[str]
     """What was left out, and what to look at."""
+    is_whole: bool
+    """If not, it has values that the user must fill in before it renders."""
 
     def text(self) -> str:
         return self.job + "".join(f"\n{line}" for line in job_file.comments(self.remarks)) + "\n" * bool(self.remarks)
@@ -65,10 +66,10 @@ def imported(script: Invocation, site_name: str, number: int = 1) -> Imported:
         "workload": "" if workload == "verl" else workload,
         "nodes": nodes,
         "time": sbatch.time(asked),
-        "model": _model(given, workload),
+        "model": _model(given, workload, env.job, trace),
         "command": _command(started, given),
         "verl.verbatim": workload == "verl",
-        "mounts": _mounts(call, given, project),
+        "mounts": mounts.of(call, given, env.job, project, trace),
         "secrets": env.secrets,
         "code.paths": _code(started, call, env.python_path, source, trace),
     }
@@ -79,7 +80,7 @@ def imported(script: Invocation, site_name: str, number: int = 1) -> Imported:
         folder = UNKNOWN.sub("…", call.folder)
         trace.notes[f"the script starts the trainer in {folder}, and a job starts it where you submit"] = None
     for_site = dict(sbatch.site_keys(asked)) | {f"env.{name}": value for name, value in env.site.items()}
-    return Imported(text, list(remarks.of(trace, sbatch.replaced(asked), for_site, site)))
+    return Imported(text, list(remarks.of(trace, sbatch.replaced(asked), for_site, site)), not trace.missing)
 
 
 def _arguments(call: Call) -> dict[str, str]:
@@ -96,7 +97,7 @@ def _undecided(source: Source, trace: Trace, call: Call) -> set[str]:
     names = set[str]()
     for question, other in following.alternatives(source, trace, call):
         keys = [key if key_of(f"{key}=") else "an argument" for key in _differing(_arguments(call), _arguments(other))]
-        about = UNKNOWN.sub("…", question.about.partition("\0")[0])
+        about = UNKNOWN.sub("…", question.about)
         if question.is_guess and keys:
             raise InputError(
                 f"{', '.join(keys[:5])} of {source.script.file} depends on {about}",
@@ -118,14 +119,17 @@ def _note_times(source: Source, trace: Trace, started: PythonCall, index: int) -
         trace.notes |= {f"the time in {', '.join(keys)} is that of the import, not of the run": None} if keys else {}
 
 
-def _model(given: Arguments, workload: str) -> str:
+def _model(given: Arguments, workload: str, env: Mapping[str, str], trace: Trace) -> str:
     """As the key `model`, a hub's model is downloaded once, and a folder is mounted."""
     key = trainer.class_of(workload).model_key
     path = given.values.get(key)
+    if key and path is None and not given.words:
+        trace.notes[f"the trainer gets no {key}, so the job needs a `model`"] = None
+    # With these, the name means a model in the user's own cache, or on another hub.
+    is_elsewhere = any(re.search("_OFFLINE|MODELSCOPE", name) and env[name].lower() in ("1", "true") for name in env)
     if not isinstance(path, str) or path == "null" or not re.fullmatch(r"[\w./@+-]+", path):
         return ""
-    del given.values[key]
-    return path
+    return "" if is_elsewhere and not path.startswith(("/", ".")) else str(given.values.pop(key))
 
 
 def _command(started: PythonCall, given: Arguments) -> list[str]:
@@ -136,22 +140,6 @@ def _command(started: PythonCall, given: Arguments) -> list[str]:
         start = ["torchrun", "--standalone", f"--nproc-per-node={sizes.processes(started) or 'auto'}"]
     command = [*start, *started.program, *given.words]
     return [] if command == COMMAND else command
-
-
-def _mounts(call: Call, given: Arguments, project: Path) -> list[str]:
-    """Those of the script's container, and the folders of the files that the trainer reads outside the project."""
-    found = [mount for mount in call.mounts if re.fullmatch(r"/[\w./@+-]+(:/[\w./@+-]+)?(:r[ow])?", mount)]
-    covered = [project, *(Path(re.sub(":r[ow]$", "", mount).rpartition(":")[2]) for mount in found)]
-    texts = [word.rpartition("=")[2] for word in given.words]
-    for key, value in given.values.items():
-        is_input = re.search(r"(files?|path)$", key) and not re.search("save|output|log|dump|profil", key)
-        texts += (item for item in (value if isinstance(value, list) else [value]) if is_input)
-    paths = [Path(text) for text in texts if isinstance(text, str) and re.fullmatch(r"(/[\w.@+-]+){2,}/?", text)]
-    for folder in sorted({path.parent if path.is_file() else path for path in paths if os.path.exists(path)}):
-        if not any(map(folder.is_relative_to, covered)):
-            covered.append(folder)
-            found.append(f"{folder}:ro")
-    return list(dict.fromkeys(found))
 
 
 def _code(started: PythonCall, call: Call, python_path: list[str], source: Source, trace: Trace) -> list[str]:

@@ -2,7 +2,7 @@
 
 import re
 
-from rlslurm.config import secrets
+from rlslurm.config import overrides, secrets
 from rlslurm.errors import InputError
 from rlslurm.importer.arguments import key_of
 from rlslurm.importer.bash.expansion import how_to_give
@@ -15,7 +15,7 @@ _LABELS = ("trainer.experiment_name", "trainer.project_name")
 
 
 def words(given: list[str], trace: Trace, origin: str) -> list[str]:
-    """The words with no unknown value in them. Refuse one that a job cannot do without, and any secret."""
+    """The words with no unknown value in them. A value that a job cannot do without is left for the user."""
     kept = []
     for at, word in enumerate(given):
         key, text = key_of(word), word.partition("=")[2]
@@ -34,12 +34,17 @@ def words(given: list[str], trace: Trace, origin: str) -> list[str]:
             kept.append(f"{word.partition('=')[0]}={label}")
         elif cause and key in _LABELS:
             trace.notes[f"{key} is left out, since it is {cause}"] = None
+        elif cause and (unset := re.match(r"\$(\w+), which is not set|\$(SLURM_ARRAY_TASK_ID)", cause)):
+            problem = f"{key or 'an argument of the trainer'} in {origin} needs {cause}"
+            raise InputError(problem, fix=how_to_give(unset[1] or unset[2]))
+        elif cause and key:
+            trace.missing[key] = f"{text[:200]}, where … is {cause}" if len(text) > 1 else cause
+            kept.append(f"{word.partition('=')[0]}={overrides.MISSING}")
         elif cause:
-            unset = re.match(r"\$(\w+), which is not set|\$(SLURM_(?!JOB_?ID)\w+)", cause)
             raise InputError(
-                f"{key or 'an argument of the trainer'} needs {cause}",
-                f"it comes from {origin}; import runs none of the script's commands",
-                fix=how_to_give(unset[1] or unset[2]) if unset else "write the value into a copy of the script",
+                f"an argument of the trainer in {origin} needs {cause}",
+                "import runs none of the script's commands",
+                fix="write the value into a copy of the script",
             )
         elif not word.strip():
             trace.notes["a blank argument, which Hydra would refuse, is left out: is there a space after a \\?"] = None
