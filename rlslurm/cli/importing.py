@@ -17,8 +17,12 @@ from rlslurm.workloads.verl.importing.job import imported
 MOST_SECONDS = 20
 
 
+class _TooSlow(Exception):
+    pass
+
+
 def _give_up(*_: object) -> None:
-    raise InputError(f"the script was not followed to its end in {MOST_SECONDS} s of processor time")
+    raise _TooSlow
 
 
 @click.command("import")
@@ -46,6 +50,8 @@ def import_(file: Path, words: tuple[str, ...], site: str | None, path: Path | N
     signal.setitimer(signal.ITIMER_PROF, MOST_SECONDS)
     try:
         job = imported(Invocation(file, words, os.environ, Path.cwd(), datetime.now().astimezone()), site or "", call)
+    except _TooSlow:
+        raise InputError(f"{file} was not followed to its end in {MOST_SECONDS} s of processor time") from None
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)
     is_printed = path is None or str(path) == "-"

@@ -13,7 +13,7 @@ _HINTS = {
     r"module load": "name the modules in the site's `container.modules`",
     r"(conda|mamba) activate|source \S*activate$": "name the environment in the site's `container.venv`",
     r"(apptainer|singularity|docker|podman|enroot|shifter|srun).* around": "the site names the image",
-    r"vllm|python\S* -m (vllm|sglang)": "make it one of the job's `services`",
+    r"vllm|python\S* (-m vllm|-m sglang|[^,]*serve)": "make it one of the job's `services`",
     r"python\S* [^,]*$|wget|curl|(hf|huggingface-cli) download": "run it once yourself, or in `before_training`",
 }
 _USUAL = ("HOME", "USER", "PATH", "LD_LIBRARY_PATH", "PYTHONPATH")

@@ -251,6 +251,7 @@ def test_no_secret_reaches_the_job_or_the_terminal():
         (f"case $(hostname) in gpu*) n=1 ;; *) n=2 ;; esac; {TRAIN} a.b=$n", "depends on the output of `hostname`"),
         (f"h=$(hostname); n=1; [[ $h == a* && $h == *z ]] && n=2; {TRAIN} a.b=$n", "depends on the output"),
         (f"{TRAIN} $(more_arguments)", "needs the output of `more_arguments`"),
+        (f"{TRAIN} +a.password=x$(cat file)", "is a secret"),
         (f"set -u; {TRAIN} a.b=$SIZE", "SIZE=VALUE rlslurm import"),
         (f": ${{1:?usage}}; {TRAIN}", "arguments after its name"),
         (f"#SBATCH --array=0-3\n{TRAIN} a.b=$SLURM_ARRAY_TASK_ID", "SLURM_ARRAY_TASK_ID=VALUE"),

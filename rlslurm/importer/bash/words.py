@@ -80,7 +80,7 @@ class Words:
         return parts
 
     def _parts(self, ends: str, quoted: bool) -> Word:
-        if text := self.take(r"[\w.=,+@%*-]+"):
+        if text := self.take(r"[\w.=,+@%*-]+" if " " in ends else r"[\w\s.=,+@%*-]+"):
             return [Text(text, quoted)]
         char = self.take(".")
         if char == "\\":

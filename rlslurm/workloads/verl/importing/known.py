@@ -38,6 +38,7 @@ def words(given: list[str], trace: Trace, origin: str) -> list[str]:
             problem = f"{key or 'an argument of the trainer'} in {origin} needs {cause}"
             raise InputError(problem, fix=how_to_give(unset[1] or unset[2]))
         elif cause and key:
+            secrets.refuse_word(UNKNOWN.sub("some-value", word), origin)
             trace.missing[key] = f"{text[:200]}, where … is {cause}" if len(text) > 1 else cause
             kept.append(f"{word.partition('=')[0]}={overrides.MISSING}")
         elif cause:
