@@ -32,6 +32,7 @@ nav:
       - how-to/site.md
       - how-to/verl-version.md
       - how-to/job.md
+      - how-to/import.md
       - how-to/own-code.md
       - how-to/own-data.md
       - how-to/recipes.md
@@ -59,6 +60,7 @@ nav:
       - reference/failures.md
       - reference/config.md
       - reference/data.md
+      - reference/import.md
       - reference/checks.md
       - reference/runs.md
       - reference/recovery.md

@@ -38,6 +38,7 @@ def _from_slurm(text):
         return {}
     each = re.search(r"^#SBATCH (?:--gpus-per-node=|--gres=gpu:)(?:\w+:)?(\d+)", text, re.MULTILINE)
     given = {"NNODES": nodes[1], "JOB_NUM_NODES": nodes[1], "JOB_NODELIST": "n1", "CPUS_PER_TASK": "8", "JOB_ID": "77"}
+    given |= {"JOB_NAME": name[1]} if (name := re.search(r"^#SBATCH --job-name=(\S+)", text, re.MULTILINE)) else {}
     given |= {"GPUS_PER_NODE": each[1], "GPUS_ON_NODE": each[1]} if each else {}
     return {f"SLURM_{name}": value for name, value in given.items()}
 

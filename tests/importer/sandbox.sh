@@ -27,7 +27,7 @@ ln -s "$(realpath "$(type -P awk)")" fakes/awk
 ln -s /usr/bin/{bash,sh,basename,cat,cut,dirname,env,expr,grep,head,mkdir,mktemp,nohup,readlink,realpath} fakes
 ln -s /usr/bin/{sed,seq,tail,tee,touch,tr,wc,xargs} fakes
 PATH=$PATH:/usr/sbin:/sbin
-pivot_root . old && umount -l /old && cd "$folder"
+pivot_root . old && umount -l /old && builtin cd "$folder"
 
 # Any other program, such as pkill, rm, pip or sleep, does nothing and succeeds. So no folder that they make is there.
 # shellcheck disable=SC2317,SC2329

@@ -301,6 +301,10 @@ def test_distillation_from_the_teacher_alone_may_have_one_sample():
     assert "GRPO compares" not in alone and "no checkpoint is ever saved" in alone
 
 
+def test_an_override_that_the_script_drops_is_refused():
+    assert "does not pass a.b on" in refusal(TRAIN, "a.b=1")
+
+
 def test_a_loop_that_waits_for_ever_is_passed():
     job, said = imported(f"while true; do sleep 1; done\n{TRAIN}\nwhile :; do sleep 60; done\nfi")
     assert job["model"] == "org/m" and "line 1, line 3: a loop that does not end" in said and "not valid bash" in said

@@ -53,13 +53,15 @@ def imported(script: Invocation, site_name: str, number: int = 1) -> Imported:
     started = python_call.of(call.words)
     if unknown_in(*started.program):
         raise InputError(f"the trainer's name at {call.place} of {file} needs {world.cause(''.join(started.program))}")
+    for word in script.arguments:
+        if "." in key_of(word) and key_of(word) not in map(key_of, started.arguments):
+            raise InputError(
+                f"{file} does not pass {key_of(word)} on to its trainer", fix="add it to the job afterwards"
+            )
     given = arguments.sort(known.words(started.arguments, trace, str(file)), trace)
     _note_times(source, trace, started, number - 1)
-    env, asked, workload = (
-        environment.sort(call, trace, undecided),
-        sbatch.options(call.batch),
-        trainers.workload(started),
-    )
+    env = environment.sort(call, trace, undecided)
+    asked, workload = sbatch.options(call.batch), trainers.workload(started)
     nodes = sizes.nodes(started, given, asked, site)
     keys = {
         "description": f"Imported from {file.name}",
