@@ -1,7 +1,7 @@
 #!/bin/bash
 # Job grpo-qwen3-8b on site sunk. It needs no rlslurm to run.
 # rlslurm-inputs: {"site": "sunk", "job": "grpo-qwen3-8b"}
-# rlslurm-seal: format 2, version 0.2.0, sha256 991b2d32acd135cb
+# rlslurm-seal: format 2, version 0.2.0, sha256 bbff4bef3f9ddebb
 #SBATCH --job-name=grpo-qwen3-8b
 #SBATCH --nodes=1
 #SBATCH --time=10:00:00
@@ -84,7 +84,7 @@ job() {
   JOB_PHASES=(storage image data model ray train teardown)
 }
 
-# rlslurm-runner 0.2.0 208bcf0faca01598
+# rlslurm-runner 0.2.0 1e01579b93bdcbc6
 # From here on, this text is the same for every job of this workload on this kind of site.
 RUNNER_WORKLOAD=verl
 RUNNER_SCHEDULER=slurm
@@ -5283,6 +5283,8 @@ def document(file: Path) -> dict[str, Any]:
     if file.stat().st_size > MAX_BYTES:
         raise ValueError(f"it is larger than {MAX_BYTES >> 20} MB")
     text = file.read_text(encoding="utf-8")
+    if pasted := re.search(r"^[ \w.-]*:?\xa0", text, re.MULTILINE):  # YAML would take it for part of a key or a value.
+        raise ValueError(f"line {len(text[: pasted.end()].splitlines())} has a no-break space")
     try:
         depth = 0
         for event in yaml.parse(text, _loader()):  # The loader recurses in C, where too deep a file would crash it.

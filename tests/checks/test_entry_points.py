@@ -142,6 +142,8 @@ BOMB = "a0: &a0 [1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
     [
         ("a:\n\tb: 1", "error", "line 2"),
         ("a: 1\nb: 2\na: 3", "error", "the key a twice"),
+        ("a: 1\nb:\xa0\n  c: 2", "error", "line 2 has a no-break space"),
+        ("", "error", "does not include verl's own"),
         ("- 1", "error", "not a table"),
         ("defaults: ppo_trainer", "error", "is not a list"),
         ("a: !!python/object/apply:os.getcwd []", "error", "could not determine a constructor"),

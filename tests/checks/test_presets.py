@@ -15,6 +15,7 @@ from tests.support import ROOT, cli, write
 QUIET = ("--set=storage.check_shared=false", "--set=wandb=false")
 PAGE = ROOT / "docs/how-to/verl-version.md"
 NEW, SGLANG = "images.verl.preset=0.9.1-vllm", "images.verl.preset=0.9.1-sglang"
+JUDGE = "reward.reward_model.rollout.name=sglang"
 
 
 def alarms(words, site="sunk", status=0, env=None):
@@ -72,7 +73,7 @@ def test_an_unknown_preset_is_refused_with_the_list(name):
         ("images.verl.tag=vllm024.latest", "verl 0.5.0 does not work with the image's vllm 0.24", NEW),
         ("images.verl.version=0.9.1", "the site installs verl 0.5.0, and images.verl.version says 0.9.1", NEW),
         ("actor_rollout_ref.rollout.name=sglang", "the image has vllm, and not sglang", SGLANG),
-        (f"{NEW} reward.reward_model.rollout.name=sglang", "the image has vllm, and not sglang", SGLANG),
+        (f"{NEW} reward.reward_model.enable=true {JUDGE}", "the image has vllm, and not sglang", SGLANG),
         (f"{SGLANG} actor_rollout_ref.rollout.name=vllm", "the image has sglang, and not vllm", NEW),
         (f"{NEW} images.verl.tag=vllm017.latest", "verl 0.9.1 does not work with the image's vllm 0.17", NEW),
         (f"{NEW} node.driver=570.86.10", "needs driver 580 or later, not 570.86.10", "preset=0.5.0-vllm"),
@@ -82,6 +83,11 @@ def test_an_unknown_preset_is_refused_with_the_list(name):
 )
 def test_what_cannot_work_together_is_refused(words, problem, fix):
     assert any(problem in found["problem"] and fix in found["fix"] for found in alarms(words, status=2))
+
+
+@pytest.mark.parametrize(("site", "pinned"), [("rocm", "0.9.0"), ("ascend", "0.7.1")])
+def test_other_vendors_pins_are_compared_with_the_version_too(site, pinned):
+    assert alarms("images.verl.version=0.9.1", site, status=2)[0]["fix"] == f'version = "{pinned}"'
 
 
 @pytest.mark.parametrize("env", [{"VERL_VERSION": "v0.9.1"}, {"VERL_TAG": "vllm024.latest"}])
@@ -95,6 +101,7 @@ def test_the_tutorials_variables_are_held_to_the_same_rules(env):
         (f"{NEW} images.verl.args.VERL_VERSION=main", []),
         (f"{NEW} images.verl.args.VERL_VERSION=v0.8.0", ["warning"]),
         ("images.verl.args.VERL_VERSION=v0.6.0", []),
+        (f"{NEW} {JUDGE} reward.reward_model.enable=false", []),
         ("images.verl.reference=lab/verl:1 images.verl.args.VERL_VERSION=v0.9.1", []),
         (f'{NEW} code.pip=["sglang==0.5.12"] actor_rollout_ref.rollout.name=sglang', []),
         (f"{NEW} node.driver=580.65.06 node.capability=12.1", []),

@@ -207,6 +207,11 @@ def find(plan: Plan, project: Path, inputs: Inputs) -> Found:
     except (Unknown, OSError) as reason:
         return msgspec.structs.replace(found, findings=[_unknown(plan, known, str(reason))])
     is_listed = f"{os.path.dirname(program.file)}/config/{program.config_name}" in release.files
-    is_stock = program.file.startswith(_OWN) and (is_listed or program.config_name in _STOCK)
+    is_beside = posixpath.normpath(program.config_path or "config") == "config"
+    is_stock = is_beside and not found.is_recipe and (is_listed or program.config_name in _STOCK)
+    if not (is_stock or found.is_recipe or "trainer.nnodes" in composed.defaults):
+        problem = f"the config {program.config_name} does not include verl's own"
+        fix = f"`defaults: [{(view.declared(view.imported(program.file)) or ('', ''))[1]}, _self_]` at its top"
+        return msgspec.structs.replace(found, findings=[Finding("error", "keys", problem, fix=fix)])
     changed = {} if is_stock or f"{ACTOR}.strategy" not in composed.defaults else _changed(view, program, composed)
     return msgspec.structs.replace(found, composed=composed, release=release, changed=changed)

@@ -7,10 +7,11 @@ from collections.abc import Iterator
 import msgspec
 
 from rlslurm.config import presets
+from rlslurm.config.overrides import Override
 from rlslurm.config.schema import Image
 from rlslurm.config.settings import Settings
 from rlslurm.finding import Finding, Level
-from rlslurm.workloads.verl.checks.configs import Found
+from rlslurm.workloads.verl.checks.configs import Found, swapped
 from rlslurm.workloads.verl.versions import Trait, Version, number
 
 ENGINES = ("vllm", "sglang", "trtllm")
@@ -67,9 +68,21 @@ def _pin(settings: Settings) -> tuple[str, str, str]:
     is_built = isinstance(software, Image) and software.repository
     for name in ("VERL_VERSION", "VERL_TAG"):
         if name in software.args and (is_built or name in " ".join(software.setup)):
-            swapped, key = name == "VERL_VERSION" and os.environ.get(name), f"{table}.args.{name}"
-            return (swapped, name, "your shell") if swapped else (software.args[name], key, settings.origin(key))
+            own, key = name == "VERL_VERSION" and os.environ.get(name), f"{table}.args.{name}"
+            return (own, name, "your shell") if own else (software.args[name], key, settings.origin(key))
+    reference, origin = _reference(settings)
+    if not software.setup and (tag := re.search(r"ascend/verl:.*-(v[\d.]+)$", reference)):
+        return tag[1], "the image's verl", origin
     return "", "", ""
+
+
+def _engines(found: Found) -> list[Override]:
+    """The overrides that name the engine of the rollout, and of a reward model or a teacher that is in use."""
+    given = found.config().given.values()
+    used = {item.key.partition(".")[0] for item in given if re.search(r"\.enabled?$", item.key) and item.value is True}
+    used |= {"actor_rollout_ref", *(["reward", "reward_model"] if used & {"reward", "reward_model"} else [])}
+    named = (item for item in given if item.key.endswith("rollout.name") and item.value in ENGINES)
+    return [item for item in named if item.key.partition(".")[0] in used]
 
 
 def _preset_for(version: Version, engine: str) -> str:
@@ -82,14 +95,10 @@ def check(settings: Settings, found: Found) -> Iterator[Finding]:
     software, code = settings.software, settings.job.code
     (reference, source), (pin, pin_key, pin_origin) = _reference(settings), _pin(settings)
     pinned = _TAGS.get(pin) or "".join(re.findall(r"^v(\d+\.\d+\.\d+)$", pin))
-    named = [
-        item
-        for item in (found.changed | {item.key: item for item in found.overrides}).values()
-        if item.key.endswith("rollout.name") and item.value in ENGINES
-    ]
+    named = _engines(found)
     engine = str(named[0].value) if named else "vllm"
     pins = (f"{pin_key} = {pin} comes from {pin_origin}",) if pin else ()
-    if pinned and software.version and pin_key != "VERL_VERSION" and number(software.version) != number(pinned):
+    if pinned and software.version and not swapped(settings) and number(software.version) != number(pinned):
         key = f"{settings.software_table}.verl.version"
         problem = f"the site installs verl {pinned}, and {key} says {software.version}"
         details = (*pins, f"{key} comes from {settings.origin(key)}; it installs nothing, and only tells the checks")

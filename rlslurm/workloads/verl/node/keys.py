@@ -56,6 +56,8 @@ def document(file: Path) -> dict[str, Any]:
     if file.stat().st_size > MAX_BYTES:
         raise ValueError(f"it is larger than {MAX_BYTES >> 20} MB")
     text = file.read_text(encoding="utf-8")
+    if pasted := re.search(r"^[ \w.-]*:?\xa0", text, re.MULTILINE):  # YAML would take it for part of a key or a value.
+        raise ValueError(f"line {len(text[: pasted.end()].splitlines())} has a no-break space")
     try:
         depth = 0
         for event in yaml.parse(text, _loader()):  # The loader recurses in C, where too deep a file would crash it.
