@@ -38,6 +38,7 @@ nav:
       - how-to/recipes.md
       - how-to/sft.md
       - how-to/async.md
+      - how-to/services.md
       - how-to/monitor.md
       - how-to/debug.md
       - how-to/resume.md
@@ -64,6 +65,7 @@ nav:
       - reference/checks.md
       - reference/runs.md
       - reference/recovery.md
+      - reference/services.md
       - reference/metrics.md
       - reference/trainers.md
       - reference/runtimes.md

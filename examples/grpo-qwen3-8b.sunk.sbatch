@@ -1,7 +1,7 @@
 #!/bin/bash
 # Job grpo-qwen3-8b on site sunk. It needs no rlslurm to run.
 # rlslurm-inputs: {"site": "sunk", "job": "grpo-qwen3-8b"}
-# rlslurm-seal: format 2, version 0.2.0, sha256 bbff4bef3f9ddebb
+# rlslurm-seal: format 2, version 0.2.0, sha256 79c15ec3db4f4689
 #SBATCH --job-name=grpo-qwen3-8b
 #SBATCH --nodes=1
 #SBATCH --time=10:00:00
@@ -84,7 +84,7 @@ job() {
   JOB_PHASES=(storage image data model ray train teardown)
 }
 
-# rlslurm-runner 0.2.0 1e01579b93bdcbc6
+# rlslurm-runner 0.2.0 c64f91e7a24b9665
 # From here on, this text is the same for every job of this workload on this kind of site.
 RUNNER_WORKLOAD=verl
 RUNNER_SCHEDULER=slurm
@@ -108,14 +108,16 @@ SHARED=(
   WORKLOAD_DATA_KEYS WORKLOAD_TAG WORKLOAD_ARGUMENT CONVERTER_VERSION RUN_IMAGE RUN_PACKAGES RUNNER_HAS_ENGINE JOB_TASK
   JOB_PHASES RUN_SITE RUN_JOB JOB_MODEL JOB_MODEL_REVISION JOB_DATA JOB_CONVERTER JOB_NODES JOB_TOTAL_STEPS JOB_RUN_DIR
   JOB_PARENT_RUN JOB_COMMAND JOB_OVERRIDES JOB_ENV JOB_SECRETS JOB_MORE_DATA JOB_CODE JOB_CODE_IN_SNAPSHOT JOB_PIP
-  JOB_BEFORE_TRAINING JOB_DATA_RECIPE JOB_MORE_MODEL_KEYS JOB_DATA_SUBFOLDERS JOB_RUN_PREFIX JOB_WANDB JOB_OFFLINE
-  JOB_REQUEUES JOB_RETRIES JOB_SAVE_SECONDS JOB_FIRST_STEP_TIMEOUT JOB_STEP_TIMEOUT JOB_REPORTS_STEPS JOB_IDLE_SECONDS
-  IMAGE_REFERENCE IMAGE_FILE IMAGE_SOURCE IMAGE_RECIPE IMAGE_ARGS IMAGE_SETUP IMAGE_ACTIVATE SITE_ROOT SITE_TMP
-  SITE_DEVICES SITE_ARCHITECTURE SITE_TOOLKIT SITE_INTERFACE SITE_VENV SITE_MODULES SITE_MOUNTS SITE_CONTAINER_FLAGS
-  SITE_TRUSTED_USERS SITE_RAY_FLAGS SITE_FAULTS SITE_PREPARE_OPTIONS SITE_MODEL_HUB SITE_PREPARE SITE_SIGNATURES
-  SITE_CHECK_DEVICES SITE_CHECK_SHARED SITE_CACHE_TIMEOUT SITE_RAY_CPUS SITE_RAY_TIMEOUT SITE_HEARTBEAT_TIMEOUT
-  SITE_DASHBOARD SITE_TRUSTED_NETWORK JOB_MERGE_NODES JOB_EVAL_WEIGHTS JOB_EVAL_RECIPE JOB_CALL_FOLDER JOB_CALL_KIT
-  JOB_CALL_PYTHON JOB_EVAL_DATA VERL_EXAMPLE VERL_KEYS VERL_FORK VERL_REWARD_KEYS VERL_REWARD_SETTINGS
+  JOB_BEFORE_TRAINING JOB_SERVICES JOB_SERVICE_COMMANDS JOB_SERVICE_PLACES JOB_SERVICE_DEVICES JOB_SERVICE_MODELS
+  JOB_SERVICE_REVISIONS JOB_SERVICE_IMAGES JOB_SERVICE_SETUPS JOB_SERVICE_OPTIONS JOB_DATA_RECIPE JOB_MORE_MODEL_KEYS
+  JOB_DATA_SUBFOLDERS JOB_RUN_PREFIX JOB_WANDB JOB_OFFLINE JOB_REQUEUES JOB_RETRIES JOB_SAVE_SECONDS
+  JOB_FIRST_STEP_TIMEOUT JOB_STEP_TIMEOUT JOB_REPORTS_STEPS JOB_IDLE_SECONDS IMAGE_REFERENCE IMAGE_FILE IMAGE_SOURCE
+  IMAGE_RECIPE IMAGE_ARGS IMAGE_SETUP IMAGE_ACTIVATE SITE_ROOT SITE_TMP SITE_DEVICES SITE_ARCHITECTURE SITE_TOOLKIT
+  SITE_INTERFACE SITE_VENV SITE_MODULES SITE_MOUNTS SITE_CONTAINER_FLAGS SITE_TRUSTED_USERS SITE_RAY_FLAGS SITE_FAULTS
+  SITE_PREPARE_OPTIONS SITE_MODEL_HUB SITE_PREPARE SITE_SIGNATURES SITE_CHECK_DEVICES SITE_CHECK_SHARED
+  SITE_CACHE_TIMEOUT SITE_RAY_CPUS SITE_RAY_TIMEOUT SITE_HEARTBEAT_TIMEOUT SITE_DASHBOARD SITE_TRUSTED_NETWORK
+  JOB_MERGE_NODES JOB_EVAL_WEIGHTS JOB_EVAL_RECIPE JOB_CALL_FOLDER JOB_CALL_KIT JOB_CALL_PYTHON JOB_EVAL_DATA
+  VERL_EXAMPLE VERL_KEYS VERL_FORK VERL_REWARD_KEYS VERL_REWARD_SETTINGS
 )
 
 defaults() {
@@ -140,6 +142,15 @@ defaults() {
   JOB_CODE_IN_SNAPSHOT=()
   JOB_PIP=()
   JOB_BEFORE_TRAINING=()
+  JOB_SERVICES=()
+  JOB_SERVICE_COMMANDS=()
+  JOB_SERVICE_PLACES=()
+  JOB_SERVICE_DEVICES=()
+  JOB_SERVICE_MODELS=()
+  JOB_SERVICE_REVISIONS=()
+  JOB_SERVICE_IMAGES=()
+  JOB_SERVICE_SETUPS=()
+  JOB_SERVICE_OPTIONS=()
   JOB_DATA_RECIPE='{"sources":[{}]}'
   JOB_MORE_MODEL_KEYS=()
   JOB_DATA_SUBFOLDERS=(main)
@@ -276,7 +287,10 @@ run::begin() {
   trap 'run::interrupt INT' INT
   trap : PIPE
   umask o-w
-  share RUN_ARGS SUBMIT_DIR PHASE ATTEMPT JOB_ID NODE NODES MOUNTS END_TIME RUN_RESTARTS RUN_HAS_TRAINED
+  share RUN_ARGS SUBMIT_DIR PHASE ATTEMPT JOB_ID NODE NODES MOUNTS END_TIME RUN_RESTARTS RUN_HAS_TRAINED RUN_BEGAN
+  RUN_BEGAN=
+  if [[ ${RLSLURM_AGAIN:-} == "$$:"* ]]; then RUN_BEGAN=${RLSLURM_AGAIN#*:} RUN_RESTARTS=$((RUN_RESTARTS + 1)); fi
+  unset RLSLURM_AGAIN
   scheduler::begin
   local name given=''
   for name in DATA_DIR CHECKPOINT_DIR CONTAINER_DIR MODEL_DIR WANDB_DIR CODE_DIR $WORKLOAD_TAG $WORKLOAD_ARGUMENT; do
@@ -325,7 +339,7 @@ run::replace_lock() {
 run::record() {
   local -r log_file=$(readlink "/proc/$$/fd/2") stat=$(<"/proc/$$/stat")
   local fields mode
-  run::lock
+  [[ -n $RUN_BEGAN ]] || run::lock
   scheduler::claim
   touch "$RUN_DIR/events.jsonl"
   # A new job that is named by its id must not take over the run of an older job with the same id.
@@ -380,6 +394,16 @@ run::requeue() {
   if scheduler::requeue "${unfit[@]}"; then return 0; fi
   REQUEUE='' FAILURE=${FAILURE:-the time limit was near, and the job could not be requeued}
   return 1
+}
+
+# run::again MESSAGE: end this attempt, and begin the next in the same allocation. The process keeps the run's lock.
+run::again() {
+  local cleanup
+  log "error: phase $PHASE on $NODE: $1"
+  for cleanup in "${CLEANUPS[@]}"; do "$cleanup" || true; done
+  event exit "\"status\":1,\"signal\":\"\",\"node\":\"$NODE\",\"message\":$(json "$1"),\"requeue\":\"again\""
+  log "starting again in this allocation after attempt $ATTEMPT"
+  RLSLURM_AGAIN=$$:${RUN_BEGAN:-$RAY_START_TIME} RLSLURM_JOB_ID=$JOB_ID exec "$BASH" "$0" "${SCRIPT_ARGS[@]}"
 }
 
 run::interrupt() {
@@ -462,23 +486,24 @@ slurm::join() {
     --quiet --disable-status ${TTY:+--pty} "${SRUN_FLAGS[@]}" "$@"
 }
 
-# slurm::never_began head|all: whether the end of the log shows that srun gave up for want of a controller.
+# slurm::never_began head|all|bare: whether the end of the log shows that srun gave up for want of a controller.
 slurm::never_began() {
   local said
   [[ -f /dev/fd/2 ]] || return 1
   said=$(tail -n 2 /dev/fd/2 | grep -aE 'Unable to (confirm allocation|create step)') || return 1
   # A controller that has just restarted blames memory until it has heard from the node in --nodelist.
-  slurm::is_busy "$said" || [[ $1 == head && $said == *'Memory required by task'* ]]
+  slurm::is_busy "$said" || [[ ($1 == head || ${#JOB_SERVICES[@]} != 0) && $said == *'Memory required by task'* ]]
 }
 
-# scheduler::launch head|all|join COMMAND…
+# scheduler::launch head|all|bare|join COMMAND…
 scheduler::launch() {
   local where=(--nodes="${#NODES[@]}" --ntasks="${#NODES[@]}") status tries=20
   if [[ $1 == join ]]; then
     slurm::join "${@:2}"
     return
   fi
-  [[ $1 == all ]] || where=(--nodes=1 --ntasks=1 --nodelist="${NODES[0]}" --input=none)
+  if ((${#JOB_SERVICES[@]})); then where+=(--nodelist="$(IFS=, && echo "${NODES[*]}")"); fi # Not all are the step's.
+  [[ $1 != head ]] || where=(--nodes=1 --ntasks=1 --nodelist="${NODES[0]}" --input=none)
   # Since Slurm 22.05 a step no longer inherits the job's CPUs per task.
   until timeout --foreground "${STEP_TIMEOUT:-0}" srun --job-name="$PHASE" "${where[@]}" --ntasks-per-node=1 \
     --cpus-per-task="${SLURM_CPUS_PER_TASK:-${SLURM_CPUS_ON_NODE:-1}}" --overlap --export=ALL \
@@ -572,7 +597,7 @@ modules::load() {
 
 # ---- Slurm steps: a function of this script, run on nodes, inside the image. Functions and settings travel in the
 # environment, so that no node waits for a file to appear on shared storage.
-# step::run head|all FUNCTION [ARG…]
+# step::run head|all|bare FUNCTION [ARG…]. With `bare` it runs on all of NODES, and a container gets no device.
 step::run() {
   STEP_DIR=$SITE_TMP/rl-$(od -An -N3 -tx1 /dev/urandom | tr -d ' ') STEP_NODES=$1
   # shellcheck disable=SC2034 # Only Slurm reads it.
@@ -581,7 +606,7 @@ step::run() {
   step::launch "$1" step::enter "${@:2}"
 }
 
-# step::launch head|all|join FUNCTION [ARG…]: the same outside the image, unless SRUN_FLAGS name one.
+# step::launch head|all|bare|join FUNCTION [ARG…]: the same outside the image, unless SRUN_FLAGS name one.
 step::launch() {
   local parts i
   # shellcheck disable=SC2016 # The step's own shell expands this.
@@ -623,6 +648,7 @@ step::main() {
   # An image may name a hub mirror of its own, which would be sent the user's token.
   [[ " ${PASSED[*]} " == *' HF_ENDPOINT '* ]] || unset HF_ENDPOINT
   set +u # Vendors' set-up scripts read unset variables.
+  services::narrow_devices
   accelerator::activate
   runtime::activate
   eval "$(printf '%s\n' "${IMAGE_ACTIVATE[@]}")"
@@ -1308,12 +1334,14 @@ nodes::start() {
     # An empty line each second wakes the reader. `read -t` can lose a line, and crash bash 5.2.
     local -r self=$BASHPID
     while sleep 1 >/dev/null && kill -0 "$self" 2>/dev/null; do echo; done &
-    trap 'kill $! 2>/dev/null' EXIT
+    local -r ticker=$!
+    trap 'kill $ticker 2>/dev/null' EXIT
+    services::start
     step::run all nodes::serve
   }
   exec {FROM_NODES}<&"${AGENTS[0]}" {TO_NODES}>&"${AGENTS[1]}"
   eval "exec ${AGENTS[1]}>&-"
-  CLEANUPS+=(nodes::close) CLOSING_SECONDS=20 HAS_SUPERVISOR=false
+  CLEANUPS+=(nodes::close) CLOSING_SECONDS=20 HAS_SUPERVISOR=false IS_SLOW_TO_STOP=false
 }
 
 nodes::serve() {
@@ -1351,6 +1379,7 @@ nodes::supervise() {
         log) log "$text" ;;
         late) CLOSING_SECONDS=5 ;;
         retry) NO_RETRY=$text ;;
+        service-event) event service "$text" ;;
         verdict) nodes::obey "$text" ;;
         stopped) run::interrupt TERM ;;
         lost) NODE=$node && die "$text" ;;
@@ -1380,6 +1409,11 @@ nodes::obey() {
   local status message
   read -r status FAULT NODE message <<<"$1"
   NODE=${NODE//,/ }
+  if [[ $FAULT == again ]]; then
+    FAULT=transient # If something may be left on a node, only the scheduler can make a clean start.
+    nodes::stop
+    [[ $IS_SLOW_TO_STOP == true ]] || run::again "$message"
+  fi
   [[ $FAULT == deadline ]] || die "$message" "$status"
   log "$message"
   nodes::stop
@@ -1396,6 +1430,7 @@ nodes::close() {
   exec {TO_NODES}>&-
   TO_NODES=
   if ! timeout "$CLOSING_SECONDS" sed '/@rlslurm /d; /^$/d' <&"$FROM_NODES" >&2; then
+    IS_SLOW_TO_STOP=true
     log "a node is slow to stop; the scheduler will end it"
   fi
 }
@@ -1512,6 +1547,85 @@ phase::before_training() {
   PASSED+=(RLSLURM_EXPORTS)
 }
 
+# ---- Services. Each has a Slurm step of its own beside Ray's, with a keeper on each of its nodes.
+phase::services() {
+  local service folder model
+  SERVICE_IMAGES=() SERVICE_MODELS=()
+  for service in "${!JOB_SERVICES[@]}"; do
+    if [[ -n ${JOB_SERVICE_IMAGES[service]:-} ]]; then services::ensure_image; fi
+    model=${JOB_SERVICE_MODELS[service]:-} folder=
+    if [[ -e $model ]]; then # A server may take another form of model than a trainer does.
+      folder=$(realpath -- "$model")
+      storage::expose "$folder"
+    elif [[ -n $model ]]; then
+      model::fetch "$model" "${JOB_SERVICE_REVISIONS[service]:-}"
+    fi
+    SERVICE_MODELS[service]=$folder
+  done
+}
+
+# shellcheck disable=SC2034 # The runtime reads these in place of the trainer's.
+services::ensure_image() {
+  local IMAGE RUN_IMAGE IMAGE_REFERENCE=${JOB_SERVICE_IMAGES[service]} IMAGE_FILE='' WORKLOAD_TAG=''
+  local IMAGE_RECIPE=() IMAGE_ARGS=() IMAGE_SETUP=()
+  if [[ $IMAGE_REFERENCE == *.@(sqsh|sif|tar) ]]; then IMAGE_FILE=$IMAGE_REFERENCE IMAGE_REFERENCE=; fi
+  if [[ -n ${JOB_SERVICE_SETUPS[service]:-} ]]; then IMAGE_SETUP=("${JOB_SERVICE_SETUPS[service]}"); fi
+  runtime::prepare
+  SERVICE_IMAGES[service]=$IMAGE
+}
+
+# In the shell that will run Ray's step: start the services, and leave NODES and SITE_DEVICES with Ray's share.
+# A keeper leaves when its stdin closes. That is when this shell ends, and so after every process of the trainer's.
+services::start() {
+  ((${#JOB_SERVICES[@]})) || return 0
+  local -r all=("${NODES[@]}") devices=$SITE_DEVICES
+  local service place next=${#NODES[@]} first count pipe
+  for place in "${JOB_SERVICE_PLACES[@]}"; do [[ $place == @(head|each) ]] || next=$((next - place)); done
+  NODES=("${all[@]:0:next}") SERVICE_NODES=()
+  for service in "${!JOB_SERVICES[@]}"; do
+    place=${JOB_SERVICE_PLACES[service]} count=${JOB_SERVICE_DEVICES[service]} first=0
+    case $place in
+      head) SERVICE_NODES+=("${NODES[0]}") ;;
+      each) SERVICE_NODES+=("${NODES[*]}") ;;
+      *) SERVICE_NODES+=("${all[*]:next:place}") next=$((next + place)) ;;
+    esac
+    if [[ $place == @(head|each) ]]; then SITE_DEVICES=$((SITE_DEVICES - count)) first=$SITE_DEVICES; fi
+    # shellcheck disable=SC2034 # The descriptor only has to stay open.
+    exec {pipe}> >(services::step)
+  done
+  services::give_devices 0 "$SITE_DEVICES"
+  share SERVICE_NODES
+}
+
+# services::give_devices FIRST COUNT: the next Slurm step sees only these of each node's devices.
+services::give_devices() {
+  if (($2 < devices)); then STEP_DEVICES=("$1" "$2") && share STEP_DEVICES; fi
+}
+
+# shellcheck disable=SC2034 # The step reads these.
+services::step() {
+  local kind=all
+  read -ra NODES <<<"${SERVICE_NODES[service]}"
+  SERVICE_IMAGE=${SERVICE_IMAGES[service]:-} SERVICE_MODEL=${SERVICE_MODELS[service]:-} SERVICE_DEVICES=$count
+  share SERVICE_IMAGE SERVICE_MODEL SERVICE_DEVICES
+  if [[ -n $SERVICE_IMAGE ]]; then IMAGE=$SERVICE_IMAGE IMAGE_ACTIVATE=() RUN_PACKAGES=; fi
+  services::give_devices "$first" "$count"
+  ((count)) || kind=bare
+  (PHASE=service && step::run "$kind" program runner.services.keeper "$service") || true
+  echo "@rlslurm ${NODES[0]} service-ended ${JOB_SERVICES[service]}" 2>/dev/null
+}
+
+# In a Slurm step, before the accelerator's own variables are set. An empty list would mean all devices to ROCm.
+services::narrow_devices() {
+  [[ -v STEP_DEVICES ]] || return 0
+  local names name list='' ids
+  names=$(DEVICE_LISTS=() && accelerator::needs none && echo "${DEVICE_LISTS[@]}")
+  for name in $names; do list=${list:-${!name:-}}; done
+  if [[ -n $list ]]; then IFS=, read -ra ids <<<"$list"; else ids=({0..1023}); fi
+  list=$(IFS=, && echo "${ids[*]:STEP_DEVICES[0]:STEP_DEVICES[1]}")
+  for name in $names; do export "$name=${list:--1}"; done
+}
+
 # ---- Ray, as far as it concerns the batch script.
 ray::start() {
   # Ray lets in only those who hold the token, or the TLS key that the agents make from it.
@@ -1582,7 +1696,7 @@ task::prepare() {
   run::begin
   phases::run storage image
   ray::vet phase check step::run head program runner.ray_access
-  phases::run check data model
+  phases::run check data model services
 }
 
 # ---- Task: turn a checkpoint into a Hugging Face model. Arguments: WEIGHTS_FOLDER TARGET BACKEND.
@@ -1646,6 +1760,7 @@ call::run() {
 # ---- Task: join a running job. It begins with the state in the run's .step. Arguments: NODE TTY COMMAND…
 task::shell() {
   JOB_STEP_DIR=$STEP_DIR PHASE=shell NODE=$1 TTY=$2
+  [[ " ${NODES[*]} " == *" $NODE "* ]] || die "this node is a service's; a shell can join ${NODES[*]}"
   share JOB_STEP_DIR TTY
   cd "$SUBMIT_DIR" || exit
   credentials::load
@@ -1712,6 +1827,7 @@ task::locate() {
   locate::ask error locate::image
   if [[ -n $JOB_DATA || ${#JOB_EVAL_DATA[@]} != 0 ]]; then locate::ask error locate::input data DATA_PATH; fi
   if [[ -n $JOB_MODEL || ${#JOB_MORE_MODEL_KEYS[@]} != 0 ]]; then locate::ask error locate::input model MODEL_PATH; fi
+  if ((${#JOB_SERVICES[@]})); then locate::ask error phase::services; fi
 }
 
 locate::answer() { printf '%s\0%s\0' "$1" "$2"; }
@@ -1759,6 +1875,7 @@ task::preview() {
 
 # ---- The entry point. JOB_TASK names one of the tasks above, and is `train` unless rlslurm has set it.
 main() {
+  SCRIPT_ARGS=("$@")
   defaults
   job
   settings::complete
@@ -1770,8 +1887,8 @@ main() {
 files::write() {
   mkdir -p \
     lib lib/rlslurm lib/rlslurm/runner lib/rlslurm/runner/data lib/rlslurm/runner/ray_guard \
-    lib/rlslurm/workloads/verl/node lib/rlslurm/workloads/verl/node/plugins lib/rlslurm/workloads/verl/node/scorer \
-    plugins
+    lib/rlslurm/runner/services lib/rlslurm/workloads/verl/node lib/rlslurm/workloads/verl/node/plugins \
+    lib/rlslurm/workloads/verl/node/scorer plugins
   cat >lib/rlslurm/runner/__init__.py <<'END_OF_FILE'
 """The part of a script that runs inside the image. It needs Python 3.10, and imports nothing else of rlslurm."""
 END_OF_FILE
@@ -1794,12 +1911,15 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rlslurm.runner import processes, ray_node
 from rlslurm.runner import trainer as trainers
 from rlslurm.runner.job import Failure, Job
 from rlslurm.runner.nodes import BATCH, Message
+
+if TYPE_CHECKING:
+    from rlslurm.runner.services.gate import Gates
 
 HEARTBEAT_SECONDS = 10
 _SIGNALS = signal.SIGTERM, signal.SIGHUP, signal.SIGINT
@@ -1829,6 +1949,9 @@ class Lines:
 
 
 class Agent:
+    gates: "Gates"
+    """Only in a job with services."""
+
     def __init__(self, job: Job) -> None:
         self.job, self.processes, self.inbox = job, processes.Processes(), deque[Message]()
         reports, self.reporter = os.pipe()
@@ -1919,6 +2042,22 @@ class Agent:
             (job.step_dir / "busy").unlink(missing_ok=True)
         elif order == "ping":
             self.answer(order, 0)
+        elif order == "route":
+            self.gates.route(*words)
+        elif order == "settle":
+            self.gates.settle()
+        elif order == "halt":
+            seconds = self.gates.seconds_in_doubt()
+            self.processes.kill_all()
+            self.answer(order, seconds)
+
+    def open_gates(self) -> None:
+        from rlslurm.runner.services.gate import Gates
+
+        try:
+            self.gates = Gates(self.job, lambda kind, text: os.write(self.reporter, f"{kind} {text}\n".encode()))
+        except OSError as error:  # Another attempt has another port.
+            self.answer("flaky", f"no port for the way to the services: {error}")
 
     def report_devices(self, status: int) -> None:
         if status:
@@ -1966,6 +2105,8 @@ def main() -> int:
     try:
         trainer.activate()
         with ray_node.claim(job):
+            if job.words("JOB_SERVICES"):
+                agent.open_gates()
             agent.answer("hello", f"{os.environ['NODE_IP']}:{ray_node.port(ray_node.HEAD_PORT)}")
             if not job.rank:
                 from rlslurm.runner import supervisor
@@ -3291,7 +3432,7 @@ class Job:
     @property
     def save_seconds(self) -> int:
         """The time kept for the last save and any validation: by default a twentieth of the limit, within reason."""
-        limit = (self.number("END_TIME") or 0) - (self.number("RAY_START_TIME") or 0)
+        limit = (self.number("END_TIME") or 0) - (self.number("RUN_BEGAN") or self.number("RAY_START_TIME") or 0)
         return self.number("JOB_SAVE_SECONDS") or min(max(limit // 20, 20), 600)
 
     @property
@@ -3323,7 +3464,7 @@ END_OF_FILE
   cat >lib/rlslurm/runner/nodes.py <<'END_OF_FILE'
 """The supervisor's line to the agents and to the batch script."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 BATCH = "@batch"
@@ -3355,7 +3496,8 @@ class Verdict(Exception):
     """The attempt is over.
 
     `fault` is "none" if another attempt would not help, "transient" if the cause may pass, "node" if it may pass on
-    other nodes than `nodes`, and "deadline" if the job should be requeued to go on.
+    other nodes than `nodes`, "again" if a new attempt should follow in this allocation, and "deadline" if the job
+    should be requeued to go on.
     """
 
     def __init__(self, message: str, nodes: Sequence[str] = (), fault: str = "none", status: int = 1) -> None:
@@ -3369,6 +3511,8 @@ class Nodes:
     def __init__(self, link: Link, names: Sequence[str]) -> None:
         self.link, self.names, self.head = link, list(names), names[0]
         self.answers: dict[tuple[str, str], str] = {}
+        self.observer: Callable[[Message | None], None] | None = None
+        """It hears all that arrives, whoever is listening, and may raise a Verdict."""
 
     def said(self, kind: str, node: str = "") -> str:
         """The text of a node's last message of this kind. The default node is the head."""
@@ -3377,6 +3521,8 @@ class Nodes:
     def listen(self) -> Message | None:
         """Wait up to a second for a message. One that repeats the last of its kind counts as none."""
         message = self.link.listen()
+        if self.observer:
+            self.observer(message)
         if not message or self.answers.get((message.kind, message.node)) == message.text:
             return None
         self.answers[message.kind, message.node] = message.text
@@ -3481,6 +3627,12 @@ class Processes:
     def start(self, command: Sequence[str], at_exit: Callable[[int], object], **options: Any) -> None:
         process = subprocess.Popen(command, stdin=subprocess.DEVNULL, **options)
         self._started[process.pid] = process, at_exit
+
+    def kill_all(self) -> None:
+        """Kill every descendant, and call no `at_exit`."""
+        kill_descendants()
+        while self._started:
+            self._started.popitem()[1][0].returncode = -signal.SIGKILL
 
     def reap(self) -> Iterator[tuple[int, str, int]]:
         """Call `at_exit` for each started process that has ended. Give the pid, name and status of any adopted one."""
@@ -3807,14 +3959,14 @@ def port(offset: int) -> int:
     return int(os.environ["NODE_PORT"]) + offset
 
 
-def _address(interface: str) -> str:
+def address_of(interface: str) -> str:
     if not interface:
         return socket.gethostbyname(socket.gethostname())
     with socket.socket() as probe:
         return socket.inet_ntoa(fcntl.ioctl(probe, _SIOCGIFADDR, interface.encode().ljust(40, b"\0"))[20:24])
 
 
-def _claim_ports() -> socket.socket:
+def claim_ports() -> socket.socket:
     """Hold the first port of a free block, below those that the kernel hands out."""
     for first in range(11000, 32000, 1000):
         with contextlib.suppress(OSError):
@@ -3828,7 +3980,7 @@ def _claim_ports() -> socket.socket:
 def claim(job: Job) -> socket.socket:
     """Set NODE_IP, NODE_PORT, and what closes Ray to other users. The ports are this job's while the socket is open."""
     try:
-        held, address = _claim_ports(), _address(job.interface)
+        held, address = claim_ports(), address_of(job.interface)
     except OSError as error:
         where = job.interface or socket.gethostname()
         raise Failure(f"no address or ports on {where} (node.interface): {error}") from None
@@ -3935,10 +4087,11 @@ class Requeues:
         exits = [event for event in read_events(job.run_dir) if event.get("event") == "exit"]
         self._own = [event.get("requeue") for event in exits if event.get("job_id") == job.id]
         self._is_retry = bool(exits) and exits[-1].get("requeue") == "fault"
+        self._had_less_time = bool(exits) and exits[-1].get("requeue") == "again"
         self._requeues, self._retries = job.number("JOB_REQUEUES") or 0, job.number("JOB_RETRIES") or 0
 
     def at_deadline(self, made_progress: bool) -> str:
-        if not made_progress:
+        if not (made_progress or self._had_less_time):
             return "this attempt saved no new checkpoint before the time limit"
         if self._own.count("deadline") >= self._requeues:
             return f"the job has been requeued {self._requeues} times (recovery.requeues)"
@@ -3963,6 +4116,942 @@ def fault_patterns(signatures: Iterable[str]) -> dict[str, re.Pattern[str]]:
 
 def faults_of(job: Job) -> dict[str, re.Pattern[str]]:
     return fault_patterns([*(job.step_dir / "faults").read_text("utf-8").splitlines(), *job.words("SITE_FAULTS")])
+END_OF_FILE
+  cat >lib/rlslurm/runner/services/__init__.py <<'END_OF_FILE'
+"""A job's services as the script describes them, and the addresses at which the trainer finds them."""
+
+import hashlib
+import json
+import os
+import re
+import shlex
+from typing import NamedTuple
+
+from rlslurm.runner.job import Failure, Job
+
+MENTION = re.compile(r"\{services\.([^{}]*)\}")
+"""How a job names a service's address, as in {services.judge.url}."""
+PARTS = ("url", "host", "port")
+_FIRST_PORT, _PORTS = 32000, 700  # Between the agents' blocks and the ports that the kernel hands out.
+
+
+class Service(NamedTuple):
+    name: str
+    command: list[str]
+    place: str
+    """`head`, `each`, or the number of its own nodes."""
+    host: str
+    """With `port`, the address of its gate: the same on each of Ray's nodes, and on their loopback."""
+    port: int
+    model: str = ""
+    model_revision: str = ""
+    # The rest are keys of the job, with their defaults.
+    listens_on: int | None = None
+    ready: str = ""
+    env: dict[str, str] = {}
+    timeout: int = 1800
+    hang_timeout: int = 120
+    restarts: int = 3
+    keeps_state: bool = False
+    isolated: bool = True
+
+    @property
+    def url(self) -> str:
+        return f"http://{self.host}:{self.port}"
+
+
+def variable(name: str) -> str:
+    return f"RLSLURM_SERVICE_{name.upper().replace('-', '_')}_URL"
+
+
+def log_name(name: str, attempt: int, node: str) -> str:
+    """Each copy has a file of its own, since appends from several nodes are not safe on NFS."""
+    return f"services/{name}/attempt-{attempt}.{node}.log"
+
+
+def of(job: Job) -> list[Service]:
+    """Every node derives the same addresses. Two jobs on one node get different ones."""
+    seed = hashlib.sha256(f"{job.run_dir} {job.id} {job.attempt} {job.text('RAY_START_TIME')}".encode()).digest()
+    port = _FIRST_PORT + int.from_bytes(seed[2:4], "big") % _PORTS
+
+    def service(index: int, name: str) -> Service:
+        def own(setting: str) -> str:
+            return "".join(job.words(f"JOB_SERVICE_{setting}")[index : index + 1])
+
+        where = own("PLACES"), f"127.{seed[0] | 1}.{seed[1]}.{index + 1}", port
+        options = json.loads(own("OPTIONS") or "{}")
+        return Service(name, shlex.split(own("COMMANDS")), *where, own("MODELS"), own("REVISIONS"), **options)
+
+    return [service(index, name) for index, name in enumerate(job.words("JOB_SERVICES"))]
+
+
+def key(name: str) -> str:
+    """What a gate shows to be let in by a service's keeper."""
+    return hashlib.sha256(f"{os.environ['RAY_AUTH_TOKEN']} {name}".encode()).hexdigest()
+
+
+def fill(job: Job, text: str) -> str:
+    """The text, with an address for each mention of one."""
+
+    def address(mention: re.Match[str]) -> str:
+        name, _, part = mention[1].partition(".")
+        found = [service for service in of(job) if service.name == name]
+        if not found or part not in PARTS:
+            raise Failure(f"{mention[0]} is not the url, host or port of one of the job's services")
+        return str(getattr(found[0], part))
+
+    return MENTION.sub(address, text)
+
+
+def activate(job: Job) -> None:
+    """Give the trainer and its workers the addresses, and keep a proxy out of the way to them."""
+    for name in (entry.partition("=")[0] for entry in job.words("JOB_ENV") if MENTION.search(entry)):
+        os.environ[name] = fill(job, os.environ.get(name, ""))
+    os.environ.update({variable(service.name): service.url for service in of(job)})
+    direct = [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), *(service.host for service in of(job))]
+    if direct[0] != "*":
+        os.environ.update(dict.fromkeys(("no_proxy", "NO_PROXY"), ",".join(filter(None, direct))))
+END_OF_FILE
+  cat >lib/rlslurm/runner/services/gate.py <<'END_OF_FILE'
+"""The trainer's way to the services, which each of Ray's agents keeps on its node's loopback.
+
+A gate serves only this user. It never passes on a failure that comes from a service being down: it holds the request,
+and sends it again. Where that cannot be done, or the client has stopped waiting, it reports the attempt as spoiled.
+"""
+
+import asyncio
+import contextlib
+import json
+import re
+import signal
+import socket
+import struct
+import threading
+from collections.abc import Callable
+from time import monotonic
+from typing import NoReturn
+
+from rlslurm.runner import services
+from rlslurm.runner.job import Job
+from rlslurm.runner.services import Service, isolation
+from rlslurm.runner.services.reply import REQUEST, Reply
+from rlslurm.runner.services.streams import CHECK_SECONDS, FAILURES, pipe, receive, serve
+
+DYING_SECONDS, CLOSING_SECONDS = 1, 0.05
+"""A server that is going down can still pass its check for a moment. These are the pauses before one."""
+SILENT_REQUESTS = 3
+_TOO_LONG = "was down for longer than a request would wait"
+Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
+
+
+class Copy:
+    """One copy of a service, behind its keeper."""
+
+    def __init__(self, node: str, address: str, key: str) -> None:
+        self.node, self.address, self.key = node, address, key
+        self.answered_at, self.slowest = 0.0, 1.0
+        self.timeouts: list[tuple[float, bool]] = []
+        """Since its last answer: when each client may have given up, and whether it had waited in utter silence."""
+
+    async def _ask(self, request: str) -> tuple[Streams, int]:
+        host, _, port = self.address.rpartition(":")
+        reader, writer = await asyncio.open_connection(host, int(port))
+        # A reset leaves no port in TIME_WAIT, of which a few hundred requests a second would use up all.
+        writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        writer.write(f"{self.key} {request}\n".encode())
+        try:
+            return (reader, writer), int(await reader.readline())
+        except BaseException:
+            writer.close()
+            raise
+
+    async def open(self) -> tuple[Streams, int] | None:
+        """A connection to the service, and the number of its start."""
+        with contextlib.suppress(*FAILURES):
+            return await asyncio.wait_for(self._ask("open"), CHECK_SECONDS)
+        return None
+
+    async def is_sound(self, start: int, pause: float) -> bool:
+        with contextlib.suppress(*FAILURES):
+            (_, writer), _ = await asyncio.wait_for(self._ask(f"check {start} {pause}"), CHECK_SECONDS + pause + 2)
+            writer.close()
+            return True
+        return False
+
+    def answered(self, asked_at: float, now: float) -> None:
+        self.answered_at, self.slowest, self.timeouts = now, max(self.slowest, now - asked_at), []
+
+    def hangs_since(self, asked_at: float, left_at: float) -> float | None:
+        """A client has given up. A server can pass its check and still answer nobody, as one with a stuck engine."""
+        is_silent = self.answered_at < asked_at and left_at - asked_at > self.slowest
+        self.timeouts.append(((asked_at + left_at) / 2, is_silent))
+        return min(self.timeouts)[0] if sum(silent for _, silent in self.timeouts) >= SILENT_REQUESTS else None
+
+
+class Gate:
+    def __init__(self, service: Service, report: Callable[[str, str], object]) -> None:
+        self.service, self.report = service, report
+        self.copies: list[Copy] = []
+        self.doubts: dict[Call, float] = {}
+        """The calls whose client has given up and which are not known to be harmless, each with a time before that."""
+        self.warned: set[str] = set()
+
+    def tell(self, kind: str, node: str, why: str) -> None:
+        self.report(kind, json.dumps({"service": self.service.name, "node": node, "why": why}))
+
+    def warn(self, node: str, why: str) -> None:
+        if why not in self.warned:
+            self.warned.add(why)
+            self.tell("service-warning", node, why)
+
+    async def let_in(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        peer, local = writer.get_extra_info("peername"), writer.get_extra_info("sockname")
+        if peer and isolation.is_own(peer, local):
+            call = Call(self, reader, writer)
+            try:
+                await call.run()
+            finally:
+                call.client.cancel()
+                self.doubts.pop(call, None)
+
+
+class Call:
+    """One connection of a client's."""
+
+    def __init__(self, gate: Gate, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self.gate, self.reader, self.writer = gate, reader, writer
+        self.request = bytearray()
+        """What the client has sent since the service last spoke."""
+        self.reply: Reply | None = None
+        self.asked_at = self.left_at = monotonic()
+        self.was_held = self.was_repeated = False
+        self.requests: asyncio.StreamWriter | None = None
+        self.has_spoken = asyncio.Event()
+        self.client = asyncio.create_task(self.listen())
+        """This is done once the client has left."""
+
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self.request or (self.reply and not self.reply.is_whole))
+
+    async def listen(self) -> None:
+        while data := await receive(self.reader):
+            self.asked_at = self.asked_at if self.request else monotonic()
+            self.request += data
+            self.has_spoken.set()
+            if requests := self.requests:
+                requests.write(data)
+                if not REQUEST.match(self.request):  # It will never be sent again.
+                    del self.request[64:]
+                    with contextlib.suppress(OSError):
+                        await requests.drain()
+        self.left_at = monotonic()
+        self.has_spoken.set()
+        if self.is_waiting:  # Halfway is after the last training step was saved, and before the client went on.
+            self.gate.doubts[self] = (self.asked_at + self.left_at) / 2
+
+    async def spoil(self, why: str) -> NoReturn:
+        """The client is told nothing, since it would take a failure for a reward of 0."""
+        self.gate.tell("spoiled", self.copy.node, why)
+        while True:
+            await asyncio.sleep(3600)
+
+    async def run(self) -> None:
+        while streams := await self.connect():
+            if not await self.exchange(*streams):
+                return
+            while not self.request:  # The service has closed a connection that the client keeps for later.
+                if self.client.done():
+                    return
+                self.has_spoken.clear()
+                await self.has_spoken.wait()
+
+    async def connect(self) -> Streams | None:
+        """Wait for a copy that works. They take turns."""
+        copies = self.gate.copies
+        while True:
+            copies[:] = copies[1:] + copies[:1]
+            for self.copy in list(copies):
+                if opened := await self.copy.open():
+                    streams, self.start = opened
+                    return streams
+            self.was_held = True
+            await asyncio.wait([self.client], timeout=0.25)
+            if self.client.done():
+                if self.request and copies:
+                    await self.spoil(_TOO_LONG)
+                return None
+
+    async def exchange(self, answers: asyncio.StreamReader, requests: asyncio.StreamWriter) -> bool:
+        """Relay until either side ends. Say whether the call goes on, with a new connection to the service."""
+        requests.write(bytes(self.request))
+        self.requests, answer = requests, asyncio.create_task(receive(answers))
+        try:
+            while True:
+                await asyncio.wait([self.client, answer], return_when=asyncio.FIRST_COMPLETED)
+                if self.client.done():
+                    if self.is_waiting:
+                        await self.judge_leaving()
+                        requests.write_eof()  # The client may have closed only its own direction.
+                        self.writer.write(await answer)
+                        await pipe(answers, self.writer)
+                    return False
+                if not (data := answer.result()):
+                    return await self.judge_close()
+                if self.request and re.match(rb"HTTP/1\.\d 5", data) and not await self.is_own_error():
+                    return await self.repeat()
+                self.pass_on(data)
+                answer = asyncio.create_task(receive(answers))
+                await self.writer.drain()
+        finally:
+            self.requests = None
+            requests.close()
+            answer.cancel()
+
+    def pass_on(self, data: bytes) -> None:
+        if self.request or not self.reply:
+            self.copy.answered(self.asked_at, monotonic())
+            self.reply, self.request = Reply(bytes(self.request)), bytearray()
+        self.reply.feed(data)
+        if self.reply.is_whole:
+            self.was_held = self.was_repeated = False
+        self.writer.write(data)
+
+    async def is_own_error(self) -> bool:
+        """Whether the service is sound, so that its failure concerns this one request."""
+        if is_sound := await self.copy.is_sound(self.start, DYING_SECONDS):
+            self.gate.warn(self.copy.node, "failed a request though it is up; the trainer got that failure")
+        return is_sound
+
+    async def judge_close(self) -> bool:
+        if not self.is_waiting:
+            return not (self.reply and self.reply.closes)
+        if self.request or (self.reply and self.reply.is_cut_short):
+            return not await self.is_own_error() and await self.repeat()
+        return not await self.copy.is_sound(self.start, CLOSING_SECONDS) and await self.repeat()
+
+    async def repeat(self) -> bool:
+        if self.was_repeated:  # The request itself may be what kills the service.
+            await self.spoil("went down twice over one request")
+        if not REQUEST.match(self.request):
+            await self.spoil("went down in the middle of an answer")
+        self.was_held = self.was_repeated = True
+        return True
+
+    async def judge_leaving(self) -> None:
+        copy, is_unanswered = self.copy, bool(REQUEST.match(self.request))
+        if is_unanswered and (since := copy.hangs_since(self.asked_at, self.left_at)) is not None:
+            self.gate.doubts[self] = since
+            await self.spoil(f"answered nothing while {SILENT_REQUESTS} requests timed out")
+        if self.was_held and (is_unanswered or (self.reply and self.reply.is_cut_short)):
+            await self.spoil(_TOO_LONG)
+        if not await copy.is_sound(self.start, CLOSING_SECONDS):
+            await self.spoil("did not pass its check when a request had timed out")
+        if is_unanswered and self.left_at - self.asked_at > copy.slowest:
+            self.gate.warn(copy.node, "is up, but a client stopped waiting for it; the trainer got no answer")
+        self.gate.doubts.pop(self, None)
+
+
+class Gates:
+    """The gates of one node. They have a thread of the agent's, so they outlive every process of the trainer's."""
+
+    def __init__(self, job: Job, report: Callable[[str, str], object]) -> None:
+        self.job, self.report, self.loop = job, report, asyncio.new_event_loop()
+        self.gates = {service.name: Gate(service, report) for service in services.of(job)}
+        for gate in self.gates.values():
+            server = socket.create_server((gate.service.host, gate.service.port))
+            self.loop.run_until_complete(serve(server, gate.let_in))
+        threading.Thread(target=self.run, daemon=True).start()
+
+    def run(self) -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        self.loop.run_forever()
+
+    def route(self, name: str, *keepers: str) -> None:
+        """Each keeper is NODE=ADDRESS. Where this node has a copy of its own, the gate uses that one alone."""
+        copies = [Copy(node, address, services.key(name)) for node, _, address in (k.partition("=") for k in keepers)]
+        own = [copy for copy in copies if copy.node == self.job.node]
+        self.loop.call_soon_threadsafe(self.gates[name].copies.extend, own or copies)
+
+    def seconds_in_doubt(self) -> float:
+        """For how long the trainer may have been without an answer that it needed."""
+        now = monotonic()
+        return now - min((since for gate in self.gates.values() for since in list(gate.doubts.values())), default=now)
+
+    def settle(self) -> None:
+        """Report once every client that has given up is known to have done no harm."""
+
+        def look() -> None:
+            if any(gate.doubts for gate in self.gates.values()):
+                self.loop.call_later(0.1, look)
+            else:
+                self.report("settle", "0")
+
+        self.loop.call_soon_threadsafe(self.loop.call_later, 0.1, look)
+END_OF_FILE
+  cat >lib/rlslurm/runner/services/isolation.py <<'END_OF_FILE'
+"""Keep other users out of a service: a network of its own, and the owner of a connection on the loopback."""
+
+import ctypes
+import fcntl
+import os
+import socket
+import struct
+from pathlib import Path
+
+_CLONE_NEWUSER, _CLONE_NEWNET = 0x10000000, 0x40000000
+_SIOCSIFFLAGS, _SIOCSIFADDR, _SIOCSIFNETMASK, _IFF_UP = 0x8914, 0x8916, 0x891C, 1
+_NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _TCP_ESTABLISHED = 4, 20, 1
+_TCP_HALF_CLOSED = 4, 5  # FIN_WAIT1 and FIN_WAIT2
+
+
+def _enter(address: str) -> None:
+    user, group = os.getuid(), os.getgid()
+    if ctypes.CDLL(None, use_errno=True).unshare(_CLONE_NEWUSER | _CLONE_NEWNET):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    for name, text in (("uid_map", f"{user} {user} 1"), ("setgroups", "deny"), ("gid_map", f"{group} {group} 1")):
+        Path("/proc/self", name).write_text(text)
+    with socket.socket() as probe:
+        fcntl.ioctl(probe, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
+        if not address.startswith("127."):  # A server's ranks often find each other by the node's name.
+            for request, value in ((_SIOCSIFADDR, address), (_SIOCSIFNETMASK, "255.255.255.255")):
+                alias = struct.pack("16sH2x4s16x", b"lo:1", socket.AF_INET, socket.inet_aton(value))
+                fcntl.ioctl(probe, request, alias)
+
+
+def isolate(address: str) -> str:
+    """Move this process to a network that has only a loopback, or say why it cannot. Open sockets stay outside."""
+    # A kernel may grant the namespace and no rights in it, and there is no way back. So a child tries first.
+    if not (child := os.fork()):
+        try:
+            _enter(address)
+        except OSError as error:
+            os._exit(error.errno or 1)
+        os._exit(0)
+    if status := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]):
+        return os.strerror(status)
+    _enter(address)
+    return ""
+
+
+def is_own(peer: tuple[str, int], local: tuple[str, int]) -> bool:
+    """Whether the kernel lists the other end of this connection as an open socket of this user's."""
+    ends = struct.pack("!HH16s16s", peer[1], local[1], socket.inet_aton(peer[0]), socket.inet_aton(local[0]))
+    # An inet_diag_req_v2 for one socket, in any state and with any cookie. /proc/net/tcp would list them all.
+    request = struct.pack("BBxxi", socket.AF_INET, socket.IPPROTO_TCP, -1) + ends + struct.pack("Iii", 0, -1, -1)
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_SOCK_DIAG) as kernel:
+        kernel.send(struct.pack("IHH8x", 16 + len(request), _SOCK_DIAG_BY_FAMILY, 1) + request)
+        answer = kernel.recv(4096)
+    if struct.unpack_from("4xH", answer)[0] != _SOCK_DIAG_BY_FAMILY:
+        return False
+    state, user, inode = struct.unpack_from("17xB62xII", answer)
+    # A socket that its process has closed has no inode, and is listed as root's.
+    return bool(state in (_TCP_ESTABLISHED, *_TCP_HALF_CLOSED) and inode and user == os.getuid())
+END_OF_FILE
+  cat >lib/rlslurm/runner/services/keeper.py <<'END_OF_FILE'
+"""Run one copy of a service, start it again when it fails, and let only this job's gates reach it.
+
+The argument is the service's place in JOB_SERVICES. When stdin closes, the keeper kills all that it has started.
+"""
+
+import asyncio
+import contextlib
+import hmac
+import json
+import os
+import re
+import signal
+import socket
+import time
+from pathlib import Path
+
+from rlslurm.runner import before_training, processes, ray_node, services
+from rlslurm.runner.job import Failure, Job
+from rlslurm.runner.services import Service, isolation
+from rlslurm.runner.services.life import Life
+from rlslurm.runner.services.streams import CHECK_SECONDS, FAILURES, pipe, serve
+
+HOST, ISOLATED_PORT = "127.0.0.1", 8000
+CHECK_EVERY_SECONDS, REPORT_EVERY_SECONDS = 5, 10
+_SIGNALS = signal.SIGTERM, signal.SIGHUP, signal.SIGINT
+_ERROR = re.compile(r"\w(Error|Exception)\b|\b(ERROR|FATAL|[Ee]rror|fatal|panic):")
+
+
+def offer_model(service: Service, folder: str, cache: Path) -> dict[str, str]:
+    """Lay the cached model out as the hub's client keeps it. The server then finds it, and serves it, by its id."""
+    repository = cache / f"models--{service.model.replace('/', '--')}"
+    commit = service.model_revision if re.fullmatch("[0-9a-f]{40}", service.model_revision) else "0" * 40
+    for name in ("main", service.model_revision or "main"):
+        (repository / "refs" / name).parent.mkdir(parents=True, exist_ok=True)
+        (repository / "refs" / name).write_text(commit)
+    (repository / "snapshots").mkdir()
+    (repository / "snapshots" / commit).symlink_to(folder)
+    return {"HF_HUB_CACHE": str(cache), "HF_HUB_OFFLINE": "1"}
+
+
+class Keeper:
+    def __init__(self, job: Job, service: Service) -> None:
+        self.job, self.service, self.key = job, service, services.key(service.name)
+        self.life, self.processes = Life(service, time.monotonic()), processes.Processes()
+        self.log = job.run_dir / services.log_name(service.name, job.attempt, job.node)
+        self.address, self.port, self.is_isolated = "", 0, False
+        self.status: int | None = None
+        self.is_serving, self.last_words = False, ""
+        self.reported: tuple[str, float] = "", 0
+
+    def open(self) -> socket.socket:
+        """Listen for the gates on the node's network, and then leave that network."""
+        service, address = self.service, ray_node.address_of(self.job.interface)
+        server = socket.create_server((address, 0))
+        self.address = f"{address}:{server.getsockname()[1]}"
+        refusal = isolation.isolate(address) if service.isolated else ""
+        if refusal and not self.job.flag("SITE_TRUSTED_NETWORK"):
+            raise Failure(f"would be open to other users, as this node gives it no network namespace: {refusal}")
+        self.is_isolated = service.isolated and not refusal
+        self.port = service.listens_on or (ISOLATED_PORT if self.is_isolated else 0)
+        if not self.port:
+            self.claim = ray_node.claim_ports()
+            self.port = self.claim.getsockname()[1] + 1
+        return server
+
+    def fill(self, text: str) -> str:
+        values = {"host": HOST, "port": str(self.port), "model": self.job.text("SERVICE_MODEL")}
+        values["devices"] = self.job.text("SERVICE_DEVICES")
+        return re.sub(r"\{(host|port|model|devices)\}", lambda name: values[name[1]], text)
+
+    def variables(self) -> dict[str, str]:
+        """A service may run a model's code, so it gets no secret but those that the job names."""
+        job, model = self.job, self.job.text("SERVICE_MODEL")
+        hidden = ("RAY_AUTH_", "WANDB_", before_training.VARIABLE, *["HF_TOKEN"] * self.is_isolated)
+        named = job.words("JOB_SECRETS")
+        found = {name: text for name, text in os.environ.items() if name in named or not name.startswith(hidden)}
+        if self.is_isolated:
+            found |= {f"{library}_SOCKET_IFNAME": "lo" for library in ("NCCL", "HCCL", "GLOO")}
+            found |= {"VLLM_HOST_IP": HOST, "SGLANG_HOST_IP": HOST, "HF_HUB_OFFLINE": "1", "no_proxy": "*"}
+        if model and not os.path.exists(self.service.model):
+            found |= offer_model(self.service, model, job.step_dir / "hub")
+        found |= {name: self.fill(text) for name, text in self.service.env.items()}
+        return {name: text for name, text in found.items() if text}
+
+    def note(self, text: str) -> None:
+        with contextlib.suppress(OSError), open(self.log, "a", encoding="utf-8") as log:
+            print(time.strftime("[%Y-%m-%d %H:%M:%S]"), f"service {self.service.name} {text}", file=log)
+
+    def report(self) -> None:
+        """Tell the supervisor of each change, and from time to time that this node lives."""
+        life = self.life
+        facts = {"service": self.service.name, "state": life.state, "restarts": life.restarts, "address": self.address}
+        text = json.dumps(facts | {"was_ready": life.was_ready, "why": life.why, "last_words": self.last_words})
+        if text != self.reported[0] or time.monotonic() - self.reported[1] >= REPORT_EVERY_SECONDS:
+            self.reported = text, time.monotonic()
+            with contextlib.suppress(OSError):
+                os.write(3, f"@rlslurm {self.job.node} service {text}\n".encode())
+
+    def read_last_words(self, offset: int) -> str:
+        """The last error that the process printed, or else its last line."""
+        with contextlib.suppress(OSError, IndexError), open(self.log, "rb") as log:
+            log.seek(max(offset, log.seek(0, os.SEEK_END) - 16384))
+            lines = [line for line in log.read().decode(errors="replace").splitlines() if line.strip()][-30:]
+            line = ([line for line in lines if _ERROR.search(line)] or lines)[-1]
+            return "".join(filter(str.isprintable, re.sub(r"\x1b\[[0-9;]*m", "", line))).strip()[:250]
+        return ""
+
+    async def probe(self) -> bool:
+        reader, writer = await asyncio.open_connection(HOST, self.port)
+        with contextlib.closing(writer):
+            if not (path := self.service.ready):
+                return True
+            writer.write(f"GET {path} HTTP/1.1\r\nHost: {HOST}:{self.port}\r\nConnection: close\r\n\r\n".encode())
+            is_good = bool(re.match(rb"HTTP/\S+ 2", await reader.readline()))
+            with contextlib.suppress(*FAILURES):  # Many servers log an error if their answer is not read.
+                await asyncio.wait_for(reader.read(), 0.1)
+            return is_good
+
+    async def check(self, seconds: float) -> bool:
+        start, is_good = self.life.restarts, False
+        with contextlib.suppress(*FAILURES):
+            is_good = await asyncio.wait_for(self.probe(), seconds)
+        list(self.processes.reap())
+        if start != self.life.restarts or self.status is not None or self.life.state == "failed":
+            return False
+        if is_good:
+            self.life.answered(time.monotonic())
+        self.is_serving = is_good
+        return is_good
+
+    async def keep_checking(self) -> None:
+        pause = min(CHECK_EVERY_SECONDS, self.service.hang_timeout / 4)
+        checked = 0.0
+        while True:
+            if not self.is_serving or time.monotonic() - checked >= pause:
+                await self.check(self.service.hang_timeout)
+                checked = time.monotonic()
+            await asyncio.sleep(0.25)
+
+    async def live(self, env: dict[str, str]) -> None:
+        """Start the process, and return once it is gone."""
+        self.status, command = None, [self.fill(word) for word in self.service.command]
+        self.note(f"starts on {self.job.node}")
+        with open(self.log, "ab") as log:
+            offset = log.tell()
+            try:
+                self.processes.start(command, self.note_exit, stdout=log, stderr=log, env=env)
+            except OSError as error:
+                self.status = 127
+                log.write(f"cannot run {command[0]}: {error.strerror}\n".encode())
+        checks = asyncio.create_task(self.keep_checking())
+        while not self.life.is_over(time.monotonic(), self.status):
+            self.report()
+            await asyncio.sleep(0.05)
+            list(self.processes.reap())
+        checks.cancel()
+        self.is_serving, self.last_words = False, self.read_last_words(offset)
+        self.report()
+        self.processes.kill_all()
+        self.note(self.life.why)
+
+    def note_exit(self, status: int) -> None:
+        self.status, self.is_serving = status, False
+
+    async def let_in(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        key, request, *words = (await asyncio.wait_for(reader.readline(), CHECK_SECONDS)).split()
+        if not hmac.compare_digest(key, self.key.encode()):
+            return
+        start = b"%d\n" % self.life.restarts
+        if request == b"check":
+            await asyncio.sleep(float(words[1]))
+            if await self.check(CHECK_SECONDS) and int(words[0]) == self.life.restarts:
+                writer.write(start)
+        elif self.is_serving:
+            answers, requests = await asyncio.open_connection(HOST, self.port)
+            with contextlib.closing(requests):
+                writer.write(start)
+                await asyncio.gather(pipe(reader, requests), pipe(answers, writer))
+
+    async def keep(self, server: socket.socket, env: dict[str, str]) -> None:
+        await serve(server, self.let_in)
+        while self.life.state != "failed":
+            await self.live(env)
+
+
+def _leave(*_: object) -> None:
+    signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+    processes.kill_descendants()
+    os._exit(0)
+
+
+def main(index: str) -> None:
+    job = Job.load()
+    keeper = Keeper(job, services.of(job)[int(index)])
+    processes.adopt_orphans()
+    for number in _SIGNALS:
+        signal.signal(number, _leave)
+    if not job.text("SERVICE_IMAGE"):
+        before_training.apply_exports(job)
+    try:
+        keeper.log.parent.mkdir(parents=True, exist_ok=True)
+        server, loop = keeper.open(), asyncio.new_event_loop()
+        loop.add_reader(0, _leave)  # Nothing is written there, so it can be read only once it has closed.
+        loop.run_until_complete(keeper.keep(server, keeper.variables()))
+    except (Failure, OSError) as error:
+        keeper.life.state = "failed"
+        keeper.life.why = str(error) if isinstance(error, Failure) else f"met an error on its node: {error}"
+        keeper.note(keeper.life.why)
+        keeper.report()
+    os.read(0, 1)
+    _leave()
+END_OF_FILE
+  cat >lib/rlslurm/runner/services/life.py <<'END_OF_FILE'
+"""When one copy of a service counts as down, and whether it is started again."""
+
+from rlslurm.runner.services import Service
+
+
+class Life:
+    """`state` is starting, ready, restarting or failed."""
+
+    def __init__(self, service: Service, now: float) -> None:
+        self.service, self.state, self.since = service, "starting", now
+        self.restarts, self.was_ready, self.why = 0, False, ""
+
+    def answered(self, now: float) -> None:
+        self.state, self.since, self.was_ready = "ready", now, True
+
+    def is_over(self, now: float, status: int | None) -> bool:
+        """Whether the process has ended, with this status, or must be ended. `state` then says what comes next."""
+        service, limit = self.service, self.service.restarts
+        if status is not None:
+            # What fails twice before it has ever worked will go on failing, while the devices wait.
+            self.why, limit = f"exited with status {status}", limit if self.was_ready else min(limit, 1)
+        elif self.state == "ready" and now - self.since >= service.hang_timeout:
+            self.why = f"did not pass its check for {service.hang_timeout} s (hang_timeout)"
+        elif self.state != "ready" and now - self.since >= service.timeout:
+            self.why, limit = f"was not ready within {service.timeout} s (timeout)", limit if self.was_ready else 0
+        else:
+            return False
+        self.state, self.since = "restarting" if self.restarts < limit else "failed", now
+        self.restarts += self.state == "restarting"
+        return True
+END_OF_FILE
+  cat >lib/rlslurm/runner/services/policy.py <<'END_OF_FILE'
+"""The supervisor's part: wait for the services, and see that no training step is learned from while one is down."""
+
+import contextlib
+import json
+from typing import Any
+
+from rlslurm.runner import services
+from rlslurm.runner.job import Failure, Job, read_events
+from rlslurm.runner.nodes import Message, Nodes, Verdict
+from rlslurm.runner.services import Service
+from rlslurm.runner.training import Training
+
+ANSWER_SECONDS = 60
+
+
+class Outage(Verdict):
+    """A service has failed the trainer. With the fault "again", a new attempt in this allocation may get over it."""
+
+    def __init__(self, service: Service, node: str, why: str, fault: str) -> None:
+        what = "did not start" if fault == "none" else "failed the trainer"
+        super().__init__(f"service {service.name} {what}: it {why}", [node], fault)
+        self.service = service
+
+
+class Services:
+    def __init__(self, job: Job, nodes: Nodes, training: Training) -> None:
+        self.job, self.nodes, self.link, self.training = job, nodes, nodes.link, training
+        self.services = {service.name: service for service in services.of(job)}
+        places = zip(self.services, job.words("SERVICE_NODES"), strict=True)
+        self.copies: dict[tuple[str, str], dict[str, Any]] = {
+            (name, node): {} for name, names in places for node in names.split()
+        }
+        """The last report of each copy's keeper, by the service and the node."""
+        self.began = job.number("RAY_START_TIME") or 0
+        self.heard: dict[tuple[str, str], float] = {}
+        self.saves: list[tuple[float, int]] = []
+        """Once training has begun: each step that was the last one saved, and when it was first seen to be."""
+        self.looked_at = self.ready_at = self.link.now()
+        nodes.observer = self.observe
+        for name, node in self.copies:
+            self.record(name, node, "starting")
+
+    def record(self, name: str, node: str, state: str, restarts: int = 0, message: str = "") -> None:
+        facts = {"service": name, "node": node, "state": state, "restarts": restarts, "message": message}
+        self.link.tell("service-event", json.dumps(facts, separators=(",", ":"))[1:-1])
+
+    @property
+    def are_ready(self) -> bool:
+        return all(copy.get("state") == "ready" for copy in self.copies.values())
+
+    def observe(self, message: Message | None) -> None:
+        """This is called with each message, and at least once a second."""
+        now, kind = self.link.now(), message and message.kind
+        if now - self.looked_at >= 1 or kind == "step":
+            if self.saves:
+                self.note_save()
+                if not self.are_ready:  # A service's own timeouts apply, not the watchdog's.
+                    self.training.stepped_at = min(self.training.stepped_at + now - self.looked_at, now)
+            self.looked_at = now
+            self.miss_keepers()
+        if message and kind == "service":
+            self.hear(message.node, json.loads(message.text))
+        elif message and kind == "service-ended":
+            why = "lost its Slurm step; the lines above say why"
+            raise Outage(self.services[message.text], message.node, why, "again" if self.saves else "none")
+        elif message and kind in ("spoiled", "service-warning"):
+            said = json.loads(message.text)
+            if kind == "spoiled" and self.saves:
+                raise Outage(self.services[said["service"]], said["node"], said["why"], "again")
+            self.link.tell("log", f"warning: service {said['service']} on {said['node']} {said['why']}")
+
+    def miss_keepers(self) -> None:
+        now, timeout = self.link.now(), self.job.number("SITE_RAY_TIMEOUT") or 0
+        silence = self.job.number("SITE_HEARTBEAT_TIMEOUT") or 0
+        for name, node in self.copies:
+            if (name, node) not in self.heard and now - self.began >= timeout:
+                self.link.tell("late")
+                raise Outage(self.services[name], node, f"got no container within {timeout} s (ray.timeout)", "none")
+            if now - self.heard.get((name, node), now) >= silence:
+                self.link.tell("late")
+                raise Outage(self.services[name], node, f"has not been heard of for {silence} s", "node")
+
+    def hear(self, node: str, report: dict[str, Any]) -> None:
+        name, state, restarts, why = (report[key] for key in ("service", "state", "restarts", "why"))
+        service, before = self.services[name], self.copies[name, node]
+        self.copies[name, node], self.heard[name, node] = report, self.link.now()
+        if (state, restarts) == (before.get("state", "starting"), before.get("restarts", 0)):
+            return
+        self.record(name, node, state, restarts, why)
+        if state == "ready":
+            self.link.tell("log", f"service {name} is ready on {node}" + " again" * bool(before.get("was_ready")))
+        elif state == "restarting":
+            self.link.tell("log", f"service {name} on {node} {why}; starting it again")
+            if service.keeps_state and self.saves:
+                raise Outage(service, node, f"{why}, and lost its state", "again")
+        else:
+            why += f", after {restarts} restart(s)" * bool(restarts)
+            why += f"; it last said: {report['last_words']}" * bool(report["last_words"])
+            raise Outage(service, node, why, "transient" if report["was_ready"] else "none")
+
+    def wait(self) -> None:
+        """Each keeper keeps its own service's deadline."""
+        if waiting := {name: None for (name, _), copy in self.copies.items() if copy.get("state") != "ready"}:
+            self.link.tell("log", f"waiting for the service(s) {', '.join(waiting)}")
+        while not self.are_ready:
+            self.nodes.listen()
+        for name, service in self.services.items():
+            keepers = (f"{node}={copy['address']}" for (own, node), copy in self.copies.items() if own == name)
+            self.link.order("route", name, *keepers)
+            self.link.tell("log", f"Ray's nodes reach service {name} at {service.url}")
+        self.ready_at = self.link.now()
+
+    def note_save(self) -> None:
+        with contextlib.suppress(OSError):
+            if (step := self.training.trainer.saved_step()) != self.saves[-1][1]:
+                self.saves.append((self.link.now(), step))
+
+    def settle(self) -> None:
+        """A trainer can end, or save, before its gate has judged a request that timed out."""
+        if late := self.nodes.ask("settle", ANSWER_SECONDS):
+            raise Outage(next(iter(self.services.values())), late[0], "has a gate that no longer answers", "node")
+
+    def train(self) -> None:
+        self.saves = [(self.link.now(), self.training.saved_step())]
+        try:
+            try:
+                self.training.run()
+            except Verdict as verdict:
+                if not isinstance(verdict, Outage) and verdict.fault != "node":
+                    self.settle()
+                raise
+            self.settle()
+        except Outage as outage:
+            raise self.judge(outage) from None
+        finally:
+            self.nodes.observer = None
+
+    def halt(self) -> tuple[int, list[str]]:
+        """Kill the trainer. Give the last saved step that it had every answer for, and the nodes that were silent."""
+        self.nodes.observer = None
+        self.training.saved_step()  # This drops what NFS has cached.
+        self.note_save()
+        now, late = self.link.now(), self.nodes.ask("halt", ANSWER_SECONDS)
+        since = now - max(float(self.nodes.said("halt", name) or 0) for name in self.nodes.names)
+        return [self.saves[0][1], *(step for seen, step in self.saves if seen <= since)][-1], late
+
+    def judge(self, outage: Outage) -> Verdict:
+        job, training, (step, late) = self.job, self.training, self.halt()
+        message = f"{outage.message}; training was stopped, and goes back to step {step}"
+        try:
+            training.saved_step()
+            training.trainer.discard_after(step)
+        except (Failure, OSError) as failure:
+            return Verdict(f"{outage.message}; training was stopped, but {failure}", outage.nodes)
+        if late or outage.fault != "again":
+            return Verdict(message, late or outage.nodes, "node" if late else outage.fault)
+        tries = sum(event.get("job_id") == job.id and event.get("outage") == step for event in read_events(job.run_dir))
+        job.note("outage", step)
+        if tries >= outage.service.restarts:
+            self.link.tell("log", f"training has started again from step {step} {tries} time(s) already")
+            return Verdict(message, outage.nodes, "transient")
+        needed = self.ready_at - self.began + training.longest_step + job.save_seconds
+        is_short = job.deadline is not None and self.link.now() + needed >= job.deadline
+        if is_short and not training.requeues.at_deadline(training.made_progress()):
+            return Verdict(f"stopping before the time limit, with step {step} saved: {message}", (), "deadline", 0)
+        return Verdict(message, outage.nodes, "again")
+END_OF_FILE
+  cat >lib/rlslurm/runner/services/reply.py <<'END_OF_FILE'
+"""How far a service has got with its answer to a request."""
+
+import re
+
+REQUEST = re.compile(rb"(GET|HEAD|POST|PUT|PATCH|DELETE|OPTIONS) ")
+_CLOSES = re.compile(rb"(?i)\r\nconnection: *close|\A(?![\s\S]*keep-alive)[^\r]*HTTP/1\.0")
+_LAST_CHUNK = b"\r\n0\r\n\r\n"
+
+
+class Reply:
+    """One in another protocol than HTTP, or with no stated length, is never whole."""
+
+    def __init__(self, request: bytes) -> None:
+        self.request = request.partition(b"\r\n\r\n")[0]
+        self.awaits_head = bool(REQUEST.match(request))
+        self.is_whole = self.is_chunked = self.closes = False
+        self.left: int | None = None
+        self.last = b""
+
+    @property
+    def is_cut_short(self) -> bool:
+        """Whether the client could tell that something is missing, if the connection ended now."""
+        return not self.is_whole and (self.awaits_head or self.is_chunked or self.left is not None)
+
+    def feed(self, data: bytes) -> None:
+        self.last += data
+        if self.awaits_head:
+            head, found, data = self.last.partition(b"\r\n\r\n")
+            if not found:
+                return
+            self.awaits_head, self.closes = False, bool(_CLOSES.search(head) or _CLOSES.search(self.request))
+            self.is_chunked = bool(re.search(rb"(?i)\r\ntransfer-encoding:[^\r]*chunked", head))
+            if self.request.startswith(b"HEAD ") or re.match(rb"\S+ [23]04", head):
+                self.left = 0
+            elif length := re.search(rb"(?i)\r\ncontent-length: *(\d+)", head):
+                self.left = int(length[1])
+        self.last = self.last[-len(_LAST_CHUNK) :]
+        if self.left is not None:
+            self.left -= len(data)
+        self.is_whole = self.left <= 0 if self.left is not None else self.is_chunked and self.last == _LAST_CHUNK
+END_OF_FILE
+  cat >lib/rlslurm/runner/services/streams.py <<'END_OF_FILE'
+"""What a gate and a keeper share: the connection between them.
+
+A gate opens it with the line "KEY open" or "KEY check START PAUSE". START counts the starts of the service's process.
+To `open` the keeper answers with that number, and then relays. To `check` it answers with it if that same process
+passes its check after the pause. Otherwise it hangs up.
+"""
+
+import asyncio
+import contextlib
+import logging
+import socket
+from collections.abc import Awaitable, Callable
+
+CHECK_SECONDS = 10
+FAILURES = OSError, asyncio.TimeoutError, ValueError  # The last is for a line that never ends.
+_TASKS: set["asyncio.Task[None]"] = set()  # The loop's own references are weak.
+
+
+async def serve(
+    server: socket.socket, let_in: Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]]
+) -> None:
+    """Begin to accept connections. Each is closed when `let_in` returns or fails."""
+
+    async def handle(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with contextlib.closing(writer), contextlib.suppress(*FAILURES):
+            await let_in(reader, writer)
+
+    def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        _TASKS.add(task := asyncio.create_task(handle(reader, writer)))
+        task.add_done_callback(_TASKS.discard)
+
+    logging.getLogger("asyncio").setLevel(logging.ERROR)  # It warns of each write to a peer that has left.
+    await asyncio.start_server(accept, sock=server, backlog=4096)
+
+
+async def receive(reader: asyncio.StreamReader) -> bytes:
+    """The next bytes; none if the connection has ended in any way."""
+    with contextlib.suppress(OSError):
+        return await reader.read(1 << 16)
+    return b""
+
+
+async def pipe(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    with contextlib.suppress(OSError):
+        while data := await receive(reader):
+            writer.write(data)
+            await writer.drain()
+        writer.write_eof()
 END_OF_FILE
   cat >lib/rlslurm/runner/stacks.py <<'END_OF_FILE'
 """Record where each Python process under the agent is stuck. The processes may not survive it."""
@@ -4018,6 +5107,7 @@ END_OF_FILE
 from rlslurm.runner import bring_up
 from rlslurm.runner.job import Job
 from rlslurm.runner.nodes import BATCH, Link, Nodes, Verdict
+from rlslurm.runner.services.policy import Services
 from rlslurm.runner.trainer import Trainer
 from rlslurm.runner.training import Training
 
@@ -4047,14 +5137,19 @@ def run(job: Job, link: Link, trainer: Trainer) -> None:
     """Bring Ray up, then run the phase that the batch script asks for. It is told of each phase's end, or a verdict."""
     nodes = Nodes(link, job.nodes)
     training = Training(job, nodes, trainer)
+    services = Services(job, nodes, training) if job.words("JOB_SERVICES") else None
     try:
         training.report_retry()
         bring_up.run(job, nodes)
+        if services:
+            services.wait()
         link.tell("done")
         while not nodes.said("phase", BATCH):
             nodes.listen()
         if nodes.said("phase", BATCH) == "interactive":
             hold(job, nodes)
+        elif services:
+            services.train()
         else:
             training.run()
         link.tell("done")
@@ -4170,6 +5265,10 @@ class Trainer:
             from rlslurm.runner import before_training
 
             before_training.apply_exports(job)
+        if job.words("JOB_SERVICES"):
+            from rlslurm.runner import services
+
+            services.activate(job)
         os.environ["RLSLURM_STOP_FILE"] = str(job.stop_file)
         if job.flag("JOB_OFFLINE"):
             os.environ["HF_HUB_OFFLINE"] = os.environ.get("HF_HUB_OFFLINE") or "1"
@@ -4210,6 +5309,14 @@ class Trainer:
     def present_step(self) -> int:
         """The highest training step that has a checkpoint, whether or not the trainer would load that one."""
         return self.saved_step()
+
+    def discard_after(self, step: int) -> None:
+        """All that the dead trainer did after this saved step is unsound. Raise Failure if it cannot be undone."""
+        tracker = self.job.run_dir / TRACKER
+        if self.saved_step() > step and tracker.exists():
+            tracker.write_text(str(step))
+        if (saved := self.saved_step()) > step:
+            raise Failure(f"it has saved step {saved} since", f"delete the checkpoints after step {step}, and resume")
 
     def save_every_step(self) -> bool:
         """An attempt made one training step and did not save it. Say whether the next attempt would."""
@@ -4407,7 +5514,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from rlslurm.runner import retry
+from rlslurm.runner import retry, services
 from rlslurm.runner import trainer as trainers
 from rlslurm.runner.job import Failure, Job, exit_status, log
 
@@ -4495,6 +5602,7 @@ def main(descriptor: str, *typed: str) -> int:
         job.note("found", trainer.present_step())
     try:
         command = trainer.command(typed)
+        words = [services.fill(job, word) for word in command.words]
     except (Failure, OSError) as failure:
         report("lost", str(failure))
         if not descriptor:
@@ -4504,7 +5612,7 @@ def main(descriptor: str, *typed: str) -> int:
         report("from_step", str(command.from_step))
     os.environ["PYTHONFAULTHANDLER"] = "1"
     try:
-        process = subprocess.Popen(command.words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+        process = subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     except OSError as error:
         print(f"cannot run {command.words[0]}: {error.strerror}")
         return 127
@@ -4599,6 +5707,12 @@ class Trainer(trainer.Trainer):
 
     def present_step(self) -> int:
         return checkpoints.present_step(self.job.run_dir, self.form)
+
+    def discard_after(self, step: int) -> None:
+        # An evaluation saves nothing, but its scores must not be read.
+        if self.present_step() > step or self.job.text("JOB_TASK") == "eval":
+            self.job.note("back_to", step)
+            checkpoints.go_back(self.job.run_dir, step, self.form)
 
     def save_every_step(self) -> bool:
         """verl learns how long a step takes only after it has chosen not to save the first."""
@@ -4859,6 +5973,16 @@ def set_aside(run: Path, start: Start, again: bool) -> bool:
             path.rename(target)
         print(f"set {path.relative_to(run)} aside after step {start.own}, in {aside}", file=sys.stderr)
     return True
+
+
+def go_back(run: Path, step: int, form: Form = PPO) -> None:
+    """Set aside all that was saved or logged after this step."""
+    (run / TRACKER).write_text(str(step))
+    set_aside(run, Start(step, step, True, [n for n in folders(run) if n > step]), again=False)
+    if not step:
+        (run / TRACKER).unlink()
+    elif step not in saved_steps(run, form):
+        raise Failure(f"verl has deleted global_step_{step}, the last sound checkpoint", "the later are in abandoned/")
 
 
 def apply_retention(run: Path, words: list[str], step: int, form: Form = PPO) -> None:

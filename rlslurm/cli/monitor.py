@@ -1,6 +1,7 @@
 """The commands status and logs."""
 
 import sys
+from collections.abc import Callable, Iterator
 
 import click
 import msgspec
@@ -17,7 +18,11 @@ from rlslurm.runs.status import Status
 
 
 def follow_to_end(
-    run: Status, lines: int | None, to_stderr: bool = False, chosen: log_filter.LogFilter | None = None
+    run: Status,
+    lines: int | None,
+    to_stderr: bool = False,
+    chosen: log_filter.LogFilter | None = None,
+    instead: Callable[[], Iterator[bytes]] | None = None,
 ) -> None:
     """Follow a run's log, and exit with its result."""
 
@@ -30,7 +35,7 @@ def follow_to_end(
 
     try:
         with streams.while_read(sys.stderr if to_stderr else sys.stdout):
-            final = run_logs.follow(run, lines, write, tell)
+            final = run_logs.follow(run, lines, write, tell, instead=instead)
     except KeyboardInterrupt:
         output.say(f"\nthe run goes on; to stop it: {run.how_to_stop}")
         sys.exit(130)
@@ -39,6 +44,20 @@ def follow_to_end(
     if (final.state != "COMPLETED" or final.warning) and (diagnosis := explain.of_run(final)).cause:
         print_diagnosis(diagnosis, to_stderr=True)
     sys.exit(0 if final.state == "COMPLETED" else 1)
+
+
+def _service_log(
+    run: Status, name: str, attempt: int | None, node: str | None, lines: int | None, follow: bool
+) -> None:
+    from rlslurm.monitor.service_logs import ServiceLog
+
+    log = ServiceLog(run, name, attempt, node, lines)
+    if follow:
+        follow_to_end(run, 0, instead=log.read)
+    for block in log.read():
+        click.echo(block, nl=False)
+    if not log.offsets:
+        output.say(f"{views.summary(run)}; service {name} has no log" + " yet" * run.active)
 
 
 def _watch(name: str | None, as_json: bool) -> None:
@@ -106,7 +125,16 @@ def status(run: str | None, watch: bool, everywhere: bool, as_json: bool) -> Non
 @click.option("-q", "--quiet", is_flag=True, help="Leave out Ray's noise, and shorten the step lines.")
 @click.option("--attempt", type=click.IntRange(min=1), metavar="N", help="Only this attempt, whichever job ran it.")
 @click.option("--node", metavar="NAME", help="Only the lines from this node, and the script's own.")
-def logs(run: str | None, follow: bool, lines: int | None, quiet: bool, attempt: int | None, node: str | None) -> None:
+@click.option("--service", metavar="NAME", help="This service's own log, in place of the job's.")
+def logs(
+    run: str | None,
+    follow: bool,
+    lines: int | None,
+    quiet: bool,
+    attempt: int | None,
+    node: str | None,
+    service: str | None,
+) -> None:
     """Print a run's log: that of its latest job, unless an attempt is chosen."""
     if follow and attempt:
         raise InputError("give --follow or --attempt, not both", "--follow goes on into later attempts")
@@ -114,6 +142,11 @@ def logs(run: str | None, follow: bool, lines: int | None, quiet: bool, attempt:
     start = log_filter.start_of(found.directory, attempt) if attempt else None
     if node is not None and found.run_dir:
         log_filter.require_node(found.directory, node, start)
+    if service is not None:
+        if quiet:
+            raise InputError("--quiet is for the trainer's lines, so it does not go with --service")
+        _service_log(found, service, attempt, node, lines, follow)
+        return
     file = start.log if start else found.log
     size = run_logs.size(file) if file else None
     backlog = (size or 0) if follow else sys.maxsize

@@ -101,7 +101,21 @@ def estimates(run: Progress) -> dict[str, float | None]:
 
 def note(run: Status) -> str:
     start = f"expected at {run.expected_start}" if run.expected_start else None
-    return ", ".join(filter(None, (run.cause or run.reason, start, run.warning)))
+    down = {f"service {copy.name} is {copy.state}": None for copy in run.services if copy.state.endswith("starting")}
+    return ", ".join(filter(None, (run.cause or run.reason, start, *down, run.warning)))
+
+
+def services(run: Status) -> dict[str, str]:
+    """A line for each service. Copies that fare alike share their words."""
+    alike: dict[str, dict[str, list[str]]] = {}
+    for copy in run.services:
+        restarts = f", restarted {copy.restarts} time(s)" if copy.restarts else ""
+        fault = f" (it {copy.last_fault})" if copy.last_fault else ""
+        alike.setdefault(copy.name, {}).setdefault(f"{copy.state} on {{}}{restarts}{fault}", []).append(copy.node)
+    return {
+        f"service {name}": "; ".join(text.replace("{}", " ".join(nodes), 1) for text, nodes in texts.items())
+        for name, texts in alike.items()
+    }
 
 
 def summary(run: Status) -> str:
@@ -213,6 +227,7 @@ def one_run(reached: Progress) -> None:
         "time left": run.time_left,
         "time spent": ", ".join(f"{name} {units.brief(seconds)}" for name, seconds in time_spent(run).items()),
         "device-hours": hours(reached),
+        **services(run),
         "checkpoints": ", ".join(checkpoint_names(run)),
         "W&B": run.wandb_url,
         "directory": run.run_dir,

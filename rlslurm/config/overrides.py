@@ -97,7 +97,10 @@ def parse(word: str, origin: str, built_in: bool = False) -> Override:
     match = _FORM.fullmatch(word)
     if not match or (match[3] is None and match[1] != "~"):
         raise InputError(f"{word!r} in {origin} is not an override", fix="key=value, +key=value or ++key=value")
-    return Override(match[2], match[3] or "", origin, match[1] or "", built_in)
+    text = match[3] or ""
+    if re.match(r"""[^'"[{]*\{services\.""", text):  # The checks read it before the job fills the address in.
+        text = hydra.quoted(text)
+    return Override(match[2], text, origin, match[1] or "", built_in)
 
 
 def typed(words: Sequence[str]) -> dict[str, Override]:

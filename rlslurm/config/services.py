@@ -10,27 +10,37 @@ from rlslurm.errors import InputError
 
 class Service(Table, frozen=True):
     command: list[str] = []
-    """The words of the server's command. It must listen on `{port}`, and may use `{host}` and `{model}`."""
+    """The words of the server's command, in which `{port}`, `{host}`, `{devices}` and `{model}` are filled in."""
+    port: Annotated[int, Meta(ge=1024, le=65535)] | None = None
+    """The port of a server that cannot be given one."""
+    ready: str = ""
+    """An HTTP path that answers with status 2xx while the service works. Without it, an open port counts."""
     on: Literal["", "head", "each"] = ""
     """Run it beside Ray: on the head, which is the default, or on each of Ray's nodes."""
     nodes: Annotated[int, Meta(ge=0, le=10_000)] = 0
     """Or give it this many whole nodes out of the job's. Each runs one copy."""
     devices: Annotated[int, Meta(ge=0, le=1024)] | None = None
     """Its devices on each node: by default all on its own nodes, and none beside Ray, which gets the rest."""
-    ready: str = ""
-    """An HTTP path that answers with status 2xx while the service works. Without it, an open port counts."""
     model: str = ""
-    """A hub id or a folder, for `{model}`. By default, a hub id in the command that follows `serve` or `--model`."""
+    """A hub id to cache, or a path to mount. By default, a hub id that follows `serve` or `--model` in the command."""
+    model_revision: str = ""
+    """The model's branch, tag or commit on the hub."""
     image: str = ""
     """An image in a registry, or a `.sqsh`, `.sif` or `.tar` file. By default it runs in the trainer's software."""
+    setup: list[str] = []
+    """Lines of bash that run once in its own image, as the site's `setup` does in the trainer's."""
     env: dict[str, Scalar] = {}
-    """More variables for the service. They may use `{port}`, `{host}` and `{model}`."""
+    """More variables for the service, filled in like its command."""
     timeout: Count = 1800
     """Seconds from each start until it must be ready."""
     hang_timeout: Count = 120
-    """Seconds for which a running service may leave the readiness check unanswered before it is restarted."""
+    """Seconds for which it may then fail the check of `ready` before it is restarted."""
     restarts: Amount = 3
-    """Restarts in one attempt."""
+    """Restarts of each copy in one attempt; and of training from one checkpoint, after an outage."""
+    keeps_state: bool = False
+    """It keeps sessions between requests, so training must restart whenever it does."""
+    isolated: bool = True
+    """Give it a network of its own. Without that it can reach other hosts, and other users can reach it."""
 
 
 def share_of_ray(services: dict[str, Service], nodes: int, devices: int) -> tuple[int, int]:

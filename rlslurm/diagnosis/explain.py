@@ -147,6 +147,7 @@ def _without_failure(diagnosis: Diagnosis, status: Status, records: list[Record]
         where = "".join(
             f", {name} {value}" for name, value in (("phase", status.phase), ("step", status.step)) if value
         )
+        where += "".join(f"; service {c.name} is {c.state} on {c.node}" for c in status.services if c.state != "ready")
         return replace(diagnosis, summary=f"no failure so far: {status.state}{where}")
     return replace(diagnosis, summary="no failure: the job finished")
 
@@ -185,8 +186,14 @@ def of_run(status: Status, site_file: Path | None = None) -> Diagnosis:
             if diagnosis.cause is None:
                 diagnosis = _without_failure(diagnosis, status, records, subject)
         earlier = report.earlier(before, known)
+    restarted = [
+        f"service {copy.name} on {copy.node} {copy.last_fault}, and has been restarted {copy.restarts} time(s)"
+        for copy in status.services
+        if copy.restarts and copy.state != "failed"
+    ]
     return replace(
         diagnosis,
+        evidence=[*diagnosis.evidence, *restarted[:5]],
         phase=diagnosis.phase or status.phase,
         run=status.run,
         job_id=status.job_id,

@@ -131,6 +131,10 @@ def _decide(hits: list[Hit], signatures: Signatures, steps: list[Hit]) -> Conclu
     """`hits` are those since the last step but one."""
     if check := _device_check(hits, signatures):
         return check
+    # The trainer's errors follow from a service's fault, and the service's own last words are not the trainer's.
+    for hit in hits:
+        if "died" in hit.marks and (kinds := [name for name in hit.kinds if name.startswith("service-")]):
+            return Conclusion(kinds[0], [hit, *filter(None, [_first(hits, "gave_up")])])
     since = steps[-1].place if steps else -1
     recent = [hit for hit in hits if hit.place > since]
     known = [hit for hit in hits if _counts(hit, hits, signatures)]

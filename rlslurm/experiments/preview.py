@@ -183,7 +183,7 @@ def preview(plan: Plan, project: Path, rows: int = 3, template: bool = True) -> 
             "model": _model(plan, project, reading) if template else "",
             "revision": plan.settings.job.model_revision,
             "template_arguments": reading.template_arguments,
-            "reward": reading.reward,
+            "reward": None if plan.settings.job.services else reading.reward,
             "arguments": reading.reward_arguments,
             "unset": reading.unset,
             "conversations": reading.has_conversations,
@@ -195,4 +195,6 @@ def preview(plan: Plan, project: Path, rows: int = 3, template: bool = True) -> 
     found, counts = msgspec.convert(result["rows"], list[Row]), result["counts"]
     counts |= {split: count for split, count in summary["counts"].items() if not reading.files.get(split)}
     findings = _findings(plan.settings.job.workload, reading, found, result["failures"])
+    if plan.settings.job.services:
+        findings.append(Finding("note", "reward", "nothing is scored, as the job's services run only in the job"))
     return Preview(found, counts, findings, summary.get("notes", []), summary.get("dropped", 0))

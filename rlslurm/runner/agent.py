@@ -16,12 +16,15 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rlslurm.runner import processes, ray_node
 from rlslurm.runner import trainer as trainers
 from rlslurm.runner.job import Failure, Job
 from rlslurm.runner.nodes import BATCH, Message
+
+if TYPE_CHECKING:
+    from rlslurm.runner.services.gate import Gates
 
 HEARTBEAT_SECONDS = 10
 _SIGNALS = signal.SIGTERM, signal.SIGHUP, signal.SIGINT
@@ -51,6 +54,9 @@ class Lines:
 
 
 class Agent:
+    gates: "Gates"
+    """Only in a job with services."""
+
     def __init__(self, job: Job) -> None:
         self.job, self.processes, self.inbox = job, processes.Processes(), deque[Message]()
         reports, self.reporter = os.pipe()
@@ -141,6 +147,22 @@ class Agent:
             (job.step_dir / "busy").unlink(missing_ok=True)
         elif order == "ping":
             self.answer(order, 0)
+        elif order == "route":
+            self.gates.route(*words)
+        elif order == "settle":
+            self.gates.settle()
+        elif order == "halt":
+            seconds = self.gates.seconds_in_doubt()
+            self.processes.kill_all()
+            self.answer(order, seconds)
+
+    def open_gates(self) -> None:
+        from rlslurm.runner.services.gate import Gates
+
+        try:
+            self.gates = Gates(self.job, lambda kind, text: os.write(self.reporter, f"{kind} {text}\n".encode()))
+        except OSError as error:  # Another attempt has another port.
+            self.answer("flaky", f"no port for the way to the services: {error}")
 
     def report_devices(self, status: int) -> None:
         if status:
@@ -188,6 +210,8 @@ def main() -> int:
     try:
         trainer.activate()
         with ray_node.claim(job):
+            if job.words("JOB_SERVICES"):
+                agent.open_gates()
             agent.answer("hello", f"{os.environ['NODE_IP']}:{ray_node.port(ray_node.HEAD_PORT)}")
             if not job.rank:
                 from rlslurm.runner import supervisor

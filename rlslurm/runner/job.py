@@ -76,7 +76,7 @@ class Job:
     @property
     def save_seconds(self) -> int:
         """The time kept for the last save and any validation: by default a twentieth of the limit, within reason."""
-        limit = (self.number("END_TIME") or 0) - (self.number("RAY_START_TIME") or 0)
+        limit = (self.number("END_TIME") or 0) - (self.number("RUN_BEGAN") or self.number("RAY_START_TIME") or 0)
         return self.number("JOB_SAVE_SECONDS") or min(max(limit // 20, 20), 600)
 
     @property

@@ -1,6 +1,6 @@
 """The supervisor's line to the agents and to the batch script."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 BATCH = "@batch"
@@ -32,7 +32,8 @@ class Verdict(Exception):
     """The attempt is over.
 
     `fault` is "none" if another attempt would not help, "transient" if the cause may pass, "node" if it may pass on
-    other nodes than `nodes`, and "deadline" if the job should be requeued to go on.
+    other nodes than `nodes`, "again" if a new attempt should follow in this allocation, and "deadline" if the job
+    should be requeued to go on.
     """
 
     def __init__(self, message: str, nodes: Sequence[str] = (), fault: str = "none", status: int = 1) -> None:
@@ -46,6 +47,8 @@ class Nodes:
     def __init__(self, link: Link, names: Sequence[str]) -> None:
         self.link, self.names, self.head = link, list(names), names[0]
         self.answers: dict[tuple[str, str], str] = {}
+        self.observer: Callable[[Message | None], None] | None = None
+        """It hears all that arrives, whoever is listening, and may raise a Verdict."""
 
     def said(self, kind: str, node: str = "") -> str:
         """The text of a node's last message of this kind. The default node is the head."""
@@ -54,6 +57,8 @@ class Nodes:
     def listen(self) -> Message | None:
         """Wait up to a second for a message. One that repeats the last of its kind counts as none."""
         message = self.link.listen()
+        if self.observer:
+            self.observer(message)
         if not message or self.answers.get((message.kind, message.node)) == message.text:
             return None
         self.answers[message.kind, message.node] = message.text

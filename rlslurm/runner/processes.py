@@ -44,6 +44,12 @@ class Processes:
         process = subprocess.Popen(command, stdin=subprocess.DEVNULL, **options)
         self._started[process.pid] = process, at_exit
 
+    def kill_all(self) -> None:
+        """Kill every descendant, and call no `at_exit`."""
+        kill_descendants()
+        while self._started:
+            self._started.popitem()[1][0].returncode = -signal.SIGKILL
+
     def reap(self) -> Iterator[tuple[int, str, int]]:
         """Call `at_exit` for each started process that has ended. Give the pid, name and status of any adopted one."""
         with contextlib.suppress(ChildProcessError):

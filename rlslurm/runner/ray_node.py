@@ -27,14 +27,14 @@ def port(offset: int) -> int:
     return int(os.environ["NODE_PORT"]) + offset
 
 
-def _address(interface: str) -> str:
+def address_of(interface: str) -> str:
     if not interface:
         return socket.gethostbyname(socket.gethostname())
     with socket.socket() as probe:
         return socket.inet_ntoa(fcntl.ioctl(probe, _SIOCGIFADDR, interface.encode().ljust(40, b"\0"))[20:24])
 
 
-def _claim_ports() -> socket.socket:
+def claim_ports() -> socket.socket:
     """Hold the first port of a free block, below those that the kernel hands out."""
     for first in range(11000, 32000, 1000):
         with contextlib.suppress(OSError):
@@ -48,7 +48,7 @@ def _claim_ports() -> socket.socket:
 def claim(job: Job) -> socket.socket:
     """Set NODE_IP, NODE_PORT, and what closes Ray to other users. The ports are this job's while the socket is open."""
     try:
-        held, address = _claim_ports(), _address(job.interface)
+        held, address = claim_ports(), address_of(job.interface)
     except OSError as error:
         where = job.interface or socket.gethostname()
         raise Failure(f"no address or ports on {where} (node.interface): {error}") from None

@@ -13,10 +13,11 @@ class Requeues:
         exits = [event for event in read_events(job.run_dir) if event.get("event") == "exit"]
         self._own = [event.get("requeue") for event in exits if event.get("job_id") == job.id]
         self._is_retry = bool(exits) and exits[-1].get("requeue") == "fault"
+        self._had_less_time = bool(exits) and exits[-1].get("requeue") == "again"
         self._requeues, self._retries = job.number("JOB_REQUEUES") or 0, job.number("JOB_RETRIES") or 0
 
     def at_deadline(self, made_progress: bool) -> str:
-        if not made_progress:
+        if not (made_progress or self._had_less_time):
             return "this attempt saved no new checkpoint before the time limit"
         if self._own.count("deadline") >= self._requeues:
             return f"the job has been requeued {self._requeues} times (recovery.requeues)"

@@ -3,6 +3,7 @@
 from rlslurm.runner import bring_up
 from rlslurm.runner.job import Job
 from rlslurm.runner.nodes import BATCH, Link, Nodes, Verdict
+from rlslurm.runner.services.policy import Services
 from rlslurm.runner.trainer import Trainer
 from rlslurm.runner.training import Training
 
@@ -32,14 +33,19 @@ def run(job: Job, link: Link, trainer: Trainer) -> None:
     """Bring Ray up, then run the phase that the batch script asks for. It is told of each phase's end, or a verdict."""
     nodes = Nodes(link, job.nodes)
     training = Training(job, nodes, trainer)
+    services = Services(job, nodes, training) if job.words("JOB_SERVICES") else None
     try:
         training.report_retry()
         bring_up.run(job, nodes)
+        if services:
+            services.wait()
         link.tell("done")
         while not nodes.said("phase", BATCH):
             nodes.listen()
         if nodes.said("phase", BATCH) == "interactive":
             hold(job, nodes)
+        elif services:
+            services.train()
         else:
             training.run()
         link.tell("done")

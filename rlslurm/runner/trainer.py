@@ -70,6 +70,10 @@ class Trainer:
             from rlslurm.runner import before_training
 
             before_training.apply_exports(job)
+        if job.words("JOB_SERVICES"):
+            from rlslurm.runner import services
+
+            services.activate(job)
         os.environ["RLSLURM_STOP_FILE"] = str(job.stop_file)
         if job.flag("JOB_OFFLINE"):
             os.environ["HF_HUB_OFFLINE"] = os.environ.get("HF_HUB_OFFLINE") or "1"
@@ -110,6 +114,14 @@ class Trainer:
     def present_step(self) -> int:
         """The highest training step that has a checkpoint, whether or not the trainer would load that one."""
         return self.saved_step()
+
+    def discard_after(self, step: int) -> None:
+        """All that the dead trainer did after this saved step is unsound. Raise Failure if it cannot be undone."""
+        tracker = self.job.run_dir / TRACKER
+        if self.saved_step() > step and tracker.exists():
+            tracker.write_text(str(step))
+        if (saved := self.saved_step()) > step:
+            raise Failure(f"it has saved step {saved} since", f"delete the checkpoints after step {step}, and resume")
 
     def save_every_step(self) -> bool:
         """An attempt made one training step and did not save it. Say whether the next attempt would."""

@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from rlslurm.runner import retry
+from rlslurm.runner import retry, services
 from rlslurm.runner import trainer as trainers
 from rlslurm.runner.job import Failure, Job, exit_status, log
 
@@ -102,6 +102,7 @@ def main(descriptor: str, *typed: str) -> int:
         job.note("found", trainer.present_step())
     try:
         command = trainer.command(typed)
+        words = [services.fill(job, word) for word in command.words]
     except (Failure, OSError) as failure:
         report("lost", str(failure))
         if not descriptor:
@@ -111,7 +112,7 @@ def main(descriptor: str, *typed: str) -> int:
         report("from_step", str(command.from_step))
     os.environ["PYTHONFAULTHANDLER"] = "1"
     try:
-        process = subprocess.Popen(command.words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+        process = subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     except OSError as error:
         print(f"cannot run {command.words[0]}: {error.strerror}")
         return 127

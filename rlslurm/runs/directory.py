@@ -76,6 +76,9 @@ class Event(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The run's training steps after this one were set aside."""
     warning: str = ""
     requeue: str = ""
+    service: str = ""
+    state: str = ""
+    restarts: int = 0
     step: int | None = None
     """The checkpoint that a task has found to be the run's last."""
     after: dict[str, str] = {}

@@ -85,12 +85,19 @@ def follow(
     write: Callable[[bytes], object],
     tell: Callable[[Status], object],
     deadline: float | None = None,
+    instead: Callable[[], Iterator[bytes]] | None = None,
 ) -> Status:
-    """Pass the log to `write` as it grows, and each change of state to `tell`. Return the final status."""
+    """Pass the log to `write` as it grows, and each change of state to `tell`. Return the final status.
+
+    `instead` gives what is new in some other log of the run's.
+    """
     offsets = {status.log: tail_offset(status.log, lines)} if status.log else {}
 
     def drain() -> None:
-        if status.log:
+        if instead:
+            for block in instead():
+                write(block)
+        elif status.log:
             for block in read(status.log, offsets.setdefault(status.log, 0)):
                 offsets[status.log] += len(block)
                 write(block)

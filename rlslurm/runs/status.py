@@ -12,7 +12,7 @@ from rlslurm import workloads
 from rlslurm.errors import InputError, SchedulerError, Unreachable
 from rlslurm.remote import paths
 from rlslurm.runs import metrics, naming, task_list, validation
-from rlslurm.runs.directory import ForkedFrom, Run
+from rlslurm.runs.directory import Event, ForkedFrom, Run
 from rlslurm.runs.job_states import last_attempt, recorded
 from rlslurm.runs.search import Search
 from rlslurm.schedulers import slurm
@@ -20,6 +20,17 @@ from rlslurm.schedulers.base import FINAL, JobState
 from rlslurm.script.directives import MARK
 
 NOT_STARTED = "not started:"
+
+
+class ServiceCopy(msgspec.Struct, frozen=True):
+    """One copy of a service in the latest attempt."""
+
+    name: str
+    node: str
+    state: str
+    """starting, ready, restarting, failed or stopped"""
+    restarts: int
+    last_fault: str | None
 
 
 class Status(msgspec.Struct, frozen=True, kw_only=True):
@@ -58,6 +69,7 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     site: str = ""
     job: str = ""
     checkpoints: list[int] = []
+    services: list[ServiceCopy] = []
     warning: str | None = None
     cause: str | None = None
     """Why the run failed, in a line. Only the command `status` fills this in, because it has to read the log."""
@@ -104,6 +116,20 @@ class RunListing:
         return next(iter(self.troubles.values()), None)
 
 
+def _services(attempt: list[Event], is_running: bool) -> list[ServiceCopy]:
+    last = {(event.service, event.node): event for event in attempt if event.service}.values()
+    return [
+        ServiceCopy(
+            e.service,
+            e.node,
+            e.state if is_running or e.state == "failed" else "stopped",
+            e.restarts,
+            e.message or None,
+        )
+        for e in last
+    ]
+
+
 def _describe(run: Run, job: JobState) -> Status:
     workload = run.facts.workload
     rows, checkpoints = metrics.of_run(run, tail=True), workloads.checkpoints(workload).checkpoints(run.path)
@@ -143,6 +169,7 @@ def _describe(run: Run, job: JobState) -> Status:
         site=run.facts.site,
         job=run.facts.job,
         checkpoints=checkpoints,
+        services=_services(attempt, job.state == "RUNNING" and not end),
         warning=next((event.warning for event in attempt if event.warning), None),
     )
 

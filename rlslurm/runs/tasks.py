@@ -65,7 +65,8 @@ def _memory(launch: JobToSubmit, facts: Facts, directives: list[str], asked: str
     megabytes = units.megabytes(asked) or WHOLE_NODE_MEGABYTES
     if facts.scheduler == "slurm" and megabytes > PREPARE_MEGABYTES:
         inputs = locate(launch.script, launch.directory, launch.env)
-        while inputs.image in inputs.missing and megabytes > PREPARE_MEGABYTES:
+        builds = any(path == inputs.image or path.suffix in (".sqsh", ".sif", ".tar") for path in inputs.missing)
+        while builds and megabytes > PREPARE_MEGABYTES:
             if _fits(launch, [*directives, option := f"--mem={megabytes}M"], facts):
                 return option
             megabytes //= 2

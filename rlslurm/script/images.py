@@ -27,7 +27,7 @@ def _mirror(settings: Settings) -> str:
     return mirror
 
 
-def reference(settings: Settings, image: Image) -> str:
+def reference(settings: Settings, image: Image, key: str = "") -> str:
     """The reference in Docker's form, with the explicit tag and the site's mirror."""
     if not image.reference:
         return ""
@@ -36,8 +36,8 @@ def reference(settings: Settings, image: Image) -> str:
     if not match or text.endswith((".sqsh", ".sif", ".tar")) or not re.fullmatch(r"[\w.-]*", image.tag, re.ASCII):
         raise InputError(
             f"{image.reference!r}{f' with tag {image.tag!r}' if image.tag else ''} is not an image reference",
-            f"it comes from {settings.origin(f'images.{settings.family}.reference')}",
-            fix="[REGISTRY/]NAME[:TAG]; a path goes in `file`",
+            f"it comes from {settings.origin(key or f'images.{settings.family}.reference')}",
+            fix="[REGISTRY/]NAME[:TAG]; a path " + ("ends in .sqsh, .sif or .tar" if key else "goes in `file`"),
         )
     mirror, name = _mirror(settings), match["name"]
     if mirror and match["registry"] in (None, "docker.io") and "/" not in name:

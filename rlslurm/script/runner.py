@@ -12,6 +12,8 @@ from rlslurm.script import parts, quoting, read
 from rlslurm.script.quoting import Value
 
 _PACKAGE = Path(trainer.__file__).parents[1]
+SERVICE_SETTINGS = ("COMMANDS", "PLACES", "DEVICES", "MODELS", "REVISIONS", "IMAGES", "SETUPS", "OPTIONS")
+"""Each is a list with an item for each name in JOB_SERVICES, or an empty one."""
 DEFAULTS: dict[str, Value] = {
     "JOB_TASK": "train",
     "JOB_PHASES": [],
@@ -19,6 +21,8 @@ DEFAULTS: dict[str, Value] = {
     **dict.fromkeys(("JOB_NODES", "JOB_TOTAL_STEPS", "JOB_RUN_DIR", "JOB_PARENT_RUN"), ""),
     **dict.fromkeys(("JOB_COMMAND", "JOB_OVERRIDES", "JOB_ENV", "JOB_SECRETS", "JOB_MORE_DATA"), []),
     **dict.fromkeys(("JOB_CODE", "JOB_CODE_IN_SNAPSHOT", "JOB_PIP", "JOB_BEFORE_TRAINING"), []),
+    "JOB_SERVICES": [],
+    **{f"JOB_SERVICE_{name}": [] for name in SERVICE_SETTINGS},
     "JOB_DATA_RECIPE": '{"sources":[{}]}',
     "JOB_MORE_MODEL_KEYS": [],
     "JOB_DATA_SUBFOLDERS": ["main"],
@@ -68,7 +72,7 @@ DEFAULTS: dict[str, Value] = {
 _SHELL = (
     *("settings", "log", "lifecycle", "{scheduler}", "credentials", "modules", "step", "access", "storage", "cache"),
     *("experiment", "setup", "{runtime}", "code", "packages", "data", "model", "nodes", "devices", "{accelerator}"),
-    *("pipeline", "before_training"),
+    *("pipeline", "before_training", "services"),
     *("ray", *(f"tasks/{name}" for name in ("train", "prepare", "merge", "eval", "call", "shell", "locate")), "main"),
 )
 

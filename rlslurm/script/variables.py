@@ -65,6 +65,14 @@ def _software(settings: Settings) -> dict[str, Value]:
     return values
 
 
+def _services(settings: Settings) -> dict[str, Value]:
+    if not settings.job.services and "{services." not in str((settings.job, settings.overrides, settings.env)):
+        return {}
+    from rlslurm.script import services
+
+    return services.variables(settings, lambda key, text: _path(settings, key, text))
+
+
 def _environment(settings: Settings) -> dict[str, str]:
     """The job's variables, over those that follow from the site's keys. An empty one is left unset."""
     site = settings.site
@@ -95,6 +103,7 @@ def _recovery(settings: Settings, work: Work) -> dict[str, Value]:
 
 def _phases(settings: Settings, work: Work) -> list[str]:
     optional = {"check": work.checks_image, "data": work.data, "model": work.model or work.more_models}
+    optional["services"] = bool(settings.job.services)
     optional["before_training"] = bool(settings.job.before_training)
     return ["storage", "image", *(name for name, wanted in optional.items() if wanted), "ray", "train", "teardown"]
 
@@ -126,8 +135,9 @@ def variables(settings: Settings, work: Work, prepare: str, faults: list[str]) -
         "JOB_COMMAND": work.command,
         "JOB_OVERRIDES": [str(override) for override in work.overrides],
         "JOB_ENV": [f"{name}={value}" for name, value in _environment(settings).items() if value],
+        **_services(settings),
         **_software(settings),
-        "JOB_NODES": "" if work.fits_any_nodes else job.nodes,
+        "JOB_NODES": "" if work.fits_any_nodes and not job.services else job.nodes,
         "JOB_TOTAL_STEPS": "null" if work.total_steps is None else work.total_steps,
         "JOB_RUN_DIR": _path(settings, work.run_dir_key, work.run_dir),
         "JOB_RUN_PREFIX": run_prefix(settings),

@@ -52,23 +52,24 @@ slurm::join() {
     --quiet --disable-status ${TTY:+--pty} "${SRUN_FLAGS[@]}" "$@"
 }
 
-# slurm::never_began head|all: whether the end of the log shows that srun gave up for want of a controller.
+# slurm::never_began head|all|bare: whether the end of the log shows that srun gave up for want of a controller.
 slurm::never_began() {
   local said
   [[ -f /dev/fd/2 ]] || return 1
   said=$(tail -n 2 /dev/fd/2 | grep -aE 'Unable to (confirm allocation|create step)') || return 1
   # A controller that has just restarted blames memory until it has heard from the node in --nodelist.
-  slurm::is_busy "$said" || [[ $1 == head && $said == *'Memory required by task'* ]]
+  slurm::is_busy "$said" || [[ ($1 == head || ${#JOB_SERVICES[@]} != 0) && $said == *'Memory required by task'* ]]
 }
 
-# scheduler::launch head|all|join COMMAND…
+# scheduler::launch head|all|bare|join COMMAND…
 scheduler::launch() {
   local where=(--nodes="${#NODES[@]}" --ntasks="${#NODES[@]}") status tries=20
   if [[ $1 == join ]]; then
     slurm::join "${@:2}"
     return
   fi
-  [[ $1 == all ]] || where=(--nodes=1 --ntasks=1 --nodelist="${NODES[0]}" --input=none)
+  if ((${#JOB_SERVICES[@]})); then where+=(--nodelist="$(IFS=, && echo "${NODES[*]}")"); fi # Not all are the step's.
+  [[ $1 != head ]] || where=(--nodes=1 --ntasks=1 --nodelist="${NODES[0]}" --input=none)
   # Since Slurm 22.05 a step no longer inherits the job's CPUs per task.
   until timeout --foreground "${STEP_TIMEOUT:-0}" srun --job-name="$PHASE" "${where[@]}" --ntasks-per-node=1 \
     --cpus-per-task="${SLURM_CPUS_PER_TASK:-${SLURM_CPUS_ON_NODE:-1}}" --overlap --export=ALL \

@@ -7,7 +7,10 @@ run::begin() {
   trap 'run::interrupt INT' INT
   trap : PIPE
   umask o-w
-  share RUN_ARGS SUBMIT_DIR PHASE ATTEMPT JOB_ID NODE NODES MOUNTS END_TIME RUN_RESTARTS RUN_HAS_TRAINED
+  share RUN_ARGS SUBMIT_DIR PHASE ATTEMPT JOB_ID NODE NODES MOUNTS END_TIME RUN_RESTARTS RUN_HAS_TRAINED RUN_BEGAN
+  RUN_BEGAN=
+  if [[ ${RLSLURM_AGAIN:-} == "$$:"* ]]; then RUN_BEGAN=${RLSLURM_AGAIN#*:} RUN_RESTARTS=$((RUN_RESTARTS + 1)); fi
+  unset RLSLURM_AGAIN
   scheduler::begin
   local name given=''
   for name in DATA_DIR CHECKPOINT_DIR CONTAINER_DIR MODEL_DIR WANDB_DIR CODE_DIR $WORKLOAD_TAG $WORKLOAD_ARGUMENT; do
@@ -56,7 +59,7 @@ run::replace_lock() {
 run::record() {
   local -r log_file=$(readlink "/proc/$$/fd/2") stat=$(<"/proc/$$/stat")
   local fields mode
-  run::lock
+  [[ -n $RUN_BEGAN ]] || run::lock
   scheduler::claim
   touch "$RUN_DIR/events.jsonl"
   # A new job that is named by its id must not take over the run of an older job with the same id.
@@ -111,6 +114,16 @@ run::requeue() {
   if scheduler::requeue "${unfit[@]}"; then return 0; fi
   REQUEUE='' FAILURE=${FAILURE:-the time limit was near, and the job could not be requeued}
   return 1
+}
+
+# run::again MESSAGE: end this attempt, and begin the next in the same allocation. The process keeps the run's lock.
+run::again() {
+  local cleanup
+  log "error: phase $PHASE on $NODE: $1"
+  for cleanup in "${CLEANUPS[@]}"; do "$cleanup" || true; done
+  event exit "\"status\":1,\"signal\":\"\",\"node\":\"$NODE\",\"message\":$(json "$1"),\"requeue\":\"again\""
+  log "starting again in this allocation after attempt $ATTEMPT"
+  RLSLURM_AGAIN=$$:${RUN_BEGAN:-$RAY_START_TIME} RLSLURM_JOB_ID=$JOB_ID exec "$BASH" "$0" "${SCRIPT_ARGS[@]}"
 }
 
 run::interrupt() {

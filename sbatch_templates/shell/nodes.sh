@@ -5,12 +5,14 @@ nodes::start() {
     # An empty line each second wakes the reader. `read -t` can lose a line, and crash bash 5.2.
     local -r self=$BASHPID
     while sleep 1 >/dev/null && kill -0 "$self" 2>/dev/null; do echo; done &
-    trap 'kill $! 2>/dev/null' EXIT
+    local -r ticker=$!
+    trap 'kill $ticker 2>/dev/null' EXIT
+    services::start
     step::run all nodes::serve
   }
   exec {FROM_NODES}<&"${AGENTS[0]}" {TO_NODES}>&"${AGENTS[1]}"
   eval "exec ${AGENTS[1]}>&-"
-  CLEANUPS+=(nodes::close) CLOSING_SECONDS=20 HAS_SUPERVISOR=false
+  CLEANUPS+=(nodes::close) CLOSING_SECONDS=20 HAS_SUPERVISOR=false IS_SLOW_TO_STOP=false
 }
 
 nodes::serve() {
@@ -48,6 +50,7 @@ nodes::supervise() {
         log) log "$text" ;;
         late) CLOSING_SECONDS=5 ;;
         retry) NO_RETRY=$text ;;
+        service-event) event service "$text" ;;
         verdict) nodes::obey "$text" ;;
         stopped) run::interrupt TERM ;;
         lost) NODE=$node && die "$text" ;;
@@ -77,6 +80,11 @@ nodes::obey() {
   local status message
   read -r status FAULT NODE message <<<"$1"
   NODE=${NODE//,/ }
+  if [[ $FAULT == again ]]; then
+    FAULT=transient # If something may be left on a node, only the scheduler can make a clean start.
+    nodes::stop
+    [[ $IS_SLOW_TO_STOP == true ]] || run::again "$message"
+  fi
   [[ $FAULT == deadline ]] || die "$message" "$status"
   log "$message"
   nodes::stop
@@ -93,6 +101,7 @@ nodes::close() {
   exec {TO_NODES}>&-
   TO_NODES=
   if ! timeout "$CLOSING_SECONDS" sed '/@rlslurm /d; /^$/d' <&"$FROM_NODES" >&2; then
+    IS_SLOW_TO_STOP=true
     log "a node is slow to stop; the scheduler will end it"
   fi
 }

@@ -1,7 +1,7 @@
 # ---- Slurm steps: a function of this script, run on nodes, inside the image. Functions and settings travel in the
 # environment, so that no node waits for a file to appear on shared storage.
 #: plugins = shaped_reward
-# step::run head|all FUNCTION [ARG…]
+# step::run head|all|bare FUNCTION [ARG…]. With `bare` it runs on all of NODES, and a container gets no device.
 step::run() {
   STEP_DIR=$SITE_TMP/rl-$(od -An -N3 -tx1 /dev/urandom | tr -d ' ') STEP_NODES=$1
   # shellcheck disable=SC2034 # Only Slurm reads it.
@@ -10,7 +10,7 @@ step::run() {
   step::launch "$1" step::enter "${@:2}"
 }
 
-# step::launch head|all|join FUNCTION [ARG…]: the same outside the image, unless SRUN_FLAGS name one.
+# step::launch head|all|bare|join FUNCTION [ARG…]: the same outside the image, unless SRUN_FLAGS name one.
 step::launch() {
   local parts i
   # shellcheck disable=SC2016 # The step's own shell expands this.
@@ -52,6 +52,7 @@ step::main() {
   # An image may name a hub mirror of its own, which would be sent the user's token.
   [[ " ${PASSED[*]} " == *' HF_ENDPOINT '* ]] || unset HF_ENDPOINT
   set +u # Vendors' set-up scripts read unset variables.
+  services::narrow_devices
   accelerator::activate
   runtime::activate
   eval "$(printf '%s\n' "${IMAGE_ACTIVATE[@]}")"

@@ -10,6 +10,7 @@ task::locate() {
   locate::ask error locate::image
   if [[ -n $JOB_DATA || ${#JOB_EVAL_DATA[@]} != 0 ]]; then locate::ask error locate::input data DATA_PATH; fi
   if [[ -n $JOB_MODEL || ${#JOB_MORE_MODEL_KEYS[@]} != 0 ]]; then locate::ask error locate::input model MODEL_PATH; fi
+  if ((${#JOB_SERVICES[@]})); then locate::ask error phase::services; fi
 }
 
 locate::answer() { printf '%s\0%s\0' "$1" "$2"; }

@@ -1,6 +1,7 @@
 # ---- Task: join a running job. It begins with the state in the run's .step. Arguments: NODE TTY COMMAND…
 task::shell() {
   JOB_STEP_DIR=$STEP_DIR PHASE=shell NODE=$1 TTY=$2
+  [[ " ${NODES[*]} " == *" $NODE "* ]] || die "this node is a service's; a shell can join ${NODES[*]}"
   share JOB_STEP_DIR TTY
   cd "$SUBMIT_DIR" || exit
   credentials::load

@@ -6,6 +6,7 @@ import os
 import subprocess
 import time
 
+from tests.cluster.containers import DOUBLES
 from tests.cluster.harness import wait_until
 
 HOLDS_PORTS = """
@@ -120,6 +121,25 @@ def stale_lock(trial):
             builder.send_signal(9)
 
 
+def killed_service(trial):
+    """Each step asks the service, and fails if it gets no answer."""
+    command = ["python3", str(DOUBLES / "judge.py"), "--port", "{port}"]
+    job = (trial.user.dir / "jobs/job.toml").read_text()
+    trial.user.write("jobs/job.toml", f'{job}[services.judge]\ncommand = {json.dumps(command)}\non = "each"\n')
+    yield
+    node, victim = trial.random.choice(trial.nodes), "judge.py --port"
+    if trial.phase == "train" and trial.random.random() < 0.5:
+        victim = "lib runner.services.keeper"
+
+    def running():
+        return [process for process in trial.cluster.processes("alice", [node]) if victim in process.cmdline]
+
+    wait_until(lambda: running() or trial.has_ended(), 150, "the service")
+    for process in running():
+        trial.notes.append(f"killed {victim!r} on {node}")
+        trial.user.run("kill", "-KILL", process.pid, host=node, status=None)
+
+
 def crowd(trial):
     """Three more jobs want the same cold cache, and one of them is cancelled."""
     prepare = ("prepare", "--site", "bed", "job", "--json", "--set", "prepare.where=job", "--set", "node.cpus=2")
@@ -134,5 +154,6 @@ def crowd(trial):
 # After these the job must finish by itself. After the others it may fail, if it says so.
 SURVIVED = (dead_node, preemption, restarted_controller, stale_lock, crowd, taken_ports)
 ALL = (*SURVIVED, killed_head, killed_worker, killed_batch_shell, scancel, full_disk, cut_link)
+SERVICE_SEEDS = range(200, 212)
 COLD_ONLY = (stale_lock, crowd)
 TWO_NODES = (killed_worker, cut_link)

@@ -28,6 +28,8 @@ class Trial:
         turn, kind = divmod(seed, len(faults.ALL))
         self.fault = faults.ALL[kind]
         phases = CACHING[1:] if self.fault in faults.COLD_ONLY else (*PHASES, "ray", "train", "train")
+        if seed in faults.SERVICE_SEEDS:
+            self.fault, phases = faults.killed_service, ("ray", "train", "train")
         self.phase = phases[(turn + kind) % len(phases)]
         self.delay = self.random.uniform(0, PHASES[self.phase])
         self.size = 2 if self.fault in faults.TWO_NODES or self.random.random() < 0.25 else 1
@@ -84,7 +86,8 @@ class Trial:
             next(fault, None)
         state = self.wait()
         self.check(state)
-        assert state == "COMPLETED" or self.fault not in faults.SURVIVED or self.is_trained(), f"the job is {state}"
+        must_finish = self.fault in (*faults.SURVIVED, faults.killed_service)
+        assert state == "COMPLETED" or not must_finish or self.is_trained(), f"the job is {state}"
         if state != "COMPLETED":
             self.go_on()
         return state

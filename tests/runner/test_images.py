@@ -29,10 +29,17 @@ def distinct(image, needed, arguments):
 @on_each_image
 def test_each_job_converts_its_data(hub, image):
     hub.add_gsm8k(train=3, test=2)
+    problems = [
+        {"question": f"Print {n}.", "input_output": f'{{"inputs": [""], "outputs": ["{n}"]}}'} for n in range(500)
+    ]
+    hub.add_dataset("likaixin/TACO-verified", {"default": {"train": problems}})
     for plan in distinct(image, "data", caching.data_arguments):
         done, files = caching.data(plan, hub, image)
         assert done.returncode == 0, done.stderr
-        if plan.work.data != "generated":
+        if "TACO" in plan.work.data:
+            assert (files["test"][0]["data_source"], len(files["test"])) == ("taco", 200)
+            assert files["test"][0]["reward_model"]["ground_truth"].startswith('{"inputs"')
+        elif plan.work.data != "generated":
             assert sorted(map(len, files.values())) == [2, 3]
             if plan.settings.job.workload == "verl-sft":
                 assert files["train"][2]["messages"][-1] == {"role": "assistant", "content": "2 + 1.\n#### 3"}

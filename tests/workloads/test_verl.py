@@ -50,7 +50,8 @@ def assert_batches_divide(config, devices):
 
 @pytest.mark.parametrize(("site", "job"), OFFERED)
 @pytest.mark.parametrize("smoke", [False, True], ids=["whole", "smoke"])
-def test_every_offered_job_composes_for_its_site(site, job, smoke):
+def test_every_offered_job_composes_for_its_site(site, job, smoke, monkeypatch):
+    monkeypatch.setenv("RLSLURM_STEP", "/tmp/step")  # An old verl loads a plug-in's reward from there.
     plan = planned(site, job, smoke=smoke)
     config = composed(plan, quick=smoke)
     OmegaConf.to_container(config, resolve=True)

@@ -93,8 +93,16 @@ class Trainer(trainer.Trainer):
         step = next((step for step, folder in saved if asked and folder.samefile(asked)), 0)
         if step < (trainer.inherited_step(run) or 0):
             raise Failure(f"going back to step {step} would replace checkpoints that this run did not make")
+        self.set_aside(step)
+
+    def discard_after(self, step: int) -> None:
+        if self.saved_step() > step:
+            self.set_aside(step)
+
+    def set_aside(self, step: int) -> None:
+        run = self.job.run_dir
         (aside := run / f"abandoned/{self.job.attempt}-after-step-{step}").mkdir(parents=True, exist_ok=True)
-        for folder in (folder for later, folder in reversed(saved) if later > step):
+        for folder in (folder for later, folder in reversed(checkpoints(run)) if later > step):
             folder.rename(aside / folder.name)
             log(f"set {folder} aside, in {aside}")
         if not step and (run / "metrics.log").exists():

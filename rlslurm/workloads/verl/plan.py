@@ -177,7 +177,9 @@ def plan(settings: Settings) -> Work:
         del kept[cap.key]  # verl would draw that many rows from all sets together, and could miss one.
     if not versions.name_of(settings):
         kept = {key: _for_any_version(item, chosen) for key, item in kept.items()}
-    settings = replace(settings, overrides=reward.without_others(settings, kept))
+    settings = replace(
+        settings, overrides=reward.under_old_keys(reward.without_others(settings, kept), versions.of(settings))
+    )
     if script:
         settings = replace(settings, overrides=example.derived(settings) | example.laid_over(settings))
     own_model, own_data = f"{MODEL}.path" in kept, {"data.train_files", "data.val_files"} <= set(kept)

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+from msgspec.structs import replace
+
 from rlslurm.config import overrides
 from rlslurm.config.overrides import Override
 from rlslurm.config.settings import Settings
@@ -30,6 +32,22 @@ def without_others(settings: Settings, given: dict[str, Override]) -> dict[str, 
                 fix='reward = "FILE:FUNCTION" and reward_kwargs in [code], without the override',
             )
     return {key: item for key, item in given.items() if item not in rivals}
+
+
+def under_old_keys(given: dict[str, Override], version: versions.Version) -> dict[str, Override]:
+    """A built-in job names its reward as today's verl does. An old verl has other keys, and loads only files."""
+    if version not in versions.ONLY_OLD_REWARD_KEY:
+        return given
+    moved = {}
+    for key, item in given.items():
+        if item.built_in and key.startswith("reward.sandbox_fusion."):
+            item = replace(item, key=key.replace("reward.", "reward_model.", 1))
+        elif item.built_in and key == f"{NEW}.path" and str(item.value).startswith("pkg://"):
+            moved[key] = replace(item, prefix="++")  # VERL_TAG can swap in a verl that would ignore the old key.
+            file = f"${{oc.env:RLSLURM_STEP}}/plugins/{item.value.removeprefix('pkg://')}.py"
+            item = overrides.of(f"{OLD}.path", file, item.origin, built_in=True)
+        moved[item.key] = given.get(item.key, item)
+    return moved
 
 
 def variables(settings: Settings, version: versions.Version) -> dict[str, str | int | list[str]]:

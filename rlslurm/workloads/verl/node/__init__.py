@@ -84,6 +84,12 @@ class Trainer(trainer.Trainer):
     def present_step(self) -> int:
         return checkpoints.present_step(self.job.run_dir, self.form)
 
+    def discard_after(self, step: int) -> None:
+        # An evaluation saves nothing, but its scores must not be read.
+        if self.present_step() > step or self.job.text("JOB_TASK") == "eval":
+            self.job.note("back_to", step)
+            checkpoints.go_back(self.job.run_dir, step, self.form)
+
     def save_every_step(self) -> bool:
         """verl learns how long a step takes only after it has chosen not to save the first."""
         job = self.job

@@ -160,6 +160,16 @@ def set_aside(run: Path, start: Start, again: bool) -> bool:
     return True
 
 
+def go_back(run: Path, step: int, form: Form = PPO) -> None:
+    """Set aside all that was saved or logged after this step."""
+    (run / TRACKER).write_text(str(step))
+    set_aside(run, Start(step, step, True, [n for n in folders(run) if n > step]), again=False)
+    if not step:
+        (run / TRACKER).unlink()
+    elif step not in saved_steps(run, form):
+        raise Failure(f"verl has deleted global_step_{step}, the last sound checkpoint", "the later are in abandoned/")
+
+
 def apply_retention(run: Path, words: list[str], step: int, form: Form = PPO) -> None:
     """verl forgets the checkpoints of earlier attempts, so they would pile up. One that the run went back to stays."""
     forks, found = {path.name.rpartition("-")[2] for path in run.glob("abandoned/*")}, found_before(run)
