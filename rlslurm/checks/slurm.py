@@ -38,9 +38,13 @@ _ANSWERS: tuple[tuple[str, Level, str | None, str], ...] = (
 )
 
 
+def _has_sbatch(host: str) -> bool:
+    return bool(host or shutil.which("sbatch"))
+
+
 def is_out_of_reach(plan: Plan) -> bool:
     """Whether the site is a cluster that this machine neither belongs to nor can connect to."""
-    return not plan.settings.site.host and plan.settings.site.scheduler == "slurm" and not shutil.which("sbatch")
+    return plan.settings.site.scheduler == "slurm" and not _has_sbatch(plan.settings.site.host)
 
 
 def check(plan: Plan, project: Path) -> Iterator[Finding]:
@@ -50,7 +54,7 @@ def check(plan: Plan, project: Path) -> Iterator[Finding]:
 
 
 def of_script(script: str, project: Path, host: str, options: tuple[str, ...] = ()) -> Iterator[Finding]:
-    if host or shutil.which("sbatch"):
+    if _has_sbatch(host):
         yield from verdict(script, project, host, options)
     else:
         yield Finding("unknown", "slurm", "there is no sbatch here, so Slurm and the site's storage were not asked")

@@ -17,7 +17,7 @@ from rlslurm.errors import InputError
 from rlslurm.remote import hosts, paths
 from rlslurm.runner import hydra, trainer
 from rlslurm.runner.data.sources import data_files
-from rlslurm.runs import continuity
+from rlslurm.runs import continuity, resuming
 from rlslurm.runs.directory import Run
 from rlslurm.runs.launch import Tell
 from rlslurm.schedulers.base import JobToSubmit
@@ -103,7 +103,7 @@ def _trained_on(run: Run, script: str, base: JobToSubmit, names: Columns) -> lis
     if not found and (first := Script(script).value("JOB_DATA")):  # The run has not begun, so its source is read.
         recipe = _own_recipe(script)
         spec = (recipe.get("sources") or [{}])[0] | {"source": first}
-        splits = convert([spec], recipe, Path.cwd() if base.host else base.directory, names).splits
+        splits = convert([spec], recipe, resuming.project_of(base), names).splits
         return [splits["train"]] if "train" in splits else []
     for key in trainer.class_of(run.facts.workload).data_keys[:1]:
         if text := hydra.last([*Script(script).words("JOB_OVERRIDES"), *base.args], key):

@@ -59,6 +59,8 @@ def read(file: Path, words: tuple[str, ...], time_limit: str | None) -> Committe
         raise InputError(f"{file} was not made by `rlslurm render`", fix=f"rlslurm import {file}, for a verl script")
     if "\ufffd" in written.top:
         raise InputError(f"{file} is not UTF-8 text", fix="save it as UTF-8")
+    if "\nEND_OF_FILE " in written.text:
+        raise InputError(f"{file} has spaces at the ends of its lines, which bash cannot read", fix="render it again")
     request = written.header(str(file)).request
     if not written.text.rstrip().endswith(('main "$@"', "had been edited.")) and written.format != 1:
         raise InputError(f'{file} is cut short, or has lines after its last, main "$@"', fix="render it again")

@@ -163,9 +163,8 @@ def as_before(run: Run) -> JobToSubmit:
         raise InputError(f"the run was submitted from {paths.address(last.dir)}, which is gone")
     log_dir = places.or_own(Path(last.log).parent if last.event == "submit" else Path(last.dir, "logs"), "logs")
     store = places.or_own(run.store, "checkpoints")
-    # Here, the run's record shows who can read it now. On another host, it stays as closed as it was submitted.
-    made_from = [run.path / "run.json", Path(last.dir)]
-    closed = {} if run.host else privacy.variables(made_from, run.path.parent, store, log_dir)
+    # On another host, the run stays as closed as it was submitted.
+    closed = privacy.like(run, [Path(last.dir)], run.path.parent, store, log_dir)
     return JobToSubmit(
         upgraded(run.script.read_text(encoding="utf-8")),
         Path(last.dir),
@@ -286,7 +285,7 @@ def _refuse_if_closed(run: Run) -> None:
             f"you cannot write to {paths.address(closed[0])}",
             *([f"the run is {run.owner}'s"] if run.owner else []),
             fix=f"rlslurm fork {shlex.quote(run.address)}"
-            if workloads.checkpoints(run.facts.workload).checkpoints(run.path) and not run.host
+            if workloads.checkpoints(run.facts.workload).checkpoints(run.path)
             else f"cp -r {shlex.quote(run.address)} copy && rlslurm resume ./copy",
         )
 

@@ -98,7 +98,7 @@ def closed_like(order: RunToSubmit, found: Source) -> RunToSubmit:
     """The same run, closed to those who cannot read the other."""
     job, run = order.launch, found.status.directory
     folders = order.run.path.parent if order.run else Path(job.env["CHECKPOINT_DIR"]), job.log_dir
-    closed = {} if run.host else privacy.variables([run.path / "run.json"], *folders, closed=privacy.mask(job))
+    closed = privacy.like(run, [], *folders, closed=privacy.mask(job))
     return dataclasses.replace(order, launch=dataclasses.replace(job, env=job.env | closed))
 
 

@@ -49,6 +49,11 @@ def variables(made_from: Iterable[Path], *folders: Path, closed: int = access.OP
     return {VARIABLE: _LETTERS[closed]}
 
 
+def like(run: Run, more: Iterable[Path], *folders: Path, closed: int = access.OPEN) -> dict[str, str]:
+    """The same for a job that is made from a run. Only here does the run's record show who can read it now."""
+    return {} if run.host else variables([run.path / "run.json", *more], *folders, closed=closed)
+
+
 def mask(launch: JobToSubmit) -> int:
     return next((mask for mask, letters in _LETTERS.items() if letters == launch.env.get(VARIABLE)), access.OPEN)
 

@@ -83,7 +83,7 @@ class Search:
 
     def refreshed(self, tasks: list[Run]) -> list[Run]:
         """These tasks as they are now. Another host does not list them with its runs."""
-        unended = [task for task in tasks if task.host and recorded(task).state == "UNKNOWN"]
+        unended = [task for task in tasks if recorded(task).state == "UNKNOWN"]
         for host in {task.host for task in unended}:
             self.refresh(host, [task for task in unended if task.host == host])
         return [Run(task.path) if task in unended else task for task in tasks]

@@ -13,7 +13,7 @@ from rlslurm.config import units
 from rlslurm.errors import InputError, SchedulerError, nearest
 from rlslurm.remote import hosts, paths
 from rlslurm.runner import hydra, trainer
-from rlslurm.runs import submission, task_list
+from rlslurm.runs import places, submission, task_list
 from rlslurm.runs.directory import Facts, Run
 from rlslurm.runs.inputs import locate
 from rlslurm.runs.submission import Submitted
@@ -152,8 +152,8 @@ class Merge(NamedTuple):
 
 def _merged(run: Run) -> Path:
     """The run's own folder of models, or one of this user's. A later job of the run may save the same steps again."""
-    if run.host or not hosts.named("").unwritable([run.path / "merged"]):
-        return run.path / "merged"
+    if places.or_own(own := run.path / "merged", "checkpoints") == own:
+        return own
     return task_list.store(run) / "merged" / f"{plain(run.name)}-{plain(run.handle.job_id)}"
 
 

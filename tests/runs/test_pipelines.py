@@ -135,6 +135,7 @@ def test_a_script_has_the_findings_of_its_job_however_it_was_saved(script):
         ("JOB_MODEL=Qwen/Qwen3-8B", "JOB_MODEL=./gone", (), "is not a folder with a config.json"),
         ("--output=%x_%j.out", "--output=mine.out", (), "which submit could not keep to"),
         ('\nmain "$@"\n', "\n", (), "is cut short"),
+        ("\nEND_OF_FILE\n", "\nEND_OF_FILE \n", (), "has spaces at the ends of its lines"),
         ("# rlslurm-inputs", "#", (), "was not made by `rlslurm render`"),
         ("", "", ("trainer.total_epoch=2",), "trainer.total_epochs"),
         ("", "", ("--nodes=2",), "is rendered already"),
