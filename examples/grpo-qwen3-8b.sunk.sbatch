@@ -1,7 +1,7 @@
 #!/bin/bash
 # Job grpo-qwen3-8b on site sunk. It needs no rlslurm to run.
 # rlslurm-inputs: {"site": "sunk", "job": "grpo-qwen3-8b"}
-# rlslurm-seal: format 2, version 0.2.0, sha256 79c15ec3db4f4689
+# rlslurm-seal: format 2, version 0.2.0, sha256 538b53a9c32d95ac
 #SBATCH --job-name=grpo-qwen3-8b
 #SBATCH --nodes=1
 #SBATCH --time=10:00:00
@@ -84,7 +84,7 @@ job() {
   JOB_PHASES=(storage image data model ray train teardown)
 }
 
-# rlslurm-runner 0.2.0 c64f91e7a24b9665
+# rlslurm-runner 0.2.0 4134dabad9962c64
 # From here on, this text is the same for every job of this workload on this kind of site.
 RUNNER_WORKLOAD=verl
 RUNNER_SCHEDULER=slurm
@@ -1567,11 +1567,13 @@ phase::services() {
 # shellcheck disable=SC2034 # The runtime reads these in place of the trainer's.
 services::ensure_image() {
   local IMAGE RUN_IMAGE IMAGE_REFERENCE=${JOB_SERVICE_IMAGES[service]} IMAGE_FILE='' WORKLOAD_TAG=''
-  local IMAGE_RECIPE=() IMAGE_ARGS=() IMAGE_SETUP=()
+  local IMAGE_RECIPE=() IMAGE_ARGS=() IMAGE_SETUP=() IMAGE_ACTIVATE=() RUN_PACKAGES=
   if [[ $IMAGE_REFERENCE == *.@(sqsh|sif|tar) ]]; then IMAGE_FILE=$IMAGE_REFERENCE IMAGE_REFERENCE=; fi
   if [[ -n ${JOB_SERVICE_SETUPS[service]:-} ]]; then IMAGE_SETUP=("${JOB_SERVICE_SETUPS[service]}"); fi
   runtime::prepare
   SERVICE_IMAGES[service]=$IMAGE
+  [[ $JOB_TASK != prepare ]] || step::run head python3 -c 'import sys; sys.exit(sys.version_info < (3, 10))' ||
+    die "the image of service ${JOB_SERVICES[service]} needs bash and a python3 of 3.10 or later; its setup can add them"
 }
 
 # In the shell that will run Ray's step: start the services, and leave NODES and SITE_DEVICES with Ray's share.
@@ -5035,6 +5037,7 @@ async def serve(
         _TASKS.add(task := asyncio.create_task(handle(reader, writer)))
         task.add_done_callback(_TASKS.discard)
 
+    server.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # asyncio does this only for its own sockets.
     logging.getLogger("asyncio").setLevel(logging.ERROR)  # It warns of each write to a peer that has left.
     await asyncio.start_server(accept, sock=server, backlog=4096)
 

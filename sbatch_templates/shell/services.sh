@@ -18,11 +18,13 @@ phase::services() {
 # shellcheck disable=SC2034 # The runtime reads these in place of the trainer's.
 services::ensure_image() {
   local IMAGE RUN_IMAGE IMAGE_REFERENCE=${JOB_SERVICE_IMAGES[service]} IMAGE_FILE='' WORKLOAD_TAG=''
-  local IMAGE_RECIPE=() IMAGE_ARGS=() IMAGE_SETUP=()
+  local IMAGE_RECIPE=() IMAGE_ARGS=() IMAGE_SETUP=() IMAGE_ACTIVATE=() RUN_PACKAGES=
   if [[ $IMAGE_REFERENCE == *.@(sqsh|sif|tar) ]]; then IMAGE_FILE=$IMAGE_REFERENCE IMAGE_REFERENCE=; fi
   if [[ -n ${JOB_SERVICE_SETUPS[service]:-} ]]; then IMAGE_SETUP=("${JOB_SERVICE_SETUPS[service]}"); fi
   runtime::prepare
   SERVICE_IMAGES[service]=$IMAGE
+  [[ $JOB_TASK != prepare ]] || step::run head python3 -c 'import sys; sys.exit(sys.version_info < (3, 10))' ||
+    die "the image of service ${JOB_SERVICES[service]} needs bash and a python3 of 3.10 or later; its setup can add them"
 }
 
 # In the shell that will run Ray's step: start the services, and leave NODES and SITE_DEVICES with Ray's share.

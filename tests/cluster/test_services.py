@@ -226,6 +226,10 @@ def test_a_service_has_an_image_of_its_own_under_pyxis(user):
     with registry.serving(user.cluster) as images:
         images.publish("team/server:1", {"/opt/empty": ""})
         assert_each_runs_in_its_image(user, f"{registry.OPEN}/team/server:1", runtime="pyxis", container={"mounts": []})
+        images.publish("team/old:1", {"/opt/image/bin/python3": "#!/bin/sh\nexit 1\n"})
+        old = ("--set", f"services.a.image={registry.OPEN}/team/old:1")
+        done = user.rlslurm("prepare", "--site", "box", "job", "--follow", *old, status=1)
+        assert "the image of service a needs bash and a python3" in done.stdout + done.stderr
     user.assert_nothing_left()
 
 

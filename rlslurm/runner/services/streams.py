@@ -29,6 +29,7 @@ async def serve(
         _TASKS.add(task := asyncio.create_task(handle(reader, writer)))
         task.add_done_callback(_TASKS.discard)
 
+    server.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # asyncio does this only for its own sockets.
     logging.getLogger("asyncio").setLevel(logging.ERROR)  # It warns of each write to a peer that has left.
     await asyncio.start_server(accept, sock=server, backlog=4096)
 

@@ -6,7 +6,7 @@ import struct
 from pathlib import Path
 
 CLONE_NEWNS, CLONE_NEWUSER = 0x20000, 0x10000000
-MS_BIND, MS_REC, MS_PRIVATE = 0x1000, 0x4000, 0x40000
+MS_BIND, MS_MOVE, MS_REC, MS_PRIVATE = 0x1000, 0x2000, 0x4000, 0x40000
 AT_FDCWD, AT_RECURSIVE, MOUNT_ATTR_RDONLY = -100, 0x8000, 1
 
 libc = ctypes.CDLL(None, use_errno=True)
@@ -25,6 +25,13 @@ def create(rootfs: Path, remap_root: bool) -> None:
     Path("/proc/self/gid_map").write_text(f"{0 if remap_root else gid} {gid} 1")
     call("mount", None, "/", None, MS_REC | MS_PRIVATE, None)
     call("mount", rootfs, rootfs, None, MS_BIND, None)
+
+
+def switch_root(rootfs: Path) -> None:
+    """As with enroot, this becomes the namespace's own root. A plain chroot would forbid further user namespaces."""
+    os.chdir(rootfs)
+    call("mount", ".", "/", None, MS_MOVE, None)
+    os.chroot(".")
 
 
 def join(pid: int) -> None:

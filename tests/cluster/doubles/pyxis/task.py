@@ -112,16 +112,14 @@ def enter(options: Options) -> dict[str, str]:
     enroot = environ.enroots_own(job)
     variables = environ.from_file(rootfs, options.env, enroot)
     environ.add_driver(variables, enroot)
-    if pid := running_pid(step):
+    pid = running_pid(step)
+    (step / f"pid.{os.getpid()}").touch()
+    steps = os.open(step, os.O_PATH)  # Pyxis saves only a container that has started.
+    if pid:
         namespace.join(pid)
     else:
         start(options, rootfs)
-    (step / f"pid.{os.getpid()}").touch()
-
-    # Pyxis saves only a container that has started.
-    steps = os.open(step, os.O_PATH)
-    os.chroot(rootfs)
-    os.chdir("/")
+        namespace.switch_root(rootfs)
     variables = environ.after_shell(variables, enroot, USER)
     workdir = options.workdir or variables["PWD"]
     try:
