@@ -1,7 +1,7 @@
 #!/bin/bash
 # Job grpo-qwen3-8b on site sunk. It needs no rlslurm to run.
 # rlslurm-inputs: {"site": "sunk", "job": "grpo-qwen3-8b"}
-# rlslurm-seal: format 2, version 0.2.0, sha256 538b53a9c32d95ac
+# rlslurm-seal: format 2, version 0.2.0, sha256 7d179cdc6a3cb06c
 #SBATCH --job-name=grpo-qwen3-8b
 #SBATCH --nodes=1
 #SBATCH --time=10:00:00
@@ -84,7 +84,7 @@ job() {
   JOB_PHASES=(storage image data model ray train teardown)
 }
 
-# rlslurm-runner 0.2.0 4134dabad9962c64
+# rlslurm-runner 0.2.0 a408ef46bc0c0c72
 # From here on, this text is the same for every job of this workload on this kind of site.
 RUNNER_WORKLOAD=verl
 RUNNER_SCHEDULER=slurm
@@ -545,6 +545,26 @@ scheduler::identify() { NODE=$SLURMD_NODENAME RANK=$SLURM_PROCID; }
 
 scheduler::activate() { :; }
 
+# Before 23.11.11, 24.05.6 and 24.11.1, Slurm mishandles a job that is requeued while one of its nodes is dead but not
+# yet marked down: the next attempt cannot use its devices, and they stay allocated. The job could start no sooner
+# anyway, so wait until every node answers or Slurm has requeued it.
+slurm::await_dead_nodes() {
+  local config deadline is_logged=false
+  config=$(slurm::ask scontrol show config) || return 0
+  case $(awk '$1 == "SLURM_VERSION" { print $3 }' <<<"$config") in
+    22.05.* | 23.02.* | 23.11.[0-9] | 23.11.10 | 24.05.[0-5] | 24.11.0) ;;
+    *) return 0 ;;
+  esac
+  deadline=$((SECONDS + $(awk '$1 == "SlurmdTimeout" { seconds = $3 } END { print 2 * seconds }' <<<"$config")))
+  while ((SECONDS < deadline)); do
+    if [[ $(timeout 60 squeue -h -j "$JOB_ID" -o %T 2>&1) =~ PENDING|COMPLETING ]]; then return 0; fi
+    if { timeout -k 2 10 srun --job-name=ping --overlap --mpi=none --input=none true; } &>/dev/null; then return 0; fi
+    if [[ $is_logged == false ]]; then log "waiting for Slurm to notice the dead node"; fi
+    is_logged=true
+    sleep 2
+  done
+}
+
 # scheduler::requeue [NODE…]: start this job again, on none of these nodes.
 scheduler::requeue() {
   local excluded='' all
@@ -555,6 +575,7 @@ scheduler::requeue() {
       (($(sort -u <<<"$all" | grep -cvxFf <(scontrol show hostnames "$excluded")) >= ${#NODES[@]})) ||
       { log "not retrying: without $excluded the partition has too few nodes" && return 1; }
   fi
+  if [[ $FAULT != deadline && ${IS_SLOW_TO_STOP:-} == true ]]; then slurm::await_dead_nodes; fi
   # Slurm may have done it, though its answer was lost.
   if ! slurm::ask scontrol requeue "$JOB_ID" &&
     [[ ! $(slurm::ask squeue -h -j "$JOB_ID" -o %T) =~ PENDING|COMPLETING|REQUEUE ]]; then

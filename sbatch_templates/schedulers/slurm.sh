@@ -111,6 +111,26 @@ scheduler::identify() { NODE=$SLURMD_NODENAME RANK=$SLURM_PROCID; }
 
 scheduler::activate() { :; }
 
+# Before 23.11.11, 24.05.6 and 24.11.1, Slurm mishandles a job that is requeued while one of its nodes is dead but not
+# yet marked down: the next attempt cannot use its devices, and they stay allocated. The job could start no sooner
+# anyway, so wait until every node answers or Slurm has requeued it.
+slurm::await_dead_nodes() {
+  local config deadline is_logged=false
+  config=$(slurm::ask scontrol show config) || return 0
+  case $(awk '$1 == "SLURM_VERSION" { print $3 }' <<<"$config") in
+    22.05.* | 23.02.* | 23.11.[0-9] | 23.11.10 | 24.05.[0-5] | 24.11.0) ;;
+    *) return 0 ;;
+  esac
+  deadline=$((SECONDS + $(awk '$1 == "SlurmdTimeout" { seconds = $3 } END { print 2 * seconds }' <<<"$config")))
+  while ((SECONDS < deadline)); do
+    if [[ $(timeout 60 squeue -h -j "$JOB_ID" -o %T 2>&1) =~ PENDING|COMPLETING ]]; then return 0; fi
+    if { timeout -k 2 10 srun --job-name=ping --overlap --mpi=none --input=none true; } &>/dev/null; then return 0; fi
+    if [[ $is_logged == false ]]; then log "waiting for Slurm to notice the dead node"; fi
+    is_logged=true
+    sleep 2
+  done
+}
+
 # scheduler::requeue [NODE…]: start this job again, on none of these nodes.
 scheduler::requeue() {
   local excluded='' all
@@ -121,6 +141,7 @@ scheduler::requeue() {
       (($(sort -u <<<"$all" | grep -cvxFf <(scontrol show hostnames "$excluded")) >= ${#NODES[@]})) ||
       { log "not retrying: without $excluded the partition has too few nodes" && return 1; }
   fi
+  if [[ $FAULT != deadline && ${IS_SLOW_TO_STOP:-} == true ]]; then slurm::await_dead_nodes; fi
   # Slurm may have done it, though its answer was lost.
   if ! slurm::ask scontrol requeue "$JOB_ID" &&
     [[ ! $(slurm::ask squeue -h -j "$JOB_ID" -o %T) =~ PENDING|COMPLETING|REQUEUE ]]; then

@@ -130,6 +130,32 @@ def test_a_run_survives_a_killed_node(user):
     assert user.status(job)["attempt"] == 2
 
 
+@pytest.mark.long
+def test_a_job_that_notices_a_dead_node_before_slurm_does_gets_its_devices_again_and_leaks_none(user):
+    script = "if (attempt, step, moment) == (1, 3, 'step'): print('holding'); open('die').read(); sys.exit(1)"
+    user.without_ray().run("mkfifo", "die")
+    config = user.cluster.dir / "etc/slurm.conf"
+    before = config.read_text()
+
+    def configure(text):
+        config.write_text(text)
+        user.cluster.run(["scontrol", "reconfigure"], user="root", check=True)
+
+    configure(before.replace("SlurmdTimeout=20", "SlurmdTimeout=50"))
+    job = submit(user, "--nodes", "2", "--set", "slurm.options=['--gpus-per-node=8']", script=script)
+    user.wait_for(job, "holding")
+    worker = starts(user, job)[0]["nodes"][1]
+    try:
+        user.cluster.kill_node(worker)
+        (user.dir / "die").write_text("")
+        log = user.finish(job)
+    finally:
+        configure(before)
+        user.cluster.revive_node(worker)
+    assert trained(log) == [1, 2, 3, 4] and f"{worker} no longer answers" in log
+    assert "gres/gpu" not in "".join(re.findall("AllocTRES=.*", user.run("scontrol", "show", "node").stdout))
+
+
 def test_a_node_with_a_device_fault_is_excluded(user):
     script = """
         if (attempt, step) == (1, 3):
