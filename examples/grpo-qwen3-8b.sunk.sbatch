@@ -1,7 +1,7 @@
 #!/bin/bash
 # Job grpo-qwen3-8b on site sunk. It needs no rlslurm to run.
 # rlslurm-inputs: {"site": "sunk", "job": "grpo-qwen3-8b"}
-# rlslurm-seal: format 2, version 0.2.0, sha256 7d179cdc6a3cb06c
+# rlslurm-seal: format 2, version 0.2.0, sha256 6f7723d00bcb17e6
 #SBATCH --job-name=grpo-qwen3-8b
 #SBATCH --nodes=1
 #SBATCH --time=10:00:00
@@ -84,7 +84,7 @@ job() {
   JOB_PHASES=(storage image data model ray train teardown)
 }
 
-# rlslurm-runner 0.2.0 a408ef46bc0c0c72
+# rlslurm-runner 0.2.0 88c2d83c47126564
 # From here on, this text is the same for every job of this workload on this kind of site.
 RUNNER_WORKLOAD=verl
 RUNNER_SCHEDULER=slurm
@@ -558,7 +558,7 @@ slurm::await_dead_nodes() {
   deadline=$((SECONDS + $(awk '$1 == "SlurmdTimeout" { seconds = $3 } END { print 2 * seconds }' <<<"$config")))
   while ((SECONDS < deadline)); do
     if [[ $(timeout 60 squeue -h -j "$JOB_ID" -o %T 2>&1) =~ PENDING|COMPLETING ]]; then return 0; fi
-    if { timeout -k 2 10 srun --job-name=ping --overlap --mpi=none --input=none true; } &>/dev/null; then return 0; fi
+    if { timeout -k 2 10 srun -J ping --overlap --mpi=none --input=none true; } &>/dev/null; then return 0; fi
     if [[ $is_logged == false ]]; then log "waiting for Slurm to notice the dead node"; fi
     is_logged=true
     sleep 2

@@ -124,7 +124,7 @@ slurm::await_dead_nodes() {
   deadline=$((SECONDS + $(awk '$1 == "SlurmdTimeout" { seconds = $3 } END { print 2 * seconds }' <<<"$config")))
   while ((SECONDS < deadline)); do
     if [[ $(timeout 60 squeue -h -j "$JOB_ID" -o %T 2>&1) =~ PENDING|COMPLETING ]]; then return 0; fi
-    if { timeout -k 2 10 srun --job-name=ping --overlap --mpi=none --input=none true; } &>/dev/null; then return 0; fi
+    if { timeout -k 2 10 srun -J ping --overlap --mpi=none --input=none true; } &>/dev/null; then return 0; fi
     if [[ $is_logged == false ]]; then log "waiting for Slurm to notice the dead node"; fi
     is_logged=true
     sleep 2
