@@ -1,7 +1,7 @@
 #!/bin/bash
 # Job grpo-qwen3-8b on site sunk. It needs no rlslurm to run.
 # rlslurm-inputs: {"site": "sunk", "job": "grpo-qwen3-8b"}
-# rlslurm-seal: format 2, version 0.2.0, sha256 6f7723d00bcb17e6
+# rlslurm-seal: format 2, version 0.2.0, sha256 ff4bbe183e2c2289
 #SBATCH --job-name=grpo-qwen3-8b
 #SBATCH --nodes=1
 #SBATCH --time=10:00:00
@@ -84,7 +84,7 @@ job() {
   JOB_PHASES=(storage image data model ray train teardown)
 }
 
-# rlslurm-runner 0.2.0 88c2d83c47126564
+# rlslurm-runner 0.2.0 cbd3d46870793745
 # From here on, this text is the same for every job of this workload on this kind of site.
 RUNNER_WORKLOAD=verl
 RUNNER_SCHEDULER=slurm
@@ -770,8 +770,10 @@ storage::name() {
 # storage::trust PATH…: refuse a file or folder that any user could have put there, above or behind one of these.
 storage::trust() {
   local path owner
+  local -A seen=()
   while read -r path; do
-    while [[ $path == /?* && $PWD/ != "$path"/* ]]; do
+    while [[ $path == /?* && -z ${seen[$path]:-} && $PWD/ != "$path"/* ]]; do
+      seen[$path]=1
       if [[ -L $path || -e $path && ! -O $path ]] && owner=$(stat -c '%U %u' -- "$path") &&
         owner=${owner#UNKNOWN } owner=${owner% *} &&
         [[ " root $UID $(id -un) ${SITE_TRUSTED_USERS[*]} " != *" $owner "* &&

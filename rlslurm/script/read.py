@@ -25,9 +25,7 @@ _DEFAULTS = re.compile(r"^RUNNER_WORKLOAD=.*?^\}\n", re.MULTILINE | re.DOTALL)
 _FILE = re.compile(r"^  cat >(\S+) <<'(\w+)'\n(.*?)\n\2\n", re.MULTILINE | re.DOTALL)
 _PIECE = r"""\$'(?:\\.|[^'\\])*'|'[^']*'|"(?:\\.|[^"\\])*"|\$\((?:[^()]|\([^()]*\))*\)|\\.|(?!\$['(])[^\s'"\\()]"""
 _WORD = rf"(?!#)(?:{_PIECE})+"
-_ASSIGNMENT = re.compile(
-    rf"^[ \t]*([A-Z_]+)(\+?)=(?:\(((?:\s|#[^\n]*\n|{_WORD}(?=[\s)]))*)\)|((?:{_PIECE})*))", re.MULTILINE | re.DOTALL
-)
+_ASSIGNMENT = rf"(?ms)^[ \t]*([A-Z_]+)(\+?)=(?:\(((?:\s|#[^\n]*\n|{_WORD}(?=[\s)]))*)\)|((?:{_PIECE})*))"
 _EXPANSIONS = {'"$HOME"': "~", '"${USER:-$(id -un)}"': "$USER", "\\\n": ""}
 
 
@@ -60,7 +58,7 @@ def _unquoted(word: str) -> str:
 
 def _assignments(text: str) -> dict[str, list[str]]:
     found: dict[str, list[str]] = {}
-    for match in _ASSIGNMENT.finditer(text):
+    for match in re.finditer(_ASSIGNMENT, text):
         name, appends, array, scalar = match.groups()
         words = [scalar] if array is None else filter(None, re.findall(rf"#[^\n]*|({_WORD})", array, re.DOTALL))
         found[name] = [*(found.get(name, []) if appends else []), *map(_unquoted, words)]
@@ -145,7 +143,7 @@ class Script(msgspec.Struct, frozen=True, dict=True):
 
     def top_without(self, name: str) -> str:
         """The top less one setting. Lines that a user has added may name paths that no setting shows."""
-        return _ASSIGNMENT.sub(lambda match: "" if match[1] == name else match[0], self.top)
+        return re.sub(_ASSIGNMENT, lambda match: "" if match[1] == name else match[0], self.top)
 
     def words(self, name: str) -> list[str]:
         return self.settings.get(name, [])

@@ -75,6 +75,9 @@ _SHELL = (
     *("pipeline", "before_training", "services"),
     *("ray", *(f"tasks/{name}" for name in ("train", "prepare", "merge", "eval", "call", "shell", "locate")), "main"),
 )
+# A task on the login node calls nothing in these, and is quicker for not reading them.
+_ONLY_IN_A_JOB = {"lifecycle", "{scheduler}", "nodes", "devices", "before_training"}
+_ONLY_IN_A_JOB |= {f"tasks/{name}" for name in ("prepare", "merge", "eval", "call", "shell")}
 
 
 class Runner(msgspec.Struct, frozen=True):
@@ -88,9 +91,9 @@ class Runner(msgspec.Struct, frozen=True):
     def defaults(self) -> dict[str, Value]:
         return DEFAULTS | trainer.class_of(self.workload).settings
 
-    def parts(self) -> list[parts.Part]:
+    def parts(self, in_a_job: bool = True) -> list[parts.Part]:
         axes = {axis: f"{axis}s/{getattr(self, axis)}" for axis in ("scheduler", "runtime", "accelerator")}
-        names = (name.format(**axes) for name in _SHELL)
+        names = (name.format(**axes) for name in _SHELL if in_a_job or name not in _ONLY_IN_A_JOB)
         return parts.with_needs([name if "/" in name else f"shell/{name}" for name in names])
 
     def _constants(self) -> str:
@@ -110,9 +113,9 @@ class Runner(msgspec.Struct, frozen=True):
         shared = quoting.assignments({"SHARED": [*constants, *defaults]}, packed=True)
         return f"{quoting.assignments(constants)}\n{shared}\n\ndefaults() {{\n{quoting.assignments(defaults, '  ')}\n}}"
 
-    def shell(self) -> str:
-        """The bash alone, which is all that a task on the login node needs."""
-        return "\n\n".join((self._constants(), *(part.text for part in self.parts())))
+    def shell(self, in_a_job: bool = True) -> str:
+        """The bash alone. A task on the login node needs only a part of that."""
+        return "\n\n".join((self._constants(), *(part.text for part in self.parts(in_a_job))))
 
     def _sources(self) -> Iterator[Path]:
         yield from sorted((_PACKAGE / "runner").rglob("*.py"))

@@ -45,7 +45,7 @@ def for_this_host(job: str | Plan, settings: dict[str, Value]) -> str:
     else:
         script = Script(job)
         top, runner = _top(script, settings, ()), upgrade.runner_for(script)
-    return f'{top}{runner.shell()}\nmain "$@"\n'
+    return f'{top}{runner.shell(in_a_job=False)}\nmain "$@"\n'
 
 
 def upgraded(text: str) -> str:

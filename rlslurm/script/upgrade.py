@@ -3,7 +3,6 @@
 import json
 
 from rlslurm import assets
-from rlslurm.config import signatures
 from rlslurm.errors import InputError
 from rlslurm.script import parts, read
 from rlslurm.script.quoting import Value
@@ -59,6 +58,8 @@ def settings_for(script: Script) -> dict[str, Value]:
         "JOB_PHASES": ["interactive" if idle and name == "train" else name for name in script.phases()],
     }
     if facts.get("signatures"):
+        from rlslurm.config import signatures
+
         # Its patterns hold the built-in kinds too, as the site had changed them.
         own = [f"site-{key} {key.replace('never', 'no')} {text}" for key, text in faults.items()]
         settings["SITE_FAULTS"] = [

@@ -22,8 +22,10 @@ storage::name() {
 # storage::trust PATH…: refuse a file or folder that any user could have put there, above or behind one of these.
 storage::trust() {
   local path owner
+  local -A seen=()
   while read -r path; do
-    while [[ $path == /?* && $PWD/ != "$path"/* ]]; do
+    while [[ $path == /?* && -z ${seen[$path]:-} && $PWD/ != "$path"/* ]]; do
+      seen[$path]=1
       if [[ -L $path || -e $path && ! -O $path ]] && owner=$(stat -c '%U %u' -- "$path") &&
         owner=${owner#UNKNOWN } owner=${owner% *} &&
         [[ " root $UID $(id -un) ${SITE_TRUSTED_USERS[*]} " != *" $owner "* &&
