@@ -6,6 +6,7 @@ import re
 import pytest
 
 from tests.cluster import real_verl
+from tests.cluster.harness import wait_until
 from tests.support import ROOT
 
 pytestmark = pytest.mark.long
@@ -16,7 +17,6 @@ JOBS = dict(re.findall(r"```toml\n# jobs/([\w-]+)\.toml\n(.*?)```", PAGE, re.DOT
 SMALL = ("--set", "data.max_train_rows=24", "--set", "ray.cpus=30", "--set", "node.cpus=30", "trainer.total_epochs=1")
 SMALL += ("trainer.total_training_steps=null", "trainer.save_freq=1000", "trainer.test_freq=-1")
 SIZES = {
-    "colocated": (),
     "separate": (f"{A}.actor.ppo_mini_batch_size=2",),
     # Without the redundant time, only the supervisor's request can make this trainer save.
     "fully-async": (
@@ -26,16 +26,31 @@ SIZES = {
         "trainer.esi_redundant_time=0",
     ),
     "one-step-off": (),
+    "colocated": (),
 }
+
+# Or the whole run would fit in the seconds that a trainer is given to leave.
+SLOW_REWARD = """
+    import os, time
+    from shaped_reward import compute_score as shaped
+
+    def compute_score(*args, **kwargs):
+        time.sleep(10 * os.path.exists("{}"))
+        return shaped(*args, **kwargs)
+"""
 
 
 @pytest.mark.parametrize("name", SIZES)
 def test_a_run_saves_before_its_time_limit_and_is_resumed_to_its_last_step(user, name):
     real_verl.set_up(user)
     user.write(f"jobs/{name}.toml", JOBS[name].replace('"grpo-qwen3-8b"', '"tiny"'))
+    slow = user.write("slow", "")
+    reward = f"reward.custom_reward_function.path={user.write('reward.py', SLOW_REWARD.format(slow))}"
     # All of the limit is kept for saving, so the first step is the attempt's last.
-    job = user.submit(name, "--time", "30m", "--set", "recovery.save_seconds=1800", *SMALL, *SIZES[name])
-    user.wait_for(job, "stopping before the time limit", timeout=1200)
+    job = user.submit(name, "--time", "30m", "--set", "recovery.save_seconds=1800", *SMALL, *SIZES[name], reward)
+    wait_until(lambda: re.search("stopping before|phase teardown|ended in", user.log(job)), 1200, "its end")
+    assert "stopping before the time limit" in user.log(job), user.log(job)
+    slow.unlink()
     user.rlslurm("cancel", job["run"])
     user.cluster.wait_job(job["job_id"], 200)
     status = user.status(job)

@@ -21,21 +21,21 @@ def devices_allocated(setup: Setup) -> Iterator[Breach]:
     settings, others = setup.plan.settings, _others(setup)
     every = [trainer := pools.trainer(setup.config), *others]
     keys = tuple(key for pool in every for key in pool.keys)
+    fits, idle = pools.fit(every, settings), settings.devices - sum(pool.devices for pool in every)
+    # A recipe may have pools that are not known here.
+    unknown = (item for key, item in setup.config.given.items() if key.endswith(".nnodes") and key not in keys)
+    if fits and (not idle or any(item.value for item in unknown)):
+        return
     uses = pools.arithmetic(every) if others else f"{trainer.nodes} × {trainer.each} devices"
     has = f"the job has {settings.ray_nodes} node(s) of {settings.ray_devices_per_node}"
-    fix = "more --nodes, or smaller pools"
-    if best := pools.largest_trainer(others, settings):
+    fix = "pools that fill whole nodes between them" if fits else "more --nodes, or smaller pools"
+    if (best := pools.largest_trainer(others, settings)) and (not fits or best.devices > trainer.devices):
         fix = f"{DEVICES[0]}={best.nodes} {DEVICES[1]}={best.each}"
         fix += "; --nodes and node.devices change the allocation, and these two follow"
-    # A recipe may have pools that are not known here.
-    has_more = any(
-        key.endswith(".nnodes") and item.value for key, item in setup.config.given.items() if key not in keys
-    )
-    if not pools.fit(every, settings):
-        yield Breach(f"verl is told to use {uses}, and {has}", "", keys, fix=fix)
-    elif (idle := settings.devices - sum(pool.devices for pool in every)) and not has_more:
-        fix = fix if best and best.devices > trainer.devices else "pools that fill whole nodes between them"
+    if fits:
         yield Breach(f"{idle} devices would be idle: verl uses {uses}, and {has}", "", keys, fix=fix, level="warning")
+    else:
+        yield Breach(f"verl is told to use {uses}, and {has}", "", keys, fix=fix)
 
 
 def rollout_devices(setup: Setup) -> Iterator[Breach]:
