@@ -34,6 +34,8 @@ class Inputs(msgspec.Struct, frozen=True):
     """For each error about an input that does not exist, that input's path as the script has it."""
     entries: tuple[Path, ...] = ()
     """All the cache entries that the script would use."""
+    model_image: str = ""
+    """For a model that another run is still to give, the image that will write it."""
 
 
 def locate(script: str | Plan, project: Path, env: dict[str, str] | None = None, args: Sequence[str] = ()) -> Inputs:

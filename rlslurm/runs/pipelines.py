@@ -74,10 +74,11 @@ def stand_in(found: Source, project: Path) -> Path | None:
 
 def for_checks(model: str, revision: str, inputs: Inputs, project: Path, directory: Path) -> Inputs:
     """The job's inputs, with a model by which its sizes can be checked before its own exists."""
-    found = stand_in(source(model, revision, project, directory), project)
+    found = stand_in(wanted := source(model, revision, project, directory), project)
     if found and hosts.of(found).existing([found / "config.json"]):
         hosts.of(found).fetch(found / "config.json")
-    return msgspec.structs.replace(inputs, model=found)
+    image = "" if wanted.is_merged else Script(wanted.status.directory.script.read_text()).value("IMAGE_REFERENCE")
+    return msgspec.structs.replace(inputs, model=found, model_image=image)
 
 
 def wanted_by(order: RunToSubmit) -> Source | None:

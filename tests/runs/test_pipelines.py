@@ -71,6 +71,18 @@ def test_sizes_are_checked_against_the_model_that_the_first_run_began_with(first
     assert "heads" in said and "not at hand" not in said
 
 
+def test_a_model_of_transformers_5_is_refused_in_an_image_that_would_misread_it(scene):
+    preset, job = "--set=images.verl.preset=0.9.1-vllm", ("check", "--site", "sunk", "grpo-qwen3-0.6b", "--json")
+    scene.answer("sbatch", "41")
+    cli(*(word.replace("grpo-qwen3-8b", "sft-qwen3-0.6b") for word in SUBMIT), "--name=first", preset)
+    scene.queue(("41", "PENDING", "Resources", "1:00"))
+    write("saved/config.json", json.dumps({"rope_parameters": {"rope_theta": 1e6}}))
+    for model in "--set=model=run:first", "--set=model=./saved":
+        (found,) = (one for one in json.loads(cli(*job, model, status=2).stdout) if one["level"] == "error")
+        assert "saved by transformers 5" in found["problem"] and found["fix"] == preset.replace("=", " ", 1)
+        cli(*job, model, preset)
+
+
 @pytest.mark.parametrize(("backend", "holds_devices"), [("fsdp", False), ("megatron", True)])
 def test_a_merge_that_waits_holds_devices_only_for_megatron(scene, backend, holds_devices):
     scene.answer("sbatch", "41")

@@ -87,6 +87,7 @@ def _check(plan: Plan, project: Path, inputs: Inputs, run_dir: Path | None) -> I
     yield from _for_recipe(setup, found) if found.is_recipe else soften(rules.check(setup), sure)
     yield from data.check(setup, inputs, sure)
     yield from paths.check(setup, run_dir)
+    yield from software.of_model(setup, inputs.model_image)
     yield from model.check(setup, run_dir)
     yield from pitfalls.check(setup)
 

@@ -12,6 +12,7 @@ from rlslurm.config.schema import Image
 from rlslurm.config.settings import Settings
 from rlslurm.finding import Finding, Level
 from rlslurm.workloads.verl.checks.configs import Found, swapped
+from rlslurm.workloads.verl.checks.known import Setup
 from rlslurm.workloads.verl.versions import Trait, Version, number
 
 ENGINES = ("vllm", "sglang", "trtllm")
@@ -132,3 +133,20 @@ def check(settings: Settings, found: Found) -> Iterator[Finding]:
             details = (limit.versions.about, image, *(() if is_fork else pins))
             fix = _preset_for(max(version, (0, 9)), engine) + ", whose image, set-up and verl match"
             yield Finding(level, "software", problem, details, fix)
+
+
+def of_model(setup: Setup, made_in: str) -> Iterator[Finding]:
+    """Whether the image can read the model, which the image `made_in` may be still to write."""
+    settings, config = setup.plan.settings, setup.model
+    reference, source = _reference(settings)
+    has = contents(reference).get("transformers", "5")
+    if number(has) >= (5,) or "transformers" in " ".join([*settings.software.setup, *settings.job.code.pip]):
+        return
+    is_newer = "rope_parameters" in config and "rope_theta" not in config
+    if is_newer or number(contents(made_in).get("transformers", "")) >= (5,):
+        problem = f"the model is saved by transformers 5, and this job's image has {has}"
+        details = (
+            "that would take a wrong rope_theta, or fail on the tokenizer",
+            f"the image {reference} comes from {source}",
+        )
+        yield Finding("error", "software", problem, details, _preset_for((0, 9), "vllm"))
