@@ -77,6 +77,26 @@ def test_a_smoke_run_has_two_steps_of_one_row_for_each_device():
     assert (found["trainer.total_training_steps"], found["data.train_batch_size"]) == ("2", "16")
 
 
+@pytest.mark.parametrize(
+    ("job", "words", "wanted"),
+    [
+        ("tutor", [], {}),
+        ("tutor", ["data.val_max_samples=2"], {"+data.shuffle": "True", "+data.seed": "1"}),
+        ("tutor", ["data.val_max_samples=2", "+data.shuffle=False"], {"+data.shuffle": "False"}),
+        ("tutor", ["data.train_max_samples=2", "++data.seed=5"], {"+data.shuffle": "True", "++data.seed": "5"}),
+        ("sft-smollm2-135m", ["data.train_max_samples=2"], {}),
+        (
+            "sft-smollm2-135m",
+            ["data.train_max_samples=2", "+data.shuffle=True"],
+            {"+data.shuffle": "True", "+data.seed": "1"},
+        ),
+    ],
+)
+def test_a_limit_on_rows_draws_from_all_sources_and_alike_in_each_attempt(job, words, wanted):
+    write_the_manuals_job(write)
+    assert {key: text for key, text in given("local", job, *words).items() if "+data." in key} == wanted
+
+
 @pytest.mark.parametrize("key", ["code.reward=reward.py", "verl.micro_batch=2"])
 def test_a_key_for_rl_is_refused(key):
     assert "no use in supervised" in cli("render", "--site", "local", "sft-smollm2-135m", "--set", key, status=2).stderr

@@ -67,6 +67,15 @@ def _smoke(settings: Settings) -> dict[str, int]:
     return small | {MICRO: micro, BATCH: _count(typed, BATCH, math.lcm(settings.devices * micro, 2))}
 
 
+def _sampling(settings: Settings) -> dict[str, object]:
+    """For its limits on rows verl takes the first, and so leaves later sources out; or new ones in each attempt."""
+    given, data = settings.overrides, settings.job.data
+    if not any(_count(given, f"data.{split}_max_samples", 0) for split in ("train", "val")):
+        return {}
+    shuffles = given["data.shuffle"].value if "data.shuffle" in given else data.more or data.validation
+    return {"+data.shuffle": True, "+data.seed": 1} if shuffles else {}
+
+
 def _refuse_what_is_for_rl(settings: Settings) -> None:
     code = settings.job.code
     unused = {"code.reward": code.reward, "code.reward_kwargs": code.reward_kwargs}
@@ -93,10 +102,11 @@ def plan(settings: Settings) -> Work:
         "trainer.nnodes": settings.ray_nodes,
         "trainer.n_gpus_per_node": settings.ray_devices_per_node,
         "trainer.logger": ["console", *["wandb"] * job.wandb, "file"],
+        **_sampling(settings),
     }
     if engine_of(settings) == "megatron":
         derived = {"engine": "megatron", "optim": "megatron"} | derived
-    given = {key: overrides.of(key, value) for key, value in derived.items()} | settings.overrides
+    given = {key.lstrip("+"): overrides.of(key, value) for key, value in derived.items()} | settings.overrides
     if PATH in given and given[PATH].value and (MODE not in given or given[MODE].value == "auto"):
         given[MODE] = overrides.of(MODE, "resume_path")  # So this trainer reads a path, unlike the others.
 
