@@ -83,9 +83,14 @@ def by_turn(tokenizer: Any, messages: list[Any], options: dict[str, Any]) -> lis
         text = tokenizer.apply_chat_template(list(turns), **options | more)
         return list(tokenizer.encode(text, add_special_tokens=False))
 
-    one, two = (len(tokens(*[{"role": "user", "content": ""}] * count, tools=None)) for count in (1, 2))
-    later = (tokens(turn, tools=None)[0 if turn["role"] == "system" else 2 * one - two :] for turn in messages[1:])
-    return [*tokens(messages[0]), *(token for turn in later for token in turn)]
+    def later(turn: Any) -> list[int]:
+        if turn["role"] == "assistant" and (turn.get("reasoning_content") or "</think>" in str(turn["content"])):
+            return tokens(question, turn, tools=None)[one:]  # So the trainer's driver keeps the reasoning.
+        return tokens(turn, tools=None)[0 if turn["role"] == "system" else 2 * one - two :]
+
+    question = {"role": "user", "content": ""}
+    one, two = (len(tokens(*[question] * count, tools=None)) for count in (1, 2))
+    return [*tokens(messages[0]), *(token for turn in messages[1:] for token in later(turn))]
 
 
 def add_texts(rows: list[dict[str, Any]], request: dict[str, Any]) -> None:

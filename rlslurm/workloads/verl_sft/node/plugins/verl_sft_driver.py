@@ -4,6 +4,7 @@ verl's own loop trains. This module steps in between two batches, and where the 
 """
 
 import contextlib
+import copy
 import functools
 import heapq
 import json
@@ -16,6 +17,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import pandas
+import torch
 from torch.utils.data import DataLoader
 from verl.single_controller import ray as controller
 from verl.trainer import sft_trainer_ray as verl
@@ -25,6 +27,34 @@ LONGEST_ROWS = 32
 
 class Stopped(Exception):
     """The supervisor has asked the trainer to save and leave."""
+
+
+class Conversations(verl.MultiTurnSFTDataset):  # type: ignore[misc]
+    def _build_messages(self, example: dict[str, Any]) -> Any:
+        """verl 0.7 puts the images into the messages themselves, and then fails when it reads that row again."""
+        return super()._build_messages(example | {self.messages_key: copy.deepcopy(example[self.messages_key])})
+
+    def _process_single_message(self, index: int, message: dict[str, Any], **more: Any) -> Any:
+        """verl gives the template each turn alone, and Qwen3's drops the reasoning of one that follows no question."""
+        alone, content = super()._process_single_message(index=index, message=message, **more), message["content"]
+        content = content if isinstance(content, str) else "".join(part.get("text") or "" for part in content or ())
+        reasoning = content.partition("</think>")[0].rpartition("<think>")[2].strip() * ("</think>" in content)
+        if message["role"] != "assistant" or not (reasoning or message.get("reasoning_content")):
+            return alone
+        question = {"role": "user", "content": [{"type": "text", "text": ""}] if self.processor else ""}
+        options = {**self.apply_chat_template_kwargs, "tokenize": False}
+        options |= {} if more.get("enable_thinking") is None else {"enable_thinking": more["enable_thinking"]}
+        render = (self.processor or self.tokenizer).apply_chat_template
+        asked, answered = render([question], **options), render([question, message], **options)
+        if reasoning not in answered:
+            raise ValueError("the chat template drops what a response has before </think>, so it would not be learnt")
+        before, whole = (self.tokenizer.encode(text, add_special_tokens=False) for text in (asked, answered))
+        tokens = torch.tensor(whole[len(before) :])
+        if len(tokens) <= len(alone[0]):
+            return alone
+        learnt = torch.ones_like(tokens)
+        learnt[: len(self.generation_prompt)] = 0
+        return tokens, learnt, torch.ones_like(tokens), alone[3]
 
 
 def restore(dataset: Any) -> None:
@@ -161,5 +191,5 @@ class Trainer(verl.SFTTrainer):  # type: ignore[misc]
 
 
 if __name__ == "__main__":
-    verl.SFTTrainer = Trainer
+    verl.SFTTrainer, verl.MultiTurnSFTDataset = Trainer, Conversations
     verl.main()
