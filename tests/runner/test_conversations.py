@@ -1,5 +1,6 @@
 """The conversion of a fine-tuning job's data into conversations."""
 
+import csv
 import json
 
 import pytest
@@ -47,6 +48,22 @@ def first(sft):
 def test_each_usual_form_gives_the_same_conversation(first, row, table):
     found = first(lines("rows.jsonl", row), table)
     assert (found["messages"], found["data_source"]) == (turns("1+1?", "2"), "rows") and "as_json" not in found
+
+
+@pytest.mark.parametrize("spell", [json.dumps, repr])
+def test_a_sheet_may_hold_messages_as_json_or_as_pandas_writes_them(first, spell):
+    def saved(**row):
+        with open("rows.csv", "w", newline="") as file:
+            csv.writer(file).writerows([row, row.values()])
+        return first("rows.csv")
+
+    chat = turns("It's\n1+1?", "2")
+    for flag in "False", "FALSE":
+        found = saved(messages=spell(chat), enable_thinking=flag)
+        assert (found["messages"], found["as_json"]) == (chat, '{"enable_thinking": false}')
+    assert saved(prompt=spell(chat[:1]), completion=spell(chat[1:]))["messages"] == chat
+    for text in spell(chat), spell([{"role": "cook"}]):
+        assert saved(prompt=text, response=text)["messages"] == turns(text, text)
 
 
 def test_templates_fill_the_system_message_and_the_response(first):

@@ -165,6 +165,7 @@ def test_files_that_may_be_versions_of_one_another_are_refused(convert, names):
         ),
         ("a.tsv", 'problem\tsolution\na\t"hi"\n', "quoted = false", [("a", '"hi"')]),
         ("a.tsv", 'problem\tsolution\na\t"hi"\n', "quoted = true", [("a", "hi")]),
+        ("a.tsv", 'problem\tsolution\na\t"Add.\n\nIt is 2."\nb\t3\n', "", [("a", "Add.\n\nIt is 2."), ("b", "3")]),
         ("a.tsv", '"problem"\t"solution"\n"a"\t"hi"\n', "", [("a", "hi")]),
         ("a.tsv", 'problem\tsolution\n"a, b"\t"5"""\n', "", [("a, b", '5"')]),
         ("a.csv", 'problem,solution,notes\n"If x=2, 2x?",4\nb,2,"x, y"\n', "", [("If x=2, 2x?", "4"), ("b", "2")]),

@@ -1,5 +1,6 @@
 """Map a row's own columns to a conversation, for supervised fine-tuning."""
 
+import ast
 import contextlib
 import json
 import re
@@ -21,9 +22,12 @@ def _template(given: str) -> str:
 
 
 def _decoded(value: Any) -> Any:
-    """A list may be given as JSON, as it must be in a CSV file."""
-    with contextlib.suppress(ValueError, RecursionError):
-        return json.loads(value) if isinstance(value, str) else value
+    """In a CSV file a list or a flag is text: JSON, or as pandas or a spreadsheet writes it."""
+    if isinstance(value, str):
+        with contextlib.suppress(ValueError, RecursionError):
+            return json.loads(value.lower() if value.isalpha() else value)
+        with contextlib.suppress(ValueError, RecursionError, SyntaxError, TypeError, MemoryError):
+            return ast.literal_eval(value)
     return value
 
 
@@ -44,6 +48,16 @@ def turns_of(value: Any) -> list[Row] | None:
         role, content = role.strip().lower(), content if isinstance(content, list) else text(content)
         turns.append({"role": ROLES.get(role, role), "content": content, **turn})
     return turns or None
+
+
+def _turns_in(value: Any, role: str) -> list[Row] | None:
+    """A prompt's or a response's messages. Text counts if it spells them out, and the last is of this role."""
+    if not isinstance(value, str):
+        return turns_of(value)
+    turns = turns_of(_decoded(value)) if re.match(r"\[\s*\{", value) else None
+    # A response may well be a whole dialogue in JSON, which the model is to write.
+    is_meant = turns and turns[-1]["role"] == role and (role == "user" or turns[0]["role"] == role)
+    return turns if is_meant else None
 
 
 class Conversations(Mapping):
@@ -76,7 +90,7 @@ class Conversations(Mapping):
                 {"prompt": prompt, "answer": "", "system": self.spec.get("system", "")}, self.media
             )
             self.prompts[prompt].keys = "data.prompt and data.response, or in data.messages"
-        turns = turns_of(_decoded(row.get(column)) if column else row.get(prompt))
+        turns = turns_of(_decoded(row.get(column))) if column else _turns_in(row.get(prompt), "user")
         return self.prompts[prompt], row | {prompt: turns} if turns else row
 
     def hashes(self, row: Row) -> Iterator[int]:
@@ -94,7 +108,7 @@ class Conversations(Mapping):
             )
         if all(is_empty(row[name]) or row[name] == [] for name in names):
             sys.exit(f"{where} has nothing in the column {names[0]!r}")
-        turns = turns_of(row[names[0]]) if template == f"{{{names[0]}}}" else None
+        turns = _turns_in(row[names[0]], "assistant") if template == f"{{{names[0]}}}" else None
         return turns or [{"role": "assistant", "content": self.fill(template, row)}]
 
     def _messages(self, row: Row, where: str) -> tuple[list[Row], Row]:

@@ -23,9 +23,14 @@ def _lines(file: Path, skipped: int = 0) -> Iterator[str]:
 
 def _is_quoted(file: Path, above: int) -> bool:
     """With tabs, some programs quote cells as in CSV, and others write each quote as it is."""
-    tabs, doubtful, bare, sure = 0, 0, False, False
+    tabs, doubtful, bare, sure, is_open = 0, 0, False, False, False
     for number, line in enumerate(_lines(file, above)):
         tabs = tabs or line.count("\t")
+        if "\t" in line:
+            last = line.rpartition("\t")[2].strip()
+            is_open = last.startswith('"') and not QUOTED.fullmatch(last)
+        elif is_open and line.rstrip().endswith('"'):
+            return True  # The last cell has gone on to this line.
         for cell in (cell.strip() for cell in line.split("\t") if '"' in cell) if '"' in line else ():
             if QUOTED.fullmatch(cell):
                 doubtful, sure = doubtful or number + above + 1, sure or not number or '""' in cell
