@@ -1,7 +1,7 @@
 #!/bin/bash
 # Job grpo-qwen3-8b on site sunk. It needs no rlslurm to run.
 # rlslurm-inputs: {"site": "sunk", "job": "grpo-qwen3-8b"}
-# rlslurm-seal: format 2, version 0.2.0, sha256 ff4bbe183e2c2289
+# rlslurm-seal: format 2, version 0.2.0, sha256 301f9ac0d117d761
 #SBATCH --job-name=grpo-qwen3-8b
 #SBATCH --nodes=1
 #SBATCH --time=10:00:00
@@ -84,7 +84,7 @@ job() {
   JOB_PHASES=(storage image data model ray train teardown)
 }
 
-# rlslurm-runner 0.2.0 cbd3d46870793745
+# rlslurm-runner 0.2.0 84cc615fc0288800
 # From here on, this text is the same for every job of this workload on this kind of site.
 RUNNER_WORKLOAD=verl
 RUNNER_SCHEDULER=slurm
@@ -2356,6 +2356,7 @@ END_OF_FILE
   cat >lib/rlslurm/runner/data/conversations.py <<'END_OF_FILE'
 """Map a row's own columns to a conversation, for supervised fine-tuning."""
 
+import ast
 import contextlib
 import json
 import re
@@ -2377,9 +2378,12 @@ def _template(given: str) -> str:
 
 
 def _decoded(value: Any) -> Any:
-    """A list may be given as JSON, as it must be in a CSV file."""
-    with contextlib.suppress(ValueError, RecursionError):
-        return json.loads(value) if isinstance(value, str) else value
+    """In a CSV file a list or a flag is text: JSON, or as pandas or a spreadsheet writes it."""
+    if isinstance(value, str):
+        with contextlib.suppress(ValueError, RecursionError):
+            return json.loads(value.lower() if value.isalpha() else value)
+        with contextlib.suppress(ValueError, RecursionError, SyntaxError, TypeError, MemoryError):
+            return ast.literal_eval(value)
     return value
 
 
@@ -2400,6 +2404,16 @@ def turns_of(value: Any) -> list[Row] | None:
         role, content = role.strip().lower(), content if isinstance(content, list) else text(content)
         turns.append({"role": ROLES.get(role, role), "content": content, **turn})
     return turns or None
+
+
+def _turns_in(value: Any, role: str) -> list[Row] | None:
+    """A prompt's or a response's messages. Text counts if it spells them out, and the last is of this role."""
+    if not isinstance(value, str):
+        return turns_of(value)
+    turns = turns_of(_decoded(value)) if re.match(r"\[\s*\{", value) else None
+    # A response may well be a whole dialogue in JSON, which the model is to write.
+    is_meant = turns and turns[-1]["role"] == role and (role == "user" or turns[0]["role"] == role)
+    return turns if is_meant else None
 
 
 class Conversations(Mapping):
@@ -2432,7 +2446,7 @@ class Conversations(Mapping):
                 {"prompt": prompt, "answer": "", "system": self.spec.get("system", "")}, self.media
             )
             self.prompts[prompt].keys = "data.prompt and data.response, or in data.messages"
-        turns = turns_of(_decoded(row.get(column)) if column else row.get(prompt))
+        turns = turns_of(_decoded(row.get(column))) if column else _turns_in(row.get(prompt), "user")
         return self.prompts[prompt], row | {prompt: turns} if turns else row
 
     def hashes(self, row: Row) -> Iterator[int]:
@@ -2450,7 +2464,7 @@ class Conversations(Mapping):
             )
         if all(is_empty(row[name]) or row[name] == [] for name in names):
             sys.exit(f"{where} has nothing in the column {names[0]!r}")
-        turns = turns_of(row[names[0]]) if template == f"{{{names[0]}}}" else None
+        turns = _turns_in(row[names[0]], "assistant") if template == f"{{{names[0]}}}" else None
         return turns or [{"role": "assistant", "content": self.fill(template, row)}]
 
     def _messages(self, row: Row, where: str) -> tuple[list[Row], Row]:
@@ -2793,9 +2807,14 @@ def _lines(file: Path, skipped: int = 0) -> Iterator[str]:
 
 def _is_quoted(file: Path, above: int) -> bool:
     """With tabs, some programs quote cells as in CSV, and others write each quote as it is."""
-    tabs, doubtful, bare, sure = 0, 0, False, False
+    tabs, doubtful, bare, sure, is_open = 0, 0, False, False, False
     for number, line in enumerate(_lines(file, above)):
         tabs = tabs or line.count("\t")
+        if "\t" in line:
+            last = line.rpartition("\t")[2].strip()
+            is_open = last.startswith('"') and not QUOTED.fullmatch(last)
+        elif is_open and line.rstrip().endswith('"'):
+            return True  # The last cell has gone on to this line.
         for cell in (cell.strip() for cell in line.split("\t") if '"' in cell) if '"' in line else ():
             if QUOTED.fullmatch(cell):
                 doubtful, sure = doubtful or number + above + 1, sure or not number or '""' in cell

@@ -44,7 +44,9 @@ def locate(script: str | Plan, project: Path, env: dict[str, str] | None = None,
     Only a submission needs to know whether Ray has been tried in the image, so for a plan that entry is left out.
     """
     task: dict[str, Value] = {"JOB_TASK": "locate", "LOCATE_RAY_MARK": not isinstance(script, Plan)}
-    code = os.fsencode(f"set -- {shlex.join(args)}\n" + tasks.for_this_host(script, task))
+    code = os.fsencode(f"set -- {shlex.join(args)}\n") + tasks.for_this_host(script, task).encode(
+        errors="surrogateescape"
+    )
     host = hosts.of(project)
     # Before the first submission to another host, the directory does not exist.
     start = 'cd "$1" 2>/dev/null || cd /; eval "$(cat)"'

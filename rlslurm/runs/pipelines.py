@@ -77,7 +77,8 @@ def for_checks(model: str, revision: str, inputs: Inputs, project: Path, directo
     found = stand_in(wanted := source(model, revision, project, directory), project)
     if found and hosts.of(found).existing([found / "config.json"]):
         hosts.of(found).fetch(found / "config.json")
-    image = "" if wanted.is_merged else Script(wanted.status.directory.script.read_text()).value("IMAGE_REFERENCE")
+    script = Script(wanted.status.directory.script.read_text(errors="replace"))
+    image = "" if wanted.is_merged else script.value("IMAGE_REFERENCE")
     return msgspec.structs.replace(inputs, model=found, model_image=image)
 
 
