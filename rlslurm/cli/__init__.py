@@ -108,6 +108,8 @@ class Commands(click.Group):
 
     def __call__(self, *args: Any, **options: Any) -> Any:
         """Run as the program. Garbage collection during its imports and at its exit would take a tenth of its time."""
+        if sys.getfilesystemencoding() != "utf-8":  # Scripts, logs and messages are UTF-8 under any locale.
+            os.execv(sys.executable, [sys.executable, "-Xutf8", *sys.orig_argv[1:]])
         gc.set_threshold(100_000)
         atexit.register(gc.freeze)
         os.umask(os.umask(0) | 0o002)  # As in a job, no new file is writable by every user.

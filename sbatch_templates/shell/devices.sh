@@ -4,7 +4,7 @@ devices::check() {
   [[ $SITE_CHECK_DEVICES == true ]] || return 0
   # The vendor's tool runs first, or it would list this check among the processes that hold devices.
   local -r listing=${DEVICE_LISTING:-$(devices::list)}
-  timeout 180 python3 "$STEP_DIR/lib" runner.devices "$1" <<<"$listing" >"$STEP_DIR/device-fault"
+  timeout 180 python3 -Xutf8 "$STEP_DIR/lib" runner.devices "$1" <<<"$listing" >"$STEP_DIR/device-fault"
 }
 
 # On a bad node the vendor's tool can hang beyond the reach of any signal, so nothing waits for it.

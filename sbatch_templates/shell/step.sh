@@ -98,4 +98,4 @@ step::clean() {
 }
 
 # program MODULE [ARG…]: call the `main` of one of the Python modules at the end of this script.
-program() { python3 "$STEP_DIR/lib" "$@"; }
+program() { python3 -Xutf8 "$STEP_DIR/lib" "$@"; }
