@@ -3,6 +3,7 @@
 import pytest
 
 from rlslurm import api
+from rlslurm.config import presets
 from tests.hub import images
 from tests.runner import caching
 from tests.script.golden import OFFERED
@@ -13,7 +14,7 @@ on_each_image = pytest.mark.parametrize(
     "image",
     [
         pytest.param(image, marks=() if image in OLDEST_AND_NEWEST else pytest.mark.long)
-        for image in dict.fromkeys(images.OF_WORKLOAD.values())
+        for image in dict.fromkeys([*images.OF_WORKLOAD.values(), *images.OF_PRESET.values()])
     ],
 )
 
@@ -22,6 +23,8 @@ def distinct(image, needed, arguments):
     """The plans for this image, less those whose step is the same command."""
     plans = [(site, api.plan(site, job)) for site, job in OFFERED]
     plans = [plan for site, plan in plans if images.OF_WORKLOAD[site, plan.settings.family] == image]
+    for preset in (name for name in presets.names("verl") if images.OF_PRESET[name] == image):
+        plans += [api.plan(site, job, set=[f"images.verl.preset={preset}"]) for site, job in OFFERED if site == "sunk"]
     assert plans
     return {arguments(plan): plan for plan in plans if getattr(plan.work, needed)}.values()
 

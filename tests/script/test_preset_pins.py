@@ -16,6 +16,8 @@ pytestmark = pytest.mark.long
 # What verl's Dockerfile.stable.* at v0.9.0 install from an index. Both end with the dependencies of verl 0.7.1.
 COMMON = "verl==0.7.1 torch==2.11.0 pybind11 codetiming mathruler pylatexenc cachetools pytest-asyncio nvtx matplotlib"
 COMMON += " liger_kernel torchcodec qwen-vl-utils==0.0.14"
+# pip takes the newest datasets and an older fsspec. Left to itself, uv keeps fsspec and goes back to datasets 1.
+COMMON += " datasets>=4"
 IMAGES = {
     "vllm": (f"{COMMON} torchvision==0.26.0 torchaudio==2.11.0 vllm==0.24.0", "transformers==5.3.0 numpy<2"),
     "sglang": (f"{COMMON} sglang==0.5.12", "numpy<2"),

@@ -8,6 +8,7 @@ from pathlib import Path
 from tests import installs
 
 PYTHONS = {"verl-0.5": "3.10", "verl-ascend": "3.11", "verl-rocm": "3.12", "skyrl": "3.12", "rlinf": "3.11"}
+PYTHONS |= {"verl-0.9": "3.12"}
 ENV = dict.fromkeys(("verl-0.5", "skyrl"), {"HF_HUB_ENABLE_HF_TRANSFER": "1"})
 OF_WORKLOAD = {
     ("sunk", "verl"): "verl-0.5",
@@ -19,6 +20,7 @@ OF_WORKLOAD = {
     ("rocm", "rlinf"): "rlinf",
     ("local", "verl"): "local",
 }
+OF_PRESET = {"0.5.0-vllm": "verl-0.5", "0.9.1-vllm": "verl-0.9", "0.9.1-sglang": "verl-0.9"}
 
 
 def _name(prefix, file):
