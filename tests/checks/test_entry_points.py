@@ -125,6 +125,8 @@ def test_another_group_or_config_of_verls_is_checked_in_full(check, words):
         (LAB.replace("name=lab", "name=labs"), "there is no config labs", "lab"),
         (LAB.replace("-dir", "-path"), "there is no config in verl/trainer/configs", "--config-dir=configs"),
         (command("verl.trainer.main_ppo", "data.sed=1"), "has no key data.sed", "data.seed=1"),
+        (command("verl.trainer.main_pp"), "has no module verl.trainer.main_pp", "verl.trainer.main_ppo"),
+        (command("verl.trainer.main_generation"), "no module verl.trainer.main_generation; 0.5.0 do", "an image"),
         (command("verl.trainer.main_ppo", "stray"), "'stray' in the job's command is not an override", "KEY=VALUE"),
     ],
 )

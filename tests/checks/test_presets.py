@@ -16,6 +16,7 @@ QUIET = ("--set=storage.check_shared=false", "--set=wandb=false")
 PAGE = ROOT / "docs/how-to/verl-version.md"
 NEW, SGLANG = "images.verl.preset=0.9.1-vllm", "images.verl.preset=0.9.1-sglang"
 JUDGE = "reward.reward_model.rollout.name=sglang"
+SERVER = 'services.judge.command=["vllm","serve","org/m","--port={port}"]'
 
 
 def alarms(words, site="sunk", status=0, env=None):
@@ -75,7 +76,10 @@ def test_an_unknown_preset_is_refused_with_the_list(name):
         ("actor_rollout_ref.rollout.name=sglang", "the image has vllm, and not sglang", SGLANG),
         (f"{NEW} reward.reward_model.enable=true {JUDGE}", "the image has vllm, and not sglang", SGLANG),
         (f"{SGLANG} actor_rollout_ref.rollout.name=vllm", "the image has sglang, and not vllm", NEW),
-        (f"{NEW} images.verl.tag=vllm017.latest", "verl 0.9.1 does not work with the image's vllm 0.17", NEW),
+        (f"{NEW} images.verl.tag=vllm017.latest", "verl 0.9.1 does not work with the image's vllm 0.17", "leave out"),
+        (f"{NEW} images.verl.args.VERL_VERSION=v0.5.0", "verl 0.5.0 does not work", "leave out what replaces"),
+        (f"{NEW} images.verl.args.VERL_VERSION=0.9.1", "verl has no tag 0.9.1", "VERL_VERSION=v0.9.1"),
+        (f"{SGLANG} {SERVER}", "the image has sglang, and services.judge needs vllm", "services.judge.image="),
         (f"{NEW} node.driver=570.86.10", "needs driver 580 or later, not 570.86.10", "preset=0.5.0-vllm"),
         ("node.capability=10.0", "needs a compute capability from 8.0 to 9.0, not 10.0", NEW),
         ("node.accelerator=rocm", "is for nvidia, and the site has rocm", "an image for those devices"),
@@ -104,6 +108,7 @@ def test_the_tutorials_variables_are_held_to_the_same_rules(env):
         (f"{NEW} {JUDGE} reward.reward_model.enable=false", []),
         ("images.verl.reference=lab/verl:1 images.verl.args.VERL_VERSION=v0.9.1", []),
         (f'{NEW} code.pip=["sglang==0.5.12"] actor_rollout_ref.rollout.name=sglang', []),
+        (f"{SGLANG} {SERVER} services.judge.image=vllm/vllm-openai:v0.10.0", []),
         (f"{NEW} node.driver=580.65.06 node.capability=12.1", []),
     ],
 )

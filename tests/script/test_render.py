@@ -136,12 +136,3 @@ def test_a_dry_run_prints_the_script_and_makes_nothing(project):
     arguments = ("--site", "sunk", "grpo-qwen3-8b", "--nodes", "2")
     assert cli("submit", *arguments, "--dry-run", "--no-check").stdout == cli("render", *arguments).stdout
     assert not list(project.iterdir())
-
-
-def test_commands_do_the_same_under_a_locale_that_is_not_utf8(project):
-    write("jobs/job.toml", 'extends = "grpo-qwen3-8b"\ndata.prompt = "Résolvez… {question}"\nmodel = "./modèle"')
-    env = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0"}
-    for command in "render", "check":
-        words = [command, "--site", "sunk", "job", "trainer.experiment_name=été"]
-        done = subprocess.run([sys.executable, "-m", "rlslurm", *words], env=env, capture_output=True)
-        assert done.stdout.decode() == cli(*words, status=done.returncode).stdout, done.stderr

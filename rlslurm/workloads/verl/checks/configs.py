@@ -167,6 +167,20 @@ def _unknown(plan: Plan, release: Release | None, reason: str) -> Finding:
     return Finding("unknown", "keys", f"override keys were not checked: {reason}", tuple(details))
 
 
+def _absent(program: entry.Entry, release: Release) -> Finding | None:
+    """For an entry point that only other releases have, or a slip in the name of one."""
+    import difflib
+
+    problem, shipped = f"verl {release.version} has no module {program.name}", releases.shipped()
+    if release.version not in shipped or release.declared(program.file) or not program.is_module:
+        return None
+    if having := [name for name, one in shipped.items() if one.declared(program.file)]:
+        return Finding("error", "keys", f"{problem}; {', '.join(having)} do", fix="an image with one of those versions")
+    for file in difflib.get_close_matches(program.file, shipped[release.version].entries, 1, 0.96):
+        return Finding("error", "keys", problem, fix=entry.Entry(file).name)
+    return None
+
+
 def _changed(view: _View, program: entry.Entry, composed: Composed) -> dict[str, Override]:
     """The checks take these for the job's own settings, such as a reward function or a class for the data."""
     name = "ppo_megatron_trainer" if composed.defaults.get(f"{ACTOR}.strategy") == "megatron" else ""
@@ -205,7 +219,8 @@ def find(plan: Plan, project: Path, inputs: Inputs) -> Found:
     except InputError as error:
         return msgspec.structs.replace(found, findings=soften([refusal(error, "keys")], sure))
     except (Unknown, OSError) as reason:
-        return msgspec.structs.replace(found, findings=[_unknown(plan, known, str(reason))])
+        absent = _absent(program, release) if sure and not is_fork else None
+        return msgspec.structs.replace(found, findings=[absent or _unknown(plan, known, str(reason))])
     is_listed = f"{os.path.dirname(program.file)}/config/{program.config_name}" in release.files
     is_beside = posixpath.normpath(program.config_path or "config") == "config"
     is_stock = is_beside and not found.is_recipe and (is_listed or program.config_name in _STOCK)

@@ -86,6 +86,14 @@ def _engines(found: Found) -> list[Override]:
     return [item for item in named if item.key.partition(".")[0] in used]
 
 
+def _servers(settings: Settings) -> Iterator[tuple[str, str]]:
+    """Each service that starts an engine in the trainer's image, with that engine."""
+    for name, service in settings.job.services.items():
+        engine = re.match(r"(?:python[\d.]* -m )?(vllm|sglang)[ .]", " ".join(service.command))
+        if engine and not service.image:
+            yield f"services.{name}", engine[1]
+
+
 def _preset_for(version: Version, engine: str) -> str:
     """The option that picks a preset with this engine, and with this verl if there is one."""
     found = sorted(presets.names("verl"), key=lambda name: (not name.endswith(engine), number(name)[:2] != version[:2]))
@@ -106,6 +114,9 @@ def check(settings: Settings, found: Found) -> Iterator[Finding]:
         fix = _preset_for(number(software.version), engine) if contents(reference) else f'version = "{pinned}"'
         yield Finding("error", "software", problem, details, fix)
         return
+    if re.fullmatch(r"\d+\.\d+\.\d+", pin) and "verl-project/verl.git" in " ".join(software.setup):
+        yield Finding("error", "software", f"verl has no tag {pin}", pins, f"{pin_key}=v{pin}")
+        return
     installs = " ".join([*software.setup, *code.pip, *software.activate])
     has, image = contents(reference), f"the image {reference} comes from {source}"
     # These may bring in any version of anything.
@@ -117,8 +128,13 @@ def check(settings: Settings, found: Found) -> Iterator[Finding]:
     name = (is_fork and (code.verl_version or seen)) or pinned or seen or (pin if pin == "main" else "")
     name = name or ("" if pin_key == "VERL_VERSION" else software.version)
     version = _MAIN if name == "main" else number(name)
+    other = next((one for one in ENGINES if one in has), "")
+    for key, server in _servers(settings):
+        if server not in {*has, *replaced}:
+            details = (image, f"{key}.command comes from {settings.origin(f'{key}.command')}")
+            fix = f"--set {key}.image=IMAGE, one that has it; or {_preset_for(version, server)}"
+            yield Finding("error", "software", f"the image has {other}, and {key} needs {server}", details, fix)
     for item in (item for item in named if item.value not in {*has, *replaced}):
-        other = next((one for one in ENGINES if one in has), "")
         fix = f"{item.key}={other}"
         fix = fix if item.value == "trtllm" else f"{_preset_for(version, str(item.value))}, or {fix}"
         details = (image, f"{item} comes from {item.origin}")
@@ -132,6 +148,8 @@ def check(settings: Settings, found: Found) -> Iterator[Finding]:
             problem = f"verl {name} {verdict} with the image's {package} {has[package]}"
             details = (limit.versions.about, image, *(() if is_fork else pins))
             fix = _preset_for(max(version, (0, 9)), engine) + ", whose image, set-up and verl match"
+            if isinstance(software, Image) and f"={software.preset}," in fix:
+                fix = "the preset's own image and verl, which match: leave out what replaces them"
             yield Finding(level, "software", problem, details, fix)
 
 
