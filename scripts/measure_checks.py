@@ -66,7 +66,8 @@ def hydra_refuses(plan: Plan, checkout: Path, project: Path) -> str:
 
 
 def findings(job: Path, project: Path, record: str, *words: str) -> tuple[Plan, list[Finding]]:
-    plan, image = make_plan(Request("site.toml", str(job), (), words), project), project / "verl.sqsh"
+    in_image = ('code.verl=""',)  # The jobs were imported in the checkout, and so name it as a fork.
+    plan, image = make_plan(Request("site.toml", str(job), in_image, words), project), project / "verl.sqsh"
     (project / f"images/{image.name}.{releases.record_name(plan.settings)}").write_text(record)
     return plan, list(checks.check(plan, project, Inputs(image, None, None, [], []), None))
 

@@ -4,7 +4,8 @@ import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
-from rlslurm.config import secrets
+from rlslurm.config import overrides, secrets
+from rlslurm.importer import missing
 from rlslurm.importer.bash.state import UNKNOWN, Call, Trace, unknown_in
 
 _SHELLS = r"PWD|OLDPWD|BASH_\w+|DIRSTACK|OPT(IND|ARG)|HOSTNAME|IFS|SLURM_\w+"
@@ -45,6 +46,8 @@ def sort(call: Call, trace: Trace, undecided: Collection[str]) -> Environment:
             found.python_path = [path for path in value.split(":") if path and not UNKNOWN.fullmatch(path)]
         elif re.fullmatch(_SOFTWARE, name):
             why = "which belongs in the `activate` of the site's image"
+        elif missing.is_address(value, trace) and not re.fullmatch(f"{_NETWORK}|RAY_.*", name):
+            found.job[name], trace.missing[f"env.{name}"] = overrides.MISSING, missing.described(value, trace)
         elif unknown_in(value) or name in undecided:
             why = "whose value only a run can give: export it in `before_training`"
         elif value:

@@ -26,6 +26,7 @@ _NAMING_OPTIONS = ("-n", "--name", "-J", "--job-name", "-p", "--partition", "--p
 _MOUNTING_OPTIONS = r"(--bind|-B|--volume|-v|--container-mounts|--mount)(?:=(.*))?"
 # With these, the second word says what the command does, and is no secret.
 _WITH_VERBS = r"pip3?|ray|git|module|conda|mamba|uv|wandb|hf|huggingface-cli|apt(-get)?|docker|scontrol|apptainer"
+_NO_SERVERS = r"ray\b.*|sleep|tail|tee|watch|\w+-smi"
 _PROBES = {"torch_npu": "ascend", "npu-smi": "ascend", "rocm-smi": "rocm", "amd-smi": "rocm", "nvidia-smi": "nvidia"}
 
 
@@ -73,7 +74,9 @@ class Script(Shell):
         for word in words[2:] if "login" in words[1:3] else ():
             if len(key := word.rpartition("=")[2]) >= 20 and not word.startswith(("http", "--add", "--host")):
                 self.trace.hide(f"{name_of(words[0]).partition('-')[0].upper()}_KEY", key)
-        self.leave_out(described(words) + why)
+        self.leave_out(what := described(words) + why)
+        if re.search(r"serve|^vllm", what) or self.is_background and not re.fullmatch(_NO_SERVERS, what):
+            self.trace.servers.add(what)
         # Whatever is made of an unknown text is best named after where that came from.
         self.output.append((unknown_in(*self.input) or self.unknown(f"the output of `{described(words)}`")) + "\n")
         return self.unknown(f"whether `{described(words)}` succeeds")
@@ -180,13 +183,14 @@ class Script(Shell):
     def follow(self, text: str, start: Place, arguments: list[str], batch: str = "") -> Status:
         """Run a text as a script of its own. `batch` has its #SBATCH lines, if Slurm would start it."""
         self.arguments, self.place, self.batch = arguments, start, batch or self.batch
+        for name, value in sbatch.variables(batch, self).items() if batch else ():
+            self.scopes[0][name] = Variable({0: value}, "x", start)
+        self.folder = self.path(sbatch.options(batch).get("chdir", "."))
         own = {"BASH_SOURCE": arguments[0], "PWD": self.folder, "OPTIND": "1", "BASH_VERSION": "5"}
         own["HOSTNAME"] = self.trace.world.unknown("the node's name")
         self.scopes[0] |= {name: Variable({0: value}, "", start) for name, value in own.items()}
         if ignored := sbatch.ignored(batch):
             self.leave_out(ignored)
-        for name, value in sbatch.variables(batch, self).items() if batch else ():
-            self.scopes[0][name] = Variable({0: value}, "x", start)
         return self.finish(parse(text, start))
 
 
@@ -202,8 +206,9 @@ def _inner(words: list[str]) -> int:
     """Where the command that a launcher starts begins, or 0. Its options are too many to know, so a name tells."""
     known = rf"{PYTHON}|{_SHELLS}|{_WRAPPERS}|ray|[^=]*\.sh"
     for at in range(1, len(words)):
-        is_python = unknown_in(words[at]) and words[at + 1 : at + 2] == ["-m"]
+        after = "".join(words[at + 1 : at + 2])
+        is_program = after == "serve" or unknown_in(words[at]) and after == "-m"
         is_value = words[at - 1] in _NAMING_OPTIONS or re.match(r"-|\w+=", words[at])
-        if (is_python or re.fullmatch(known, name_of(words[at]))) and not is_value:
+        if (is_program or re.fullmatch(known, name_of(words[at]))) and not is_value:
             return at
     return 0

@@ -13,7 +13,6 @@ _HINTS = {
     r"module load": "name the modules in the site's `container.modules`",
     r"(conda|mamba) activate|source \S*activate$": "name the environment in the site's `container.venv`",
     r"(apptainer|singularity|docker|podman|enroot|shifter|srun).* around": "the site names the image",
-    r"vllm|python\S* (-m vllm|-m sglang|[^,]*serve)": "make it one of the job's `services`",
     r"python\S* [^,]*$|wget|curl|(hf|huggingface-cli) download": "run it once yourself, or in `before_training`",
 }
 _USUAL = ("HOME", "USER", "PATH", "LD_LIBRARY_PATH", "PYTHONPATH")
@@ -34,8 +33,9 @@ def of(trace: Trace, replaced: list[str], for_site: dict[str, Any], site: Site |
     lines = []
     for what, at in places.items():
         hint = next((f"; {hint}" for pattern, hint in _HINTS.items() if re.match(pattern, what)), "")
+        hint = "; if training calls it, make it one of the job's `services`" if what in trace.servers else hint
         lines.append(f"{', '.join(at[:3])}{' and more' * (len(at) > 3)}: {what}{hint}")
-    lines += [f"#SBATCH {', '.join(replaced)}, which rlslurm takes care of"] if replaced else []
+    lines += replaced
     wanted = {key: value for key, value in for_site.items() if not _site_has(site, key, value)}
     notes = list(trace.notes)
     if unset := [f"${name}" for name in trace.unset if name not in _USUAL]:

@@ -87,8 +87,10 @@ def variables(text: str, state: State) -> dict[str, str]:
 
 
 def replaced(given: dict[str, str]) -> list[str]:
-    """The options that have no place in a job or a site."""
-    return [f"--{name}" for name in given if name in _REPLACED and name != "nodes" or len(name) == 1]
+    """A line for each kind of option that has no place in a job or a site."""
+    own = [f"--{name}" for name in given if name in _REPLACED and name not in ("nodes", "array") or len(name) == 1]
+    lines = [f"#SBATCH {', '.join(own)}, which rlslurm takes care of"] if own else []
+    return lines + ["#SBATCH --array; the job is one task, and `rlslurm sweep` submits several"] * ("array" in given)
 
 
 def site_keys(given: dict[str, str]) -> Iterator[tuple[str, object]]:

@@ -66,6 +66,9 @@ def make_plan(request: Request, project: Path | None = None) -> Plan:
     site, job = settings.site, settings.job
     for item in (item for item in settings.overrides.values() if item.value == MISSING):
         raise InputError(f"{item.key} has no value yet", f"it is {MISSING} in {item.origin}", fix=f"{item.key}=VALUE")
+    for key in (f"env.{name}" for name, value in job.env.items() if value == MISSING):
+        where = f"it is {MISSING} in {settings.origin(key)}"
+        raise InputError(f"{key} has no value yet", where, fix=f"--set {key}=VALUE")
     work = workloads.planning(job.workload).plan(settings)
     scheduler, runtime, accelerator = map(
         parts.load,

@@ -12,7 +12,7 @@ from tests.support import ROOT
 
 NOTES_ITS_CALL = f"""
     import json, os, runpy, sys
-    json.dump([sys.argv[1:], os.environ["VLLM_USE_V1"]], open("call.json", "w"))
+    json.dump([sys.argv[1:], os.environ["VLLM_USE_V1"]], open(os.environ["SLURM_SUBMIT_DIR"] + "/call.json", "w"))
     runpy.run_path("{ROOT}/tests/cluster/doubles/quick_verl.py")
 """
 ROWS = """
@@ -33,6 +33,7 @@ def test_the_trainer_gets_from_the_manuals_job_what_it_gets_from_the_script(user
     given = {"MODEL": str(user.dir / "model")}
     user.rlslurm("import", "run.sh", *odd, "--site", "bed", "-o", "jobs/run.toml", env=given)
     job = user.submit("run", "--no-check")
+    user.write("verl/trainer/main_ppo.py", "raise SystemExit('an edit of the checkout has reached the run')")
     user.finish(job)
     assert user.status(job)["checkpoints"] == [2, 4]
     words, variable = json.loads((user.dir / "call.json").read_text())

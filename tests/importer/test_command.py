@@ -10,6 +10,7 @@ import msgspec
 import pytest
 
 from rlslurm.cli import importing
+from rlslurm.script.read import Script
 from scripts import measure_import
 from tests.importer import oracle
 from tests.support import ROOT, cli, write
@@ -290,6 +291,63 @@ def test_a_value_that_only_a_run_gives_is_left_to_fill_in(text, message):
     assert f"To fill in:\n  a.b: {message}" in said and KEY not in said + Path("job.toml").read_text()
     assert "a.b has no value yet" in cli("render", "--site=sunk", "job.toml", status=2).stderr
     assert "+a.b=7" in cli("render", "--site=sunk", "job.toml", "a.b=7").stdout
+
+
+@pytest.mark.parametrize(
+    "server, url",
+    [
+        ("nohup python retrieve.py >log 2>&1 &", "http://127.0.0.1:8000"),
+        ("srun -N1 vllm serve org/judge", "http://localhost:8000"),
+        ("uvicorn app:app &", "http://$(hostname):$(shuf -i 1-9 -n 1)"),
+    ],
+)
+def test_the_address_of_the_scripts_own_server_is_left_to_a_service(server, url):
+    write("run.sh", f"{server}\nray start --block &\nexport JUDGE={url}\n{TRAIN} +a.b={url}/v1 &")
+    said = cli("import", "run.sh", "-o", "job.toml", status=1).stderr
+    assert re.findall(r"line (\d): .*; if training calls it, make it one of the job's `services`", said) == ["1"]
+    assert ("`shuf`" in said) == ("shuf" in url)
+    override, variable = re.findall(r'and write ("{services.NAME.url}.*")', said)
+    text = Path("job.toml").read_text().replace('"???"', override, 1) + '[services.NAME]\ncommand = ["x", "{port}"]'
+    write("job.toml", text.replace("NAME", "judge"))
+    assert "env.JUDGE has no value yet" in cli("render", "--site=sunk", "job.toml", status=2).stderr
+    write("job.toml", text.replace('"???"', variable).replace("NAME", "judge"))
+    assert "{services.judge.url}/v1" in cli("render", "--site=sunk", "job.toml").stdout
+
+
+def test_the_address_of_any_other_server_stays():
+    job, _ = imported(f"python serve.py &\n{TRAIN} +a.b=http://judge:80/v1")
+    assert job["overrides"]["+a.b"] == "http://judge:80/v1"
+    assert imported(f"{TRAIN} +a.b=http://localhost:80 &")[0]["overrides"]["+a.b"] == "http://localhost:80"
+
+
+def test_a_file_that_the_script_writes_for_the_trainer_is_named():
+    write("run.sh", f"echo x >tools.yaml; f=$(mktemp); echo y | tee $f\n{TRAIN} a.b=./tools.yaml a.c=$f >train.log")
+    said = cli("import", "run.sh", status=1).stderr
+    assert re.findall(r"(a\.\w).* the script writes", said) == ["a.b", "a.c"]
+
+
+@pytest.mark.parametrize(
+    "start, checkout", [("", "."), ("cd lib", "lib"), ("export PYTHONPATH=$PWD/lib", "lib"), ("#SBATCH -D lib", "lib")]
+)
+def test_the_verl_that_the_script_would_import_is_the_jobs_fork(start, checkout):
+    write(f"{checkout}/verl/__init__.py", "")
+    write(f"{checkout}/verl/version/version", "0.4.1.dev\n")
+    assert imported(f"{start}\n{TRAIN}")[0]["code"] == {"verl": checkout, "verl_version": "0.4.1.dev"}
+    assert "trainer.logger=[console,wandb]" in oracle.of_job("rocm", "job.toml", Path.cwd()).words
+
+
+def test_a_checkout_that_the_script_may_have_installed_is_named():
+    write("verl/verl/__init__.py", "")
+    job, said = imported(f"#SBATCH --array=0-3\n{TRAIN}")
+    assert "code" not in job and 'code.verl = "verl"' in said and "--array; the job is one task" in said
+
+
+def test_an_imported_critic_needs_no_hub_on_the_nodes():
+    imported(f"{TRAIN} algorithm.adv_estimator=gae critic.model.path=org/critic")
+    for estimator, keys in ("gae", ["critic.model.path"]), ("grpo", []):
+        words = ("--site=apptainer", "job.toml", f"algorithm.adv_estimator={estimator}")
+        assert Script(cli("render", *words).stdout).words("JOB_MORE_MODEL_KEYS") == keys
+        assert "would ask the hub" not in cli("check", *words, status=None).stdout
 
 
 def test_distillation_from_the_teacher_alone_may_have_one_sample():

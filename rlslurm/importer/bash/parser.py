@@ -83,7 +83,7 @@ class _Parser(Words):
             rest.append((operator, self._pipeline()))
         command = Command(command.place, syntax.Chain(command, rest)) if rest else command
         if self.take("&"):
-            return Command(command.place, Block([command], is_subshell=True))
+            return Command(command.place, Block([command], is_subshell=True, is_background=True))
         self.take(";(?![;&])")
         return command
 

@@ -56,7 +56,7 @@ class Shell(State):
 
     def capture(self, block: Block) -> str:
         child = self.fork()
-        child.output = []
+        child.output, child.is_background = [], False
         self.status = child.finish(block)
         return "".join(child.output)
 
@@ -107,6 +107,8 @@ class Shell(State):
         match body:
             case syntax.Simple():
                 return self._simple(body)
+            case Block(is_background=True):
+                return replace(self.fork(), is_background=True).finish(body)
             case Block():
                 return self.fork().finish(body) if body.is_subshell else self._block(body)
             case syntax.Pipeline():

@@ -133,6 +133,8 @@ class Trace:
     questions: dict[Question, None] = field(default_factory=dict)
     calls: list[Call] = field(default_factory=list)
     left_out: dict[tuple[Place, str], None] = field(default_factory=dict)
+    servers: set[str] = field(default_factory=set)
+    """Those of the commands left out that look like a server."""
     notes: dict[str, None] = field(default_factory=dict)
     missing: dict[str, str] = field(default_factory=dict)
     """What the script has under each key whose value the user must fill in."""
@@ -196,6 +198,7 @@ class State:
     place: Place = Place("", 1)
     mounts: tuple[str, ...] = ()
     batch: str = ""
+    is_background: bool = False
 
     def capture(self, block: Block) -> str:
         """Run commands in a subshell, and return what they print."""

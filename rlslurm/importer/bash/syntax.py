@@ -81,6 +81,7 @@ class Simple:
 class Block:
     commands: list[Command]
     is_subshell: bool = False
+    is_background: bool = False
 
 
 @dataclass

@@ -162,6 +162,15 @@ def names_a_hub_model(override: Override) -> bool:
     return bool(names_model and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", str(override.value or "")))
 
 
+def _critic_model(config: Config) -> dict[str, str]:
+    """A critic's model from a hub is cached like the policy's."""
+    item = config.given.get("critic.model.path")
+    with contextlib.suppress(Unknown):
+        if item and names_a_hub_model(item) and layout.uses_critic(config):
+            return {item.key: str(item.value)}
+    return {}
+
+
 def media(given: Iterable[Override]) -> dict[str, str]:
     """The columns of images, videos and sounds, where overrides name them."""
     keys = {f"data.{kind}_key": kind for kind in ("image", "video", "audio")}
@@ -217,6 +226,7 @@ def plan(settings: Settings) -> Work:
     named = config.given.get(RUN_DIR_KEY)
     run_dir = named.value if named and (not is_smoke or named.origin == overrides.TYPED) else ""
     models, record = pools.models(config, unseen), launch.needs_record(settings)
+    models |= {} if own_model or script else _critic_model(config)
     rows = smoke.rows(config, job.data.max_train_rows, job.data.max_test_rows) if is_smoke else {}
     return Work(
         command=command,

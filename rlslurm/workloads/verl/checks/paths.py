@@ -20,7 +20,8 @@ from rlslurm.workloads.verl.node import Trainer
 from rlslurm.workloads.verl.node.checkpoints import PPO, Form
 
 DATA = Trainer.data_keys
-MODELS = (f"{MODEL}.path", f"{MODEL}.tokenizer_path", "critic.model.path", "model.path", "model.tokenizer_path")
+CRITIC = "critic.model.path"
+MODELS = (f"{MODEL}.path", f"{MODEL}.tokenizer_path", CRITIC, "model.path", "model.tokenizer_path")
 REWARDS = ("custom_reward_function.path", "reward.custom_reward_function.path")
 RESUME = "trainer.resume_from_path"
 
@@ -121,6 +122,12 @@ def on_the_sites_host(found: Iterable[Finding], plan: Plan, project: Path) -> It
         yield from found
 
 
+def _has_no_critic(setup: Setup) -> bool:
+    with contextlib.suppress(Unknown):
+        return not layout.uses_critic(setup.config)
+    return False
+
+
 def inputs(setup: Setup, *more: str) -> Iterator[Finding]:
     """Check the data, models and reward that overrides name. This does not depend on verl's version."""
     # The script mounts a pool's model if this host has it, and caches one from a hub.
@@ -129,7 +136,9 @@ def inputs(setup: Setup, *more: str) -> Iterator[Finding]:
         for key, text in setup.plan.work.more_models.items()
         if text.startswith(("/", ".", "~")) and not os.path.exists(setup.project / text)
     )
-    for key in (*DATA, *MODELS, *REWARDS, *absent, *more):
+    # A critic's model is cached too, or else not read.
+    unread = {CRITIC} if CRITIC in setup.plan.work.more_models or _has_no_critic(setup) else set()
+    for key in (*DATA, *(key for key in MODELS if key not in unread), *REWARDS, *absent, *more):
         # A data class of the user's own may take anything for a file's name.
         if key not in DATA or "data.custom_cls.path" not in setup.config.given:
             for text in texts(setup, key):

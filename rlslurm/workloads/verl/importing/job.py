@@ -3,13 +3,14 @@
 import os
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 from rlslurm.config import settings
 from rlslurm.errors import InputError
 from rlslurm.importer import arguments, environment, following, job_file, mounts, python_call, remarks, sbatch
 from rlslurm.importer.arguments import Arguments, key_of
-from rlslurm.importer.bash.state import UNKNOWN, Call, Trace, World, read_text, unknown_in
+from rlslurm.importer.bash.state import MAX_TEXT, UNKNOWN, Call, Trace, World, read_text, unknown_in
 from rlslurm.importer.following import Invocation, Source
 from rlslurm.importer.programs import described
 from rlslurm.importer.python_call import PythonCall
@@ -36,9 +37,9 @@ def imported(script: Invocation, site_name: str, number: int = 1) -> Imported:
     file, project = script.file, script.folder
     site = settings.load_site(site_name, project) if site_name else None
     world = World(script.time, site.node.accelerator if site else "", site.node.devices if site else None)
-    source = Source(script, read_text(file), world, trainers.among)
-    if Script(source.text).format:
+    if _is_rendered(file):
         raise InputError(f"rlslurm rendered {file}, so it has a job already", fix=f"rlslurm submit {file}")
+    source = Source(script, read_text(file), world, trainers.among)
     trace = following.to_trainer(source)
     calls = trainers.among(trace.calls)
     if number > len(calls):
@@ -73,7 +74,7 @@ def imported(script: Invocation, site_name: str, number: int = 1) -> Imported:
         "verl.verbatim": workload == "verl",
         "mounts": mounts.of(call, given, env.job, project, trace),
         "secrets": env.secrets,
-        "code.paths": _code(started, call, env.python_path, source, trace),
+        **_code(started, call, env.python_path, source, trace),
     }
     text = job_file.text(keys, given, env.job)
     if re.search(r"\\U0000d[89a-f]", text.replace("\\\\", "")):
@@ -83,6 +84,14 @@ def imported(script: Invocation, site_name: str, number: int = 1) -> Imported:
         trace.notes[f"the script starts the trainer in {folder}, and a job starts it where you submit"] = None
     for_site = dict(sbatch.site_keys(asked)) | {f"env.{name}": value for name, value in env.site.items()}
     return Imported(text, list(remarks.of(trace, sbatch.replaced(asked), for_site, site)), not trace.missing)
+
+
+def _is_rendered(file: Path) -> bool:
+    """Such a script is too large to import, and its top tells."""
+    if not file.is_file():
+        return False
+    with file.open(errors="replace") as stream:
+        return bool(Script(stream.read(MAX_TEXT)).format)
 
 
 def _arguments(call: Call) -> dict[str, str]:
@@ -144,8 +153,24 @@ def _command(started: PythonCall, given: Arguments) -> list[str]:
     return [] if command == COMMAND else command
 
 
-def _code(started: PythonCall, call: Call, python_path: list[str], source: Source, trace: Trace) -> list[str]:
-    """The user's own program, and the folders that the script adds to PYTHONPATH."""
+def _version(checkout: Path) -> str:
+    file = checkout / "verl/version/version"
+    return "".join(re.findall(r"^\d[\w.]{0,30}", read_text(file))) if os.path.isfile(file) else ""
+
+
+def _fork(folders: list[str], project: Path, trace: Trace) -> str:
+    """The first of these folders from which Python would import verl."""
+    if found := next((one for one in folders if os.path.isfile(project / one / "verl/__init__.py")), ""):
+        return found
+    if os.path.isfile(project / "verl/verl/__init__.py"):
+        trace.notes['the job uses the site\'s verl; if the script uses the checkout here, add code.verl = "verl"'] = (
+            None
+        )
+    return ""
+
+
+def _code(started: PythonCall, call: Call, python_path: list[str], source: Source, trace: Trace) -> dict[str, object]:
+    """The user's own program and verl, and the folders that the script adds to PYTHONPATH."""
     is_module = "-m" in started.program
     own = started.name.rpartition(".")[0].replace(".", "/") or f"{started.name}.py" if is_module else started.name
     found = [own] if not re.match("verl(/|$)", own) and os.path.exists(source.script.folder / own) else []
@@ -158,4 +183,8 @@ def _code(started: PythonCall, call: Call, python_path: list[str], source: Sourc
         else:
             place = call.env["PYTHONPATH"].place or call.place
             trace.left_out[place, f"{UNKNOWN.sub('…', text)} on $PYTHONPATH, which is not here"] = None
-    return list(dict.fromkeys(found))
+    project = source.script.folder
+    folders = [following.relative(call.folder, project), *found]
+    fork = _fork(folders, project, trace) if trainers.workload(started) != "ray" else ""
+    paths = [path for path in dict.fromkeys(found) if path != fork]
+    return {"code.verl": fork, "code.verl_version": fork and _version(project / fork), "code.paths": paths}

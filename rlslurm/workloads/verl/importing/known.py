@@ -4,6 +4,7 @@ import re
 
 from rlslurm.config import overrides, secrets
 from rlslurm.errors import InputError
+from rlslurm.importer import missing
 from rlslurm.importer.arguments import key_of
 from rlslurm.importer.bash.expansion import how_to_give
 from rlslurm.importer.bash.state import UNKNOWN, Trace, unknown_in
@@ -19,7 +20,8 @@ def words(given: list[str], trace: Trace, origin: str) -> list[str]:
     kept = []
     for at, word in enumerate(given):
         key, text = key_of(word), word.partition("=")[2]
-        if unknown_in(word) and key and key in map(key_of, given[at + 1 :]):
+        is_address = missing.is_address(text, trace)
+        if (unknown_in(word) or is_address) and key and key in map(key_of, given[at + 1 :]):
             continue
         if name := next((trace.secrets[mark] for mark in UNKNOWN.findall(word) if mark in trace.secrets), ""):
             raise InputError(
@@ -37,9 +39,9 @@ def words(given: list[str], trace: Trace, origin: str) -> list[str]:
         elif cause and (unset := re.match(r"\$(\w+), which is not set|\$(SLURM_ARRAY_TASK_ID)", cause)):
             problem = f"{key or 'an argument of the trainer'} in {origin} needs {cause}"
             raise InputError(problem, fix=how_to_give(unset[1] or unset[2]))
-        elif cause and key:
+        elif key and (cause or is_address):
             secrets.refuse_word(UNKNOWN.sub("some-value", word), origin)
-            trace.missing[key] = f"{text[:200]}, where … is {cause}" if len(text) > 1 else cause
+            trace.missing[key] = missing.described(text, trace)
             kept.append(f"{word.partition('=')[0]}={overrides.MISSING}")
         elif cause:
             raise InputError(
@@ -51,6 +53,8 @@ def words(given: list[str], trace: Trace, origin: str) -> list[str]:
             trace.notes["a blank argument, which Hydra would refuse, is left out: is there a space after a \\?"] = None
         else:
             kept.append(word)
+            if key and missing.is_written(text, trace):
+                trace.notes[f"{key} names a file that the script writes, and import does not: make it yourself"] = None
     for word in kept:
         secrets.refuse_word(word, origin)
         secrets.refuse_lookup(word, origin)
