@@ -1,7 +1,7 @@
 #!/bin/bash
 # Job grpo-qwen3-8b on site sunk. It needs no rlslurm to run.
 # rlslurm-inputs: {"site": "sunk", "job": "grpo-qwen3-8b"}
-# rlslurm-seal: format 2, version 0.2.0, sha256 301f9ac0d117d761
+# rlslurm-seal: format 2, version 0.2.0, sha256 a47e78ee190d95dd
 #SBATCH --job-name=grpo-qwen3-8b
 #SBATCH --nodes=1
 #SBATCH --time=10:00:00
@@ -84,7 +84,7 @@ job() {
   JOB_PHASES=(storage image data model ray train teardown)
 }
 
-# rlslurm-runner 0.2.0 84cc615fc0288800
+# rlslurm-runner 0.2.0 9d231f43bf5907cc
 # From here on, this text is the same for every job of this workload on this kind of site.
 RUNNER_WORKLOAD=verl
 RUNNER_SCHEDULER=slurm
@@ -715,7 +715,7 @@ step::clean() {
 }
 
 # program MODULE [ARG…]: call the `main` of one of the Python modules at the end of this script.
-program() { python3 "$STEP_DIR/lib" "$@"; }
+program() { python3 -Xutf8 "$STEP_DIR/lib" "$@"; }
 
 # ---- What is made from private files is private too.
 # access::closed FOLDER DEPTH PATH…: print o or go, as chmod names those who can enter FOLDER but not read each PATH.
@@ -1464,7 +1464,7 @@ devices::check() {
   [[ $SITE_CHECK_DEVICES == true ]] || return 0
   # The vendor's tool runs first, or it would list this check among the processes that hold devices.
   local -r listing=${DEVICE_LISTING:-$(devices::list)}
-  timeout 180 python3 "$STEP_DIR/lib" runner.devices "$1" <<<"$listing" >"$STEP_DIR/device-fault"
+  timeout 180 python3 -Xutf8 "$STEP_DIR/lib" runner.devices "$1" <<<"$listing" >"$STEP_DIR/device-fault"
 }
 
 # On a bad node the vendor's tool can hang beyond the reach of any signal, so nothing waits for it.
