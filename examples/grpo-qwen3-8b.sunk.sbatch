@@ -1,7 +1,7 @@
 #!/bin/bash
 # Job grpo-qwen3-8b on site sunk. It needs no rlslurm to run.
 # rlslurm-inputs: {"site": "sunk", "job": "grpo-qwen3-8b"}
-# rlslurm-seal: format 2, version 0.2.0, sha256 a47e78ee190d95dd
+# rlslurm-seal: format 2, version 0.2.0, sha256 befe6805ec321f0d
 #SBATCH --job-name=grpo-qwen3-8b
 #SBATCH --nodes=1
 #SBATCH --time=10:00:00
@@ -84,7 +84,7 @@ job() {
   JOB_PHASES=(storage image data model ray train teardown)
 }
 
-# rlslurm-runner 0.2.0 9d231f43bf5907cc
+# rlslurm-runner 0.2.0 f38deea5182ae182
 # From here on, this text is the same for every job of this workload on this kind of site.
 RUNNER_WORKLOAD=verl
 RUNNER_SCHEDULER=slurm
@@ -4511,11 +4511,11 @@ class Gates:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         self.loop.run_forever()
 
-    def route(self, name: str, *keepers: str) -> None:
-        """Each keeper is NODE=ADDRESS. Where this node has a copy of its own, the gate uses that one alone."""
-        copies = [Copy(node, address, services.key(name)) for node, _, address in (k.partition("=") for k in keepers)]
-        own = [copy for copy in copies if copy.node == self.job.node]
-        self.loop.call_soon_threadsafe(self.gates[name].copies.extend, own or copies)
+    def route(self, name: str, node: str, address: str) -> None:
+        """Add a copy. Of a service that is on each node, a gate uses only its own node's."""
+        gate = self.gates[name]
+        if gate.service.place != "each" or node == self.job.node:
+            self.loop.call_soon_threadsafe(gate.copies.append, Copy(node, address, services.key(name)))
 
     def seconds_in_doubt(self) -> float:
         """For how long the trainer may have been without an answer that it needed."""
@@ -4614,11 +4614,17 @@ from rlslurm.runner.job import Failure, Job
 from rlslurm.runner.services import Service, isolation
 from rlslurm.runner.services.life import Life
 from rlslurm.runner.services.streams import CHECK_SECONDS, FAILURES, pipe, serve
+from rlslurm.runner.watch import COLOUR
 
 HOST, ISOLATED_PORT = "127.0.0.1", 8000
 CHECK_EVERY_SECONDS, REPORT_EVERY_SECONDS = 5, 10
 _SIGNALS = signal.SIGTERM, signal.SIGHUP, signal.SIGINT
 _ERROR = re.compile(r"\w(Error|Exception)\b|\b(ERROR|FATAL|[Ee]rror|fatal|panic):")
+
+
+def _brief(text: str) -> str:
+    """srun splits a line after 1,024 bytes, and another step's message could then come between."""
+    return re.sub(r"[^ -~]|\\", "?", text.replace('"', "'")).strip()[:250]
 
 
 def offer_model(service: Service, folder: str, cache: Path) -> dict[str, str]:
@@ -4685,7 +4691,9 @@ class Keeper:
         """Tell the supervisor of each change, and from time to time that this node lives."""
         life = self.life
         facts = {"service": self.service.name, "state": life.state, "restarts": life.restarts, "address": self.address}
-        text = json.dumps(facts | {"was_ready": life.was_ready, "why": life.why, "last_words": self.last_words})
+        text = json.dumps(
+            facts | {"was_ready": life.was_ready, "why": _brief(life.why), "last_words": _brief(self.last_words)}
+        )
         if text != self.reported[0] or time.monotonic() - self.reported[1] >= REPORT_EVERY_SECONDS:
             self.reported = text, time.monotonic()
             with contextlib.suppress(OSError):
@@ -4696,8 +4704,7 @@ class Keeper:
         with contextlib.suppress(OSError, IndexError), open(self.log, "rb") as log:
             log.seek(max(offset, log.seek(0, os.SEEK_END) - 16384))
             lines = [line for line in log.read().decode(errors="replace").splitlines() if line.strip()][-30:]
-            line = ([line for line in lines if _ERROR.search(line)] or lines)[-1]
-            return "".join(filter(str.isprintable, re.sub(r"\x1b\[[0-9;]*m", "", line))).strip()[:250]
+            return COLOUR.sub("", ([line for line in lines if _ERROR.search(line)] or lines)[-1])
         return ""
 
     async def probe(self) -> bool:
@@ -4902,7 +4909,9 @@ class Services:
             self.hear(message.node, json.loads(message.text))
         elif message and kind == "service-ended":
             why = "lost its Slurm step; the lines above say why"
-            raise Outage(self.services[message.text], message.node, why, "again" if self.saves else "none")
+            was_ready = self.copies[message.text, message.node].get("was_ready")
+            fault = "again" if self.saves else "transient" if was_ready else "none"
+            raise Outage(self.services[message.text], message.node, why, fault)
         elif message and kind in ("spoiled", "service-warning"):
             said = json.loads(message.text)
             if kind == "spoiled" and self.saves:
@@ -4944,9 +4953,9 @@ class Services:
             self.link.tell("log", f"waiting for the service(s) {', '.join(waiting)}")
         while not self.are_ready:
             self.nodes.listen()
+        for (name, node), copy in self.copies.items():
+            self.link.order("route", name, node, copy["address"])
         for name, service in self.services.items():
-            keepers = (f"{node}={copy['address']}" for (own, node), copy in self.copies.items() if own == name)
-            self.link.order("route", name, *keepers)
             self.link.tell("log", f"Ray's nodes reach service {name} at {service.url}")
         self.ready_at = self.link.now()
 

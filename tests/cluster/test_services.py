@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.cluster import containers, real_verl, registry
-from tests.cluster.containers import DOUBLES, REFERENCE, reported
+from tests.cluster.containers import DOUBLES, REFERENCE
 from tests.cluster.doubles import pyxis
 from tests.cluster.harness import wait_until
 from tests.cluster.user import LIGHT_RAY, SMALL
@@ -22,7 +22,9 @@ ASKS = """
     urls = [text for name, text in sorted(os.environ.items()) if name.startswith("RLSLURM_SERVICE_")]
     answers = [[json.load(urllib.request.urlopen(url)) for _ in range(4)] for url in urls]
     said = {"urls": urls, "answers": answers, "words": sys.argv[1:], "env": dict(os.environ)}
-    print("REPORT", json.dumps(said), flush=True)
+    with open("report", "w") as file:
+        json.dump(said, file)
+    print("REPORT", flush=True)
     while os.path.exists("hold"):
         time.sleep(0.1)
 """
@@ -41,6 +43,10 @@ SCORES = """
         print(trainer.step, int(reward), file=open("ledger", "a"), flush=True)
 """
 image = pytest.fixture(scope="module")(containers.publish)
+
+
+def reported(user):
+    return json.loads((user.dir / "report").read_text())
 
 
 def servers(user):
@@ -79,7 +85,7 @@ def test_services_run_where_they_should_and_only_the_job_reaches_them(user):
 
     (user.dir / "slow-start").unlink()
     user.wait_for(job, "REPORT")
-    said = reported(user.log(job))
+    said = reported(user)
     judges, boxes = said["answers"]
     assert sorted(one["host"] for one in judges) == ["n3", "n3", "n4", "n4"] and {one["host"] for one in boxes} == {
         "n1"
@@ -87,7 +93,9 @@ def test_services_run_where_they_should_and_only_the_job_reaches_them(user):
     assert (said["words"], said["env"]["AT"]) == ([f"at='{said['urls'][1]}/v1'"], said["urls"][0].rpartition(":")[2])
     assert [one["env"].get("CUDA_VISIBLE_DEVICES") for one in (said, boxes[0], judges[0])] == ["0,1", "2", None]
     ask = "import sys, urllib.request; print(urllib.request.urlopen(sys.argv[1], timeout=20).read())"
-    assert '"host": "n2"' in user.run("python3", "-Sc", ask, said["urls"][1], host="n2").stdout
+    from_shell = ("sh", "-c", 'python3 -Sc "$0" "$RLSLURM_SERVICE_BOX_URL"', ask)
+    assert '"host": "n2"' in user.rlslurm("shell", job["run"], "--node", "n2", "--", *from_shell).stdout
+    assert "a shell can join n1 n2" in user.rlslurm("shell", job["run"], "--node", "n3", "--", "true", status=1).stderr
     for host, url in ("n1", said["urls"][1]), ("n1", "http://127.0.0.1:8000"), ("ctl", "http://n3:8000"):
         assert re.search(
             "Connection|Disconnected", user.cluster.run(["python3", "-Sc", ask, url], user="bob", host=host).stderr
@@ -217,7 +225,7 @@ def assert_each_runs_in_its_image(user, reference, **site):
     own = f'[services.a]\n{command}nodes = 1\nimage = "{reference}"\nsetup = ["echo own >/opt/note"]\n'
     user.program(ASKS, nodes=2, toml=f"{own}[services.b]\n{command}")
     log = user.finish(user.submit("job", site="box"))
-    assert [answers[0]["note"] for answers in reported(log)["answers"]] == ["own", None]
+    assert [answers[0]["note"] for answers in reported(user)["answers"]] == ["own", None]
     assert log.count("building") == 2 and "building" not in log.rpartition("attempt 1")[2]
 
 

@@ -87,7 +87,7 @@ def serve(monkeypatch):
         started.append(served := Served(*args, **options))
         if ready:
             served.address = served.until("ready")["address"]
-            served.gates.route("judge", f"n1={served.address}")
+            served.gates.route("judge", "n1", served.address)
         return served
 
     yield start

@@ -252,11 +252,11 @@ class Gates:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         self.loop.run_forever()
 
-    def route(self, name: str, *keepers: str) -> None:
-        """Each keeper is NODE=ADDRESS. Where this node has a copy of its own, the gate uses that one alone."""
-        copies = [Copy(node, address, services.key(name)) for node, _, address in (k.partition("=") for k in keepers)]
-        own = [copy for copy in copies if copy.node == self.job.node]
-        self.loop.call_soon_threadsafe(self.gates[name].copies.extend, own or copies)
+    def route(self, name: str, node: str, address: str) -> None:
+        """Add a copy. Of a service that is on each node, a gate uses only its own node's."""
+        gate = self.gates[name]
+        if gate.service.place != "each" or node == self.job.node:
+            self.loop.call_soon_threadsafe(gate.copies.append, Copy(node, address, services.key(name)))
 
     def seconds_in_doubt(self) -> float:
         """For how long the trainer may have been without an answer that it needed."""

@@ -19,11 +19,17 @@ from rlslurm.runner.job import Failure, Job
 from rlslurm.runner.services import Service, isolation
 from rlslurm.runner.services.life import Life
 from rlslurm.runner.services.streams import CHECK_SECONDS, FAILURES, pipe, serve
+from rlslurm.runner.watch import COLOUR
 
 HOST, ISOLATED_PORT = "127.0.0.1", 8000
 CHECK_EVERY_SECONDS, REPORT_EVERY_SECONDS = 5, 10
 _SIGNALS = signal.SIGTERM, signal.SIGHUP, signal.SIGINT
 _ERROR = re.compile(r"\w(Error|Exception)\b|\b(ERROR|FATAL|[Ee]rror|fatal|panic):")
+
+
+def _brief(text: str) -> str:
+    """srun splits a line after 1,024 bytes, and another step's message could then come between."""
+    return re.sub(r"[^ -~]|\\", "?", text.replace('"', "'")).strip()[:250]
 
 
 def offer_model(service: Service, folder: str, cache: Path) -> dict[str, str]:
@@ -90,7 +96,9 @@ class Keeper:
         """Tell the supervisor of each change, and from time to time that this node lives."""
         life = self.life
         facts = {"service": self.service.name, "state": life.state, "restarts": life.restarts, "address": self.address}
-        text = json.dumps(facts | {"was_ready": life.was_ready, "why": life.why, "last_words": self.last_words})
+        text = json.dumps(
+            facts | {"was_ready": life.was_ready, "why": _brief(life.why), "last_words": _brief(self.last_words)}
+        )
         if text != self.reported[0] or time.monotonic() - self.reported[1] >= REPORT_EVERY_SECONDS:
             self.reported = text, time.monotonic()
             with contextlib.suppress(OSError):
@@ -101,8 +109,7 @@ class Keeper:
         with contextlib.suppress(OSError, IndexError), open(self.log, "rb") as log:
             log.seek(max(offset, log.seek(0, os.SEEK_END) - 16384))
             lines = [line for line in log.read().decode(errors="replace").splitlines() if line.strip()][-30:]
-            line = ([line for line in lines if _ERROR.search(line)] or lines)[-1]
-            return "".join(filter(str.isprintable, re.sub(r"\x1b\[[0-9;]*m", "", line))).strip()[:250]
+            return COLOUR.sub("", ([line for line in lines if _ERROR.search(line)] or lines)[-1])
         return ""
 
     async def probe(self) -> bool:

@@ -62,7 +62,9 @@ class Services:
             self.hear(message.node, json.loads(message.text))
         elif message and kind == "service-ended":
             why = "lost its Slurm step; the lines above say why"
-            raise Outage(self.services[message.text], message.node, why, "again" if self.saves else "none")
+            was_ready = self.copies[message.text, message.node].get("was_ready")
+            fault = "again" if self.saves else "transient" if was_ready else "none"
+            raise Outage(self.services[message.text], message.node, why, fault)
         elif message and kind in ("spoiled", "service-warning"):
             said = json.loads(message.text)
             if kind == "spoiled" and self.saves:
@@ -104,9 +106,9 @@ class Services:
             self.link.tell("log", f"waiting for the service(s) {', '.join(waiting)}")
         while not self.are_ready:
             self.nodes.listen()
+        for (name, node), copy in self.copies.items():
+            self.link.order("route", name, node, copy["address"])
         for name, service in self.services.items():
-            keepers = (f"{node}={copy['address']}" for (own, node), copy in self.copies.items() if own == name)
-            self.link.order("route", name, *keepers)
             self.link.tell("log", f"Ray's nodes reach service {name} at {service.url}")
         self.ready_at = self.link.now()
 
