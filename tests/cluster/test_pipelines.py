@@ -171,6 +171,7 @@ def test_the_manuals_pipeline_with_real_verl_and_a_teammates_fork_of_it(cluster,
     bob = User(cluster, "bob")
     fork = answer(bob, "fork", second["run_dir"], "--step=1", "actor_rollout_ref.actor.optim.lr=1e-4")
     assert f"{fork['run_dir']}/global_step_1/actor/optim_" in bob.finish(fork, timeout=900)
+    assert '"actor/lr":0.0001' in Path(fork["run_dir"], "metrics/attempt-1.jsonl").read_text().replace(" ", "")
     assert real_verl.trained(fork) == [2] and bob.status(fork)["checkpoints"] == [1, 2]
     bob.finish(fork := answer(bob, "fork", first["run_dir"], "trainer.total_training_steps=3"), timeout=900)
     assert [row["step"] for row in bob.status(fork)["steps"]] == [3]

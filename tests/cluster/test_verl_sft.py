@@ -56,7 +56,9 @@ def test_the_manuals_lora_job_trains_resumes_and_merges(user):
     first = user.status(job)
     assert (first["step"], first["total_steps"], set(first["validation"])) == (2, 2, {"exam", "held-chats"})
 
-    user.finish(json.loads(user.rlslurm("resume", "tutor", "--json", "trainer.total_epochs=2").stdout), timeout=900)
+    more = user.rlslurm("resume", "tutor", "--json", "trainer.total_epochs=2", "optim.lr=1e-2")
+    user.finish(json.loads(more.stdout), timeout=900)
+    assert [rate for _, rate in logged(job, "train/lr")] == [2e-2, 2e-2, 1e-2, 1e-2]
     last = user.status(job)
     print(user.rlslurm("status", "tutor").stdout, user.rlslurm("logs", "-q", "tutor").stdout)
     assert [step for step, _ in logged(job, "train/loss")] == [1, 2, 3, 4] and last["total_steps"] == 4

@@ -38,8 +38,9 @@ class Trainer(trainer.Trainer):
         job = self.job
         self.let_actors_choose_devices()
         put_on_python_path(_HERE / "plugins")
-        if job.text("JOB_EVAL_DATA_PATH") or '"label":' in job.text("JOB_DATA_RECIPE"):  # It has named validation sets.
-            put_on_python_path(_HERE / "scorer")
+        put_on_python_path(_HERE / "hooks")
+        if job.text("JOB_EVAL_DATA_PATH") or '"label":' in job.text("JOB_DATA_RECIPE"):
+            os.environ["RLSLURM_NAMED_SETS"] = "1"
         # verl empties this file whenever it starts.
         os.environ["VERL_FILE_LOGGER_PATH"] = f"{job.run_dir}/metrics/attempt-{job.attempt}.jsonl"
         # Near this time, the trainers before V1 save after every step. With its MLP_ twin, they never save their first.

@@ -1,0 +1,33 @@
+"""Change a few of verl's modules as they are imported, in the trainer and in each of Ray's workers."""
+
+import os
+import sys
+from importlib import import_module, machinery, util
+from types import ModuleType
+from typing import Any
+
+HOOKS = {"verl.utils.checkpoint.fsdp_checkpoint_manager": ("verl_optimizer", "keep_settings")}
+if os.environ.get("RLSLURM_NAMED_SETS"):
+    HOOKS["verl.utils.reward_score"] = "verl_scorer", "wrap_table"
+    HOOKS["verl.trainer.ppo.reward"] = "verl_scorer", "wrap_loader"
+
+
+class Finder:
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        spec = machinery.PathFinder.find_spec(name, path) if name in HOOKS else None
+        if spec and spec.loader:
+            execute, (plugin, function) = spec.loader.exec_module, HOOKS[name]
+
+            def run(module: ModuleType) -> None:
+                execute(module)
+                getattr(import_module(plugin), function)(module)
+
+            spec.loader.exec_module = run  # type: ignore[method-assign]
+        return spec
+
+
+sys.meta_path.insert(0, Finder())
+# The image may have a sitecustomize too.
+later = sys.path[sys.path.index(os.path.dirname(__file__)) + 1 :]
+if (other := machinery.PathFinder.find_spec("sitecustomize", later)) and other.loader:
+    other.loader.exec_module(util.module_from_spec(other))
