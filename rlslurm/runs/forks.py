@@ -17,6 +17,7 @@ from rlslurm.config import overrides
 from rlslurm.errors import InputError, SchedulerError
 from rlslurm.finding import gigabytes
 from rlslurm.remote import hosts, paths
+from rlslurm.runner import hydra
 from rlslurm.runner.trainer import TRACKER
 from rlslurm.runs import borrowing, continuity, launch, privacy, resuming, snapshot, tasks
 from rlslurm.runs.directory import ForkedFrom, Run
@@ -25,6 +26,7 @@ from rlslurm.runs.launch import RunToSubmit, Tell
 from rlslurm.runs.status import Status
 from rlslurm.runs.submission import Submitted
 from rlslurm.schedulers.base import JobToSubmit
+from rlslurm.script.read import Script
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,18 @@ def _copies(run: Run, checkpoint: Path, before: JobToSubmit) -> dict[Path, Path]
     return copies
 
 
+def _own_outputs(run: Run, launch: JobToSubmit, typed: tuple[str, ...], path: Path) -> tuple[str, ...]:
+    """The job's arguments, with folders in the fork for the files that would replace the parent's."""
+    words, keys = [*Script(launch.script).words("JOB_OVERRIDES"), *launch.args], workloads.run_dir_keys()
+    moved = {
+        key: str(overrides.of(f"++{key}", str(path / key.rpartition(".")[2].removesuffix("_dir"))))
+        for key in workloads.checkpoints(run.facts.workload).OUTPUT_KEYS
+        if (folder := hydra.given(words, key)) and not any(f"${{{own}}}" in folder for own in keys)
+        if key not in overrides.typed(typed)
+    }
+    return *resuming.without_keys(launch.args, moved), *moved.values()
+
+
 def plan(
     status: Status,
     words: tuple[str, ...],
@@ -118,7 +132,7 @@ def plan(
     env = in_place.env | {"CHECKPOINT_DIR": str(path.parent), "RUN_DIR": str(path), "WANDB_DIR": ""}
     env |= {"CODE_DIR": str(path / snapshot.LINK) if before.env["CODE_DIR"] else ""}
     env |= privacy.variables(made_from, path.parent, log_dir, closed=privacy.mask(in_place))
-    args = (*in_place.args, *saved.going_back(str(path / checkpoint.relative_to(run.path))))
+    args = (*_own_outputs(run, in_place, words, path), *saved.going_back(str(path / checkpoint.relative_to(run.path))))
     job = dataclasses.replace(in_place, env=env, args=args, log_dir=log_dir, project=str(Path.cwd()), previous="")
     launch.refuse_if_taken(order := RunToSubmit(job, order.facts))
     if os.path.lexists(path):

@@ -93,6 +93,8 @@ class Checkpoints:
     """Globs for the files whose names matter. The mirror of a run on another host has them as empty files."""
     START_KEYS: tuple[str, ...] = ()
     """The overrides that say where training starts. The first replaces the others, and the last names a folder."""
+    OUTPUT_KEYS: tuple[str, ...] = ()
+    """The overrides that name other folders where the trainer writes a file for each step."""
     STARTS_OVER: bool = True
     """Whether a run for which `checkpoints` finds nothing is known to train from the beginning."""
     UNRECORDED_START: str = ""

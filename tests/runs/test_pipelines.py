@@ -116,6 +116,16 @@ def test_a_fork_that_is_damaged_or_that_slurm_refuses_leaves_nothing(first, scen
     assert list(first.parent.glob("run_*")) == [first]
 
 
+def test_a_fork_does_not_write_over_the_generations_of_its_parent(first, scene):
+    def forked(run, name, *words):
+        cli("fork", run, "--no-check", f"--name={name}", *words)
+        return [word for word in queued(scene)[-1].split() if "_data_dir" in word]
+
+    own = "trainer.rollout_data_dir=dumps", "trainer.validation_data_dir='${trainer.default_local_dir}/v'"
+    assert forked("first", "second", *own) == list(own)
+    assert forked("second", "third") == [own[1], f"++trainer.rollout_data_dir={first.parent}/run_third/rollout_data"]
+
+
 def test_a_fork_keeps_the_model(first):
     write(first / "inputs/model", "base@\n/gone\nits-hash\n")
     write(first / "latest_checkpointed_iteration.txt", "10")

@@ -21,6 +21,7 @@ def listed(form: Form) -> tuple[str, ...]:
 
 LISTED = listed(PPO)
 START_KEYS = (MODE, PATH)
+OUTPUT_KEYS = ("trainer.rollout_data_dir", "trainer.validation_data_dir")
 UNRECORDED_START = "resume_mode=resume_path"
 
 
