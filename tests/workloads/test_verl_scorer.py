@@ -29,6 +29,8 @@ assert load("one")(**named) == ("lighteval/MATH", 2) and load("one")(**sample) =
 assert load("many")(data_sources=["a", "b"], extra_infos=[named["extra_info"], {}]) == ["lighteval/MATH", "b"]
 assert asyncio.run(load("later")(**named)) == "lighteval/MATH"
 assert inspect.iscoroutinefunction(load("later")) == hasattr(reward, "_call_with_kwargs_async")
+from verl.utils.checkpoint.fsdp_checkpoint_manager import FSDPCheckpointManager
+assert FSDPCheckpointManager.load_checkpoint.__code__.co_filename.endswith("verl_optimizer.py")
 assert sys.image_was_customized
 """
 REWARD = """
