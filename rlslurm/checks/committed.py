@@ -1,6 +1,7 @@
 """The checks for a committed script. They judge what the script says, which may no longer be what its job says."""
 
 import dataclasses
+import re
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
@@ -28,6 +29,10 @@ def _own(found: Committed) -> Iterator[Finding]:
     if (made_for := found.number("JOB_NODES")) not in (None, found.nodes):
         problem = f"{found.name} was made for {made_for} node(s), and its #SBATCH line asks for {found.nodes}"
         yield Finding("error", "script", problem, fix=f"render it again with --nodes {found.nodes}")
+    asked = re.search(r"(?:^|[gn]pu:)(?:[\w.-]+:)?(\d{1,9})$", found.script.option("gpus-per-node", "gres") or "")
+    if asked and int(asked[1]) < (used := found.number("SITE_DEVICES") or 0):
+        problem = f"{found.name} was made for {used} device(s) a node, and its #SBATCH line asks for {asked[1]}"
+        yield Finding("error", "script", problem, fix=f"render it again with --set node.devices={asked[1]}")
     if found.written.format == 1:
         edits = ("it was edited by hand, and edits below its settings are not used",) * found.written.is_edited
         problem = f"{found.name} has format 1, so submit lays its settings over today's runner"

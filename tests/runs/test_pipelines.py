@@ -153,6 +153,8 @@ def test_a_script_has_the_findings_of_its_job_however_it_was_saved(script):
     ("old", "new", "args", "message"),
     [
         ("--nodes=1", "--nodes=2", (), "was made for 1 node(s), and its #SBATCH line asks for 2"),
+        ("--gpus-per-node=8", "--gpus-per-node=4", (), "was made for 8 device(s) a node"),
+        ("--gpus-per-node=8", "--gres=gpu:h100:2", (), "--set node.devices=2"),
         ("actor.optim.lr=", "actor.optim.lrr=", (), "optim.lrr"),
         ("JOB_MODEL=Qwen/Qwen3-8B", "JOB_MODEL=./gone", (), "is not a folder with a config.json"),
         ("--output=%x_%j.out", "--output=mine.out", (), "which submit could not keep to"),
