@@ -1,7 +1,7 @@
 #!/bin/bash
 # Job grpo-qwen3-8b on site sunk. It needs no rlslurm to run.
 # rlslurm-inputs: {"site": "sunk", "job": "grpo-qwen3-8b"}
-# rlslurm-seal: format 2, version 0.2.0, sha256 befe6805ec321f0d
+# rlslurm-seal: format 2, version 0.2.0, sha256 242c26f4d8a4980e
 #SBATCH --job-name=grpo-qwen3-8b
 #SBATCH --nodes=1
 #SBATCH --time=10:00:00
@@ -84,7 +84,7 @@ job() {
   JOB_PHASES=(storage image data model ray train teardown)
 }
 
-# rlslurm-runner 0.2.0 f38deea5182ae182
+# rlslurm-runner 0.2.0 1a39c943de483ab1
 # From here on, this text is the same for every job of this workload on this kind of site.
 RUNNER_WORKLOAD=verl
 RUNNER_SCHEDULER=slurm
@@ -1912,8 +1912,8 @@ main() {
 files::write() {
   mkdir -p \
     lib lib/rlslurm lib/rlslurm/runner lib/rlslurm/runner/data lib/rlslurm/runner/ray_guard \
-    lib/rlslurm/runner/services lib/rlslurm/workloads/verl/node lib/rlslurm/workloads/verl/node/plugins \
-    lib/rlslurm/workloads/verl/node/scorer plugins
+    lib/rlslurm/runner/services lib/rlslurm/workloads/verl/node lib/rlslurm/workloads/verl/node/hooks \
+    lib/rlslurm/workloads/verl/node/plugins plugins
   cat >lib/rlslurm/runner/__init__.py <<'END_OF_FILE'
 """The part of a script that runs inside the image. It needs Python 3.10, and imports nothing else of rlslurm."""
 END_OF_FILE
@@ -5716,8 +5716,9 @@ class Trainer(trainer.Trainer):
         job = self.job
         self.let_actors_choose_devices()
         put_on_python_path(_HERE / "plugins")
-        if job.text("JOB_EVAL_DATA_PATH") or '"label":' in job.text("JOB_DATA_RECIPE"):  # It has named validation sets.
-            put_on_python_path(_HERE / "scorer")
+        put_on_python_path(_HERE / "hooks")
+        if job.text("JOB_EVAL_DATA_PATH") or '"label":' in job.text("JOB_DATA_RECIPE"):
+            os.environ["RLSLURM_NAMED_SETS"] = "1"
         # verl empties this file whenever it starts.
         os.environ["VERL_FILE_LOGGER_PATH"] = f"{job.run_dir}/metrics/attempt-{job.attempt}.jsonl"
         # Near this time, the trainers before V1 save after every step. With its MLP_ twin, they never save their first.
@@ -6402,6 +6403,116 @@ def overrides(folder: Path, keep: bool, words: list[str], keys: tuple[str, ...])
             found.append(f"{key}=[{quoted}]" if value.startswith("[") else f"{key}={quoted}")
     return found
 END_OF_FILE
+  cat >lib/rlslurm/workloads/verl/node/hooks/sitecustomize.py <<'END_OF_FILE'
+"""Python imports this as it starts, and may do so twice if the image has a module of this name too."""
+
+import verl_hooks  # noqa: F401
+END_OF_FILE
+  cat >lib/rlslurm/workloads/verl/node/hooks/verl_hooks.py <<'END_OF_FILE'
+"""Change a few of verl's modules as they are imported, in the trainer and in each of Ray's workers."""
+
+import os
+import sys
+from importlib import import_module, machinery, util
+from types import ModuleType
+from typing import Any
+
+HOOKS = {"verl.utils.checkpoint.fsdp_checkpoint_manager": ("verl_optimizer", "keep_settings")}
+if os.environ.get("RLSLURM_NAMED_SETS"):
+    HOOKS["verl.utils.reward_score"] = "verl_scorer", "wrap_table"
+    HOOKS["verl.trainer.ppo.reward"] = "verl_scorer", "wrap_loader"
+
+
+class Finder:
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        spec = machinery.PathFinder.find_spec(name, path) if name in HOOKS else None
+        if spec and spec.loader:
+            execute, (plugin, function) = spec.loader.exec_module, HOOKS[name]
+
+            def run(module: ModuleType) -> None:
+                execute(module)
+                getattr(import_module(plugin), function)(module)
+
+            spec.loader.exec_module = run  # type: ignore[method-assign]
+        return spec
+
+
+sys.meta_path.insert(0, Finder())
+# The image may have a sitecustomize too.
+later = sys.path[sys.path.index(os.path.dirname(__file__)) + 1 :]
+if (other := machinery.PathFinder.find_spec("sitecustomize", later)) and other.loader:
+    other.loader.exec_module(util.module_from_spec(other))
+END_OF_FILE
+  cat >lib/rlslurm/workloads/verl/node/hooks/verl_optimizer.py <<'END_OF_FILE'
+"""Train with the job's learning rate and optimizer's settings. An FSDP checkpoint would bring back its own."""
+
+import functools
+from typing import Any
+
+SETTINGS = ("initial_lr", "weight_decay", "betas", "eps")
+
+
+def keep_settings(module: Any) -> None:
+    load = module.FSDPCheckpointManager.load_checkpoint
+
+    @functools.wraps(load)
+    def load_checkpoint(manager: Any, *args: Any, **options: Any) -> Any:
+        optimizer, schedule = manager.optimizer, manager.lr_scheduler
+        groups, rates = getattr(optimizer, "param_groups", ()), list(getattr(schedule, "base_lrs", ()))
+        wanted = [{key: group[key] for key in SETTINGS if key in group} for group in groups]
+        result = load(manager, *args, **options)
+        for group, settings in zip(getattr(optimizer, "param_groups", ()), wanted, strict=False):
+            group.update(settings)
+        if rates and rates != schedule.base_lrs:
+            print(f"the learning rate is the job's {rates[0]}, not the checkpoint's {schedule.base_lrs[0]}", flush=True)
+            schedule.base_lrs, schedule.last_epoch = rates, schedule.last_epoch - 1
+            schedule.step()
+        return result
+
+    module.FSDPCheckpointManager.load_checkpoint = load_checkpoint
+END_OF_FILE
+  cat >lib/rlslurm/workloads/verl/node/hooks/verl_scorer.py <<'END_OF_FILE'
+"""Let a validation set keep its own name in verl's metrics, and be scored as another data_source.
+
+verl takes both from the column data_source.
+"""
+
+import functools
+import inspect
+from typing import Any
+
+
+def scorer(name: str, info: Any) -> str:
+    return (info or {}).get("rlslurm_scorer") or name
+
+
+def call(function: Any, *args: Any, **sample: Any) -> Any:
+    if "data_sources" in sample:  # The reward manager "batch".
+        sample["data_sources"] = list(map(scorer, sample["data_sources"], sample["extra_infos"]))
+    elif "data_source" in sample:
+        sample["data_source"] = scorer(sample["data_source"], sample.get("extra_info"))
+    elif len(args) > 3:  # The reward manager "prime".
+        args = (scorer(args[0], args[3]), *args[1:])
+    return function(*args, **sample)
+
+
+async def call_async(function: Any, *args: Any, **sample: Any) -> Any:
+    return await call(function, *args, **sample)
+
+
+def wrapped(function: Any) -> Any:
+    return function and functools.partial(call_async if inspect.iscoroutinefunction(function) else call, function)
+
+
+def wrap_table(module: Any) -> None:
+    table = module.default_compute_score
+    module.default_compute_score = functools.wraps(table)(lambda *args, **kw: call(table, *args, **kw))
+
+
+def wrap_loader(module: Any) -> None:
+    load = module.get_custom_reward_fn
+    module.get_custom_reward_fn = lambda config: wrapped(load(config))
+END_OF_FILE
   cat >lib/rlslurm/workloads/verl/node/keys.py <<'END_OF_FILE'
 """Record the installed verl's entry points and config files, for `rlslurm check`."""
 
@@ -6600,75 +6711,6 @@ class SaveThenLeave:
             # These are the older trainers' words, which the supervisor knows.
             print("Force saving checkpoint: the time limit is near.")
             trainer.total_training_steps = global_step
-END_OF_FILE
-  cat >lib/rlslurm/workloads/verl/node/scorer/sitecustomize.py <<'END_OF_FILE'
-"""Python imports this as it starts. Ray's workers find the wrapped functions again by the other module's name."""
-
-import verl_scorer  # noqa: F401
-END_OF_FILE
-  cat >lib/rlslurm/workloads/verl/node/scorer/verl_scorer.py <<'END_OF_FILE'
-"""Let a validation set keep its own name in verl's metrics, and be scored as another data_source.
-
-verl takes both from the column data_source. Python imports this at its start, through sitecustomize.
-"""
-
-import functools
-import inspect
-import os
-import sys
-from importlib import machinery, util
-from typing import Any
-
-
-def scorer(name: str, info: Any) -> str:
-    return (info or {}).get("rlslurm_scorer") or name
-
-
-def call(function: Any, *args: Any, **sample: Any) -> Any:
-    if "data_sources" in sample:  # The reward manager "batch".
-        sample["data_sources"] = list(map(scorer, sample["data_sources"], sample["extra_infos"]))
-    elif "data_source" in sample:
-        sample["data_source"] = scorer(sample["data_source"], sample.get("extra_info"))
-    elif len(args) > 3:  # The reward manager "prime".
-        args = (scorer(args[0], args[3]), *args[1:])
-    return function(*args, **sample)
-
-
-async def call_async(function: Any, *args: Any, **sample: Any) -> Any:
-    return await call(function, *args, **sample)
-
-
-def wrapped(function: Any) -> Any:
-    return function and functools.partial(call_async if inspect.iscoroutinefunction(function) else call, function)
-
-
-class Finder:
-    """Wraps verl's table of rewards, and its loader of the user's function, when they are imported."""
-
-    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
-        if name not in ("verl.utils.reward_score", "verl.trainer.ppo.reward"):
-            return None
-        spec: Any = machinery.PathFinder.find_spec(name, path)
-
-        def run(module: Any) -> None:
-            type(spec.loader).exec_module(spec.loader, module)
-            if name.endswith("_score"):
-                table = module.default_compute_score
-                module.default_compute_score = functools.wraps(table)(lambda *args, **kw: call(table, *args, **kw))
-            else:
-                load = module.get_custom_reward_fn
-                module.get_custom_reward_fn = lambda config: wrapped(load(config))
-
-        if spec:
-            spec.loader.exec_module = run
-        return spec
-
-
-sys.meta_path.insert(0, Finder())
-# The image may have a sitecustomize too.
-later = sys.path[sys.path.index(os.path.dirname(__file__)) + 1 :]
-if (other := machinery.PathFinder.find_spec("sitecustomize", later)) and other.loader:
-    other.loader.exec_module(util.module_from_spec(other))
 END_OF_FILE
   cat >lib/rlslurm/workloads/verl/node/search_path.py <<'END_OF_FILE'
 """Let a recipe, which looks for verl's configs as if it ran in a checkout, find those of the installed verl."""

@@ -5,12 +5,25 @@ from pathlib import Path
 
 import pytest
 
-from tests.cluster import real_verl, test_lora, test_verl
+from tests.cluster import real_verl, test_verl
 from tests.workloads.test_verl_sft import write_the_manuals_job
 
 pytestmark = pytest.mark.long
 # In a wrapper, verl's trainer runs without rlslurm's driver.
 PLAIN = """command=["bash", "-c", 'exec python3 -m verl.trainer.sft_trainer_ray "$@"', "bash"]"""
+# By the weights, since this much training makes the logits sensitive to their rounding to bfloat16.
+IS_FOLDED = """
+import sys, torch
+from safetensors.torch import load_file
+base, merged = (load_file(f"{folder}/model.safetensors") for folder in ("tiny", sys.argv[1]))
+shard = torch.load(f"{sys.argv[2]}/model_world_size_1_rank_0.pt", weights_only=False)
+saved = {name: getattr(tensor, "_local_tensor", tensor) for name, tensor in shard.items()}
+for name, weight in base.items():
+    a, b = (saved.get(f"base_model.model.{name[:-6]}lora_{half}.default.weight") for half in "AB")
+    wanted = weight + 24 / 4 * b @ a if "_proj" in name else weight
+    error, trained = ((found - wanted).abs().max() / wanted.abs().max() for found in (merged[name], weight))
+    assert error < 0.01 and (trained > 0.2) == ("_proj" in name), (name, error, trained)
+"""
 
 
 def logged(job, key):
@@ -64,4 +77,4 @@ def test_the_manuals_lora_job_trains_resumes_and_merges(user):
     assert [step for step, _ in logged(job, "train/loss")] == [1, 2, 3, 4] and last["total_steps"] == 4
     assert all(0 < last["validation"][name] < loss for name, loss in first["validation"].items())
     arguments = merged(user, "tutor"), f"{job['run_dir']}/global_step_4"
-    print(user.run("python3", "-c", test_lora.COMPARE, *arguments, timeout=900).stdout)
+    user.run("python3", "-c", IS_FOLDED, *arguments, timeout=900)
