@@ -113,4 +113,4 @@ def test_the_converters_version_was_considered_when_its_code_last_changed():
     """If the change could give other rows, raise VERSION. Either way, put the new hash here."""
     texts = (file.read_text() for file in sorted(Path(data.__file__).parent.glob("[!_]*.py")))
     code = re.sub(r'(?s)""".*?"""|(?:^|\s)# [^\n]*|\s', "", "".join(texts))
-    assert (data.VERSION, hashlib.sha256(code.encode()).hexdigest()[:12]) == (2, "812527b85ec9")
+    assert (data.VERSION, hashlib.sha256(code.encode()).hexdigest()[:12]) == (2, "c61aacfcd555")
