@@ -11,9 +11,9 @@ from rlslurm import assets, workloads
 from rlslurm.remote import paths
 from rlslurm.remote.hosts import Host, program
 from rlslurm.remote.paths import LINKS
-from rlslurm.runner.trainer import TRACKER
+from rlslurm.runner.trainer import SOUND, TRACKER
 
-COPIED = ("*.json", "events.jsonl", "job.sbatch", TRACKER, "jobs/*.json", "metrics/*")
+COPIED = ("*.json", "events.jsonl", "job.sbatch", TRACKER, SOUND, "jobs/*.json", "metrics/*")
 # These only grow, so just their new end is fetched, with enough of the old to show that it is still the same file.
 _GROWING, OVERLAP = (".jsonl", ".log", ".out"), 4096
 

@@ -3,7 +3,7 @@
 from rlslurm.runner import bring_up
 from rlslurm.runner.job import Job
 from rlslurm.runner.nodes import BATCH, Link, Nodes, Verdict
-from rlslurm.runner.services.policy import Services
+from rlslurm.runner.services.policy import Services, discard_doubtful
 from rlslurm.runner.trainer import Trainer
 from rlslurm.runner.training import Training
 
@@ -36,6 +36,7 @@ def run(job: Job, link: Link, trainer: Trainer) -> None:
     services = Services(job, nodes, training) if job.words("JOB_SERVICES") else None
     try:
         training.report_retry()
+        discard_doubtful(training)
         bring_up.run(job, nodes)
         if services:
             services.wait()

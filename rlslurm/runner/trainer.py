@@ -12,6 +12,8 @@ from rlslurm.runner.job import Failure, Job, log, read_events
 
 TRACKER = "latest_checkpointed_iteration.txt"
 """The file in a run's directory that holds the step of its last checkpoint. The convention is verl's."""
+SOUND = ".sound-step"
+"""While this file exists, what was saved after its step may have been scored while a service was down."""
 # The W&B client prints this whatever the trainer.
 WANDB_LINK = r"View run .*?at:? (?P<wandb_url>https?://[!-~]{1,300})"
 # verl's console lines, which any program can print: "step:3 - reward:0.5".
@@ -40,6 +42,12 @@ def inherited_step(run_dir: Path) -> int | None:
     """Checkpoints up to this step were in the folder before the run was. None until the run has begun to train."""
     events = read_events(run_dir)
     return next((int(event[key]) for event in events for key in ("found", "from_step") if key in event), None)
+
+
+def sound_step(run_dir: Path) -> int | None:
+    with contextlib.suppress(OSError, ValueError):
+        return int((run_dir / SOUND).read_text())
+    return None
 
 
 class Trainer:

@@ -39,8 +39,8 @@ class Served:
         env["TMPDIR"] = str(folder)
         argv = [*before, "sh", "-c", '"$@" 3>&1', "-", sys.executable, folder / "lib", "runner.services.keeper", "0"]
         self.keeper = subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=env)
-        self.reports = queue.Queue()
-        self.gates = Gates(self.job, lambda kind, text: self.reports.put((kind, text)))
+        self.reports, self.doubts = queue.Queue(), queue.Queue()
+        self.gates = Gates(self.job, lambda *said: (self.doubts if said[0] == "doubt-for" else self.reports).put(said))
         self.service = self.gates.gates["judge"].service
 
     def until(self, state):
@@ -133,6 +133,7 @@ def test_an_error_or_a_timeout_of_a_sound_service_reaches_the_client_with_a_warn
         served.ask("/stuck", timeout=3)
     assert [kind for kind, _ in served.settled()] == ["service-warning"] * 2
     assert served.gates.seconds_in_doubt() == 0
+    assert list(iter(lambda: float(served.doubts.get(timeout=60)[1]), 0))[0] > 1, "a doubt is reported, then its end"
 
 
 @pytest.mark.parametrize(("path", "why"), [("/poison", "twice over one request"), ("/half", "middle of an answer")])

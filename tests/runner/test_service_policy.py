@@ -10,6 +10,7 @@ from rlslurm.runner.nodes import Message
 from rlslurm.runner.services import Service
 from rlslurm.runner.services.life import Life
 from rlslurm.workloads.rlinf import node as rlinf
+from rlslurm.workloads.verl.node import checkpoints
 from tests.runner import simulation
 from tests.runner.simulation import Attempt, earlier_attempts
 from tests.support import write
@@ -68,6 +69,15 @@ def dies(restarts=1):
 def gives_up(attempt):
     """A client stops waiting. Its gate does not know yet whether that matters."""
     attempt.in_doubt_since = attempt.seconds
+    return Message("n2", "doubt-for", "0.001")
+
+
+def is_harmless(attempt):
+    return Message("n2", "doubt-for", "0.0")
+
+
+def ends_the_job(attempt):
+    raise SystemExit
 
 
 def spoiled(attempt):
@@ -147,6 +157,22 @@ def test_a_trainer_that_ends_or_meets_its_deadline_in_doubt_waits_for_the_gate(l
     story, answers = [(55, gives_up), (66, spoiled)], {("settle", "n2"): []}
     attempt = Served(steps(*[20] * (9 if limit else 3)), story, answers=answers, limit=limit)
     assert (attempt.ending, saved()) == ("requeued" if limit else "again", [1, 2])
+
+
+@pytest.mark.parametrize(("story", "kept"), [([], [1, 2]), ([(16, is_harmless)], [1, 2, 3, 4])])
+def test_what_was_in_doubt_when_slurm_ended_the_job_is_not_resumed_from(story, kept):
+    with pytest.raises(SystemExit):
+        Served(steps(*[5] * 9), [(12, gives_up), *story, (23, ends_the_job)])
+    assert (saved(), checkpoints.saved_steps(Path("run"))) == ([1, 2, 3, 4], kept)
+    Attempt(lambda attempt: iter(()))
+    assert saved() == kept and Path("run/latest_checkpointed_iteration.txt").read_text() == str(kept[-1])
+    assert Path("run/metrics/attempt-1.log").read_text().count("step:") == len(kept)
+    assert not list(Path("run").glob(".sound*"))
+
+
+def test_a_doubt_that_ends_with_the_trainer_leaves_every_checkpoint():
+    assert Served(steps(5, 5), [(7, gives_up)]).ending == "completed"
+    assert checkpoints.saved_steps(Path("run")) == [1, 2]
 
 
 def test_the_run_fails_if_retention_has_deleted_the_last_sound_checkpoint():

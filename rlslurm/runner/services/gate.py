@@ -25,8 +25,15 @@ from rlslurm.runner.services.streams import CHECK_SECONDS, FAILURES, pipe, recei
 DYING_SECONDS, CLOSING_SECONDS = 1, 0.05
 """A server that is going down can still pass its check for a moment. These are the pauses before one."""
 SILENT_REQUESTS = 3
+DOUBT_SECONDS = 10
+"""A doubt reaches this far back from a client's leaving, to allow for the delay of the news of it."""
 _TOO_LONG = "was down for longer than a request would wait"
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
+
+
+def _before_leaving(asked_at: float, left_at: float) -> float:
+    """A time after the training step before a request was saved, and before its client went on without an answer."""
+    return max((asked_at + left_at) / 2, left_at - DOUBT_SECONDS)
 
 
 class Copy:
@@ -69,13 +76,13 @@ class Copy:
     def hangs_since(self, asked_at: float, left_at: float) -> float | None:
         """A client has given up. A server can pass its check and still answer nobody, as one with a stuck engine."""
         is_silent = self.answered_at < asked_at and left_at - asked_at > self.slowest
-        self.timeouts.append(((asked_at + left_at) / 2, is_silent))
+        self.timeouts.append((_before_leaving(asked_at, left_at), is_silent))
         return min(self.timeouts)[0] if sum(silent for _, silent in self.timeouts) >= SILENT_REQUESTS else None
 
 
 class Gate:
-    def __init__(self, service: Service, report: Callable[[str, str], object]) -> None:
-        self.service, self.report = service, report
+    def __init__(self, service: Service, report: Callable[[str, str], object], on_doubt: Callable[[], None]) -> None:
+        self.service, self.report, self.on_doubt = service, report, on_doubt
         self.copies: list[Copy] = []
         self.doubts: dict[Call, float] = {}
         """The calls whose client has given up and which are not known to be harmless, each with a time before that."""
@@ -132,8 +139,9 @@ class Call:
                         await requests.drain()
         self.left_at = monotonic()
         self.has_spoken.set()
-        if self.is_waiting:  # Halfway is after the last training step was saved, and before the client went on.
-            self.gate.doubts[self] = (self.asked_at + self.left_at) / 2
+        if self.is_waiting:
+            self.gate.doubts[self] = _before_leaving(self.asked_at, self.left_at)
+            self.gate.on_doubt()
 
     async def spoil(self, why: str) -> NoReturn:
         """The client is told nothing, since it would take a failure for a reward of 0."""
@@ -242,7 +250,8 @@ class Gates:
 
     def __init__(self, job: Job, report: Callable[[str, str], object]) -> None:
         self.job, self.report, self.loop = job, report, asyncio.new_event_loop()
-        self.gates = {service.name: Gate(service, report) for service in services.of(job)}
+        self.gates = {service.name: Gate(service, report, self.on_doubt) for service in services.of(job)}
+        self.is_in_doubt = False
         for gate in self.gates.values():
             server = socket.create_server((gate.service.host, gate.service.port))
             self.loop.run_until_complete(serve(server, gate.let_in))
@@ -262,6 +271,18 @@ class Gates:
         """For how long the trainer may have been without an answer that it needed."""
         now = monotonic()
         return now - min((since for gate in self.gates.values() for since in list(gate.doubts.values())), default=now)
+
+    def on_doubt(self) -> None:
+        if not self.is_in_doubt:
+            self.report_doubt()
+
+    def report_doubt(self) -> None:
+        """At once when one arises, and then each second until none is left."""
+        seconds = self.seconds_in_doubt()
+        self.report("doubt-for", str(seconds))
+        self.is_in_doubt = seconds > 0
+        if self.is_in_doubt:
+            self.loop.call_later(1, self.report_doubt)
 
     def settle(self) -> None:
         """Report once every client that has given up is known to have done no harm."""

@@ -8,6 +8,7 @@ from rlslurm.runner import services
 from rlslurm.runner.job import Failure, Job, read_events
 from rlslurm.runner.nodes import Message, Nodes, Verdict
 from rlslurm.runner.services import Service
+from rlslurm.runner.trainer import SOUND, sound_step
 from rlslurm.runner.training import Training
 
 ANSWER_SECONDS = 60
@@ -20,6 +21,19 @@ class Outage(Verdict):
         what = "did not start" if fault == "none" else "failed the trainer"
         super().__init__(f"service {service.name} {what}: it {why}", [node], fault)
         self.service = service
+
+
+def discard_doubtful(training: Training) -> None:
+    """The last attempt may have been ended before it knew whether a request that timed out had done harm."""
+    if (step := sound_step(training.job.run_dir)) is None:
+        return
+    try:
+        if training.saved_step() > step:
+            training.link.tell("log", f"a service may have failed the last attempt after step {step}; going back to it")
+        training.trainer.discard_after(step)
+        (training.job.run_dir / SOUND).unlink()
+    except (Failure, OSError) as failure:
+        raise Verdict(f"a service may have failed the last attempt, and {failure}") from None
 
 
 class Services:
@@ -35,6 +49,8 @@ class Services:
         self.heard: dict[tuple[str, str], float] = {}
         self.saves: list[tuple[float, int]] = []
         """Once training has begun: each step that was the last one saved, and when it was first seen to be."""
+        self.doubts: dict[str, float] = {}
+        """For each node with a gate in doubt, a time at which the trainer still had every answer."""
         self.looked_at = self.ready_at = self.link.now()
         nodes.observer = self.observe
         for name, node in self.copies:
@@ -65,6 +81,11 @@ class Services:
             was_ready = self.copies[message.text, message.node].get("was_ready")
             fault = "again" if self.saves else "transient" if was_ready else "none"
             raise Outage(self.services[message.text], message.node, why, fault)
+        elif message and kind == "doubt-for" and self.saves:
+            self.doubts.pop(message.node, None)
+            if seconds := float(message.text):
+                self.doubts[message.node] = now - seconds
+            self.mark(self.saved_by(min(self.doubts.values())) if self.doubts else None)
         elif message and kind in ("spoiled", "service-warning"):
             said = json.loads(message.text)
             if kind == "spoiled" and self.saves:
@@ -117,10 +138,24 @@ class Services:
             if (step := self.training.trainer.saved_step()) != self.saves[-1][1]:
                 self.saves.append((self.link.now(), step))
 
+    def saved_by(self, time: float) -> int:
+        return [self.saves[0][1], *(step for seen, step in self.saves if seen <= time)][-1]
+
+    def mark(self, step: int | None) -> None:
+        """Keep the last sound step in the run's directory, since the job can be ended at any moment."""
+        file = self.job.run_dir / SOUND
+        with contextlib.suppress(OSError):
+            if step is None:
+                file.unlink()
+            elif step != sound_step(self.job.run_dir):
+                (new := file.with_suffix(".new")).write_text(str(step))
+                new.replace(file)
+
     def settle(self) -> None:
         """A trainer can end, or save, before its gate has judged a request that timed out."""
         if late := self.nodes.ask("settle", ANSWER_SECONDS):
             raise Outage(next(iter(self.services.values())), late[0], "has a gate that no longer answers", "node")
+        self.mark(None)
 
     def train(self) -> None:
         self.saves = [(self.link.now(), self.training.saved_step())]
@@ -144,16 +179,18 @@ class Services:
         self.note_save()
         now, late = self.link.now(), self.nodes.ask("halt", ANSWER_SECONDS)
         since = now - max(float(self.nodes.said("halt", name) or 0) for name in self.nodes.names)
-        return [self.saves[0][1], *(step for seen, step in self.saves if seen <= since)][-1], late
+        return self.saved_by(min([since, *(self.doubts[name] for name in late if name in self.doubts)])), late
 
     def judge(self, outage: Outage) -> Verdict:
         job, training, (step, late) = self.job, self.training, self.halt()
         message = f"{outage.message}; training was stopped, and goes back to step {step}"
+        self.mark(step)
         try:
             training.saved_step()
             training.trainer.discard_after(step)
         except (Failure, OSError) as failure:
             return Verdict(f"{outage.message}; training was stopped, but {failure}", outage.nodes)
+        self.mark(None)
         if late or outage.fault != "again":
             return Verdict(message, late or outage.nodes, "node" if late else outage.fault)
         tries = sum(event.get("job_id") == job.id and event.get("outage") == step for event in read_events(job.run_dir))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from rlslurm.runner.hydra import given
 from rlslurm.runner.job import Failure
-from rlslurm.runner.trainer import TRACKER, inherited_step
+from rlslurm.runner.trainer import TRACKER, inherited_step, sound_step
 
 MODE, PATH = "trainer.resume_mode", "trainer.resume_from_path"
 
@@ -71,8 +71,8 @@ def tracked(run: Path) -> int | None:
 
 def saved_steps(run: Path, form: Form = PPO) -> list[int]:
     """verl writes its tracker last, so a later folder may be half written."""
-    latest = tracked(run)
-    steps = [step for step in folders(run) if latest is None or step <= latest]
+    limits = [limit for limit in (tracked(run), sound_step(run)) if limit is not None]
+    steps = [step for step in folders(run) if all(step <= limit for limit in limits)]
     return [step for step in steps if has_all_files(run / f"global_step_{step}", form)]
 
 
