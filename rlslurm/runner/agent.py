@@ -156,11 +156,14 @@ class Agent:
             self.processes.kill_all()
             self.answer(order, seconds)
 
-    def open_gates(self) -> None:
+    def open_gates(self, patience: float) -> None:
         from rlslurm.runner.services.gate import Gates
 
+        def report(kind: str, text: str) -> None:
+            os.write(self.reporter, f"{kind} {text}\n".encode())
+
         try:
-            self.gates = Gates(self.job, lambda kind, text: os.write(self.reporter, f"{kind} {text}\n".encode()))
+            self.gates = Gates(self.job, report, patience)
         except OSError as error:  # Another attempt has another port.
             self.answer("flaky", f"no port for the way to the services: {error}")
 
@@ -211,7 +214,7 @@ def main() -> int:
         trainer.activate()
         with ray_node.claim(job):
             if job.words("JOB_SERVICES"):
-                agent.open_gates()
+                agent.open_gates(trainer.patience())
             agent.answer("hello", f"{os.environ['NODE_IP']}:{ray_node.port(ray_node.HEAD_PORT)}")
             if not job.rank:
                 from rlslurm.runner import supervisor

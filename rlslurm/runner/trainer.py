@@ -123,6 +123,10 @@ class Trainer:
         """The highest training step that has a checkpoint, whether or not the trainer would load that one."""
         return self.saved_step()
 
+    def patience(self) -> float:
+        """The seconds after which the trainer goes on without a service's answer, though its request stays open."""
+        return float("inf")
+
     def discard_after(self, step: int) -> None:
         """All that the dead trainer did after this saved step is unsound. Raise Failure if it cannot be undone."""
         tracker = self.job.run_dir / TRACKER

@@ -22,6 +22,7 @@ from rlslurm import api
 from rlslurm.runner.services import isolation
 from rlslurm.runner.services.gate import Gates
 from rlslurm.runner.services.reply import Reply
+from rlslurm.workloads.verl.node import Trainer
 from tests.cluster.harness import wait_until
 from tests.runner import step
 from tests.support import ROOT, write
@@ -40,8 +41,11 @@ class Served:
         argv = [*before, "sh", "-c", '"$@" 3>&1', "-", sys.executable, folder / "lib", "runner.services.keeper", "0"]
         self.keeper = subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=env)
         self.reports, self.doubts = queue.Queue(), queue.Queue()
-        self.gates = Gates(self.job, lambda *said: (self.doubts if said[0] == "doubt-for" else self.reports).put(said))
+        self.gates = Gates(self.job, self.hear, Trainer(self.job).patience())
         self.service = self.gates.gates["judge"].service
+
+    def hear(self, kind, text):
+        (self.doubts if kind == "doubt-for" else self.reports).put((kind, text))
 
     def until(self, state):
         while (report := json.loads(self.keeper.stdout.readline().split(" ", 3)[3]))["state"] != state:
@@ -158,6 +162,16 @@ def test_a_client_that_gives_up_on_a_restart_spoils_the_attempt(serve):
         served.ask(timeout=1)
     assert served.report() == ("spoiled", "was down for longer than a request would wait")
     assert served.gates.seconds_in_doubt() > 0.4
+
+
+def test_a_request_is_not_held_until_verls_rate_limited_manager_scores_it_0(serve):
+    served = serve(top='overrides.reward = { reward_manager.name = "rate_limited", timeout = 1 }')
+    Path("slow-start").touch()
+    os.kill(served.ask()[1]["pid"], signal.SIGKILL)
+    served.until("restarting")
+    with socket.create_connection((served.service.host, served.service.port)) as client:
+        client.sendall(b"GET / HTTP/1.1\r\n\r\n")
+        assert served.report() == ("spoiled", "was down for longer than a request would wait")
 
 
 def test_a_service_that_hangs_is_restarted_while_a_patient_client_waits(serve):

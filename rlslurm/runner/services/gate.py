@@ -81,8 +81,8 @@ class Copy:
 
 
 class Gate:
-    def __init__(self, service: Service, report: Callable[[str, str], object], on_doubt: Callable[[], None]) -> None:
-        self.service, self.report, self.on_doubt = service, report, on_doubt
+    def __init__(self, service: Service, gates: "Gates") -> None:
+        self.service, self.report, self.on_doubt, self.patience = service, gates.report, gates.on_doubt, gates.patience
         self.copies: list[Copy] = []
         self.doubts: dict[Call, float] = {}
         """The calls whose client has given up and which are not known to be harmless, each with a time before that."""
@@ -174,6 +174,9 @@ class Call:
                 if self.request and copies:
                     await self.spoil(_TOO_LONG)
                 return None
+            # The other half is for the trainer's own queue, and for the answer.
+            if self.request and copies and monotonic() - self.asked_at > self.gate.patience / 2:
+                await self.spoil(_TOO_LONG)
 
     async def exchange(self, answers: asyncio.StreamReader, requests: asyncio.StreamWriter) -> bool:
         """Relay until either side ends. Say whether the call goes on, with a new connection to the service."""
@@ -248,9 +251,9 @@ class Call:
 class Gates:
     """The gates of one node. They have a thread of the agent's, so they outlive every process of the trainer's."""
 
-    def __init__(self, job: Job, report: Callable[[str, str], object]) -> None:
-        self.job, self.report, self.loop = job, report, asyncio.new_event_loop()
-        self.gates = {service.name: Gate(service, report, self.on_doubt) for service in services.of(job)}
+    def __init__(self, job: Job, report: Callable[[str, str], object], patience: float) -> None:
+        self.job, self.report, self.patience, self.loop = job, report, patience, asyncio.new_event_loop()
+        self.gates = {service.name: Gate(service, self) for service in services.of(job)}
         self.is_in_doubt = False
         for gate in self.gates.values():
             server = socket.create_server((gate.service.host, gate.service.port))

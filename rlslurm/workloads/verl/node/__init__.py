@@ -12,6 +12,7 @@ from rlslurm.runner.job import Failure, log, put_on_python_path
 from rlslurm.workloads.verl.node import checkpoints, experimental
 
 COMMAND = ["python3", "-m", "verl.trainer.main_ppo"]
+_MANAGER_KEYS = "reward.reward_manager.name", "reward_model.reward_manager"
 _HERE = Path(__file__).parent
 
 
@@ -84,6 +85,15 @@ class Trainer(trainer.Trainer):
 
     def present_step(self) -> int:
         return checkpoints.present_step(self.job.run_dir, self.form)
+
+    def patience(self) -> float:
+        """The reward manager rate_limited then gives a reward of 0, and leaves the reward's thread waiting."""
+        words = self.job.words("JOB_OVERRIDES") + self.job.words("RUN_ARGS")
+        if "rate_limited" not in (hydra.given(words, key) for key in _MANAGER_KEYS):
+            return super().patience()
+        with contextlib.suppress(ValueError):
+            return float(hydra.given(words, "reward.timeout"))
+        return 300
 
     def discard_after(self, step: int) -> None:
         # An evaluation saves nothing, but its scores must not be read.
