@@ -33,6 +33,25 @@ def test_the_reward_is_where_each_verl_looks_even_if_that_was_swapped_in(version
     assert read.custom_reward_function == {"path": "/it's/a.py", "name": "f", "reward_kwargs": {"a": "b c", "n": 2}}
 
 
+@pytest.mark.parametrize("version", ["0.5.0", "0.9.1"])
+@pytest.mark.parametrize("function", ["code.reward", "overrides.{key}.path"])
+def test_an_argument_under_todays_key_reaches_the_function_in_each_verl(version, function):
+    key = "reward." * (version != "0.5.0") + "custom_reward_function"
+    argument = 'overrides."+reward.custom_reward_function.reward_kwargs.url" = "there"'
+    write("jobs/own.toml", f'extends = "grpo-qwen3-8b"\n{function.format(key=key)} = "a.py"\n{argument}')
+    job = step.job(api.plan("sunk", "own", set=[f"images.verl.version={version}"]), CODE=["/a.py"])
+    words = [word for word in Trainer(job).locations() + job.words("JOB_OVERRIDES") if "reward_function" in word]
+    config = verl_versions.compose(version, words, quick=True)
+    read = (config if version == "0.5.0" else config.reward).custom_reward_function
+    assert read.path.endswith("a.py") and read.reward_kwargs == {"url": "there"}
+
+
+def test_an_argument_from_an_override_counts_as_passed(check):
+    write("reward.py", "def compute_score(url, **sample): ...")
+    assert "needs url" in check(REWARD)[0]["problem"]
+    assert not check(REWARD, "+reward.custom_reward_function.reward_kwargs.url=there")
+
+
 @pytest.mark.parametrize(
     ("source", "problem"),
     [

@@ -26,7 +26,8 @@ def _reward(plan: Plan, values: dict[str, Any], snapshot: Path) -> tuple[tuple[s
     """The file and the function that verl will call, and its arguments."""
     file, function = plan.settings.reward
     if file:
-        return (str(snapshot / code.place(file)), function), plan.settings.job.code.reward_kwargs
+        added = table(values, f"{reward.NEW}.reward_kwargs")
+        return (str(snapshot / code.place(file)), function), plan.settings.job.code.reward_kwargs | added
     for key in reward.keys_read(versions.of(plan.settings)):
         if path := values.get(f"{key}.path"):
             return (str(path), values.get(f"{key}.name") or "compute_score"), table(values, f"{key}.reward_kwargs")

@@ -20,22 +20,32 @@ def keys_read(version: versions.Version) -> list[str]:
     return [OLD] if version in versions.ONLY_OLD_REWARD_KEY else [OLD, NEW]
 
 
+def _keys_given(version: versions.Version) -> list[str]:
+    """An old verl gets both keys, since VERL_TAG or VERL_VERSION can swap in one that would ignore the old."""
+    return [NEW] if version in versions.NEW_REWARD_KEY else [OLD, NEW]
+
+
 def without_others(settings: Settings, given: dict[str, Override]) -> dict[str, Override]:
-    """code.reward takes the place of a built-in job's function, and refuses to compete with the user's own."""
+    """code.reward takes the place of a built-in job's function, and of none of the user's. An argument may be added."""
     if not settings.job.code.reward:
         return given
     rivals = [item for key, item in given.items() if key.removeprefix("reward.").partition(".")[0] == OLD]
-    for item in rivals:
-        if not item.built_in:
+    kept = {key: item for key, item in given.items() if item not in rivals}
+    for item in (item for item in rivals if not item.built_in):
+        name = item.key.partition(f"{OLD}.reward_kwargs.")[2]
+        if name and item.prefix != "~" and name.partition(".")[0] not in settings.job.code.reward_kwargs:
+            keys = (f"{key}.reward_kwargs.{name}" for key in _keys_given(versions.of(settings)))
+            kept |= {key: replace(item, key=key, prefix="++") for key in keys}
+        else:
             raise InputError(
                 f"both code.reward and {item.key} ({item.origin}) describe the reward function",
                 fix='reward = "FILE:FUNCTION" and reward_kwargs in [code], without the override',
             )
-    return {key: item for key, item in given.items() if item not in rivals}
+    return kept
 
 
 def under_old_keys(given: dict[str, Override], version: versions.Version) -> dict[str, Override]:
-    """A built-in job names its reward as today's verl does. An old verl has other keys, and loads only files."""
+    """A job may name its reward as today's verl does. An old verl has other keys, and loads only files."""
     if version not in versions.ONLY_OLD_REWARD_KEY:
         return given
     moved = {}
@@ -46,12 +56,14 @@ def under_old_keys(given: dict[str, Override], version: versions.Version) -> dic
             moved[key] = replace(item, prefix="++")  # VERL_TAG can swap in a verl that would ignore the old key.
             file = f"${{oc.env:RLSLURM_STEP}}/plugins/{item.value.removeprefix('pkg://')}.py"
             item = overrides.of(f"{OLD}.path", file, item.origin, built_in=True)
+        elif key.startswith(f"{NEW}.") and item.prefix in ("+", "++"):  # Hydra would take it, and verl not read it.
+            moved[key] = item
+            item = replace(item, key=key.removeprefix("reward."), prefix="++")
         moved[item.key] = given.get(item.key, item)
     return moved
 
 
 def variables(settings: Settings, version: versions.Version) -> dict[str, str | int | list[str]]:
-    """An old verl gets both keys, since VERL_TAG or VERL_VERSION can swap in one that would ignore the old."""
     arguments = settings.job.code.reward_kwargs
     if arguments and not settings.job.code.reward:
         raise InputError("code.reward_kwargs has no function to go to", fix='[code] reward = "reward.py"')
@@ -59,7 +71,7 @@ def variables(settings: Settings, version: versions.Version) -> dict[str, str | 
         return {}
     origin = "code.reward_kwargs"
     return {
-        "VERL_REWARD_KEYS": [NEW] if version in versions.NEW_REWARD_KEY else [OLD, NEW],
+        "VERL_REWARD_KEYS": _keys_given(version),
         "VERL_REWARD_SETTINGS": [
             str(overrides.of("name", settings.reward[1])),
             *(str(overrides.of(f"reward_kwargs.{name}", value, origin)) for name, value in arguments.items()),

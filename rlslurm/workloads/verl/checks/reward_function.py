@@ -10,6 +10,7 @@ from rlslurm.errors import nearest
 from rlslurm.finding import Finding
 from rlslurm.script.plan import Plan
 from rlslurm.script.quoting import expand
+from rlslurm.workloads.verl.reward import NEW
 
 SAMPLE = ("data_source", "solution_str", "ground_truth", "extra_info")
 
@@ -28,7 +29,8 @@ def _bound(tree: ast.Module) -> set[str]:
 
 
 def _signature(plan: Plan, name: str, takes: ast.arguments) -> Iterator[Finding]:
-    given = [*SAMPLE, *plan.settings.job.code.reward_kwargs]
+    added = (re.match(rf"{NEW}\.reward_kwargs\.([^.]+)", item.key) for item in plan.work.overrides)
+    given = [*SAMPLE, *plan.settings.job.code.reward_kwargs, *(match[1] for match in added if match)]
     names = [argument.arg for argument in (*takes.args, *takes.kwonlyargs)]
     needed = [argument.arg for argument in takes.args[: max(len(takes.args) - len(takes.defaults), 0)]]
     needed += [
