@@ -1,7 +1,7 @@
 #!/bin/bash
 # Job grpo-qwen3-8b on site sunk. It needs no rlslurm to run.
 # rlslurm-inputs: {"site": "sunk", "job": "grpo-qwen3-8b"}
-# rlslurm-seal: format 2, version 0.2.0, sha256 242c26f4d8a4980e
+# rlslurm-seal: format 2, version 0.2.0, sha256 c813cb5c1c1648e0
 #SBATCH --job-name=grpo-qwen3-8b
 #SBATCH --nodes=1
 #SBATCH --time=10:00:00
@@ -84,7 +84,7 @@ job() {
   JOB_PHASES=(storage image data model ray train teardown)
 }
 
-# rlslurm-runner 0.2.0 1a39c943de483ab1
+# rlslurm-runner 0.2.0 8eb94ca2cb6e0b2c
 # From here on, this text is the same for every job of this workload on this kind of site.
 RUNNER_WORKLOAD=verl
 RUNNER_SCHEDULER=slurm
@@ -2076,11 +2076,14 @@ class Agent:
             self.processes.kill_all()
             self.answer(order, seconds)
 
-    def open_gates(self) -> None:
+    def open_gates(self, patience: float) -> None:
         from rlslurm.runner.services.gate import Gates
 
+        def report(kind: str, text: str) -> None:
+            os.write(self.reporter, f"{kind} {text}\n".encode())
+
         try:
-            self.gates = Gates(self.job, lambda kind, text: os.write(self.reporter, f"{kind} {text}\n".encode()))
+            self.gates = Gates(self.job, report, patience)
         except OSError as error:  # Another attempt has another port.
             self.answer("flaky", f"no port for the way to the services: {error}")
 
@@ -2131,7 +2134,7 @@ def main() -> int:
         trainer.activate()
         with ray_node.claim(job):
             if job.words("JOB_SERVICES"):
-                agent.open_gates()
+                agent.open_gates(trainer.patience())
             agent.answer("hello", f"{os.environ['NODE_IP']}:{ray_node.port(ray_node.HEAD_PORT)}")
             if not job.rank:
                 from rlslurm.runner import supervisor
@@ -4284,8 +4287,15 @@ from rlslurm.runner.services.streams import CHECK_SECONDS, FAILURES, pipe, recei
 DYING_SECONDS, CLOSING_SECONDS = 1, 0.05
 """A server that is going down can still pass its check for a moment. These are the pauses before one."""
 SILENT_REQUESTS = 3
+DOUBT_SECONDS = 10
+"""A doubt reaches this far back from a client's leaving, to allow for the delay of the news of it."""
 _TOO_LONG = "was down for longer than a request would wait"
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
+
+
+def _before_leaving(asked_at: float, left_at: float) -> float:
+    """A time after the training step before a request was saved, and before its client went on without an answer."""
+    return max((asked_at + left_at) / 2, left_at - DOUBT_SECONDS)
 
 
 class Copy:
@@ -4328,13 +4338,13 @@ class Copy:
     def hangs_since(self, asked_at: float, left_at: float) -> float | None:
         """A client has given up. A server can pass its check and still answer nobody, as one with a stuck engine."""
         is_silent = self.answered_at < asked_at and left_at - asked_at > self.slowest
-        self.timeouts.append(((asked_at + left_at) / 2, is_silent))
+        self.timeouts.append((_before_leaving(asked_at, left_at), is_silent))
         return min(self.timeouts)[0] if sum(silent for _, silent in self.timeouts) >= SILENT_REQUESTS else None
 
 
 class Gate:
-    def __init__(self, service: Service, report: Callable[[str, str], object]) -> None:
-        self.service, self.report = service, report
+    def __init__(self, service: Service, gates: "Gates") -> None:
+        self.service, self.report, self.on_doubt, self.patience = service, gates.report, gates.on_doubt, gates.patience
         self.copies: list[Copy] = []
         self.doubts: dict[Call, float] = {}
         """The calls whose client has given up and which are not known to be harmless, each with a time before that."""
@@ -4391,8 +4401,9 @@ class Call:
                         await requests.drain()
         self.left_at = monotonic()
         self.has_spoken.set()
-        if self.is_waiting:  # Halfway is after the last training step was saved, and before the client went on.
-            self.gate.doubts[self] = (self.asked_at + self.left_at) / 2
+        if self.is_waiting:
+            self.gate.doubts[self] = _before_leaving(self.asked_at, self.left_at)
+            self.gate.on_doubt()
 
     async def spoil(self, why: str) -> NoReturn:
         """The client is told nothing, since it would take a failure for a reward of 0."""
@@ -4425,6 +4436,9 @@ class Call:
                 if self.request and copies:
                     await self.spoil(_TOO_LONG)
                 return None
+            # The other half is for the trainer's own queue, and for the answer.
+            if self.request and copies and monotonic() - self.asked_at > self.gate.patience / 2:
+                await self.spoil(_TOO_LONG)
 
     async def exchange(self, answers: asyncio.StreamReader, requests: asyncio.StreamWriter) -> bool:
         """Relay until either side ends. Say whether the call goes on, with a new connection to the service."""
@@ -4499,9 +4513,10 @@ class Call:
 class Gates:
     """The gates of one node. They have a thread of the agent's, so they outlive every process of the trainer's."""
 
-    def __init__(self, job: Job, report: Callable[[str, str], object]) -> None:
-        self.job, self.report, self.loop = job, report, asyncio.new_event_loop()
-        self.gates = {service.name: Gate(service, report) for service in services.of(job)}
+    def __init__(self, job: Job, report: Callable[[str, str], object], patience: float) -> None:
+        self.job, self.report, self.patience, self.loop = job, report, patience, asyncio.new_event_loop()
+        self.gates = {service.name: Gate(service, self) for service in services.of(job)}
+        self.is_in_doubt = False
         for gate in self.gates.values():
             server = socket.create_server((gate.service.host, gate.service.port))
             self.loop.run_until_complete(serve(server, gate.let_in))
@@ -4521,6 +4536,18 @@ class Gates:
         """For how long the trainer may have been without an answer that it needed."""
         now = monotonic()
         return now - min((since for gate in self.gates.values() for since in list(gate.doubts.values())), default=now)
+
+    def on_doubt(self) -> None:
+        if not self.is_in_doubt:
+            self.report_doubt()
+
+    def report_doubt(self) -> None:
+        """At once when one arises, and then each second until none is left."""
+        seconds = self.seconds_in_doubt()
+        self.report("doubt-for", str(seconds))
+        self.is_in_doubt = seconds > 0
+        if self.is_in_doubt:
+            self.loop.call_later(1, self.report_doubt)
 
     def settle(self) -> None:
         """Report once every client that has given up is known to have done no harm."""
@@ -4855,6 +4882,7 @@ from rlslurm.runner import services
 from rlslurm.runner.job import Failure, Job, read_events
 from rlslurm.runner.nodes import Message, Nodes, Verdict
 from rlslurm.runner.services import Service
+from rlslurm.runner.trainer import SOUND, sound_step
 from rlslurm.runner.training import Training
 
 ANSWER_SECONDS = 60
@@ -4867,6 +4895,19 @@ class Outage(Verdict):
         what = "did not start" if fault == "none" else "failed the trainer"
         super().__init__(f"service {service.name} {what}: it {why}", [node], fault)
         self.service = service
+
+
+def discard_doubtful(training: Training) -> None:
+    """The last attempt may have been ended before it knew whether a request that timed out had done harm."""
+    if (step := sound_step(training.job.run_dir)) is None:
+        return
+    try:
+        if training.saved_step() > step:
+            training.link.tell("log", f"a service may have failed the last attempt after step {step}; going back to it")
+        training.trainer.discard_after(step)
+        (training.job.run_dir / SOUND).unlink()
+    except (Failure, OSError) as failure:
+        raise Verdict(f"a service may have failed the last attempt, and {failure}") from None
 
 
 class Services:
@@ -4882,6 +4923,8 @@ class Services:
         self.heard: dict[tuple[str, str], float] = {}
         self.saves: list[tuple[float, int]] = []
         """Once training has begun: each step that was the last one saved, and when it was first seen to be."""
+        self.doubts: dict[str, float] = {}
+        """For each node with a gate in doubt, a time at which the trainer still had every answer."""
         self.looked_at = self.ready_at = self.link.now()
         nodes.observer = self.observe
         for name, node in self.copies:
@@ -4912,6 +4955,11 @@ class Services:
             was_ready = self.copies[message.text, message.node].get("was_ready")
             fault = "again" if self.saves else "transient" if was_ready else "none"
             raise Outage(self.services[message.text], message.node, why, fault)
+        elif message and kind == "doubt-for" and self.saves:
+            self.doubts.pop(message.node, None)
+            if seconds := float(message.text):
+                self.doubts[message.node] = now - seconds
+            self.mark(self.saved_by(min(self.doubts.values())) if self.doubts else None)
         elif message and kind in ("spoiled", "service-warning"):
             said = json.loads(message.text)
             if kind == "spoiled" and self.saves:
@@ -4964,10 +5012,24 @@ class Services:
             if (step := self.training.trainer.saved_step()) != self.saves[-1][1]:
                 self.saves.append((self.link.now(), step))
 
+    def saved_by(self, time: float) -> int:
+        return [self.saves[0][1], *(step for seen, step in self.saves if seen <= time)][-1]
+
+    def mark(self, step: int | None) -> None:
+        """Keep the last sound step in the run's directory, since the job can be ended at any moment."""
+        file = self.job.run_dir / SOUND
+        with contextlib.suppress(OSError):
+            if step is None:
+                file.unlink()
+            elif step != sound_step(self.job.run_dir):
+                (new := file.with_suffix(".new")).write_text(str(step))
+                new.replace(file)
+
     def settle(self) -> None:
         """A trainer can end, or save, before its gate has judged a request that timed out."""
         if late := self.nodes.ask("settle", ANSWER_SECONDS):
             raise Outage(next(iter(self.services.values())), late[0], "has a gate that no longer answers", "node")
+        self.mark(None)
 
     def train(self) -> None:
         self.saves = [(self.link.now(), self.training.saved_step())]
@@ -4991,16 +5053,18 @@ class Services:
         self.note_save()
         now, late = self.link.now(), self.nodes.ask("halt", ANSWER_SECONDS)
         since = now - max(float(self.nodes.said("halt", name) or 0) for name in self.nodes.names)
-        return [self.saves[0][1], *(step for seen, step in self.saves if seen <= since)][-1], late
+        return self.saved_by(min([since, *(self.doubts[name] for name in late if name in self.doubts)])), late
 
     def judge(self, outage: Outage) -> Verdict:
         job, training, (step, late) = self.job, self.training, self.halt()
         message = f"{outage.message}; training was stopped, and goes back to step {step}"
+        self.mark(step)
         try:
             training.saved_step()
             training.trainer.discard_after(step)
         except (Failure, OSError) as failure:
             return Verdict(f"{outage.message}; training was stopped, but {failure}", outage.nodes)
+        self.mark(None)
         if late or outage.fault != "again":
             return Verdict(message, late or outage.nodes, "node" if late else outage.fault)
         tries = sum(event.get("job_id") == job.id and event.get("outage") == step for event in read_events(job.run_dir))
@@ -5161,7 +5225,7 @@ END_OF_FILE
 from rlslurm.runner import bring_up
 from rlslurm.runner.job import Job
 from rlslurm.runner.nodes import BATCH, Link, Nodes, Verdict
-from rlslurm.runner.services.policy import Services
+from rlslurm.runner.services.policy import Services, discard_doubtful
 from rlslurm.runner.trainer import Trainer
 from rlslurm.runner.training import Training
 
@@ -5194,6 +5258,7 @@ def run(job: Job, link: Link, trainer: Trainer) -> None:
     services = Services(job, nodes, training) if job.words("JOB_SERVICES") else None
     try:
         training.report_retry()
+        discard_doubtful(training)
         bring_up.run(job, nodes)
         if services:
             services.wait()
@@ -5261,6 +5326,8 @@ from rlslurm.runner.job import Failure, Job, log, read_events
 
 TRACKER = "latest_checkpointed_iteration.txt"
 """The file in a run's directory that holds the step of its last checkpoint. The convention is verl's."""
+SOUND = ".sound-step"
+"""While this file exists, what was saved after its step may have been scored while a service was down."""
 # The W&B client prints this whatever the trainer.
 WANDB_LINK = r"View run .*?at:? (?P<wandb_url>https?://[!-~]{1,300})"
 # verl's console lines, which any program can print: "step:3 - reward:0.5".
@@ -5289,6 +5356,12 @@ def inherited_step(run_dir: Path) -> int | None:
     """Checkpoints up to this step were in the folder before the run was. None until the run has begun to train."""
     events = read_events(run_dir)
     return next((int(event[key]) for event in events for key in ("found", "from_step") if key in event), None)
+
+
+def sound_step(run_dir: Path) -> int | None:
+    with contextlib.suppress(OSError, ValueError):
+        return int((run_dir / SOUND).read_text())
+    return None
 
 
 class Trainer:
@@ -5363,6 +5436,10 @@ class Trainer:
     def present_step(self) -> int:
         """The highest training step that has a checkpoint, whether or not the trainer would load that one."""
         return self.saved_step()
+
+    def patience(self) -> float:
+        """The seconds after which the trainer goes on without a service's answer, though its request stays open."""
+        return float("inf")
 
     def discard_after(self, step: int) -> None:
         """All that the dead trainer did after this saved step is unsound. Raise Failure if it cannot be undone."""
@@ -5690,6 +5767,7 @@ from rlslurm.runner.job import Failure, log, put_on_python_path
 from rlslurm.workloads.verl.node import checkpoints, experimental
 
 COMMAND = ["python3", "-m", "verl.trainer.main_ppo"]
+_MANAGER_KEYS = "reward.reward_manager.name", "reward_model.reward_manager"
 _HERE = Path(__file__).parent
 
 
@@ -5762,6 +5840,15 @@ class Trainer(trainer.Trainer):
 
     def present_step(self) -> int:
         return checkpoints.present_step(self.job.run_dir, self.form)
+
+    def patience(self) -> float:
+        """The reward manager rate_limited then gives a reward of 0, and leaves the reward's thread waiting."""
+        words = self.job.words("JOB_OVERRIDES") + self.job.words("RUN_ARGS")
+        if "rate_limited" not in (hydra.given(words, key) for key in _MANAGER_KEYS):
+            return super().patience()
+        with contextlib.suppress(ValueError):
+            return float(hydra.given(words, "reward.timeout"))
+        return 300
 
     def discard_after(self, step: int) -> None:
         # An evaluation saves nothing, but its scores must not be read.
@@ -5878,7 +5965,7 @@ from typing import NamedTuple
 
 from rlslurm.runner.hydra import given
 from rlslurm.runner.job import Failure
-from rlslurm.runner.trainer import TRACKER, inherited_step
+from rlslurm.runner.trainer import TRACKER, inherited_step, sound_step
 
 MODE, PATH = "trainer.resume_mode", "trainer.resume_from_path"
 
@@ -5941,8 +6028,8 @@ def tracked(run: Path) -> int | None:
 
 def saved_steps(run: Path, form: Form = PPO) -> list[int]:
     """verl writes its tracker last, so a later folder may be half written."""
-    latest = tracked(run)
-    steps = [step for step in folders(run) if latest is None or step <= latest]
+    limits = [limit for limit in (tracked(run), sound_step(run)) if limit is not None]
+    steps = [step for step in folders(run) if all(step <= limit for limit in limits)]
     return [step for step in steps if has_all_files(run / f"global_step_{step}", form)]
 
 

@@ -190,6 +190,24 @@ def test_a_run_survives_the_death_of_its_services_node(user):
     assert (user.dir / "ledger").read_text().splitlines()[-3:] == ["3 1", "4 1", "5 1"], user.log(job)
 
 
+@pytest.mark.long
+def test_a_checkpoint_in_doubt_is_not_resumed_from_after_a_cancel(user):
+    holds = [user.write(f"hold-{step}", "") for step in (3, 5)]
+    job = submit_scored(user, "slurm", "ctl")
+    user.wait_for(job, "step:2 ")
+    user.write("patience", "3")
+    signal_judge(user, "STOP")
+    holds[0].unlink()
+    user.wait_for(job, "step:4 ")
+    user.run("scancel", job["job_id"])
+    user.cluster.wait_job(job["job_id"])
+    user.write("patience", "100"), holds[1].unlink()
+    assert "going on from step 2" in (done := user.rlslurm("resume", job["run"], "--no-check")).stdout + done.stderr
+    wait_until(lambda: "COMPLETED" in user.rlslurm("status").stdout, 120, "the run to end")
+    assert (user.dir / "ledger").read_text().splitlines()[2:] == ["3 0", "4 0", "3 1", "4 1", "5 1"]
+    assert list(Path(job["run_dir"]).glob("abandoned/*/global_step_4"))
+
+
 def test_a_service_that_cannot_start_fails_the_job_and_why_names_it(user):
     command = ["sh", "-c", "echo torch.OutOfMemoryError: CUDA out of memory. Tried to allocate {port}; exit 1"]
     user.without_ray().program(ASKS, nodes=2, toml=f"[services.judge]\nnodes = 1\ncommand = {json.dumps(command)}")
