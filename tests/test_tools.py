@@ -39,6 +39,10 @@ def test_no_pipe_ends_in_a_reader_that_leaves_early():
     """shellcheck knows only grep's case, and sees neither shell inside Python nor a part without its `set` line."""
     command = ["git", "ls-files", "-zco", "--exclude-standard", ":!tests/formats", ":!*.md", ":!*.log"]
     command.append(":!tests/cli/test_streams.py")  # Such a reader is what it tests.
+    command += [
+        ":!tests/importer/bash_cases.txt",
+        ":!tests/importer/test_command.py",
+    ]  # These stand for users' scripts.
     names = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout.split("\0")
     texts = {name: (ROOT / name).read_text(errors="replace") for name in names if (ROOT / name).is_file()}
     assert not [f"{name}: {found[0]}" for name, text in texts.items() for found in EARLY_READER.finditer(text)]

@@ -27,6 +27,7 @@ _MOUNTING_OPTIONS = r"(--bind|-B|--volume|-v|--container-mounts|--mount)(?:=(.*)
 # With these, the second word says what the command does, and is no secret.
 _WITH_VERBS = r"pip3?|ray|git|module|conda|mamba|uv|wandb|hf|huggingface-cli|apt(-get)?|docker|scontrol|apptainer"
 _NO_SERVERS = r"ray\b.*|sleep|tail|tee|watch|\w+-smi"
+_ASSUMED_ACCELERATOR = "nvidia"
 _PROBES = {"torch_npu": "ascend", "npu-smi": "ascend", "rocm-smi": "rocm", "amd-smi": "rocm", "nvidia-smi": "nvidia"}
 
 
@@ -94,9 +95,9 @@ class Script(Shell):
             r" -L\b|--list-gpus|--query-gpu=(index|name|uuid) .*noheader", text
         )
         devices = world.devices or self.get("SLURM_GPUS_ON_NODE") or ""
-        if not world.accelerator and _PROBES[name] != "nvidia":
+        if not world.accelerator and _PROBES[name] != _ASSUMED_ACCELERATOR:
             self.trace.notes[f"{self.place} looks for {name}; without --site, NVIDIA's devices are assumed"] = None
-        if _PROBES[name] != (world.accelerator or "nvidia"):
+        if _PROBES[name] != (world.accelerator or _ASSUMED_ACCELERATOR):
             return 1
         if name == "torch_npu":
             return 0

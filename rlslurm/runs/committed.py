@@ -56,7 +56,9 @@ def read(file: Path, words: tuple[str, ...], time_limit: str | None) -> Committe
         raise InputError(f"there is no script {file}")
     written = Script(drift.read(file)[1])
     if not written.format:
-        raise InputError(f"{file} was not made by `rlslurm render`", fix=f"rlslurm import {file}, for a verl script")
+        raise InputError(
+            f"{file} was not made by `rlslurm render`", fix=f"rlslurm import {file}, for a script of your own"
+        )
     if "\ufffd" in written.top:
         raise InputError(f"{file} is not UTF-8 text", fix="save it as UTF-8")
     if "\nEND_OF_FILE " in written.text:

@@ -75,7 +75,7 @@ def test_a_submission_says_what_it_could_not_check(scene, command):
         "sbatch", "sbatch: Job 3 to start at 2026-12-26T19:22:41 using 2 processors on nodes n1 in partition a"
     )
     write("site_configs/s.toml", "storage.check_shared = false")
-    own = ("--set", "command=['python3', '-m', 'my.trainer']", "data.train_files=/nope.parquet")
+    own = ("--set", "command=['bash', 'train.sh']", "data.train_files=/nope.parquet")
     said = cli(command[0], "--dry-run", "--site", "s", "grpo-qwen3-8b", *own, *command[1:]).stderr
-    assert "verl's settings were not checked: the job's command is not plain" in said
+    assert "verl's settings were not checked: the job's command is not Python" in said
     assert "/nope.parquet does not exist" in said

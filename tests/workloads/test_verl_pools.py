@@ -76,7 +76,7 @@ def test_the_trainer_gets_what_the_pools_leave(job, nodes, words, left):
 
 
 def test_a_pool_has_the_sites_width_and_services_come_off_first():
-    plan = planned("fully-async", "", "nodes=4", "node.devices=4", 'services.judge={command=["x"],nodes=1}')
+    plan = planned("fully-async", "", "nodes=4", "node.devices=4", 'services.judge={command=["x","{port}"],nodes=1}')
     assert trainer(plan) == (2, 4) and values(plan)["rollout.n_gpus_per_node"] == 4
     assert step.job(plan).number("JOB_NODES") == 4
 

@@ -124,7 +124,7 @@ def _refuse_missing_mode(settings: Settings) -> None:
         raise InputError(
             f"the mode {mode.value} needs verl 0.9, and site {settings.site_name} has {versions.name_of(settings)}",
             f"{mode} comes from {mode.origin}",
-            fix="--set images.verl.preset=0.9.1-vllm" if settings.site.node.accelerator == "nvidia" else "a newer verl",
+            fix=versions.how_to_upgrade(settings),
         )
 
 

@@ -4,6 +4,7 @@ import re
 
 import msgspec
 
+from rlslurm.config import presets
 from rlslurm.config.settings import Settings
 
 Version = tuple[int, ...]
@@ -73,3 +74,10 @@ def name_of(settings: Settings) -> str:
 
 def of(settings: Settings) -> Version:
     return number(name_of(settings))
+
+
+def how_to_upgrade(settings: Settings) -> str:
+    """The fix for a site whose verl is too old: the newest preset for its accelerator, if it has one."""
+    names = presets.names("verl") if settings.software_table == "images" else []
+    fitting = [name for name in names if presets.needs("verl", name).accelerator == settings.site.node.accelerator]
+    return f"--set images.verl.preset={fitting[0]}" if fitting else "a later verl at the site"

@@ -26,12 +26,11 @@ def _too_old(plan: Plan) -> Finding | None:
     settings, version = plan.settings, versions.of(plan.settings)
     if not version or version in versions.SFT_ON_RAY or settings.job.code.verl or configs.swapped(settings):
         return None
-    is_image = settings.software_table == "images" and settings.site.node.accelerator == "nvidia"
     return Finding(
         "error",
         "verl",
         f"site {settings.site_name} has verl {settings.software.version}, and {MODULE} came with 0.7",
-        fix="--set images.verl.preset=0.9.1-vllm" if is_image else "a later verl at the site",
+        fix=versions.how_to_upgrade(settings),
     )
 
 
