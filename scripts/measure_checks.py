@@ -48,6 +48,8 @@ def hydra_refuses(plan: Plan, checkout: Path, project: Path) -> str:
     """Why real Hydra, in the checkout, refuses the job's command; or ""."""
     program = entry.of(plan.work.command)
     file = (checkout if program.file.startswith("verl/") else project).joinpath(program.file).resolve()
+    if not file.is_file():
+        return f"there is no {program.file}"
     path, name = entry.declared(file.read_text())
     words = [*program.overrides, *program.strays, *map(str, plan.work.overrides)]
     groups = tuple(word for word in words if re.match(r"model_engine=|[^=]*@[^=]*=|hydra\.", word))

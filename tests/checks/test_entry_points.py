@@ -89,6 +89,12 @@ def test_a_recipe_in_the_project_gets_its_own_keys_and_the_rules_as_warnings(che
     assert check(DAPO, "data.train_batch_size=1001 A.rollout.name=mine") == []
 
 
+def test_an_unknown_trainer_is_refused_in_a_preset_and_not_in_a_labs_own_image(check):
+    own = command("verl.trainer.main_ppo_sync")
+    assert check(own) == []
+    assert "has no entry point" in cli("check", "--site=sunk", "grpo-qwen3-8b", *own.split(), status=2).stdout
+
+
 def test_the_values_in_a_config_count_as_the_jobs_own(check):
     own = "actor_rollout_ref: {actor: {ulysses_sequence_parallel_size: 3}}\ntrainer: {logger: [mlflow]}"
     write("configs/lab.yaml", f"defaults: [ppo_trainer, _self_]\n{own}")
@@ -125,8 +131,8 @@ def test_another_group_or_config_of_verls_is_checked_in_full(check, words):
         (LAB.replace("name=lab", "name=labs"), "there is no config labs", "lab"),
         (LAB.replace("-dir", "-path"), "there is no config in verl/trainer/configs", "--config-dir=configs"),
         (command("verl.trainer.main_ppo", "data.sed=1"), "has no key data.sed", "data.seed=1"),
-        (command("verl.trainer.main_pp"), "has no module verl.trainer.main_pp", "verl.trainer.main_ppo"),
-        (command("verl.trainer.main_generation"), "no module verl.trainer.main_generation; 0.5.0 do", "an image"),
+        (command("verl.traner.main_ppo"), "has no entry point verl.traner.main_ppo", "verl.trainer.main_ppo"),
+        (command("verl.trainer.main_generation"), "point verl.trainer.main_generation; 0.5.0 do", "an image"),
         (command("verl.trainer.main_ppo", "stray"), "'stray' in the job's command is not an override", "KEY=VALUE"),
     ],
 )

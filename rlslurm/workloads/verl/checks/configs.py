@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from rlslurm.config import presets
 from rlslurm.config.overrides import Override, literal
 from rlslurm.config.settings import Settings
 from rlslurm.errors import InputError
@@ -167,16 +168,19 @@ def _unknown(plan: Plan, release: Release | None, reason: str) -> Finding:
     return Finding("unknown", "keys", f"override keys were not checked: {reason}", tuple(details))
 
 
-def _absent(program: entry.Entry, release: Release) -> Finding | None:
+def _absent(settings: Settings, program: entry.Entry, release: Release) -> Finding | None:
     """For an entry point that only other releases have, or a slip in the name of one."""
     import difflib
 
-    problem, shipped = f"verl {release.version} has no module {program.name}", releases.shipped()
+    problem, shipped = f"verl {release.version} has no entry point {program.name}", releases.shipped()
     if release.version not in shipped or release.declared(program.file) or not program.is_module:
         return None
     if having := [name for name, one in shipped.items() if one.declared(program.file)]:
         return Finding("error", "keys", f"{problem}; {', '.join(having)} do", fix="an image with one of those versions")
-    for file in difflib.get_close_matches(program.file, shipped[release.version].entries, 1, 0.96):
+    # Any other module may do without Hydra, and a lab's own image may have more trainers.
+    is_seen = release.stamp or presets.in_use(settings.site, "verl")
+    likeness = 0 if is_seen and program.file.startswith("verl/trainer/main_") else 0.96
+    for file in difflib.get_close_matches(program.file, shipped[release.version].entries, 1, likeness):
         return Finding("error", "keys", problem, fix=entry.Entry(file).name)
     return None
 
@@ -219,7 +223,7 @@ def find(plan: Plan, project: Path, inputs: Inputs) -> Found:
     except InputError as error:
         return msgspec.structs.replace(found, findings=soften([refusal(error, "keys")], sure))
     except (Unknown, OSError) as reason:
-        absent = _absent(program, release) if sure and not is_fork else None
+        absent = _absent(plan.settings, program, release) if sure and not is_fork else None
         return msgspec.structs.replace(found, findings=[absent or _unknown(plan, known, str(reason))])
     is_listed = f"{os.path.dirname(program.file)}/config/{program.config_name}" in release.files
     is_beside = posixpath.normpath(program.config_path or "config") == "config"
