@@ -105,7 +105,7 @@ def main() -> None:
     parser.add_argument("jobs", type=Path)
     given, results = parser.parse_args(), Counter[str]()
     checkout, jobs = given.checkout.resolve(), sorted(given.jobs.resolve().glob("*.toml"))
-    record = json.dumps(keys.describe(checkout))
+    record = json.dumps(keys.describe(checkout) | {"stamp": {"file": str(checkout)}})  # As a job records it.
     warnings.simplefilter("ignore")
     with tempfile.TemporaryDirectory() as folder:
         # The checkout is the image's. The project has its recipes and examples, for the scripts' relative paths.
