@@ -134,6 +134,13 @@ slurm::await_dead_nodes() {
 # scheduler::requeue [NODE…]: start this job again, on none of these nodes.
 scheduler::requeue() {
   local excluded='' all
+  # Slurm would requeue even a job that was cancelled a moment ago. Only the time limit itself is to be overruled.
+  if [[ $FAULT == deadline ]] && (($(printf '%(%s)T' -1) + 5 < END_TIME)) &&
+    [[ $(timeout 3 squeue -h -j "$JOB_ID" -o %T 2>/dev/null) =~ COMPLETING|CANCELLED ]]; then
+    FAILURE="the job was ended while it stopped for its time limit"
+    log "not retrying: $FAILURE"
+    return 1
+  fi
   if (($#)); then
     excluded=$(slurm::ask squeue -h -j "$JOB_ID" -o %x) && excluded=${excluded:+$excluded,}$(IFS=, && echo "$*")
     # Slurm would keep a job that can never fit in the queue for ever.

@@ -51,6 +51,7 @@ def test_a_run_saves_before_its_time_limit_and_is_resumed_to_its_last_step(user,
     wait_until(lambda: re.search("stopping before|phase teardown|ended in", user.log(job)), 1200, "its end")
     assert "stopping before the time limit" in user.log(job), user.log(job)
     slow.unlink()
+    user.wait_for(job, "requeued after attempt 1")
     user.rlslurm("cancel", job["run"])
     user.cluster.wait_job(job["job_id"], 200)
     status = user.status(job)
@@ -64,6 +65,9 @@ def test_a_run_saves_before_its_time_limit_and_is_resumed_to_its_last_step(user,
     assert [status[key] for key in ("state", "step", "total_steps")] == ["COMPLETED", total, total]
     assert status["checkpoints"][-1] == total and status["reward"] > 0
     assert real_verl.trained(job) == list(range(1, total + 1))
+    if name in ("fully-async", "one-step-off"):  # They train against the rollout's own log-probabilities.
+        first = next(row for row in status["steps"] if row["step"] == saved + 1)
+        assert abs(first["actor/ppo_kl"]) < 1e-5, "the rollout did not get the checkpoint's weights"
     if name == "fully-async":  # It has no setting with which it would only validate.
         user.rlslurm("eval", job["run"], "--follow", timeout=1200)
         assert "acc/mean@1" in user.rlslurm("eval", job["run"], "--show", "--json").stdout

@@ -56,6 +56,16 @@ def test_a_run_saves_at_the_deadline_and_goes_on_until_its_last_step(user, style
     user.assert_nothing_left()
 
 
+def test_a_job_that_is_cancelled_while_it_stops_for_its_time_limit_stays_cancelled(user):
+    user.without_ray().wrap("timeout", '[[ $* != *"/@rlslurm /d"* ]] || sleep 20')
+    job = submit(user, "--time", "10m", "--set", "recovery.save_seconds=900", "+quick.seconds=2", save_freq=100)
+    user.wait_for(job, "stopping before the time limit")
+    user.run("scancel", job["job_id"])
+    assert "requeued" not in user.finish(job, "CANCELLED", None)
+    wait_until(lambda: user.events(job)[-1]["event"] == "exit", 60, "the script to end")
+    assert not user.events(job)[-1]["requeue"]
+
+
 @pytest.mark.long
 def test_an_older_verl_saves_an_attempts_first_step_at_the_deadline(user):
     script = 'if (attempt, step, moment) == (1, 2, "step"): time.sleep(600)'
