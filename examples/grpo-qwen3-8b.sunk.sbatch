@@ -1,7 +1,7 @@
 #!/bin/bash
 # Job grpo-qwen3-8b on site sunk. It needs no rlslurm to run.
 # rlslurm-inputs: {"site": "sunk", "job": "grpo-qwen3-8b"}
-# rlslurm-seal: format 2, version 0.2.0, sha256 c813cb5c1c1648e0
+# rlslurm-seal: format 2, version 0.2.0, sha256 b9798926985397b7
 #SBATCH --job-name=grpo-qwen3-8b
 #SBATCH --nodes=1
 #SBATCH --time=10:00:00
@@ -84,7 +84,7 @@ job() {
   JOB_PHASES=(storage image data model ray train teardown)
 }
 
-# rlslurm-runner 0.2.0 8eb94ca2cb6e0b2c
+# rlslurm-runner 0.2.0 ee74bf30281f2c86
 # From here on, this text is the same for every job of this workload on this kind of site.
 RUNNER_WORKLOAD=verl
 RUNNER_SCHEDULER=slurm
@@ -568,6 +568,13 @@ slurm::await_dead_nodes() {
 # scheduler::requeue [NODE…]: start this job again, on none of these nodes.
 scheduler::requeue() {
   local excluded='' all
+  # Slurm would requeue even a job that was cancelled a moment ago. Only the time limit itself is to be overruled.
+  if [[ $FAULT == deadline ]] && (($(printf '%(%s)T' -1) + 5 < END_TIME)) &&
+    [[ $(timeout 3 squeue -h -j "$JOB_ID" -o %T 2>/dev/null) =~ COMPLETING|CANCELLED ]]; then
+    FAILURE="the job was ended while it stopped for its time limit"
+    log "not retrying: $FAILURE"
+    return 1
+  fi
   if (($#)); then
     excluded=$(slurm::ask squeue -h -j "$JOB_ID" -o %x) && excluded=${excluded:+$excluded,}$(IFS=, && echo "$*")
     # Slurm would keep a job that can never fit in the queue for ever.
