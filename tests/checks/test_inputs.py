@@ -276,5 +276,7 @@ def test_a_submission_hears_only_the_expected_start_when_all_is_well(check):
 def test_every_cause_is_a_known_kind_of_failure():
     kinds = set(re.findall(r"^\|([a-z-]+)\|", shared("failures.md").read_text(), re.MULTILINE))
     source = "".join(file.read_text() for file in ROOT.glob("rlslurm/**/checks/*.py"))
-    words = set(re.findall(r'"([a-z]+(?:-[a-z]+)+)"', source)) - set(re.findall(r'Rule\("([a-z-]+)"', source))
+    words = set(re.findall(r'"([a-z]+(?:-[a-z]+)+)"', source)) - set(
+        re.findall(r'(?:Rule|option)\("([a-z-]+)"', source)
+    )
     assert len(words) > 20 and words <= kinds | set(signatures.built_in().kinds)

@@ -73,7 +73,9 @@ def test_a_pipeline_waits_through_a_time_limit_and_its_second_run_keeps_its_mode
     assert scored["step"] == 2 and scored["scores"] == {
         f"val-core/{name}/acc/mean@1": 1022 for name in ("easy", "hard")
     }
-    assert "building" not in alice.log(second) + alice.log(scored), "a job converted data while holding devices"
+    for job in (second, scored):  # A job's log begins with that of its prepare job, which may build.
+        *_, own = re.split(r"\] job \S+, attempt 1,", alice.log(job))
+        assert "phase train" in own and "building" not in own, "a job converted data while holding devices"
     alice.finish(merge)
     assert Path(merge["model"]).resolve() == Path(second["run_dir"], "merged/global_step_2")
     assert "the model is in" in alice.rlslurm("logs", merge["job_id"]).stdout
