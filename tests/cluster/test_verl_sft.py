@@ -69,12 +69,13 @@ def test_the_manuals_lora_job_trains_resumes_and_merges(user):
     first = user.status(job)
     assert (first["step"], first["total_steps"], set(first["validation"])) == (2, 2, {"exam", "held-chats"})
 
-    more = user.rlslurm("resume", "tutor", "--json", "trainer.total_epochs=2", "optim.lr=1e-2")
+    # The adapter starts at random, and after fewer steps a set's loss may still have risen.
+    more = user.rlslurm("resume", "tutor", "--json", "trainer.total_epochs=10", "optim.lr=1e-2")
     user.finish(json.loads(more.stdout), timeout=900)
-    assert [rate for _, rate in logged(job, "train/lr")] == [2e-2, 2e-2, 1e-2, 1e-2]
+    assert [rate for _, rate in logged(job, "train/lr")] == [2e-2] * 2 + [1e-2] * 18
     last = user.status(job)
     print(user.rlslurm("status", "tutor").stdout, user.rlslurm("logs", "-q", "tutor").stdout)
-    assert [step for step, _ in logged(job, "train/loss")] == [1, 2, 3, 4] and last["total_steps"] == 4
+    assert [step for step, _ in logged(job, "train/loss")] == list(range(1, 21)) and last["total_steps"] == 20
     assert all(0 < last["validation"][name] < loss for name, loss in first["validation"].items())
-    arguments = merged(user, "tutor"), f"{job['run_dir']}/global_step_4"
+    arguments = merged(user, "tutor"), f"{job['run_dir']}/global_step_20"
     user.run("python3", "-c", IS_FOLDED, *arguments, timeout=900)
